@@ -1,0 +1,59 @@
+"""Requests to stop cleanly: signals, stop files and the wall-clock limit. None of them does more than set a flag."""
+
+import math
+import signal
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from types import FrameType
+
+from runner.channel import STOP_SIGNALS, Channel
+from runner.folder.files import RunFolder
+
+_POLL_SECONDS = 0.25
+_received: list[int] = []
+
+
+def _on_signal(number: int, frame: FrameType | None) -> None:
+    # A second SIGTERM is normal under SLURM and elastic. A second Ctrl-C means now.
+    if number == signal.SIGINT and number in _received and not Channel.inherited():
+        raise KeyboardInterrupt
+    _received.append(number)
+
+
+@contextmanager
+def catching_signals() -> Iterator[None]:
+    if threading.current_thread() is not threading.main_thread() or signal.getsignal(signal.SIGTERM) is _on_signal:
+        yield
+        return
+    _received.clear()
+    previous = {number: signal.signal(number, _on_signal) for number in STOP_SIGNALS}
+    try:
+        yield
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)
+        _received.clear()
+
+
+class StopRequests:
+    """What this process has been asked."""
+
+    def __init__(
+        self, folder: RunFolder | None = None, tokens: Sequence[str] = (), seconds_left: float | None = None
+    ) -> None:
+        self._folder, self._tokens, self._channel = folder, tokens, Channel.inherited()
+        self._deadline = time.monotonic() + (math.inf if seconds_left is None else seconds_left)
+        self._next_poll = 0.0
+
+    def pending(self) -> bool:
+        if _received:
+            return True
+        now = time.monotonic()
+        if now < self._next_poll:
+            return False
+        self._next_poll = now + _POLL_SECONDS
+        by_launcher = self._channel is not None and self._channel.stop.exists()
+        by_folder = self._folder is not None and self._folder.stop_request() in self._tokens
+        return now >= self._deadline or by_launcher or by_folder
