@@ -1,0 +1,1 @@
+"""The config: its schema, its text form, and the code it names. Nothing here imports torch."""

@@ -1,0 +1,106 @@
+"""From what the user gave to a resolved `Config`."""
+
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from runner import bundled
+from runner.config import layers, problems
+from runner.config.schema import Config
+from runner.config.text import MAX_DEPTH, Document, KeyPath, dotted
+from runner.errors import InputError
+
+ConfigSource = str | os.PathLike[str] | Mapping[str, Any] | Config
+Check = Callable[[Config], Iterable[tuple[KeyPath, str]]]
+
+
+def load_config(source: ConfigSource, overrides: Sequence[str] = (), check: Check | None = None) -> Config:
+    """Resolve a config. Its mistakes, and those that `check` finds in it, are raised together."""
+    if isinstance(source, Config | Mapping):
+        stem = "run"
+        given = Document(_plain(source.plain() if isinstance(source, Config) else source, ()))
+        document, folders = layers.extend(given, Path())
+    else:
+        path = layers.find(os.fspath(source), Path())
+        stem = path.stem
+        document, folders = layers.read_layers(path)
+    layers.override(document, overrides)
+
+    config = _validate(document)
+    found = list(problems.contradictions(config)) if config else []
+    if config:
+        config = _resolve(config, stem, folders)
+        found += check(config) if check else []
+    messages = document.problems + [f"{document.place(path)}: {message}" for path, message in found]
+    if messages or not config:
+        raise InputError("\n".join(dict.fromkeys(messages)))
+    return config
+
+
+def load_run_config(path: Path, overrides: Sequence[str] = (), check: Check | None = None) -> Config:
+    """The config in a run folder, for that folder, wherever it has been moved."""
+    return load_config(path, overrides, check).replacing({"run_dir": str(path.parent)})
+
+
+def run_dir_of(config: Config) -> Path:
+    assert config.run_dir, "the config is not resolved"
+    return Path(config.run_dir)
+
+
+def _validate(document: Document) -> Config | None:
+    try:
+        return Config.model_validate(document.data)
+    except ValidationError as error:
+        # `name: 007` and `time: 90` are text, as they were typed.
+        paths = [
+            problems.path_in(document.data, item["loc"]) for item in error.errors() if item["type"] == "string_type"
+        ]
+        numbers = [path for path in paths if isinstance(problems.value_at(document.data, path), int | float)]
+        if not numbers:
+            document.problems += problems.describe(error, document)
+            return None
+    for path in numbers:
+        section = problems.value_at(document.data, path[:-1])
+        section[path[-1]] = document.spellings.get(path, str(section[path[-1]]))
+    return _validate(document)
+
+
+def _resolve(config: Config, stem: str, folders: list[Path]) -> Config:
+    """Make the config mean the same from any working folder."""
+    work_dir = _absolute(Path.cwd(), config.work_dir or ".")
+    name = config.name or stem
+    importable = [_absolute(work_dir, each) for each in config.import_paths]
+    if not config.work_dir:
+        importable += [work_dir, *(folder.resolve() for folder in folders)]
+    paths = [str(path) for path in dict.fromkeys(importable) if path != bundled.folder("configs")]
+    run_dir = _absolute(work_dir, config.run_dir or f"runs/{name}")
+    return config.model_copy(
+        update={"name": name, "run_dir": str(run_dir), "work_dir": str(work_dir), "import_paths": paths}
+    )
+
+
+def _absolute(base: Path, path: str) -> Path:
+    return Path(os.path.normpath(base / (f"{Path.home()}{path[1:]}" if path.startswith("~/") else path)))
+
+
+def _plain(value: Any, path: KeyPath) -> Any:
+    """A copy of a config given in Python, which must survive being written to config.yaml."""
+    if len(path) > MAX_DEPTH:
+        raise InputError(f"config: {dotted(path[:5])}... is nested more than {MAX_DEPTH} levels deep.")
+    if isinstance(value, Mapping):
+        return {key: _plain(item, (*path, key)) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item, (*path, index)) for index, item in enumerate(value)]
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if getattr(value, "shape", None) == ():  # a NumPy scalar
+        return value.item()
+    if value is None or isinstance(value, str | int | float):
+        return value
+    raise InputError(
+        f"config: {dotted(path)} is a {type(value).__name__}, but a config holds plain values. "
+        "Name it with a _target_, or pass it to runner.fit as an argument."
+    )

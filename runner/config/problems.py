@@ -1,0 +1,118 @@
+"""What is wrong with a config, in the words of the person who wrote it."""
+
+from collections.abc import Iterator
+from typing import Any, get_args
+
+from pydantic import BaseModel, ValidationError
+
+from runner.config.schema import Config
+from runner.config.text import Document, KeyPath, dotted
+from runner.config.values import slurm_seconds
+from runner.errors import suggest
+
+_ACCUMULATION = "Set data.batch_size (samples per update) and data.micro_batch_size; accumulation follows from them."
+_OURS = {
+    "train.epochs": "max_epochs num_train_epochs num_epochs n_epochs",
+    "train.steps": "max_steps max_iters num_training_steps",
+    "optimizer.lr": "learning_rate lr",
+    "optimizer.weight_decay": "weight_decay",
+    "data.micro_batch_size": "per_device_train_batch_size per_device_eval_batch_size train_micro_batch_size_per_gpu",
+    "data.batch_size": "train_batch_size global_batch_size",
+    "data.workers": "num_workers dataloader_num_workers",
+    "train.clip_grad_norm": "max_grad_norm gradient_clip_val gradient_clipping",
+    "train.precision": "bf16 fp16 mixed_precision",
+    "train.activation_checkpointing": "gradient_checkpointing",
+    "schedule": "scheduler lr_scheduler lr_scheduler_type",
+    "schedule.warmup": "warmup_steps warmup_ratio",
+    "log.every_steps": "logging_steps log_every_n_steps",
+    "eval.every_steps": "eval_steps val_check_interval",
+    "checkpoint.every_steps": "save_steps",
+    "checkpoint.keep": "save_total_limit",
+    "run_dir": "output_dir default_root_dir",
+}
+FOREIGN_KEYS = {theirs: f"Here it is {ours}." for ours, names in _OURS.items() for theirs in names.split()} | {
+    "gradient_accumulation_steps": _ACCUMULATION,
+    "accumulate_grad_batches": _ACCUMULATION,
+}
+
+
+def describe(error: ValidationError, document: Document) -> list[str]:
+    by_path: dict[KeyPath, list[str]] = {}
+    messages = []
+    for item in error.errors():
+        path = path_in(document.data, item["loc"])
+        if item["type"] in ("extra_forbidden", "invalid_key"):
+            messages.append(f"{document.place(path)}: unknown key {dotted(path)}. {_advice(path)}")
+        elif item["type"] == "missing":
+            messages.append(f"{document.place(path)}: {dotted(path)} needs the key {item['loc'][-1]}. Add it.")
+        else:
+            by_path.setdefault(path, []).append(_expectation(dict(item)))
+    for path, expectations in by_path.items():
+        shown = repr(value_at(document.data, path))[:80]
+        advice = " Or: ".join(dict.fromkeys(expectations))
+        messages.append(f"{document.place(path)}: {dotted(path)} cannot be {shown}. {advice}")
+    return messages
+
+
+def contradictions(config: Config) -> Iterator[tuple[KeyPath, str]]:
+    """Values that are each fine alone."""
+    data, slurm = config.data, config.slurm
+    if config.train.epochs is None and config.train.steps is None:
+        yield ("train",), "the run has no length. Set train.epochs, train.steps or both."
+    if config.optimizers and config.optimizer != Config().optimizer:
+        yield ("optimizers",), "optimizer and optimizers are both given. Keep one."
+    if data.batches_per_step and (data.batch_size or data.micro_batch_size or data.collate):
+        yield ("data",), "ready-made batches are not cut or collated. Remove batch_size, micro_batch_size and collate."
+    if isinstance(slurm.nodes, str) and not (data.micro_batch_size or data.batches_per_step):
+        yield ("slurm", "nodes"), "on a range of nodes the model is the same only with data.micro_batch_size. Set it."
+    if slurm.time and 0 < slurm_seconds(slurm.time) <= slurm.warning_seconds:
+        yield ("slurm", "time"), f"slurm.time is within slurm.warning_seconds ({slurm.warning_seconds}). Change one."
+    if slurm.gpus_per_node and (slurm.processes_per_node or 0) > slurm.gpus_per_node:
+        yield ("slurm", "processes_per_node"), "there are more processes than GPUs. Lower it, or set gpus_per_node."
+    for key in ("sbatch_options", "srun_options"):
+        for index, option in enumerate(getattr(slurm, key)):
+            name = option.partition("=")[0]
+            if not (name.startswith("--") and name[2:].replace("-", "").isalnum()):
+                yield ("slurm", key, index), f"{option} is not an option. Write --name or --name=value."
+
+
+def path_in(data: Any, location: KeyPath) -> KeyPath:
+    """pydantic's location of an error, less the parts that name a member of a union."""
+    path: KeyPath = ()
+    for part in location:
+        if (isinstance(data, dict) and part in data) or (isinstance(data, list) and isinstance(part, int)):
+            path, data = (*path, part), value_at(data, (part,))
+    return path
+
+
+def value_at(data: Any, path: KeyPath) -> Any:
+    for part in path:
+        data = data[part]
+    return data
+
+
+def _expectation(error: dict[str, Any]) -> str:
+    if error["type"] == "literal_error":
+        return suggest(str(error["input"]), error["ctx"]["expected"].replace(" or ", ", ").replace("'", "").split(", "))
+    if error["type"] in ("model_type", "dict_type"):
+        return "Give a section of keys, such as {name: ...} or {_target_: ...}."
+    text: str = error["msg"].removeprefix("Value error, ").replace("Input should", "It should")
+    return f"{text[0].upper()}{text[1:]}."
+
+
+def _advice(path: KeyPath) -> str:
+    key = str(path[-1])
+    if key in FOREIGN_KEYS:
+        return FOREIGN_KEYS[key]
+    keys = list(all_keys(Config))
+    if elsewhere := [dotted(other) for other in keys if other[-1] == key]:
+        return f"Did you mean {' or '.join(elsewhere)}?"
+    return suggest(key, [str(other[-1]) for other in keys if other[:-1] == path[:-1]] + ["extends"] * (len(path) == 1))
+
+
+def all_keys(model: type[BaseModel], prefix: KeyPath = ()) -> Iterator[KeyPath]:
+    for name, field in model.model_fields.items():
+        yield (*prefix, field.alias or name)
+        kind = field.annotation
+        if not get_args(kind) and isinstance(kind, type) and issubclass(kind, BaseModel):
+            yield from all_keys(kind, (*prefix, name))

@@ -1,0 +1,146 @@
+"""`_target_`: finding the code that a config names, checking its arguments, and calling it."""
+
+import functools
+import importlib
+import inspect
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import chdir, contextmanager, nullcontext
+from pathlib import Path
+from typing import Any
+
+from runner.config.problems import FOREIGN_KEYS
+from runner.config.schema import Config
+from runner.config.text import KeyPath, dotted
+from runner.config.values import TRUTH, Word
+from runner.errors import InputError, suggest
+
+Problems = Iterator[tuple[KeyPath, str]]
+_BY_NAME = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
+
+
+@contextmanager
+def surroundings(config: Config) -> Iterator[None]:
+    """Work in the folder, and import from the folders, that the config was written for."""
+    added = [path for path in config.import_paths if path not in sys.path]
+    sys.path[:0] = added
+    importlib.invalidate_caches()
+    try:
+        with chdir(config.work_dir) if config.work_dir and Path(config.work_dir).is_dir() else nullcontext():
+            yield
+    finally:
+        sys.path[:] = [path for path in sys.path if path not in added]
+
+
+def locate(name: Any) -> Callable[..., Any]:
+    """The callable at an import path. An error inside the module that it imports is left as it is."""
+    parts = name.replace(":", ".").split(".") if isinstance(name, str) else []
+    if len(parts) < 2 or not all(part.isidentifier() for part in parts):
+        raise InputError(f"{name!r} is not an import path. Write module.name, as in torch.nn.Linear.")
+    found: Any = None
+    for index, part in enumerate(parts):
+        path = ".".join(parts[: index + 1])
+        if index and hasattr(found, part):
+            found = getattr(found, part)
+            continue
+        try:
+            found = importlib.import_module(path)
+        except ModuleNotFoundError as error:
+            if error.name is None or not f"{path}.".startswith(f"{error.name}."):
+                raise
+            if not index:
+                raise InputError(
+                    f"cannot import {name}: there is no module {part}. "
+                    "Install it, or put it beside the config or in the working folder."
+                ) from None
+            public = [each for each in dir(found) if not each.startswith("_")]
+            raise InputError(
+                f"cannot import {name}: {'.'.join(parts[:index])} has no {part}. {suggest(part, public)}"
+            ) from None
+    if not callable(found):
+        raise InputError(f"{name} cannot be called. Name a class or a function.")
+    return found  # type: ignore[no-any-return]
+
+
+def build(node: Any) -> Any:
+    """The node with every `_target_` in it called, innermost first."""
+    if isinstance(node, list):
+        return [build(item) for item in node]
+    if not isinstance(node, dict):
+        return TRUTH[node.lower()] if isinstance(node, Word) else node
+    if "_target_" not in node:
+        return {key: build(item) for key, item in node.items()}
+    function = locate(node["_target_"])
+    arguments = build_arguments(function, _arguments_of(node))
+    positional = build(node.get("_args_", []))
+    if build(node.get("_partial_")):
+        return functools.partial(function, *positional, **arguments)
+    return function(*positional, **arguments)
+
+
+def build_arguments(function: Callable[..., Any], arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """Build the arguments, reading `no` and `1e4` as the function's signature calls for."""
+    parameters = _parameters(function) or {}
+    built: dict[str, Any] = {}
+    for key, value in arguments.items():
+        kinds = _kinds(parameters[key]) if key in parameters else set()
+        if isinstance(value, Word) and "str" in kinds and "bool" not in kinds:
+            built[key] = str(value)
+        elif isinstance(value, float) and value.is_integer() and "int" in kinds and "float" not in kinds:
+            built[key] = int(value)
+        else:
+            built[key] = build(value)
+    return built
+
+
+def check_targets(node: Any, path: KeyPath) -> Problems:
+    if isinstance(node, dict) and "_target_" in node:
+        try:
+            function = locate(node["_target_"])
+        except InputError as error:
+            yield (*path, "_target_"), str(error)
+        else:
+            supplied = len(node.get("_args_") or [])
+            yield from check_arguments(function, _arguments_of(node), path, supplied, not node.get("_partial_"))
+    if isinstance(node, dict | list):
+        for key, item in node.items() if isinstance(node, dict) else enumerate(node):
+            yield from check_targets(item, (*path, key))
+
+
+def check_arguments(
+    function: Callable[..., Any], arguments: Mapping[str, Any], path: KeyPath, supplied: int = 0, whole: bool = True
+) -> Problems:
+    """Check a call in which the first `supplied` arguments come by position."""
+    parameters = _parameters(function)
+    if parameters is None:
+        return
+    name = getattr(function, "__name__", repr(function))
+    named = [each for each in list(parameters.values())[supplied:] if each.kind in _BY_NAME]
+    names = [each.name for each in named]
+    takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
+    unknown = [key for key in arguments if key not in names and not (takes_any and isinstance(key, str))]
+    for key in unknown:
+        advice = FOREIGN_KEYS.get(key) or suggest(str(key), names)
+        yield (*path, key), f"{name} takes no argument {key}. {advice}"
+    for each in named:
+        if whole and not unknown and each.default is each.empty and each.name not in arguments:
+            yield path, f"{name} needs the argument {each.name}. Add {dotted((*path, each.name))}."
+
+
+def _arguments_of(node: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in node.items() if key not in ("_target_", "_args_", "_partial_")}
+
+
+def _parameters(function: Callable[..., Any]) -> Mapping[str, inspect.Parameter] | None:
+    try:
+        return inspect.signature(function).parameters
+    except (TypeError, ValueError):  # written in C
+        return None
+
+
+def _kinds(parameter: inspect.Parameter) -> set[str]:
+    """Which plain types a parameter takes, going by its annotation, else its default."""
+    if parameter.annotation is parameter.empty:
+        return {type(parameter.default).__name__}
+    words = "".join(char if char.isalnum() else " " for char in str(parameter.annotation)).split()
+    return {"str" if word == "Literal" else word for word in words}

@@ -1,0 +1,1 @@
+"""The run folder: its files and its lock. Nothing here imports torch."""
