@@ -1,0 +1,135 @@
+"""The backend for one device, which is also the interface that the other strategies fill in."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from runner.backends.buffers import Buffers
+from runner.backends.world import World
+from runner.config.schema import Config
+from runner.optim.gate import Gate, Verdict, gradient_norm, step_optimizer
+from runner.optim.optimizers import Optimizers, plain_name
+
+Forward = Callable[[Any], Any]
+_AUTOCAST = {"bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+class Passes(nn.Module):
+    """What a strategy wraps: any function of the task, called at the run's precision."""
+
+    def __init__(self, task: nn.Module, config: Config, device: torch.device) -> None:
+        super().__init__()
+        self.task = task
+        self._dtype, self._device_type = _AUTOCAST.get(config.train.precision), device.type
+
+    def forward(self, function: Forward, data: Any) -> Any:
+        if self._dtype is None:
+            return function(data)
+        with torch.autocast(self._device_type, self._dtype):
+            return function(data)
+
+
+class Backend:
+    """Methods that read or write state are collective: every process calls them, in the same order."""
+
+    shards_weights = False
+    needs_equal_passes = False  # whether a process with less to do must run fillers
+    communicates_in_backward = False
+
+    def __init__(self, task: nn.Module, optimizers: Optimizers, config: Config, world: World) -> None:
+        self.task, self.optimizers, self.config, self.world = task, optimizers, config, world
+        self.passes = Passes(task, config, world.device)
+        self.buffers = Buffers(task)
+        self.parameter_count = sum(parameter.numel() for parameter in task.parameters())
+        self.parameters = {plain_name(name): parameter for name, parameter in task.named_parameters()}
+        if world.size > 1:
+            for buffer in task.buffers():
+                buffer.data = from_rank_zero(buffer, world)
+        self._wrap()
+
+    def _wrap(self) -> None:
+        self.task.to(self.world.device)
+
+    def close(self) -> None:
+        """Let go of the task."""
+
+    # An update
+
+    def forward(self, function: Forward, data: Any, last: bool = False) -> Any:
+        """Run one pass. Gradients are synchronised in the backward pass that follows the `last` one."""
+        return self.passes.forward(function, data)
+
+    def backward(self, loss: Tensor, only: Sequence[nn.Parameter] | None) -> None:
+        """Add to the gradients. The strategy will take their mean over the processes."""
+        torch.autograd.backward(loss, inputs=only)
+
+    def reduce(self, parameters: Sequence[nn.Parameter]) -> None:
+        """Finish synchronising the gradients."""
+
+    def step(self, optimizers: Sequence[Optimizer], gate: Gate) -> Verdict:
+        held = [each for optimizer in optimizers for group in optimizer.param_groups for each in group["params"]]
+        verdict = gate.decide(self._norm([each.grad for each in held if each.grad is not None]))
+        for optimizer in optimizers:
+            step_optimizer(optimizer, verdict)
+        for parameter in held:
+            parameter.grad = None
+        return verdict
+
+    def _norm(self, gradients: list[Tensor]) -> Tensor:
+        return gradient_norm(gradients, self.world.device)
+
+    # State, as whole tensors under plain names
+
+    def shape(self, parameter: nn.Parameter) -> torch.Size:
+        return parameter.shape
+
+    def read(self, parameter: nn.Parameter) -> Tensor:
+        return parameter.detach()
+
+    def write(self, parameter: nn.Parameter, whole: Tensor) -> None:
+        parameter.detach().copy_(whole)
+
+    def read_gradient(self, parameter: nn.Parameter) -> Tensor | None:
+        """The gradient between `reduce` and `step`."""
+        return parameter.grad
+
+    def local(self, parameter: nn.Parameter) -> Tensor:
+        """The part of a parameter that this process holds."""
+        return parameter.detach()
+
+    def weights_changed(self) -> None:
+        """Drop any copy of the weights, after they were written from outside."""
+
+    def read_optimizer(self, optimizer_name: str, name: str) -> Iterator[tuple[str, Any]]:
+        """The optimizer's state for the parameter `name`."""
+        yield from self.optimizers.by_name[optimizer_name].state.get(self.parameters[name], {}).items()
+
+    def write_optimizer(self, optimizer_name: str, name: str, state: Mapping[str, Any]) -> None:
+        optimizer, parameter = self.optimizers.by_name[optimizer_name], self.parameters[name]
+        optimizer.state[parameter] = {key: placed(key, value, parameter, optimizer) for key, value in state.items()}
+
+
+def from_rank_zero(tensor: Tensor, world: World) -> Tensor:
+    """A copy of rank zero's tensor, on this process's device."""
+    copy = tensor.detach().to(world.device, copy=True, memory_format=torch.contiguous_format)
+    dist.broadcast(copy.view(-1).view(torch.uint8), 0)
+    return copy
+
+
+def placed(key: str, value: Any, parameter: Tensor, optimizer: Optimizer) -> Any:
+    """A copy of a piece of optimizer state, on the device where torch keeps it."""
+    if isinstance(value, list):
+        return [placed(key, item, parameter, optimizer) for item in value]
+    if not isinstance(value, Tensor):
+        return value
+    on_host = key == "step" and not (optimizer.defaults.get("fused") or optimizer.defaults.get("capturable"))
+    return value.to("cpu" if on_host else parameter.device, copy=True)
+
+
+def is_elementwise_state(key: str, value: Any, shape: Sequence[int]) -> bool:
+    """Whether a piece of optimizer state has one value for each element, and so is sharded with its parameter."""
+    return isinstance(value, Tensor) and value.shape == tuple(shape) and key not in ("step", "mu_product", "eta", "mu")

@@ -1,0 +1,51 @@
+"""A task's buffers are rank zero's, and a pass that does not count leaves them as they were."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from runner.backends.world import World
+
+
+class Buffers:
+    """The buffers in a module's `state_dict`, handled as one run of bytes. The others are taken to be constant."""
+
+    def __init__(self, module: nn.Module) -> None:
+        saved = module.state_dict(keep_vars=True)
+        slots = [name.rpartition(".") for name, _ in module.named_buffers() if name in saved]
+        self._slots = [(module.get_submodule(owner), name) for owner, _, name in slots]
+        # Widest first, so that each starts at a multiple of its own width.
+        self._slots.sort(key=lambda slot: -getattr(*slot).element_size())
+
+    def snapshot(self) -> Tensor | None:
+        if not self._slots:
+            return None
+        return torch.cat([getattr(*slot).detach().reshape(-1).view(torch.uint8) for slot in self._slots])
+
+    def settle(self, before: Tensor | None, skipped: Tensor, world: World) -> None:
+        """End an update: undo its passes if it was skipped, and hand rank zero's buffers to all."""
+        now = self.snapshot()
+        if before is not None and now is not None:
+            kept = torch.where(skipped.bool(), before, now)
+            if world.size > 1:
+                dist.broadcast(kept, 0)
+            self._write(kept)
+
+    @contextmanager
+    def preserved(self) -> Iterator[None]:
+        before = self.snapshot()
+        try:
+            yield
+        finally:
+            if before is not None:
+                self._write(before)
+
+    def _write(self, flat: Tensor) -> None:
+        # Through .data, since a graph that is still to be run backward may hold a buffer.
+        buffers = [getattr(*slot).data for slot in self._slots]
+        pieces = flat.split([buffer.nbytes for buffer in buffers])
+        for buffer, piece in zip(buffers, pieces, strict=True):
+            buffer.copy_(piece.view(buffer.dtype).view(buffer.shape))

@@ -1,0 +1,127 @@
+"""The processes of a run, and how they agree on values that live on the host."""
+
+import atexit
+import functools
+import os
+from collections.abc import Callable, Mapping
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from runner.channel import restart_count
+from runner.config.schema import Config
+from runner.errors import InputError, RunError
+
+T = TypeVar("T")
+
+
+class World:
+    """Host values go over gloo even on GPUs, because reading what NCCL reduced would wait for the device."""
+
+    def __init__(self, device: torch.device, rank: int = 0, size: int = 1) -> None:
+        self.device, self.rank, self.size = device, rank, size
+        self.is_main = rank == 0
+        self._host_group: Any = None
+        self._names: list[str] = []
+
+    @classmethod
+    def join(cls, config: Config, alone: bool = False) -> "World":
+        """Join the processes that the launcher started. Their group stays open for the next run in this process."""
+        device = _choose_device(config)
+        size = 1 if alone else process_count()
+        if size == 1 and config.train.strategy == "ddp":
+            return cls(device)
+        # A process that waits for a slow save must outlast the watchdog, which knows more than a timeout does.
+        timeout = timedelta(seconds=2 * max(config.guard.grace_seconds, config.guard.hang_seconds or 0, 900))
+        if not dist.is_initialized():
+            backend = "nccl" if device.type == "cuda" else "gloo"
+            rank = int(os.environ.get("RANK", "0"))
+            dist.init_process_group(backend, store=_store(), rank=rank, world_size=size, timeout=timeout)
+            atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
+        world = cls(device, dist.get_rank(), dist.get_world_size())
+        if dist.get_backend() != "gloo":
+            world._host_group = dist.new_group(backend="gloo", timeout=timeout)
+        return world
+
+    def sum(self, values: list[float]) -> list[float]:
+        if self.size == 1:
+            return values
+        totals = torch.tensor(values, dtype=torch.float64)
+        dist.all_reduce(totals, group=self._host_group)
+        return totals.numpy().tolist()  # type: ignore[no-any-return]
+
+    def sum_named(self, values: Mapping[str, float]) -> dict[str, float]:
+        """Sums by name, where a process may lack any name. It takes one collective, unless a name is new."""
+        if self.size == 1:
+            return dict(values)
+        unseen = [name for name in values if name not in self._names]
+        *totals, any_unseen = self.sum([*(values.get(name, 0.0) for name in self._names), len(unseen)])
+        if any_unseen:
+            self._names += dict.fromkeys(name for names in self.gather(unseen) for name in names)
+            return self.sum_named(values)
+        return dict(zip(self._names, totals, strict=True))
+
+    def gather(self, value: T) -> list[T]:
+        values = [value] * self.size
+        if self.size > 1:
+            dist.all_gather_object(values, value, group=self._host_group)
+        return values
+
+    def broadcast(self, value: T, source: int = 0) -> T:
+        box = [value]
+        if self.size > 1:
+            dist.broadcast_object_list(box, source, group=self._host_group)
+        return box[0]
+
+    def on_main(self, function: Callable[[], T]) -> T:
+        """Call `function` on rank zero. Every process gets its result, or raises its `RunError`."""
+        outcome: Any = None
+        try:
+            outcome = function() if self.is_main else None
+        except RunError as error:
+            outcome = error
+        if isinstance(outcome := self.broadcast(outcome), RunError):
+            raise outcome
+        return outcome  # type: ignore[no-any-return]
+
+    def barrier(self) -> None:
+        self.sum([0.0])
+
+
+def process_count() -> int:
+    return dist.get_world_size() if dist.is_initialized() else int(os.environ.get("WORLD_SIZE", "1"))
+
+
+def local_rank() -> int:
+    return int(os.environ.get("LOCAL_RANK", "0"))
+
+
+def first_to_fail() -> bool:
+    """Whether no other process has asked before. One failure makes the others fail too, with less to say."""
+    try:
+        return process_count() == 1 or _store().add("failures", 1) == 1
+    except dist.DistError:  # the store went down with the process that failed first
+        return False
+
+
+@functools.cache
+def _store() -> Any:
+    if process_count() == 1:
+        return dist.HashStore()
+    store, _, _ = next(dist.rendezvous("env://"))
+    # Without the prefix, restarted processes read the last attempt's addresses.
+    return dist.PrefixStore(f"lockstep/{restart_count()}", store)
+
+
+def _choose_device(config: Config) -> torch.device:
+    if config.train.device == "cpu" or (config.train.device == "auto" and not torch.cuda.is_available()):
+        return torch.device("cpu")
+    if local_rank() >= (visible := torch.cuda.device_count()):
+        raise InputError(
+            f"Each process needs a GPU of its own, and this machine shows {visible}. "
+            "Start fewer processes, or set train.device=cpu."
+        )
+    torch.cuda.set_device(local_rank())
+    return torch.device("cuda", local_rank())

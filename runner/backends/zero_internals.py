@@ -1,0 +1,52 @@
+"""Every use of a name that DeepSpeed does not document. pyproject.toml bounds its version for this file."""
+
+import logging
+import os
+import sys
+import warnings
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from runner.errors import require
+
+
+def import_deepspeed(device: torch.device) -> Any:
+    os.environ.setdefault("LOCAL_RANK", "0")
+    if "deepspeed" not in sys.modules:
+        os.environ.setdefault("DS_ACCELERATOR", device.type)
+    deepspeed = require("deepspeed", "ZeRO", "'deepspeed>=0.20.3,<0.21'")
+    logging.getLogger("DeepSpeed").setLevel(logging.ERROR)
+    warnings.filterwarnings("ignore", "`torch.distributed.*` is deprecated", FutureWarning)  # its calls, not the user's
+    # On a CPU it would compile this at start-up, and a killed build leaves a lock that hangs the next start.
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    return deepspeed
+
+
+def gradient_norm(engine: Any) -> Tensor:
+    """The global norm, from inside the engine's step. `get_global_grad_norm` has it only afterwards."""
+    return torch.as_tensor(engine.optimizer._global_grad_norm, dtype=torch.float32)
+
+
+def shard(parameter: nn.Parameter) -> Tensor:
+    """This process's part under stage 3, padded so that all parts have one size."""
+    return parameter.ds_tensor.data  # type: ignore[attr-defined, no-any-return]
+
+
+def whole_shape(parameter: nn.Parameter) -> torch.Size:
+    return getattr(parameter, "ds_shape", parameter.shape)
+
+
+def flat_parameters(engine: Any, optimizer: Optimizer) -> list[Tensor]:
+    """The slices that the optimizer really steps."""
+    if engine.zero_optimization_stage() == 3:
+        return list(engine.optimizer.fp32_partitioned_groups_flat)
+    return [flat for group in optimizer.param_groups for flat in group["params"]]
+
+
+def link_optimizer_state(engine: Any) -> None:
+    """Stages 1 and 2 link state to parameters after the first group's first step, and so miss the other groups."""
+    if engine.zero_optimization_stage() < 3:
+        engine.optimizer._relink_hp_params_optimizer_state()

@@ -1,0 +1,1 @@
+"""From a dataset, a stream or a loader to the micro-batches of this process."""

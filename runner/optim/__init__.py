@@ -1,0 +1,1 @@
+"""Optimizers, schedules, and the decision whether to apply an update."""
