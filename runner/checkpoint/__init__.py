@@ -1,0 +1,1 @@
+"""Checkpoints: one format for every strategy. docs/checkpoints.md describes it."""

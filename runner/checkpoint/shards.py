@@ -1,0 +1,68 @@
+"""Named tensors in a series of safetensors files, written and read one file at a time."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from pathlib import Path
+
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from runner.folder.files import sync
+
+
+def write_shards(
+    tensors: Iterable[tuple[str, Tensor]], path_of: Callable[[int], Path], shard_bytes: int
+) -> dict[Path, list[str]]:
+    """Write and sync the files, and return the names in each. At most one file's tensors are held at a time."""
+    written: dict[Path, list[str]] = {}
+    shard: dict[str, Tensor] = {}
+    storages: set[int] = set()
+    size = 0
+
+    def flush() -> None:
+        path = path_of(len(written) + 1)
+        try:
+            save_file(shard, path, metadata={"format": "pt"})
+        except SafetensorError as error:
+            raise OSError(str(error)) from None
+        path.chmod(path.parent.stat().st_mode & 0o666)  # safetensors makes files that only their owner can read
+        sync(path)
+        written[path] = list(shard)
+        shard.clear()
+        storages.clear()
+
+    for name, tensor in tensors:
+        if shard and size + tensor.nbytes > shard_bytes:
+            flush()
+            size = 0
+        tensor = tensor.detach().cpu().contiguous()
+        if tensor.untyped_storage().data_ptr() in storages:  # safetensors refuses tensors that share memory
+            tensor = tensor.clone()
+        storages.add(tensor.untyped_storage().data_ptr())
+        shard[name] = tensor
+        size += tensor.nbytes
+    flush()
+    return written
+
+
+class Shards(Mapping[str, Tensor]):
+    """A file is mapped only while a tensor from it is in use, so reading all of them takes the memory of one."""
+
+    def __init__(self, paths: Iterable[Path]) -> None:
+        self._paths: dict[str, Path] = {}
+        for path in paths:
+            with safe_open(path, "pt") as file:
+                self._paths.update(dict.fromkeys(file.keys(), path))
+
+    def __getitem__(self, name: str) -> Tensor:
+        with safe_open(self._paths[name], "pt") as file:
+            return file.get_tensor(name)  # type: ignore[no-any-return]
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._paths
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._paths)
+
+    def __len__(self) -> int:
+        return len(self._paths)

@@ -1,0 +1,1 @@
+"""The parts that the loop calls: the update, the evaluation, and the agreement between processes."""

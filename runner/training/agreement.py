@@ -1,0 +1,70 @@
+"""The one small collective of a step: the batch's total weight, and whatever any process has asked for."""
+
+from enum import Enum, auto
+
+from runner.backends.base import Backend
+from runner.data.batch import Batch, map_leaves
+from runner.progress import Progress
+from runner.stopping import StopRequests
+
+
+class Request(Enum):
+    INTERRUPT = auto()  # save, and end as interrupted
+    FINISH = auto()  # end as finished, here
+    SAVE = auto()
+    WRITTEN = auto()  # the background save has ended
+
+
+class Interrupted(Exception):
+    """The processes have agreed to stop. It is raised on all of them, at the same place."""
+
+
+class Agreement:
+    def __init__(self, backend: Backend, progress: Progress, requests: StopRequests) -> None:
+        self._backend, self._world, self._progress, self._requests = backend, backend.world, progress, requests
+        self._asked: set[Request] = set()
+        self._agreed: set[Request] = set()
+
+    def ask(self, request: Request) -> None:
+        """Any one process may ask. All of them know by the next batch."""
+        self._asked.add(request)
+
+    def take(self, request: Request) -> bool:
+        """Whether it was agreed, which only this call will be told."""
+        if not self._agreed or request not in self._agreed:
+            return False
+        self._agreed.remove(request)
+        return True
+
+    def forget(self, request: Request) -> None:
+        self._asked.discard(request)
+        self._agreed.discard(request)
+
+    def reach(self, batch: Batch | None = None) -> None:
+        """Agree on the requests so far and, given a batch, on its weight. A stop is raised only before a batch."""
+        if self._requests.pending():
+            self._asked.add(Request.INTERRUPT)
+        own = batch.micro_batches if batch else []
+        weight, idle, asked = sum([micro.weight for micro in own]), not own, self._asked.copy()
+        self._asked -= asked
+        if self._world.size > 1:
+            weight, idle_count, *counts = self._world.sum([weight, idle, *(request in asked for request in Request)])
+            idle, asked = idle_count > 0, {request for request, count in zip(Request, counts, strict=True) if count}
+        self._agreed |= asked
+        if self.take(Request.FINISH):
+            self._progress.stopped_early = True
+        if batch:
+            if self.take(Request.INTERRUPT):
+                raise Interrupted
+            batch.weight = weight
+            if self._backend.needs_equal_passes and weight:
+                self._provide_filler(batch, idle)
+
+    def _provide_filler(self, batch: Batch, any_idle: bool) -> None:
+        own = batch.micro_batches[0].data if batch.micro_batches else None
+        if any_idle:
+            donor = self._world.gather(bool(batch.micro_batches)).index(True)
+            gift = map_leaves(lambda leaf: leaf.to("cpu"), own) if self._world.rank == donor else None
+            gift = self._world.broadcast(gift, donor)
+            own = own if batch.micro_batches else map_leaves(lambda leaf: leaf.to(self._world.device), gift)
+        batch.filler = own

@@ -1,0 +1,110 @@
+"""When to validate, which step was the best so far, and when to stop early."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from runner import console
+from runner.config.schema import Config
+from runner.data.feed import Feed
+from runner.errors import InputError, suggest
+from runner.events import Event, Events
+from runner.metrics.journal import Journal
+from runner.progress import Progress
+from runner.training.agreement import Interrupted
+
+_RANKED = 32  # more than are kept, since a checkpoint that could not be written leaves a gap
+
+
+class UnknownMetric(InputError):
+    """Raised on all processes at once, so the run can still be saved."""
+
+
+@dataclass
+class Record:
+    judged_by: list[Any]  # with another metric or other data, the old scores would not compare
+    step: int = 0  # of the latest evaluation
+    ranking: list[tuple[float, int, int]] = field(default_factory=list)  # value, step and epoch; best first
+    reference: float = math.inf  # what `patience` wants beaten, signed so that less is better
+    waited: int = 0
+    loss: dict[str, Any] = field(default_factory=dict)
+
+
+class Validation:
+    def __init__(
+        self,
+        config: Config,
+        feeds: dict[str, Feed],
+        measure: Callable[[str, dict[str, Feed]], dict[str, float]],
+        progress: Progress,
+        journal: Journal,
+        events: Events,
+    ) -> None:
+        self._config, self._feeds, self._measure = config.eval, feeds, measure
+        self._progress, self._journal, self._events = progress, journal, events
+        self._loss = "val/loss" if feeds else "train/loss"
+        self.monitor = self._loss if config.eval.monitor == "val/loss" else config.eval.monitor
+        self._sign = 1 if config.eval.mode == "min" else -1
+        self._most_ranked = config.checkpoint.keep_best + _RANKED
+        self.record = Record([self.monitor, config.eval.mode, config.data.val, config.data.limit_val])
+        if self.monitor.startswith("val/") and not feeds:
+            raise InputError(f"eval.monitor is {self.monitor}, but there is no validation set. Set data.val.")
+
+    def run_if_due(self, is_last: bool) -> None:
+        progress, every = self._progress, self._config.every_steps
+        due = is_last or (progress.step % every == 0 if every else progress.epoch_done)
+        if not due or progress.step == self.record.step:
+            return
+        if self._feeds:
+            self._events.fire(Event.BEFORE_EVAL)
+            try:
+                self._journal.log(self._measure("val", self._feeds))
+            except Interrupted:
+                self._events.retract(Event.BEFORE_EVAL)
+                raise
+        self.record.step = progress.step
+        if self._feeds:
+            self._events.fire(Event.AFTER_EVAL)  # before the ranking, since a handler may log the monitored metric
+        self._rank(self.monitored(None), self.monitored(self._loss))
+
+    def monitored(self, name: str | None) -> float | None:
+        """A metric's latest value, the same on all processes. For `train/`, the mean over the epoch so far."""
+        name = name or self.monitor
+        known = self._journal.latest | (self._journal.epoch_means() if name.startswith("train/") else {})
+        if name in known:
+            return known[name]
+        if not self.record.step and self._feeds:
+            return None
+        raise UnknownMetric(f"No metric is called {name}. There are: {', '.join(known)}. {suggest(name, known)}")
+
+    def _rank(self, value: float | None, loss: float | None) -> None:
+        record, progress = self.record, self._progress
+        if loss is not None and math.isfinite(loss):
+            if loss < record.loss.get("best", math.inf):
+                record.loss |= {"best": loss, "best_epoch": progress.epoch}
+            record.loss["last"] = loss
+        record.waited += 1
+        if value is not None and math.isfinite(value):
+            record.ranking.append((value, progress.step, progress.epoch))
+            record.ranking = sorted(record.ranking, key=lambda entry: self._sign * entry[0])[: self._most_ranked]
+            if self._sign * value < record.reference - self._config.min_delta:
+                record.reference, record.waited = self._sign * value, 0
+        if self._config.patience and record.waited >= self._config.patience:
+            console.say(f"Stopping early: {self.monitor} has not improved in {record.waited} evaluations.")
+            progress.stopped_early = True
+
+    def ranked_steps(self) -> list[int]:
+        return [step for _, step, _ in self.record.ranking]
+
+    def best(self) -> dict[str, Any] | None:
+        if not self.record.ranking:
+            return None
+        return {"metric": self.monitor, **dict(zip(("value", "step", "epoch"), self.record.ranking[0], strict=True))}
+
+    def state_dict(self) -> dict[str, Any]:
+        return vars(self.record)
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        comparable = state["judged_by"] == self.record.judged_by
+        self.record = Record(**state) if comparable else Record(self.record.judged_by, state["step"])
