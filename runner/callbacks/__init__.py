@@ -1,0 +1,1 @@
+"""Built-in callbacks: everything that watches a run without being part of its arithmetic."""

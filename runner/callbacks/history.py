@@ -1,0 +1,65 @@
+"""What each launch ran with, in history.jsonl."""
+
+import json
+import os
+import platform
+import shlex
+import socket
+import subprocess
+import sys
+from importlib import metadata
+from typing import Any
+
+from runner.backends.world import World
+from runner.channel import JOB_VARIABLE
+from runner.events import Callback
+from runner.folder.files import RunFolder, write_atomically
+
+
+class History(Callback):
+    main_only = True
+
+    def __init__(self, folder: RunFolder, world: World) -> None:
+        self._folder, self._world = folder, world
+
+    def before_run(self, run: Any) -> None:
+        job = os.environ.get(JOB_VARIABLE)
+        if job and self._folder.read_job().get("job") != job:  # sbatch was called by hand
+            write_atomically(self._folder.job, json.dumps({"job": job}))
+        self._folder.record(
+            "start",
+            step=run.step,
+            resume=run.config.train.resume,
+            processes=self._world.size,
+            strategy=run.config.train.strategy,
+            device=self._world.device.type,
+            host=socket.gethostname(),
+            job=os.environ.get("SLURM_JOB_ID"),
+            command=os.environ.get("LOCKSTEP_COMMAND") or shlex.join(sys.orig_argv),
+            git=_git_commit(),
+            versions={"python": platform.python_version(), **_versions()},
+        )
+
+    def after_run(self, run: Any) -> None:
+        self._folder.record("end", step=run.step, status=run.status)
+
+    on_exception = after_run
+
+
+def _versions() -> dict[str, str]:
+    versions = {}
+    for name in ("lockstep", "torch", "accelerate", "deepspeed", "numpy", "transformers"):
+        try:
+            versions[name] = metadata.version(name)
+        except metadata.PackageNotFoundError:
+            continue
+    return versions
+
+
+def _git_commit() -> str | None:
+    """The working folder's commit, with `-dirty` when it has changes."""
+    command = ["git", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
+    try:
+        return subprocess.run(command, capture_output=True, text=True, timeout=5, check=True).stdout.strip()
+    except (OSError, subprocess.SubprocessError):
+        return None

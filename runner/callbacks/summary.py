@@ -1,0 +1,59 @@
+"""summary.json: where a run stands, for people and for `lockstep status`."""
+
+from contextlib import suppress
+from time import monotonic
+from typing import Any
+
+from runner.callbacks.throughput import TimeAccount
+from runner.events import Callback
+from runner.folder.files import RunFolder
+from runner.metrics.skips import Skips
+from runner.training.validation import Validation
+
+_REFRESH_SECONDS = 1.0
+
+
+class Summary(Callback):
+    def __init__(self, folder: RunFolder, validation: Validation, skips: Skips, account: TimeAccount) -> None:
+        self._folder, self._validation, self._skips, self._account = folder, validation, skips, account
+        self._restarts = folder.read_summary().get("restarts", -1) + 1
+        self._due_at = 0.0
+
+    def after_step(self, run: Any) -> None:
+        if monotonic() >= self._due_at:
+            self._refresh(run)
+
+    def on_log(self, run: Any) -> None:
+        if run.status != "running":  # logged by a handler of after_run
+            self._refresh(run)
+
+    def after_run(self, run: Any) -> None:
+        if run.is_main:
+            self._folder.write_summary(self._summary(run))
+
+    def on_exception(self, run: Any) -> None:
+        # Any rank may write it: rank zero could be waiting for this one until it is killed.
+        self._folder.mark_failed(f"{type(run.exception).__name__}: {run.exception}")
+
+    def _refresh(self, run: Any) -> None:
+        self._due_at = monotonic() + _REFRESH_SECONDS
+        if run.is_main:
+            with suppress(OSError):  # a full disk is reported by the saves
+                self._folder.write_summary(self._summary(run), durable=False)
+
+    before_run = before_save = _refresh
+
+    def _summary(self, run: Any) -> dict[str, Any]:
+        return {
+            "status": run.status,
+            "step": run.step,
+            "epoch": run.epoch,
+            "total_steps": run.total_steps,
+            "best": self._validation.best(),
+            "monitor": self._validation.monitor,
+            "metrics": dict(run.metrics),
+            "skipped": self._skips.count,
+            "restarts": self._restarts,
+            "seconds": {phase: round(seconds, 3) for phase, seconds in self._account.seconds().items()},
+            "goodput": round(self._account.goodput(), 4),
+        }

@@ -1,0 +1,17 @@
+"""Notes on torch's errors whose cure is in the config."""
+
+import torch
+
+from runner.config.schema import Config
+
+
+def add_advice(error: Exception, config: Config) -> None:
+    text = str(error)
+    if isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in text:
+        error.add_note(
+            "Out of memory. Lower data.micro_batch_size, name your blocks' class in train.activation_checkpointing, "
+            f"or move train.strategy (now {config.train.strategy}) towards zero3 or fsdp. None of these changes the "
+            "batches or the schedule: run the command again with it, and the run resumes from its last checkpoint."
+        )
+    elif "Expected more than 1 value per channel" in text:
+        error.add_note("BatchNorm got a micro-batch of one sample. Set data.drop_last, or raise data.micro_batch_size.")

@@ -1,0 +1,123 @@
+"""Taking a run folder, and finding the checkpoint to go on from. Nothing in the folder changes until `commit`."""
+
+import os
+import secrets
+import shutil
+import socket
+import time
+from contextlib import suppress
+from pathlib import Path
+from types import TracebackType
+
+from runner import console
+from runner.backends.world import World
+from runner.channel import JOB_VARIABLE, job_tokens, restart_count
+from runner.checkpoint.format import Checkpoint
+from runner.checkpoint.store import Store, verified
+from runner.config import text
+from runner.config.load import run_dir_of
+from runner.config.schema import Config
+from runner.errors import InputError
+from runner.folder.files import RunFolder, read_lines, write_atomically
+from runner.folder.lock import RunLock
+
+_VISIBLE_WITHIN_SECONDS = 10
+
+
+class Claim:
+    def __init__(self, config: Config, world: World) -> None:
+        self.folder = RunFolder(run_dir_of(config))
+        self.tokens = job_tokens(os.environ[JOB_VARIABLE]) if JOB_VARIABLE in os.environ else [secrets.token_hex(8)]
+        self.checkpoint: Checkpoint | None = None
+        self._config, self._world, self._store = config, world, Store(self.folder)
+        self._lock: RunLock | None = None
+        self._created: list[Path] = []
+
+    def __enter__(self) -> "Claim":
+        try:
+            self._world.on_main(self._take)
+            self._check_shared()
+            path = self._world.on_main(self._find_checkpoint)
+            self.checkpoint = Checkpoint(path) if path else None
+        except BaseException as error:
+            self.__exit__(None, error, None)
+            raise
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
+        if self._lock:
+            self._lock.release()
+            trained = self.folder.checkpoint_steps() or (
+                self.folder.summary.exists() and not isinstance(error, InputError)
+            )
+            if error and self._created and not trained:
+                shutil.rmtree(self.folder.path, ignore_errors=True)
+                with suppress(OSError):
+                    for parent in self._created[1:]:
+                        parent.rmdir()
+
+    def commit(self, config: Config, step: int) -> None:
+        """The launch is accepted."""
+        if self._lock:
+            self._lock.announce(self.tokens[0])
+            self._store.set_aside_after(step)
+            write_atomically(self.folder.config, text.dump(config.plain()))
+
+    def _take(self) -> None:
+        path = self.folder.path
+        try:
+            self._created = [each for each in (path, *path.parents) if not each.exists()]
+            path.mkdir(parents=True, exist_ok=True)
+            self._lock = RunLock(self.folder)
+        except OSError as error:
+            raise InputError(
+                f"The run folder {path} cannot be written: {error.strerror}. Give another run_dir."
+            ) from None
+
+    def _check_shared(self) -> None:
+        world = self._world
+        if int(os.environ.get("LOCAL_WORLD_SIZE", world.size)) == world.size or world.size == 1:
+            return
+        probe = self.folder.path / f".probe-{world.broadcast(secrets.token_hex(8))}"
+        world.on_main(probe.touch)
+        deadline = time.monotonic() + _VISIBLE_WITHIN_SECONDS
+        while not probe.exists() and time.monotonic() < deadline:
+            time.sleep(0.2)
+            with suppress(OSError):
+                list(self.folder.path.iterdir())  # refreshes what NFS has cached
+        blind = {host for host in world.gather(None if probe.exists() else socket.gethostname()) if host}
+        world.on_main(probe.unlink)
+        if blind:
+            raise InputError(
+                f"The run folder {self.folder.path} is not visible on {', '.join(sorted(blind))}. "
+                "Put run_dir on a file system that all nodes share."
+            )
+
+    def _find_checkpoint(self) -> Path | None:
+        folder, resume = self.folder, self._config.train.resume
+        self._store.recover()
+        has_checkpoints = bool(folder.checkpoint_steps())
+        if resume.lower() == "never":
+            restarted = restart_count() or (
+                JOB_VARIABLE in os.environ and int(os.environ.get("SLURM_RESTART_COUNT", "0"))
+            )
+            if not restarted and (has_checkpoints or folder.metrics.exists()):
+                raise InputError(
+                    f"{folder.path} already holds a run, and train.resume is never. "
+                    "Give a new run_dir, or set train.resume=auto to continue it."
+                )
+        elif resume.lower() != "auto":
+            # A named checkpoint is gone back to once. Else every requeue would undo the work since.
+            if has_checkpoints and any(line.get("resume") == resume for line in read_lines(folder.history)):
+                console.say(f"This run has already gone back to {resume}, so it continues from its newest checkpoint.")
+                return self._store.newest_whole()
+            path = verified(Path(resume).absolute())
+            if has_checkpoints and path.resolve().parent != folder.checkpoints.resolve():
+                raise InputError(
+                    f"{folder.path} has checkpoints of its own. Give a new run_dir to go on from {resume}."
+                )
+            return path
+        newest = self._store.newest_whole()
+        if newest is None and folder.read_summary().get("status") == "finished":
+            raise InputError(f"{folder.path} holds a finished run whose checkpoints are gone. Give a new run_dir.")
+        return newest

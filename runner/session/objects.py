@@ -1,0 +1,114 @@
+"""The user's own objects: handed in, or built from the config."""
+
+import inspect
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+from torch import nn
+
+from runner.backends.low_memory import weights_outside_memory
+from runner.backends.world import World
+from runner.config.schema import Config
+from runner.config.targets import build, locate
+from runner.errors import InputError
+from runner.seeds import seed_as_by_hand
+
+
+@dataclass(frozen=True)
+class Given:
+    task: nn.Module | None = None
+    train: Any = None
+    val: Any = None
+    test: Any = None
+    collate: Any = None
+    optimizer: Any = None
+    scheduler: Any = None
+    callbacks: Sequence[Any] = ()
+
+    def taken_out_of(self, config: Config) -> Config:
+        """The config without the entries that these objects stand in for."""
+        keys = {"task": self.task} | {f"data.{key}": getattr(self, key) for key in ("train", "val", "test", "collate")}
+        replaced: dict[str, Any] = {key: None for key, value in keys.items() if value is not None}
+        replaced |= {"optimizer": {}, "optimizers": {}} if self.optimizer is not None else {}
+        replaced |= {"schedule": {}} if self.scheduler is not None else {}
+        return config.replacing(replaced)
+
+
+@dataclass(frozen=True)
+class Objects:
+    task: nn.Module
+    train: Any
+    val: dict[str, Any]  # by name; a single set's is ""
+    test: dict[str, Any]
+    collate: Any
+
+
+def build_objects(config: Config, given: Given, world: World, with_training_data: bool = True) -> Objects:
+    def data(key: str) -> Any:
+        seed_as_by_hand(config.seed)
+        own = getattr(given, key)
+        return build(getattr(config.data, key)) if own is None else own
+
+    def sets(key: str) -> dict[str, Any]:
+        node = getattr(config.data, key)
+        return {"": data(key)} if node and "_target_" in node else named_sets(data(key), from_config=False)
+
+    with _rank_zero_first(world):
+        train = data("train") if with_training_data else None
+        val, test = sets("val"), sets("test")
+        collate = given.collate or build(collate_node(config.data.collate))
+        task = build_task(config, world) if given.task is None else given.task
+    if not isinstance(task, nn.Module):
+        raise InputError(f"The task is a {type(task).__name__}. It must be a runner.Task or another nn.Module.")
+    return Objects(task, train, val, test, collate)
+
+
+def build_task(config: Config, world: World | None = None) -> nn.Module:
+    if config.task is None:
+        raise InputError(
+            f"The task of {config.run_dir} was handed to runner.fit. Use runner.load_task(..., task=task)."
+        )
+    budget = config.train.init_memory_mb
+    sparing: AbstractContextManager[None] = nullcontext()
+    if world and budget is not None and config.train.strategy in ("zero3", "fsdp"):
+        sparing = weights_outside_memory(budget * 2**20, keep_values=world.is_main)
+    seed_as_by_hand(config.seed)
+    try:
+        with sparing:
+            return build(config.task)  # type: ignore[no-any-return]
+    except OSError as error:
+        if not isinstance(sparing, nullcontext):
+            error.add_note("Large weights are built in a file under $TMPDIR. See train.init_memory_mb.")
+        raise
+
+
+def named_sets(value: Any, from_config: bool) -> dict[str, Any]:
+    if value is None:
+        return {}
+    several = isinstance(value, Mapping) and not (from_config and "_target_" in value)
+    return {str(name): each for name, each in value.items()} if several else {"": value}
+
+
+def collate_node(node: dict[str, Any] | str | None) -> dict[str, Any] | None:
+    """A collate function is passed on, not called. A class or a factory is called to give one."""
+    if node is None:
+        return None
+    node = {"_target_": node} if isinstance(node, str) else node
+    function = locate(node.get("_target_"))
+    if inspect.isfunction(function):
+        first = next(iter(inspect.signature(function).parameters.values()), None)
+        if first and first.default is first.empty and first.name not in node:
+            return node | {"_partial_": True}
+    return node
+
+
+@contextmanager
+def _rank_zero_first(world: World) -> Iterator[None]:
+    """So that a download or a preparation happens once, and the other processes find its cache."""
+    if not world.is_main:
+        world.barrier()
+    yield
+    if world.is_main:
+        world.barrier()

@@ -1,0 +1,1 @@
+"""Where logged lines go besides metrics.jsonl."""

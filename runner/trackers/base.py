@@ -1,0 +1,66 @@
+"""The tracker interface, and the callback that keeps a tracker's failure away from the run."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from runner import console
+from runner.errors import InputError
+from runner.events import Callback
+
+
+class Tracker:
+    """Override what you need, and pass it among the callbacks. Only rank zero calls it."""
+
+    def start(self, run: Any) -> None:
+        """After a resume, `run.step` is where the run goes on from. Later steps may have been logged before."""
+
+    def log(self, line: Mapping[str, float]) -> None:
+        """A line of metrics.jsonl."""
+
+    def log_text(self, name: str, text: str, step: int) -> None: ...
+
+    def log_image(self, name: str, image: NDArray[np.uint8], step: int) -> None:
+        """`image` is height by width by 1, 3 or 4 channels."""
+
+    def log_histogram(self, name: str, counts: list[float], edges: list[float], step: int) -> None: ...
+
+    def finish(self, run: Any) -> None:
+        """`run.status` is finished, interrupted or failed."""
+
+
+class Trackers(Callback):
+    def __init__(self, trackers: list[Tracker]) -> None:
+        self._waiting, self._live = trackers, list[Tracker]()
+
+    def before_run(self, run: Any) -> None:
+        self._live = self._waiting
+        self.call("start", run)
+
+    def on_log(self, run: Any) -> None:
+        self.call("log", run.line)
+
+    def log_image(self, name: str, image: Any, step: int) -> None:
+        pixels = image.detach().cpu() if isinstance(image, torch.Tensor) else torch.from_numpy(np.array(image))
+        pixels = pixels.unsqueeze(-1) if pixels.ndim == 2 else pixels
+        if pixels.ndim == 3 and pixels.shape[-1] not in (1, 3, 4):
+            pixels = pixels.permute(1, 2, 0)
+        if pixels.ndim != 3 or pixels.shape[-1] not in (1, 3, 4):
+            raise InputError(f"The image {name} has shape {tuple(np.shape(image))}. Give one of 1, 3 or 4 channels.")
+        if pixels.is_floating_point():
+            pixels = (pixels.float().clamp(0, 1) * 255).round()
+        self.call("log_image", name, pixels.to(torch.uint8).numpy(), step)
+
+    def finish(self, run: Any) -> None:
+        self.call("finish", run)
+
+    def call(self, method: str, *arguments: Any) -> None:
+        for tracker in self._live:
+            try:
+                getattr(tracker, method)(*arguments)
+            except Exception as error:
+                self._live = [other for other in self._live if other is not tracker]
+                console.warn(f"{type(tracker).__name__}.{method} failed: {error!r}. Training goes on without it.")

@@ -1,0 +1,109 @@
+"""Weights & Biases, through a process of its own.
+
+There it cannot stall a step, crash the run, or draw from the generators that the run has seeded.
+"""
+
+import base64
+import json
+import os
+import queue
+import secrets
+import subprocess
+import sys
+import threading
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from runner import console
+from runner.config.schema import flatten
+from runner.folder.files import RunFolder, write_atomically
+from runner.trackers.base import Tracker
+
+_FINISH_SECONDS, _UPLOAD_SECONDS = 30, 600
+_MOST_QUEUED = 100_000
+
+
+class Wandb(Tracker):
+    def start(self, run: Any) -> None:
+        settings, folder = run.config.log.wandb, RunFolder(run.run_dir)
+        self._log_file = folder.path / "wandb" / "lockstep.log"
+        self._log_file.parent.mkdir(exist_ok=True)
+        id_file = self._log_file.with_name("run-id")
+        if not id_file.exists():
+            write_atomically(id_file, secrets.token_hex(6))
+        config = flatten(run.config.plain())
+        self._opening = {
+            "run_dir": str(folder.path),
+            "mode": settings.mode,
+            "init": {
+                "id": id_file.read_text(),
+                "name": run.config.name,
+                "project": os.environ.get("WANDB_PROJECT", "lockstep"),
+            }
+            | settings.arguments
+            | {"config": config | settings.arguments.get("config", {})},
+            "logged_bytes": folder.metrics.stat().st_size,
+        }
+        self._queue: queue.Queue[dict[str, Any] | None] = queue.Queue(_MOST_QUEUED)
+        self._process: subprocess.Popen[bytes] | None = None
+
+    def log(self, line: Mapping[str, float]) -> None:
+        self._send({"line": dict(line)})
+
+    def log_text(self, name: str, text: str, step: int) -> None:
+        self._send({"name": name, "step": step, "text": text})
+
+    def log_image(self, name: str, image: Any, step: int) -> None:
+        self._send(
+            {"name": name, "step": step, "image": base64.b64encode(image.tobytes()).decode(), "shape": image.shape}
+        )
+
+    def log_histogram(self, name: str, counts: list[float], edges: list[float], step: int) -> None:
+        self._send({"name": name, "step": step, "histogram": [counts, edges]})
+
+    def finish(self, run: Any) -> None:
+        if self._process is None and run.status == "failed":
+            return
+        upload = run.config.log.wandb.upload_model and run.status == "finished"
+        self._send({"finish": RunFolder(run.run_dir).read_summary(), "upload": upload})
+        self._queue.put_nowait(None)
+        assert self._process is not None
+        try:
+            failed = self._process.wait(_UPLOAD_SECONDS if upload else _FINISH_SECONDS)
+        except subprocess.TimeoutExpired:
+            self._process.kill()
+            failed = self._process.wait()
+        if failed:
+            console.warn(f"W&B did not finish; see {self._log_file}. Every line is in metrics.jsonl.")
+
+    def _send(self, message: dict[str, Any]) -> None:
+        if self._process is None:  # only now, so that its imports do not compete with the first step
+            with self._log_file.open("ab") as log:
+                self._process = subprocess.Popen(
+                    [sys.executable, "-P", "-m", "runner.trackers.wandb_process"],
+                    stdin=subprocess.PIPE,
+                    stdout=log,
+                    stderr=log,
+                    start_new_session=True,
+                    env=os.environ | {"PYTHONPATH": _python_path()},
+                )
+            self._queue.put(self._opening)
+            threading.Thread(
+                target=self._pass_on, args=(self._process.stdin,), name="lockstep-wandb", daemon=True
+            ).start()
+        elif self._process.poll():
+            raise RuntimeError(f"its process ended; see {self._log_file}")
+        self._queue.put_nowait(message)
+
+    def _pass_on(self, pipe: Any) -> None:
+        with suppress(OSError), pipe:
+            while (message := self._queue.get()) is not None:
+                pipe.write(f"{json.dumps(message)}\n".encode())
+                pipe.flush()
+
+
+def _python_path() -> str:
+    """So that the process finds this package also when it is run from a checkout."""
+    return os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(Path(__file__).parents[2])]))
