@@ -1,0 +1,72 @@
+"""Finding a dataset's files, reading their lines, and caching what is made from them."""
+
+import hashlib
+import json
+import os
+import secrets
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from runner.errors import InputError
+
+Paths = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
+
+
+def list_files(paths: Paths, pattern: str) -> list[Path]:
+    """The named files, and those in the named folders that match `pattern`, in an order that is the same anywhere."""
+    files = []
+    for path in map(Path, [paths] if isinstance(paths, str | os.PathLike) else paths):
+        if not path.exists():
+            raise InputError(f"There is no file or folder {path.absolute()}. Correct the dataset's path.")
+        inside = [each for each in sorted(path.glob(pattern)) if "/." not in f"/{each.relative_to(path)}"]
+        files += [each.absolute() for each in (inside if path.is_dir() else [path]) if each.is_file()]
+    if not files:
+        raise InputError(f"No file in {paths} matches {pattern}. Correct the dataset's path or pattern.")
+    return files
+
+
+def text_lines(path: Path) -> Iterator[tuple[int, int, str]]:
+    """Each line's number, its offset in bytes, and its text."""
+    offset = 0
+    with path.open("rb") as file:
+        for number, line in enumerate(file, 1):
+            try:
+                yield number, offset, line.decode("utf-8-sig" if number == 1 else "utf-8")
+            except UnicodeDecodeError:
+                raise InputError(f"{path}:{number}: this is not UTF-8. Convert the file, or leave it out.") from None
+            offset += len(line)
+
+
+def json_records(path: Path, fields: Sequence[str] = ()) -> Iterator[tuple[int, Any]]:
+    """Each object of a JSON Lines file, with its offset. Blank lines are passed over."""
+    for number, offset, line in text_lines(path):
+        if line.strip():
+            try:
+                record = json.loads(line)
+            except ValueError as error:
+                raise InputError(f"{path}:{number}: this is not JSON ({error}). Correct or remove the line.") from None
+            for field in fields:
+                if not isinstance(record, dict) or record.get(field) is None:
+                    raise InputError(f"{path}:{number}: there is no field {field}. Add it, or name another field.")
+            yield offset, record
+
+
+def cached(files: Sequence[Path], recipe: object, make: Callable[[Path], object]) -> Path:
+    """The file that `make` writes from `files`. It is made again when they or the recipe change."""
+    stamps = [(str(path), path.stat().st_size, path.stat().st_mtime_ns) for path in files]
+    home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    folder = Path(os.environ.get("LOCKSTEP_CACHE") or home / "lockstep")
+    path = folder / f"{hashlib.sha256(repr((stamps, recipe)).encode()).hexdigest()[:32]}.bin"
+    if not path.exists():
+        partial = path.with_suffix(f".{secrets.token_hex(4)}")
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            make(partial)
+            partial.replace(path)
+        except OSError as error:
+            raise InputError(f"The dataset cannot be prepared: {error}. LOCKSTEP_CACHE names another cache.") from None
+        finally:
+            if partial.exists():
+                partial.unlink()
+    return path

@@ -1,0 +1,40 @@
+"""JSON Lines files as a map-style dataset."""
+
+import json
+import struct
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from torch.utils.data import Dataset
+
+from runner.datasets.files import Paths, cached, json_records, list_files
+
+_ENTRY = struct.Struct("<IQ")  # a record's file and offset
+
+
+class JsonLines(Dataset[Any]):
+    """One sample for each line. All lines are checked first: each must be JSON, and have the given `fields`."""
+
+    def __init__(self, path: Paths, fields: Sequence[str] = (), pattern: str = "**/*.jsonl") -> None:
+        self._files = list_files(path, pattern)
+        self._index = cached(
+            self._files, ("json lines", list(fields)), lambda target: self._write_index(target, fields)
+        )
+        self._count = self._index.stat().st_size // _ENTRY.size
+
+    def __len__(self) -> int:
+        return self._count
+
+    def __getitem__(self, index: int) -> Any:
+        with self._index.open("rb", buffering=0) as entries:
+            entries.seek(range(self._count)[index] * _ENTRY.size)
+            number, offset = _ENTRY.unpack(entries.read(_ENTRY.size))
+        with self._files[number].open("rb") as file:
+            file.seek(offset)
+            return json.loads(file.readline())
+
+    def _write_index(self, target: Path, fields: Sequence[str]) -> None:
+        with target.open("wb") as entries:
+            for number, file in enumerate(self._files):
+                entries.writelines(_ENTRY.pack(number, offset) for offset, _ in json_records(file, fields))

@@ -1,0 +1,81 @@
+"""Text for a language model."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, Literal
+
+from runner.datasets.files import Paths, cached, json_records, list_files, text_lines
+from runner.datasets.tokens import TokenFile, write_tokens
+from runner.errors import InputError
+from runner.hf.hub import pretrained
+
+_CHUNK = 2**18  # characters, or bytes, tokenised at a time
+
+
+class Text(TokenFile):
+    """Text and JSON Lines files, tokenised once and cut into windows of `length` tokens.
+
+    With no `tokenizer` (a Hugging Face name or folder), the tokens are bytes. In a `.jsonl` file the text is under
+    `field`. The `val` split is a `holdout` share: of whole files where there are ten or more, else of the text's end.
+    """
+
+    def __init__(
+        self,
+        path: Paths,
+        length: int,
+        split: Literal["train", "val", "all"] = "all",
+        tokenizer: str | None = None,
+        holdout: float = 0.05,
+        pattern: str = "**/*",
+        field: str = "text",
+    ) -> None:
+        if split not in ("train", "val", "all") or not 0 < holdout < 1:
+            raise InputError(f"Text has split={split} and holdout={holdout}. Give train, val or all, and a fraction.")
+        files, span = list_files(path, pattern), (0.0, 1.0)
+        if split != "all" and len(files) >= 10:
+            count = min(len(files) - 1, max(1, round(len(files) * holdout)))
+            held_out = {files[(2 * index + 1) * len(files) // (2 * count)] for index in range(count)}
+            files = [file for file in files if (file in held_out) == (split == "val")]
+        elif split != "all":
+            span = (0.0, 1 - holdout) if split == "train" else (1 - holdout, 1.0)
+        dtype = "uint32" if tokenizer else "uint8"
+        tokenizer_files = list_files(tokenizer, "*.json") if tokenizer and Path(tokenizer).is_dir() else []
+        tokens = cached(
+            [*files, *tokenizer_files],
+            ("text", tokenizer, field),
+            lambda target: write_tokens(_tokens(files, tokenizer, field), target, dtype),
+        )
+        super().__init__(tokens, length, dtype, *span)
+
+
+def _tokens(files: list[Path], tokenizer: str | None, field: str) -> Iterator[Sequence[int]]:
+    loaded: Any = None
+    if tokenizer:
+        loaded = pretrained("AutoTokenizer", tokenizer)
+    end = [loaded.eos_token_id] if loaded and loaded.eos_token_id is not None else [] if loaded else b"\n"
+    for file in files:
+        if file.suffix == ".jsonl":
+            documents: Iterator[Iterator[str]] = (
+                iter([str(record[field])]) for _, record in json_records(file, [field])
+            )
+        else:
+            documents = iter([_chunks(file)])
+        for document in documents:
+            for text in document:
+                yield (
+                    loaded(text, add_special_tokens=False, verbose=False)["input_ids"]
+                    if loaded
+                    else text.encode(errors="replace")
+                )
+            yield end
+
+
+def _chunks(path: Path) -> Iterator[str]:
+    lines, size = [], 0
+    for _, _, line in text_lines(path):
+        lines.append(line)
+        size += len(line)
+        if size >= _CHUNK:
+            yield "".join(lines)
+            lines, size = [], 0
+    yield "".join(lines)

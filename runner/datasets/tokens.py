@@ -1,0 +1,62 @@
+"""Token files: little-endian unsigned integers, one after another, with no header."""
+
+import os
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch.utils.data import Dataset
+
+from runner.errors import InputError
+
+_DTYPES = {"uint8": "u1", "uint16": "<u2", "uint32": "<u4"}
+
+
+def _dtype(name: str) -> np.dtype[np.unsignedinteger]:
+    if name not in _DTYPES:
+        raise InputError(f"A token file's dtype cannot be {name}. Choose from: {', '.join(_DTYPES)}.")
+    return np.dtype(_DTYPES[name])
+
+
+def write_tokens(documents: Iterable[Sequence[int]], path: str | os.PathLike[str], dtype: str = "uint16") -> int:
+    """Write the documents' tokens one after another, and return how many there were."""
+    kind, count = _dtype(dtype), 0
+    with Path(path).open("wb") as file:
+        for document in documents:
+            tokens = (
+                np.frombuffer(document, np.uint8) if isinstance(document, bytes) else np.asarray(document, np.int64)
+            )
+            if tokens.size and not 0 <= tokens.min() <= tokens.max() <= np.iinfo(kind).max:
+                raise InputError(f"{path}: the tokens {tokens.min()} to {tokens.max()} do not fit {dtype}. Use uint32.")
+            file.write(tokens.astype(kind).tobytes())
+            count += tokens.size
+    return count
+
+
+class TokenFile(Dataset[dict[str, torch.Tensor]]):
+    """Windows of `length` tokens as `{"input_ids": ...}`. They overlap by one, so each token is predicted once.
+
+    `start` and `end` are fractions of the file, to hold a part of it out.
+    """
+
+    def __init__(
+        self, path: str | os.PathLike[str], length: int, dtype: str = "uint16", start: float = 0.0, end: float = 1.0
+    ) -> None:
+        self._path, self._length, self._dtype = Path(path).absolute(), length, _dtype(dtype)
+        if not self._path.is_file() or self._path.stat().st_size % self._dtype.itemsize:
+            raise InputError(f"{path} is not a file of {dtype} tokens. Make one with runner.datasets.write_tokens.")
+        if length < 2:
+            raise InputError(f"A window of {length} tokens has nothing to predict. Give a length of 2 or more.")
+        total = self._path.stat().st_size // self._dtype.itemsize
+        self._first = int(total * start)
+        self._count = max(0, (int(total * end) - self._first - 1) // (length - 1))
+
+    def __len__(self) -> int:
+        return self._count
+
+    def __getitem__(self, index: int) -> dict[str, torch.Tensor]:
+        # A map of this window alone: one of the whole file would keep every page that was ever read.
+        offset = (self._first + range(self._count)[index] * (self._length - 1)) * self._dtype.itemsize
+        window = np.memmap(self._path, self._dtype, "r", offset, (self._length,))
+        return {"input_ids": torch.from_numpy(np.array(window, dtype=np.int64))}

@@ -1,0 +1,6 @@
+"""Hugging Face models from a config alone. They need the `hf` extra."""
+
+from runner.hf.collate import Collator
+from runner.hf.tasks import CausalLM, Classifier, Seq2Seq
+
+__all__ = ["CausalLM", "Classifier", "Collator", "Seq2Seq"]

@@ -1,0 +1,21 @@
+"""Loading from the Hub or from a folder."""
+
+from typing import Any
+
+from runner.errors import InputError, require
+
+_INSTALL = "'.[hf]' in Lockstep's folder"
+
+
+def library(name: str) -> Any:
+    return require(name, "This config", _INSTALL)
+
+
+def pretrained(auto_class: str, name: str, **options: Any) -> Any:
+    transformers = library("transformers")
+    transformers.utils.logging.disable_progress_bar()
+    try:
+        return getattr(transformers, auto_class).from_pretrained(name, **options)
+    except OSError as error:
+        cause = str(error).partition("\n")[0]
+        raise InputError(f"{name} cannot be loaded: {cause} Give a name on the Hub, or a folder.") from None

@@ -1,0 +1,1 @@
+"""Models of the bundled configs. Only those configs refer to them."""
