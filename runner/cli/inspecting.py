@@ -1,0 +1,69 @@
+"""The subcommands that take a run folder."""
+
+import json
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Argument, Context, Option
+
+from runner.cli.starting import Processes
+from runner.commands import status as runs
+from runner.folder.files import RunFolder
+
+RunDir = Annotated[Path, Argument(metavar="RUN_DIR")]
+Runs = Annotated[Path, Argument(metavar="RUN_DIR", help="A run, or a folder of runs.")]
+Which = Annotated[str, Option(help="best, last, a step, or a checkpoint's name or path.")]
+
+
+def status(
+    path: Runs = Path("runs"), as_json: Annotated[bool, Option("--json", help="As a JSON list.")] = False
+) -> None:
+    """Show where runs stand."""
+    rows = runs.describe(runs.find_runs(path))
+    print(json.dumps(rows, indent=2) if as_json else runs.table(rows))
+
+
+def stop(path: Runs) -> None:
+    """Ask runs to save and stop. A SLURM job is not requeued."""
+    for run in runs.find_runs(path):
+        print(runs.stop(run))
+
+
+def evaluate(context: Context, run_dir: RunDir, checkpoint: Which = "best", processes: Processes = None) -> None:
+    """Print a checkpoint's validation and test metrics as JSON."""
+    from runner.launcher.local import Layout, launch
+
+    config = RunFolder.existing(run_dir).config
+    code, message = launch(["--config", str(config), "--evaluate", checkpoint, *context.args], Layout(processes))
+    if message:
+        print(message, file=sys.stderr)
+    raise typer.Exit(code)
+
+
+def export(
+    run_dir: RunDir,
+    checkpoint: Which = "best",
+    output: Annotated[Path | None, Option(help="A folder. Default: RUN_DIR/export.")] = None,
+) -> None:
+    """Write the inner model as safetensors, or as a folder for from_pretrained."""
+    from runner.commands.export import export
+
+    print(f"Wrote {export(run_dir, checkpoint, output)}")
+
+
+def report(
+    paths: Annotated[list[Path], Argument(metavar="RUN_DIR...", help="Runs, or folders of runs.")],
+    output: Annotated[
+        Path | None, Option(dir_okay=False, help="Default: report.html in the folder, or here for several.")
+    ] = None,
+) -> None:
+    """Write one self-contained HTML page about the runs."""
+    from runner.report.runs import report
+
+    folders = [run for path in paths for run in runs.find_runs(path)]
+    output = output or (paths[0] if len(paths) == 1 else Path()) / "report.html"
+    output.parent.mkdir(parents=True, exist_ok=True)
+    output.write_text(report(folders, runs.describe(folders)), encoding="utf-8")
+    print(f"Wrote {output}")

@@ -1,0 +1,33 @@
+"""The `lockstep` command."""
+
+import sys
+
+import typer
+
+from runner.cli import inspecting, starting
+from runner.errors import RunError
+
+app = typer.Typer(
+    help="Train a PyTorch model on one device or a SLURM cluster, and get the same model.\n\n"
+    "Exit status: 0 done, 2 bad input, 75 interrupted and resumable, 1 any other failure.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+_WITH_OVERRIDES = {"allow_extra_args": True, "ignore_unknown_options": True}
+
+for _command in (starting.run, starting.check, starting.submit, starting.verify, starting.find_lr):
+    app.command(context_settings=_WITH_OVERRIDES)(_command)
+app.command("eval", context_settings=_WITH_OVERRIDES)(inspecting.evaluate)
+for _plain in (inspecting.status, inspecting.stop, inspecting.export, inspecting.report, starting.init):
+    app.command()(_plain)
+app.command(context_settings=_WITH_OVERRIDES)(starting.job)
+
+
+def main() -> None:
+    try:
+        app(prog_name="lockstep")
+    except RunError as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(error.exit_code)

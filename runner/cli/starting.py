@@ -1,0 +1,139 @@
+"""The subcommands that take a config. Words after it are overrides: key=value, --key=value or --key value."""
+
+import os
+import sys
+import tempfile
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Argument, Context, Option
+
+from runner.channel import JOB_VARIABLE
+from runner.errors import Exit, InputError
+
+ConfigName = Annotated[str, Argument(metavar="CONFIG", help="A YAML file or a bundled name, then any key=value.")]
+Processes = Annotated[int | None, Option(min=1, help="Processes on each machine. Default: its GPUs, else 1.")]
+Sweeps = Annotated[list[str] | None, Option("--sweep", help="key=value,value: one run for each combination.")]
+
+
+def run(
+    context: Context,
+    config: ConfigName,
+    processes: Processes = None,
+    debug: Annotated[bool, Option("--debug", help="A few steps in this process, in a temporary folder.")] = False,
+    max_restarts: Annotated[int, Option(min=0, help="How often to carry on after a process dies.")] = 0,
+    sweeps: Sweeps = None,
+    machines: Annotated[int, Option(min=1, help="How many machines run this command.")] = 1,
+    machine_rank: Annotated[int, Option(min=0, help="Which of them this is.")] = 0,
+    address: Annotated[str | None, Option(help="The name or IP address of machine 0.")] = None,
+    port: Annotated[int | None, Option(min=1, max=65535, help="A free port there. Default: 29500.")] = None,
+) -> None:
+    """Train, or continue the run."""
+    from runner.config import text
+    from runner.launcher.local import Layout, launch
+    from runner.launcher.sweep import expand
+
+    if JOB_VARIABLE in os.environ:  # every node of a job gets the same command
+        machine_rank = int(os.environ["SLURM_NODEID"])
+    layout = Layout(processes, machines, machine_rank, address, port, max_restarts)
+    if debug:
+        if sweeps or layout != Layout(processes):
+            raise InputError("--debug makes one run in this process. Leave out --sweep, --max-restarts and --machines.")
+        from runner.train import main
+
+        return main(["--config", config, "--debug", *context.args])
+    configs, worst = expand(config, context.args, sweeps or ()), Exit.DONE
+    for each in configs:
+        with tempfile.NamedTemporaryFile("w", prefix="lockstep-", suffix=".yaml", encoding="utf-8") as file:
+            file.write(text.dump(each.plain()))
+            file.flush()
+            # A single run reads the user's own file, so that a message can name its lines.
+            code, message = launch(["--config", *([file.name] if sweeps else [config, *context.args])], layout)
+        if message:
+            print(message, file=sys.stderr)
+        worst = code or worst
+        if code in (Exit.INTERRUPTED, Exit.BAD_INPUT):
+            break
+    raise typer.Exit(worst)
+
+
+def check(context: Context, config: ConfigName) -> None:
+    """Check a config's keys and targets, and print it resolved."""
+    from runner.config import text
+    from runner.config.load import load_config
+    from runner.session.check import check_code
+
+    print(text.dump(load_config(config, context.args, check_code).plain()), end="")
+
+
+def submit(
+    context: Context,
+    config: ConfigName,
+    dry_run: Annotated[bool, Option("--dry-run", help="Print the batch script, and submit nothing.")] = False,
+    sweeps: Sweeps = None,
+) -> None:
+    """Submit a SLURM job that requeues itself until the run is finished."""
+    from runner.launcher import submit as submission
+    from runner.launcher.sweep import expand
+    from runner.session.check import check_code
+
+    # With an interpreter of its own, the job may import what this one cannot.
+    elsewhere = expand(config, context.args, sweeps or ())[0].slurm.python
+    configs = expand(config, context.args, sweeps or (), None if elsewhere else check_code)
+    if dry_run:
+        print(submission.batch_script(configs, bool(sweeps)), end="")
+        return
+    job, home = submission.submit(configs, bool(sweeps)), submission.home_of(configs, bool(sweeps))
+    print(f"Submitted job {job}" + (f", an array of {len(configs)} runs." if sweeps else "."))
+    print(f"Log: {home / ('slurm-*.log' if sweeps else 'slurm.log')}")
+
+
+def job(context: Context, config: ConfigName, processes: Processes = None) -> None:
+    """Inside a batch script of your own: run on the job's nodes, and requeue as `submit` does."""
+    from runner.launcher.job import run_job
+
+    raise typer.Exit(run_job(config, context.args, processes))
+
+
+def verify(
+    context: Context,
+    config: ConfigName,
+    steps: Annotated[int, Option(min=2, help="Steps in each trial.")] = 6,
+    processes: Annotated[int, Option(min=1, help="Processes in the other layout.")] = 2,
+) -> None:
+    """Test that a task gives the same model straight through, resumed, and in another layout."""
+    from runner.commands.verify import verify
+    from runner.config.load import load_config
+    from runner.session.check import check_code
+
+    raise typer.Exit(
+        Exit.DONE if verify(load_config(config, context.args, check_code), steps, processes) else Exit.FAILED
+    )
+
+
+def find_lr(
+    context: Context,
+    config: ConfigName,
+    lowest: float = 1e-6,
+    highest: float = 10.0,
+    steps: Annotated[int, Option(min=20)] = 100,
+    processes: Processes = None,
+    output: Annotated[Path, Option(help="The plot.", dir_okay=False)] = Path("find-lr.html"),
+) -> None:
+    """Suggest a peak learning rate from a range test. The run folder is not touched."""
+    from runner.commands.find_lr import find_lr
+    from runner.config.load import load_config
+    from runner.session.check import check_code
+
+    output.parent.mkdir(parents=True, exist_ok=True)
+    rate = find_lr(load_config(config, context.args, check_code), lowest, highest, steps, processes, output)
+    print(f"Suggested peak: optimizer.lr={rate:g}\nPlot: {output}")
+
+
+def init(folder: Annotated[Path, Argument(help="Default: the working folder.")] = Path()) -> None:
+    """Write a small working project: a task, a config and a test."""
+    from runner.commands.init import init
+
+    print(*(f"Wrote {path}" for path in init(folder)), sep="\n")
+    print(f"Try it: lockstep run {folder / 'project.yaml'} --debug")

@@ -1,0 +1,1 @@
+"""What the subcommands other than `run` and `submit` do."""

@@ -1,0 +1,1 @@
+"""Starting processes, here or through SLURM. Nothing here imports torch."""

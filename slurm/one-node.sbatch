@@ -1,0 +1,13 @@
+#!/bin/bash
+#SBATCH --nodes=1
+#SBATCH --ntasks-per-node=1
+#SBATCH --gres=gpu:1
+#SBATCH --cpus-per-task=4
+#SBATCH --time=12:00:00
+#SBATCH --signal=B:USR1@180
+#SBATCH --open-mode=append
+#SBATCH --requeue
+
+# Usage: sbatch [options] one-node.sbatch CONFIG [key=value ...]
+# Options on sbatch's command line win over those above. Load modules or activate an environment here.
+exec lockstep job "$@"
