@@ -34,6 +34,7 @@ class Zero(Backend):
         settings = self._settings()
         self._partition(settings)
         self._engine, *_ = self._deepspeed.initialize(model=self.passes, optimizer=self._optimizer, config=settings)
+        zero_internals.keep_optimizer(self._engine, self._optimizer)
         self._linked = False
         self._used: set[int] = set()
         self._trainable_count = sum(parameter.requires_grad for parameter in self.parameters.values())
@@ -95,6 +96,7 @@ class Zero(Backend):
             del vars(optimizer)["step"]
             if had_own:  # a torch scheduler wraps it
                 vars(optimizer)["step"] = own_step
+        assert bool(verdicts) == self._engine.was_step_applied(), "the engine stepped an optimizer of its own"
         if not verdicts:  # the engine found a non-finite gradient
             return gate.decide(torch.full((), torch.inf, device=self.world.device))
         return verdicts[0]

@@ -25,6 +25,11 @@ def import_deepspeed(device: torch.device) -> Any:
     return deepspeed
 
 
+def keep_optimizer(engine: Any, optimizer: Optimizer) -> None:
+    """The engine swaps an Adagrad for a new one, which would be stepped without clipping and never saved."""
+    optimizer.state, engine.optimizer.optimizer = engine.optimizer.optimizer.state, optimizer
+
+
 def gradient_norm(engine: Any) -> Tensor:
     """The global norm, from inside the engine's step. `get_global_grad_norm` has it only afterwards."""
     return torch.as_tensor(engine.optimizer._global_grad_norm, dtype=torch.float32)

@@ -43,7 +43,13 @@ def run(
         from runner.train import main
 
         return main(["--config", config, "--debug", *context.args])
-    configs, worst = expand(config, context.args, sweeps or ()), Exit.DONE
+    try:
+        configs, worst = expand(config, context.args, sweeps or ()), Exit.DONE
+    except InputError:  # only now is it worth importing torch here, to report the targets' mistakes with the rest
+        from runner.session.check import check_code
+
+        expand(config, context.args, sweeps or (), check_code)
+        raise
     for each in configs:
         with tempfile.NamedTemporaryFile("w", prefix="lockstep-", suffix=".yaml", encoding="utf-8") as file:
             file.write(text.dump(each.plain()))

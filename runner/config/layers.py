@@ -115,5 +115,5 @@ def _merged(base: Any, top: Any, path: KeyPath) -> Any:
 def _changes_kind(base: dict[Any, Any], top: dict[Any, Any], path: KeyPath) -> bool:
     """Whether `top` names another target or schedule, for which the arguments in `base` were not meant."""
     if path[-1:] == ("schedule",) and (kind := top.get("_target_", top.get("name"))):
-        return str(kind).lower() != str(base.get("_target_", base.get("name", kind))).lower()
+        return str(kind).lower() != str(base.get("_target_", base.get("name", "one_cycle"))).lower()
     return "_target_" in top and top["_target_"] != base.get("_target_", top["_target_"])

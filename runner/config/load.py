@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -29,13 +30,10 @@ def load_config(source: ConfigSource, overrides: Sequence[str] = (), check: Chec
         document, folders = layers.read_layers(path)
     layers.override(document, overrides)
 
-    config = _validate(document)
-    found = list(problems.contradictions(config)) if config else []
-    if config:
-        config = _resolve(config, stem, folders)
-        found += check(config) if check else []
-    messages = document.problems + [f"{document.place(path)}: {message}" for path, message in found]
-    if messages or not config:
+    config, is_whole = _validate(document)
+    config = _resolve(config, stem, folders)
+    found = [*(problems.contradictions(config) if is_whole else ()), *(check(config) if check else ())]
+    if messages := document.problems + [f"{document.place(path)}: {message}" for path, message in found]:
         raise InputError("\n".join(dict.fromkeys(messages)))
     return config
 
@@ -50,22 +48,31 @@ def run_dir_of(config: Config) -> Path:
     return Path(config.run_dir)
 
 
-def _validate(document: Document) -> Config | None:
-    try:
-        return Config.model_validate(document.data)
-    except ValidationError as error:
-        # `name: 007` and `time: 90` are text, as they were typed.
-        paths = [
-            problems.path_in(document.data, item["loc"]) for item in error.errors() if item["type"] == "string_type"
-        ]
-        numbers = [path for path in paths if isinstance(problems.value_at(document.data, path), int | float)]
-        if not numbers:
-            document.problems += problems.describe(error, document)
-            return None
-    for path in numbers:
-        section = problems.value_at(document.data, path[:-1])
-        section[path[-1]] = document.spellings.get(path, str(section[path[-1]]))
-    return _validate(document)
+def _validate(document: Document) -> tuple[Config, bool]:
+    """Wrong keys are noted in the document and left out, so that the rest can still be checked."""
+    is_whole = True
+    while True:
+        try:
+            return Config.model_validate(document.data), is_whole
+        except ValidationError as error:
+            paths = [(problems.path_in(document.data, item["loc"]), item["type"]) for item in error.errors()]
+            # `name: 007` and `time: 90` are text, as they were typed.
+            if numbers := [path for path, kind in paths if kind == "string_type" and _is_number(document, path)]:
+                for path in numbers:
+                    section = problems.value_at(document.data, path[:-1])
+                    section[path[-1]] = document.spellings.get(path, str(section[path[-1]]))
+                continue
+            document.problems += problems.describe(error, document) if is_whole else []
+            is_whole = False
+            if not all(path for path, _ in paths):
+                return Config(), False
+            for path, _ in paths:
+                with suppress(LookupError):  # gone with its section
+                    del problems.value_at(document.data, path[:-1])[path[-1]]
+
+
+def _is_number(document: Document, path: KeyPath) -> bool:
+    return isinstance(problems.value_at(document.data, path), int | float)
 
 
 def _resolve(config: Config, stem: str, folders: list[Path]) -> Config:

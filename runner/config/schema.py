@@ -4,11 +4,18 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
-from runner.config.values import Count, Limit, Line, Positive, SlurmTime, Whole, any_case, flag_or_word, listed
+from runner.config.values import Count, Limit, Line, Positive, SlurmTime, Whole, any_case, flag_or_word, listed, spelled_as
 
 Target = dict[str, Any]
 Patterns = Annotated[list[str], BeforeValidator(listed)]
 Lines = Annotated[list[Line], BeforeValidator(listed)]
+
+# Only for their spelling: any class that torch has is accepted.
+_OPTIMIZERS = "ASGD Adadelta Adafactor Adagrad Adam AdamW Adamax LBFGS Muon NAdam RAdam RMSprop Rprop SGD SparseAdam"
+_SCHEDULES = (
+    "one_cycle cosine linear wsd constant ConstantLR CosineAnnealingLR CosineAnnealingWarmRestarts CyclicLR "
+    "ExponentialLR LinearLR MultiStepLR PolynomialLR ReduceLROnPlateau StepLR"
+)
 
 
 class Section(BaseModel):
@@ -110,7 +117,7 @@ class Train(Section):
 
 
 class Schedule(OpenSection):
-    name: str = "one_cycle"
+    name: Annotated[str, spelled_as(_SCHEDULES)] = "one_cycle"
     """`one_cycle`, `cosine`, `linear`, `wsd`, `constant`, or a torch scheduler. Other keys are its arguments."""
     target: str | None = Field(None, alias="_target_")
     """A scheduler's import path, in place of `name`. It is called with the optimizer first."""
@@ -128,7 +135,7 @@ class Group(OpenSection):
 
 
 class Optimizer(OpenSection):
-    name: str = "AdamW"
+    name: Annotated[str, spelled_as(_OPTIMIZERS)] = "AdamW"
     """A `torch.optim` class. Other keys, such as `lr` and `weight_decay`, are its arguments."""
     target: str | None = Field(None, alias="_target_")
     """An optimizer's import path, in place of `name`. It is called with the parameter groups first."""
@@ -207,9 +214,9 @@ class Guard(Section):
     """Skip an update whose gradient norm is this many times the recent median."""
     spike_window: Annotated[Count, Field(ge=4)] = 50
     """How many recent norms that median is taken over. It applies once half of them are there."""
-    hang_seconds: Positive | None = 1800
+    hang_seconds: Positive | None = 1800.0
     """Write every rank's stack and exit when no step ends for this long. `null`: never."""
-    grace_seconds: Positive = 7200
+    grace_seconds: Positive = 7200.0
     """The same limit for the first step, a validation batch or a save."""
     slow_rank_steps: Count | None = 100
     """Compare the ranks' speeds once in this many steps. `null`: never."""

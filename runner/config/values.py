@@ -60,6 +60,12 @@ def _slurm_time(text: str) -> str:
     return text
 
 
+def spelled_as(names: str) -> AfterValidator:
+    """Give a name its usual letter case, if it is one of these."""
+    usual = {name.lower(): name for name in names.split()}
+    return AfterValidator(lambda name: usual.get(name.lower(), name))
+
+
 any_case = BeforeValidator(_lower)
 flag_or_word = BeforeValidator(_flag_or_word)
 Whole = Annotated[int, Field(ge=0), BeforeValidator(_not_a_flag)]

@@ -96,8 +96,10 @@ class StreamedOrder(Order):
     def stateful(self) -> bool:
         return not self.replay and hasattr(self.stream, "state_dict") and hasattr(self.stream, "load_state_dict")
 
-    def state(self) -> Any:
-        return copy.deepcopy(self.stream.state_dict()) if self.stateful else None  # type: ignore[attr-defined]
+    def state(self, ran_out: bool = False) -> Any:
+        """A stream that has run out may already have moved on to its next pass, which its state then describes."""
+        stream: Any = self.stream
+        return {"stream": copy.deepcopy(stream.state_dict()), "ran_out": ran_out} if self.stateful else None
 
     def batches(self, cursor: Cursor, once: bool = False) -> Iterator[Batch]:
         for items, after, ends_pass in self.groups(cursor, once):
@@ -116,12 +118,18 @@ class StreamedOrder(Order):
 
     def groups(self, cursor: Cursor, once: bool = False) -> Iterator[tuple[list[Any], Cursor, bool]]:
         """Each batch's items, the cursor after them, and whether they end a pass."""
+        cursor = cursor if self.stateful else cursor._replace(state=None)
         if cursor.state is None and not hasattr(self.stream, "set_epoch"):
             for earlier in range(cursor.pass_index):  # the stream may count its passes, or have its own generator
                 deque(self._groups_of_pass(Cursor(earlier)), maxlen=0)
+        if cursor.state and cursor.state["ran_out"]:
+            cursor = Cursor(cursor.pass_index + 1, 0, cursor.state)
         while True:
             groups = self._groups_of_pass(cursor)
             group = next(groups, None)
+            if group is None and not cursor.offset and cursor.state:  # it had not moved on
+                cursor = Cursor(cursor.pass_index)
+                continue
             if group is None and not cursor.offset:
                 if cursor.pass_index:
                     raise InputError(
@@ -143,16 +151,16 @@ class StreamedOrder(Order):
             if not group or (self.drop_last and len(group) < self.batch_size):
                 return
             offset += len(group)
-            yield group, Cursor(cursor.pass_index, offset, self.state())
+            yield group, Cursor(cursor.pass_index, offset, self.state(ran_out=len(group) < self.batch_size))
 
     def _items(self, cursor: Cursor) -> Iterator[Any]:
         key = derive(self.seed, Purpose.STREAM, cursor.pass_index)
         seed_host(key)
         if hasattr(self.stream, "set_epoch"):
             self.stream.set_epoch(cursor.pass_index)
-        restored = cursor.state is not None and self.stateful
+        restored = cursor.state is not None
         if restored:
-            self.stream.load_state_dict(copy.deepcopy(cursor.state))  # type: ignore[attr-defined]
+            self.stream.load_state_dict(copy.deepcopy(cursor.state["stream"]))  # type: ignore[attr-defined]
         iterator = iter(self.stream)
 
         def seeded(first: int) -> Iterator[Any]:

@@ -36,6 +36,8 @@ def run_job(source: str, overrides: Sequence[str], processes: int | None) -> int
 
     before = folder.checkpoint_steps()[-1:]
     code, signalled = _run_nodes(config, [source, *overrides], processes, job)
+    if code == Exit.BAD_INPUT and not folder.summary.exists() and folder.path.is_dir():
+        folder.write_summary({"status": "failed", "step": 0, "error": "Bad input: see the job's log."})
     if code in (Exit.DONE, Exit.BAD_INPUT) or folder.stop_request() == job:
         return code
     # No signal tells scancel from preemption, and a requeue would bring a cancelled job back.

@@ -1,0 +1,1 @@
+"""Benchmarks. `make bench` runs them all, and docs/performance.md has the results."""

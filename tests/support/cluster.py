@@ -1,0 +1,45 @@
+"""A real two-node SLURM cluster that outlives one command, so that several tests can share it."""
+
+import os
+import shutil
+import subprocess
+import time
+from pathlib import Path
+
+import pytest
+
+from tests.support.commands import LOCKSTEP, run, wait_until
+
+
+class Cluster:
+    def __init__(self):
+        tools = ("slurmctld", "slurmd", "sbatch", "munged", "ip")
+        missing = [tool for tool in tools if not shutil.which(tool, path=f"{os.environ['PATH']}:/usr/sbin:/sbin")]
+        if missing or os.geteuid():
+            reason = "the SLURM tests need root, and Debian's slurmctld, slurmd, slurm-client, munge and iproute2"
+            (pytest.fail if os.environ.get("LOCKSTEP_REQUIRE_SLURM") else pytest.skip)(reason)
+        command = [Path(__file__).with_name("slurm-sandbox"), "bash", "-c", 'echo "$SLURM_CONF"; read -r']
+        self._sandbox = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+        self._config = self._sandbox.stdout.readline().strip()
+        assert self._config, "the sandbox did not start"
+
+    def close(self):
+        self._sandbox.communicate("\n", timeout=60)
+
+    def run(self, *command, **options):
+        inside = f"/proc/{self._sandbox.pid}/ns"
+        enter = ["nsenter", f"--net={inside}/net", f"--mount={inside}/mnt", f"--pid={inside}/pid_for_children"]
+        return run(*enter, f"--wd={Path.cwd()}", *command, env=os.environ | {"SLURM_CONF": self._config}, **options)
+
+    def lockstep(self, *arguments, **options):
+        return self.run(LOCKSTEP, *arguments, **options)
+
+    def submit(self, *arguments):
+        return self.lockstep("submit", *arguments).split()[2].strip(".,")
+
+    def show(self, job):
+        return dict(field.split("=", 1) for field in self.run("scontrol", "show", "job", job).split() if "=" in field)
+
+    def wait(self, job):
+        wait_until(lambda: time.sleep(0.5) or not self.run("squeue", "--noheader", f"--jobs={job}").strip(), 300)
+        return self.show(job)

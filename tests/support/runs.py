@@ -1,0 +1,60 @@
+"""Reading run folders back, without Lockstep's help."""
+
+import json
+from pathlib import Path
+
+import torch
+import yaml
+from safetensors.torch import load_file
+
+
+def weights(run_dir):
+    return load_file(Path(run_dir, "model.safetensors"))
+
+
+def json_lines(path):
+    def refuse(constant):
+        raise ValueError(f"{constant} is not JSON")
+
+    text = Path(path).read_text() if Path(path).exists() else ""
+    return [json.loads(line, parse_constant=refuse) for line in text.splitlines(keepends=True) if line[-1] == "\n"]
+
+
+def lines(run_dir):
+    """metrics.jsonl, less what depends on the clock."""
+    every = json_lines(Path(run_dir, "metrics.jsonl"))
+    return [{name: value for name, value in line.items() if not name.startswith("perf/")} for line in every]
+
+
+def curve(run_dir, name="train/loss"):
+    return [line[name] for line in lines(run_dir) if name in line]
+
+
+def history(run_dir, event):
+    return [line for line in json_lines(Path(run_dir, "history.jsonl")) if line["event"] == event]
+
+
+def summary(run_dir):
+    return json.loads(Path(run_dir, "summary.json").read_text())
+
+
+def saved_steps(run_dir):
+    return sorted(int(path.name[5:]) for path in Path(run_dir).glob("checkpoints/step-*"))
+
+
+def contents(folder):
+    return {path: (path.read_bytes(), path.stat().st_mtime_ns) for path in Path(folder).rglob("*") if path.is_file()}
+
+
+def assert_close(actual, expected, tolerance=1e-5):
+    torch.testing.assert_close(dict(actual), dict(expected), atol=tolerance, rtol=0)
+
+
+def assert_same_run(actual, expected):
+    assert_close(weights(actual), weights(expected), tolerance=0)
+    assert lines(actual) == lines(expected)
+
+
+def written(config, path="config.yaml"):
+    Path(path).write_text(yaml.safe_dump(config, sort_keys=False))
+    return str(Path(path).absolute())
