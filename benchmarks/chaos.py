@@ -32,7 +32,9 @@ class Augmented(Dataset[tuple[torch.Tensor, int]]):
 
 
 def model() -> nn.Module:
-    return nn.Sequential(nn.Linear(64, 512), nn.BatchNorm1d(512), nn.Dropout(0.2), nn.Linear(512, 512), nn.Linear(512, 10))
+    return nn.Sequential(
+        nn.Linear(64, 512), nn.BatchNorm1d(512), nn.Dropout(0.2), nn.Linear(512, 512), nn.Linear(512, 10)
+    )
 
 
 @dataclass
@@ -48,7 +50,12 @@ def survive(folder: Path, kills: int, seed: int, kills_per_run: int = 10) -> Rep
     chance, report, config = random.Random(seed), Report(), folder / "chaos.yaml"
     settings = {
         "task": {"_target_": "runner.tasks.Supervised", "model": {"_target_": "benchmarks.chaos.model"}},
-        "data": {"train": {"_target_": "benchmarks.chaos.Augmented"}, "batch_size": 16, "micro_batch_size": 4, "workers": 1},
+        "data": {
+            "train": {"_target_": "benchmarks.chaos.Augmented"},
+            "batch_size": 16,
+            "micro_batch_size": 4,
+            "workers": 1,
+        },
         "train": {"steps": _STEPS_PER_KILL * (min(kills, kills_per_run) + 2), "deterministic": True, "device": "cpu"},
         "checkpoint": {"every_steps": 2},
         "log": {"every_steps": 1, "wandb": {"mode": "disabled"}},

@@ -13,7 +13,7 @@ from runner.errors import InputError, suggest
 from runner.metrics.whole_set import is_whole_set
 from runner.task import Task
 
-__all__ = ["ModelLoss", "Supervised", "WholeGraph"]
+__all__ = ["ModelLoss", "Supervised", "WholeGraph", "accuracy"]
 
 Loss = str | Callable[..., Tensor]
 Metrics = str | Sequence[str] | Mapping[str, Any]

@@ -9,10 +9,24 @@ from tests.support.runs import lines, summary
 
 def test_the_order_of_events():
     seen = []
-    handlers = [runner.on(event, lambda run, event=event: seen.append(event)) for event in runner.Event if event != "on_log"]
-    runner.fit(toys.noisy(checkpoint={"keep_best": 0}), overrides=["train.epochs=1", "data.limit_train=2"], callbacks=handlers)
+    handlers = [
+        runner.on(event, lambda run, event=event: seen.append(event)) for event in runner.Event if event != "on_log"
+    ]
+    runner.fit(
+        toys.noisy(checkpoint={"keep_best": 0}), overrides=["train.epochs=1", "data.limit_train=2"], callbacks=handlers
+    )
     steps = ["before_step", "after_step"] * 2
-    assert seen == ["before_run", "before_epoch", *steps, "before_eval", "after_eval", "after_epoch", "before_save", "after_save", "after_run"]
+    assert seen == [
+        "before_run",
+        "before_epoch",
+        *steps,
+        "before_eval",
+        "after_eval",
+        "after_epoch",
+        "before_save",
+        "after_save",
+        "after_run",
+    ]
 
 
 def test_filters_count_their_own_event_across_resumes():
@@ -28,7 +42,13 @@ def test_filters_count_their_own_event_across_resumes():
             runner.on("before_epoch", note("odd epoch"), when=lambda run, count: count % 2 == 1),
         ]
         runner.fit(toys.noisy(), callbacks=[*handlers, toys.interrupt_at(stop)])
-    assert seen == [("odd epoch", 0, 0, 0), ("fifth", 5, 1, 1), ("second validation", 8, 1, 4), ("odd epoch", 8, 2, 0), ("fifth", 10, 2, 2)]
+    assert seen == [
+        ("odd epoch", 0, 0, 0),
+        ("fifth", 5, 1, 1),
+        ("second validation", 8, 1, 4),
+        ("odd epoch", 8, 2, 0),
+        ("fifth", 10, 2, 2),
+    ]
 
 
 def test_handles_custom_events_and_suspension():
@@ -86,7 +106,10 @@ def test_callbacks_and_other_objects_keep_their_state():
     for stop in (5, 99):
         tally, other = Tally(), Tally()
         keep = runner.on("before_run", lambda run, other=other: run.keep("other", other))
-        runner.fit(toys.noisy(), callbacks=[tally, keep, runner.on("after_step", other.after_step, every=4), toys.interrupt_at(stop)])
+        runner.fit(
+            toys.noisy(),
+            callbacks=[tally, keep, runner.on("after_step", other.after_step, every=4), toys.interrupt_at(stop)],
+        )
     assert (tally.steps, other.steps) == (list(range(1, 13)), [4, 8, 12])
 
 
@@ -95,12 +118,24 @@ def test_one_process_can_finish_the_run_and_handlers_can_log(fit_on):
     log = runner.on("after_step", lambda run: run.log({"train/mine": run.outputs["loss"], "other": 2}), once=3)
     for _ in range(2):
         assert fit_on(2, toys.noisy(), callbacks=[stop, log]).status == summary("runs/run")["status"] == "finished"
-    kinds = [(line["step"], sorted(line.keys() & {"train/loss", "train/mine", "val/loss", "other"})) for line in lines("runs/run")]
-    assert kinds == [(3, ["train/loss", "train/mine"]), (3, ["other"]), (4, ["val/loss"]), (5, ["train/loss"]), (5, ["val/loss"])]
+    kinds = [
+        (line["step"], sorted(line.keys() & {"train/loss", "train/mine", "val/loss", "other"}))
+        for line in lines("runs/run")
+    ]
+    assert kinds == [
+        (3, ["train/loss", "train/mine"]),
+        (3, ["other"]),
+        (4, ["val/loss"]),
+        (5, ["train/loss"]),
+        (5, ["val/loss"]),
+    ]
 
 
 def test_a_handler_sees_the_exception():
     seen = []
     with pytest.raises(ZeroDivisionError) as caught:
-        runner.fit(toys.noisy(callbacks=toys.fault(step=2)), callbacks=[runner.on("on_exception", lambda run: seen.append(run.exception))])
+        runner.fit(
+            toys.noisy(callbacks=toys.fault(step=2)),
+            callbacks=[runner.on("on_exception", lambda run: seen.append(run.exception))],
+        )
     assert seen == [caught.value]

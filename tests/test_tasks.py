@@ -12,12 +12,19 @@ from runner.tasks import ModelLoss, Supervised, WholeGraph
 from tests.support import toys
 from tests.support.runs import assert_close, weights
 
-ONE_STEP = toys.bare(data={"batch_size": 12, "micro_batch_size": 5}, train={"steps": 1}, optimizer={"name": "SGD", "lr": 1}, schedule={"name": "constant"})
+ONE_STEP = toys.bare(
+    data={"batch_size": 12, "micro_batch_size": 5},
+    train={"steps": 1},
+    optimizer={"name": "SGD", "lr": 1},
+    schedule={"name": "constant"},
+)
 
 
 def after_one_step(task, loss):
     gradients = torch.autograd.grad(loss, list(task.parameters()))
-    return task.state_dict() | {name: each - gradient for (name, each), gradient in zip(task.named_parameters(), gradients, strict=True)}
+    return task.state_dict() | {
+        name: each - gradient for (name, each), gradient in zip(task.named_parameters(), gradients, strict=True)
+    }
 
 
 @pytest.mark.parametrize(
@@ -33,7 +40,9 @@ def test_supervised_losses_are_means_over_the_global_batch(fit_on, loss, plain):
     task, data = Supervised(toys.net(), loss), toys.points(12)
     x, y = data.tensors
     y[1:4] = -100
-    assert_close(weights(fit_on(2, ONE_STEP, task=task, train=data).run_dir), after_one_step(task, plain(task.model(x), y)))
+    assert_close(
+        weights(fit_on(2, ONE_STEP, task=task, train=data).run_dir), after_one_step(task, plain(task.model(x), y))
+    )
 
 
 class OwnLoss(nn.Linear):
@@ -45,11 +54,15 @@ class OwnLoss(nn.Linear):
         return self.wrap(functional.cross_entropy(super().forward(x), y))
 
 
-@pytest.mark.parametrize("wrap", [lambda loss: loss, lambda loss: (loss, "more"), lambda loss: SimpleNamespace(loss=loss)])
+@pytest.mark.parametrize(
+    "wrap", [lambda loss: loss, lambda loss: (loss, "more"), lambda loss: SimpleNamespace(loss=loss)]
+)
 @pytest.mark.parametrize(("names", "keys"), [(("x", "y"), None), (("past", "future"), ["past", "future"])])
 def test_a_model_with_its_own_loss(wrap, names, keys):
     task, (x, y) = ModelLoss(OwnLoss(wrap), keys), toys.points(12).tensors
-    expected = after_one_step(task, functional.cross_entropy(functional.linear(x, task.model.weight, task.model.bias), y))
+    expected = after_one_step(
+        task, functional.cross_entropy(functional.linear(x, task.model.weight, task.model.bias), y)
+    )
     samples = [{names[1]: label, names[0]: row} for row, label in zip(x, y, strict=True)]
     assert_close(weights(runner.fit(ONE_STEP, task=task, train=samples).run_dir), expected)
 

@@ -19,7 +19,13 @@ TRAIN = ROOT / "runner/train.py"
 
 
 def test_the_bundled_gpt_trains_under_a_launch_file_and_prints_a_sample():
-    short = ["train.steps=8", "data.limit_val=1", "task.sample_bytes=9", "task.model.layers=1", "log.wandb.mode=disabled"]
+    short = [
+        "train.steps=8",
+        "data.limit_val=1",
+        "task.sample_bytes=9",
+        "task.model.layers=1",
+        "log.wandb.mode=disabled",
+    ]
     output = accelerate("--config_file", ROOT / "launch/zero3.yaml", "--mixed_precision=bf16", TRAIN, *short)
     assert output.count("this trains the bundled gpt") == output.count("A sample:\ndef ") == 1
     assert "2 processes on" in output and "zero3, bf16" in output
@@ -27,7 +33,11 @@ def test_the_bundled_gpt_trains_under_a_launch_file_and_prints_a_sample():
 
 
 def test_a_users_deepspeed_json_is_honoured():
-    settings = {"zero_optimization": {"stage": 1, "reduce_bucket_size": 64}, "gradient_clipping": 1.0, "bf16": {"enabled": "auto"}}
+    settings = {
+        "zero_optimization": {"stage": 1, "reduce_bucket_size": 64},
+        "gradient_clipping": 1.0,
+        "bf16": {"enabled": "auto"},
+    }
     Path("ds.json").write_text(json.dumps(settings | {"train_batch_size": 11, "gradient_accumulation_steps": 2}))
     flags = ["--use_deepspeed", "--num_processes=2", "--deepspeed_config_file=ds.json"]
     accelerate(*flags, "-m", "runner.train", "--config", written(toys.language()), "train.clip_grad_norm=null")
@@ -50,20 +60,36 @@ def test_each_launch_file_means_its_strategy(name, expected, monkeypatch):
     seen = []
     monkeypatch.setattr(launch, "_run_torchrun", start)
     monkeypatch.setattr(launch, "simple_launcher", start)
-    launch.launch_command(launch.launch_command_parser().parse_args([f"--config_file={ROOT}/launch/{name}.yaml", "--main_process_port=0", "x.py"]))
+    launch.launch_command(
+        launch.launch_command_parser().parse_args(
+            [f"--config_file={ROOT}/launch/{name}.yaml", "--main_process_port=0", "x.py"]
+        )
+    )
     assert seen == [(expected, 1 if name in ("single", "cpu") else 2)]
 
 
 @pytest.mark.parametrize(
     ("variables", "overrides", "message"),
     [
-        ({"MIXED_PRECISION": "bf16"}, ["train.precision=fp32"], "train.precision=fp32, but accelerate's mixed_precision bf16"),
-        ({"DEEPSPEED_ZERO_STAGE": "3"}, ["train.strategy=zero2"], "train.strategy=zero2, but accelerate's zero_stage 3"),
+        (
+            {"MIXED_PRECISION": "bf16"},
+            ["train.precision=fp32"],
+            "train.precision=fp32, but accelerate's mixed_precision bf16",
+        ),
+        (
+            {"DEEPSPEED_ZERO_STAGE": "3"},
+            ["train.strategy=zero2"],
+            "train.strategy=zero2, but accelerate's zero_stage 3",
+        ),
         ({"USE_DEEPSPEED": "true"}, ["train.strategy=ddp"], "train.strategy=ddp, but accelerate asks for DeepSpeed"),
         ({"USE_FSDP": "true"}, ["train.strategy=zero3"], "but accelerate's --use_fsdp"),
         ({"MIXED_PRECISION": "fp8"}, [], "fp8 is not supported"),
         ({"GRADIENT_ACCUMULATION_STEPS": "8"}, [], "2 passes per step on 2 processes, but accelerate's .* is 8"),
-        ({}, ["train.deepspeed={gradient_clipping: 2}"], "clip_grad_norm=0.5, but gradient_clipping in train.deepspeed means 2"),
+        (
+            {},
+            ["train.deepspeed={gradient_clipping: 2}"],
+            "clip_grad_norm=0.5, but gradient_clipping in train.deepspeed means 2",
+        ),
         ({}, ["train.deepspeed={fp16: {enabled: true}}", "train.precision=bf16"], "precision=bf16, but fp16 in"),
         ({}, ["train.deepspeed={optimizer: {type: Adam}}"], "Move it to the config's optimizer"),
         ({}, ["train.offload=optimizer"], "does not work under ddp"),
@@ -84,7 +110,13 @@ def test_one_process_in_place_of_two_is_refused():
 
 
 def test_under_accelerate_a_message_comes_once_and_a_traceback_last():
-    two = ["--multi_gpu", "--num_processes=2", TRAIN, "--config", written(toys.noisy(callbacks=toys.fault(step=2, rank=1)))]
+    two = [
+        "--multi_gpu",
+        "--num_processes=2",
+        TRAIN,
+        "--config",
+        written(toys.noisy(callbacks=toys.fault(step=2, rank=1))),
+    ]
     assert accelerate(*two, "task._target_=nowhere.Net", code=1).count("there is no module nowhere") == 1
     output = accelerate(*two, code=1)
     assert output.strip("=\n ").endswith("ZeroDivisionError: the user's own bug"), output
@@ -92,14 +124,19 @@ def test_under_accelerate_a_message_comes_once_and_a_traceback_last():
 
 
 def test_fit_works_in_a_script_under_torchrun():
-    Path("script.py").write_text("import runner\nfrom tests.support import toys\nrunner.fit(toys.language(), task=None)\n")
+    Path("script.py").write_text(
+        "import runner\nfrom tests.support import toys\nrunner.fit(toys.language(), task=None)\n"
+    )
     run("torchrun", "--nproc-per-node=2", "--standalone", "--local-addr=127.0.0.1", "script.py")
     assert history("runs/run", "start")[0]["processes"] == 2
     assert_close(weights("runs/run"), toys.plain_language()[0].state_dict())
 
 
 def test_debug_mode_takes_any_config_many_times(tmp_path):
-    state, overrides = torch.get_rng_state(), ["data.workers=2", "train.compile=true", "train.offload=optimizer", "task.sample_bytes=0"]
+    state, overrides = (
+        torch.get_rng_state(),
+        ["data.workers=2", "train.compile=true", "train.offload=optimizer", "task.sample_bytes=0"],
+    )
     results = [runner.fit("gpt-zero2", overrides=[*overrides, "task.model.layers=1"], debug=True) for _ in range(2)]
     assert results[0].metrics["val/loss"] == results[1].metrics["val/loss"]
     assert [result.step for result in results] == [5, 5]
@@ -117,9 +154,15 @@ def test_breakpoint_works_in_debug_mode_and_targets_are_found_beside_the_config(
 
 
 def test_a_runs_own_config_works_from_anywhere(monkeypatch, tmp_path):
-    Path("own_data.py").write_text("import torch\ndef read(path):\n    return torch.utils.data.TensorDataset(*torch.load(path))\n")
+    Path("own_data.py").write_text(
+        "import torch\ndef read(path):\n    return torch.utils.data.TensorDataset(*torch.load(path))\n"
+    )
     torch.save(toys.points(20).tensors, "points.pt")
-    runner.fit(toys.noisy(), overrides=["data.train={_target_: own_data.read, path: points.pt}"], callbacks=[toys.interrupt_at(1)])
+    runner.fit(
+        toys.noisy(),
+        overrides=["data.train={_target_: own_data.read, path: points.pt}"],
+        callbacks=[toys.interrupt_at(1)],
+    )
     del sys.modules["own_data"]
     monkeypatch.chdir("runs")
     assert (runner.fit("run/config.yaml").run_dir, summary("run")["restarts"]) == (tmp_path / "runs/run", 1)

@@ -4,7 +4,18 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
-from runner.config.values import Count, Limit, Line, Positive, SlurmTime, Whole, any_case, flag_or_word, listed, spelled_as
+from runner.config.values import (
+    Count,
+    Limit,
+    Line,
+    Positive,
+    SlurmTime,
+    Whole,
+    any_case,
+    flag_or_word,
+    listed,
+    spelled_as,
+)
 
 Target = dict[str, Any]
 Patterns = Annotated[list[str], BeforeValidator(listed)]

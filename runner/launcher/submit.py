@@ -37,8 +37,7 @@ def batch_script(configs: Sequence[Config], is_sweep: bool) -> str:
     options = {
         "job-name": home.name if is_sweep else config.name,
         "array": f"0-{len(configs) - 1}" if is_sweep else None,
-        "nodes": settings.nodes,
-        "ntasks-per-node": 1,
+        "nodes": settings.nodes,  # with --ntasks-per-node too, a range would always get its minimum
         "gres": f"gpu:{settings.gpus_per_node}" if settings.gpus_per_node else None,
         "cpus-per-task": settings.cpus or processes * (1 + max(each.data.workers for each in configs)),
         "mem": settings.memory,

@@ -172,7 +172,9 @@ def test_sparse_gradients_train_on_two_processes(fit_on):
     torch.manual_seed(0)
     task = runner.tasks.Supervised(nn.Embedding(9, 3, sparse=True))
     data = torch.utils.data.TensorDataset(torch.arange(9), torch.arange(9) % 3)
-    config = toys.bare(data={"batch_size": 4}, train={"epochs": 3, "clip_grad_norm": 0.1}, optimizer={"name": "SparseAdam"})
+    config = toys.bare(
+        data={"batch_size": 4}, train={"epochs": 3, "clip_grad_norm": 0.1}, optimizer={"name": "SparseAdam"}
+    )
     alone, together = (weights(fit_on(n, config, f"name=on{n}", task=task, train=data).run_dir) for n in (1, 2))
     assert_close(together, alone)
     assert not torch.equal(alone["model.weight"], task.model.weight)

@@ -26,9 +26,19 @@ def test_resumes_are_bit_identical(fit_on, strategy, processes, precision):
     layout = f"train.strategy={strategy}", f"train.precision={precision}", "data.workers=1", "train.ema_decay=0.9"
     unbroken = fit_on(processes, config, *layout, "name=unbroken")
     # In mid-epoch, twice in a row, before an epoch's validation, after it, and just before the last validation.
-    for step, event in [(1, "after_step"), (2, "after_step"), (4, "after_step"), (8, "after_epoch"), (12, "after_step")]:
+    for step, event in [
+        (1, "after_step"),
+        (2, "after_step"),
+        (4, "after_step"),
+        (8, "after_epoch"),
+        (12, "after_step"),
+    ]:
         stopped = fit_on(processes, config, *layout, callbacks=[interrupt_at(step, event)])
-        assert (stopped.status, stopped.step, summary(stopped.run_dir)["status"]) == ("interrupted", step, "interrupted")
+        assert (stopped.status, stopped.step, summary(stopped.run_dir)["status"]) == (
+            "interrupted",
+            step,
+            "interrupted",
+        )
     assert len(curve(stopped.run_dir, "val/loss")) == 2
     resumed = fit_on(processes, config, *layout)
     assert_same_run(resumed.run_dir, unbroken.run_dir)
@@ -118,10 +128,14 @@ def test_a_named_checkpoint_is_gone_back_to_once():
     assert_close(weights(forked.run_dir), weights("unbroken"), 0)
 
 
-@pytest.mark.parametrize("source", ["runs/first", "runs/first/model.safetensors", "runs/first/checkpoints/step-00000012"])
+@pytest.mark.parametrize(
+    "source", ["runs/first", "runs/first/model.safetensors", "runs/first/checkpoints/step-00000012"]
+)
 def test_init_from_starts_a_new_run_from_other_weights(fit_on, source):
     first = runner.fit(toys.language(name="first"))
-    result = fit_on(2, toys.language(), f"train.init_from={source}", "optimizer.lr=0", "train.steps=1", "train.strategy=zero3")
+    result = fit_on(
+        2, toys.language(), f"train.init_from={source}", "optimizer.lr=0", "train.steps=1", "train.strategy=zero3"
+    )
     assert result.step == 1
     assert_close(weights(result.run_dir), weights(first.run_dir), 0)
     with pytest.raises(runner.InputError, match=r"embedding.weight is \[11, 7\] in .* and \[11, 8\] here"):
@@ -158,11 +172,15 @@ def test_allowed_changes_take_effect(schedule):
     watch = runner.on("before_step", lambda run: seen.append((sum(len(x) for x, _ in run.batch), run.total_steps)))
     decay = runner.on("before_run", lambda run: seen.append(run.optimizers["main"].param_groups[0]["weight_decay"]))
     changes = ["optimizer.lr=0.5", "optimizer.weight_decay=0.3", "data.batch_size=32"]
-    result = runner.fit(config, overrides=[*changes, "train.allow_changes=[optimizer,data.batch_size]"], callbacks=[watch, decay])
+    result = runner.fit(
+        config, overrides=[*changes, "train.allow_changes=[optimizer,data.batch_size]"], callbacks=[watch, decay]
+    )
     # The 39 samples left of the second epoch, and then the third.
     assert seen == [0.3, (32, 9), (7, 9), (32, 9), (23, 9)]
     halvings = [step // 3 * (schedule["name"] == "StepLR") for step in range(9)]
-    assert curve(result.run_dir, "train/lr") == [lr / 2**n for lr, n in zip([0.02] * 5 + [0.5] * 4, halvings, strict=True)]
+    assert curve(result.run_dir, "train/lr") == [
+        lr / 2**n for lr, n in zip([0.02] * 5 + [0.5] * 4, halvings, strict=True)
+    ]
 
 
 @pytest.mark.parametrize("schedule", [{"name": "constant", "warmup": 2}, {"name": "wsd", "warmup": 2, "decay": 3}])
@@ -180,7 +198,9 @@ def test_compiled_modules_keep_their_plain_names():
     config = toys.bare(data={"batch_size": 8}, train={"steps": 4})
     runner.fit(config, task=task, train=toys.points(16), callbacks=[interrupt_at(2)])
     result = runner.fit(config, task=toys.supervised(), train=toys.points(16))
-    assert_same_run(result.run_dir, runner.fit(config | {"name": "b"}, task=toys.supervised(), train=toys.points(16)).run_dir)
+    assert_same_run(
+        result.run_dir, runner.fit(config | {"name": "b"}, task=toys.supervised(), train=toys.points(16)).run_dir
+    )
 
 
 def test_a_run_folder_of_format_1_resumes():

@@ -29,14 +29,20 @@ EVERY_TWO = {"every_steps": 2, "keep_best": 0}
 
 def test_the_newest_and_the_best_are_kept():
     scores = {2: 5, 4: 1, 6: 2, 8: 7, 10: 8, 12: 9}
-    config = toys.noisy(eval={"every_steps": 2, "monitor": "score"}, checkpoint={"every_steps": 1, "keep": 2, "keep_best": 2})
+    config = toys.noisy(
+        eval={"every_steps": 2, "monitor": "score"}, checkpoint={"every_steps": 1, "keep": 2, "keep_best": 2}
+    )
     result = runner.fit(config, callbacks=[runner.on("after_eval", lambda run: run.log({"score": scores[run.step]}))])
-    assert sorted(path.name for path in Path("runs/run/checkpoints").iterdir()) == [f"step-{n:08}" for n in (4, 6, 11, 12)]
+    assert sorted(path.name for path in Path("runs/run/checkpoints").iterdir()) == [
+        f"step-{n:08}" for n in (4, 6, 11, 12)
+    ]
     assert result.best == summary("runs/run")["best"] == {"metric": "score", "value": 1, "step": 4, "epoch": 0}
 
 
 def test_a_timer_saves_on_all_processes(fit_on):
-    config = toys.noisy(checkpoint={"every_minutes": 0.002, "keep": 99, "keep_best": 0}, callbacks=toys.fault(seconds=0.05))
+    config = toys.noisy(
+        checkpoint={"every_minutes": 0.002, "keep": 99, "keep_best": 0}, callbacks=toys.fault(seconds=0.05)
+    )
     assert 2 <= len(saved_steps(fit_on(2, config, "train.strategy=zero3").run_dir)) < 12
 
 
@@ -45,7 +51,9 @@ def test_training_goes_on_during_a_background_save(monkeypatch):
     monkeypatch.setattr(format, "write", lambda *arguments: trained.wait(60) and write(*arguments))
     config = toys.noisy(checkpoint={"every_steps": 7, "keep_best": 0})
     seen = {}
-    at_7 = runner.on("after_step", lambda run: seen.update({k: v.clone() for k, v in run.task.state_dict().items()}), once=7)
+    at_7 = runner.on(
+        "after_step", lambda run: seen.update({k: v.clone() for k, v in run.task.state_dict().items()}), once=7
+    )
     at_10 = runner.on("after_step", lambda run: (seen.update(saved=saved_steps(run.run_dir)), trained.set()), once=10)
     runner.fit(config, callbacks=[at_7, at_10])
     assert seen.pop("saved") == []
@@ -55,7 +63,9 @@ def test_training_goes_on_during_a_background_save(monkeypatch):
 def test_a_state_that_would_not_fit_twice_is_streamed(monkeypatch):
     monkeypatch.setattr("runner.checkpoint.writer.available_memory", lambda: 1000)
     threads, write = [], format.write
-    monkeypatch.setattr(format, "write", lambda *arguments: (threads.append(threading.current_thread()), write(*arguments)))
+    monkeypatch.setattr(
+        format, "write", lambda *arguments: (threads.append(threading.current_thread()), write(*arguments))
+    )
     runner.fit(toys.noisy(checkpoint=EVERY_TWO))
     assert threads == [threading.main_thread()] * 6
 
@@ -135,7 +145,9 @@ def test_a_crash_between_two_renames_loses_nothing():
 
 @pytest.mark.parametrize("strategy", ["ddp", "zero3"])
 def test_failed_writes_are_reported_and_lose_nothing(on, fit_on, capsys, strategy):
-    config = toys.language(task={"_target_": "tests.support.toys.Language", "width": 64}, checkpoint=EVERY_TWO | {"keep": 1})
+    config = toys.language(
+        task={"_target_": "tests.support.toys.Language", "width": 64}, checkpoint=EVERY_TWO | {"keep": 1}
+    )
 
     def with_the_disk_full_from_step_3():
         signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
@@ -167,7 +179,9 @@ def test_large_weights_are_sharded_with_an_index(tmp_path):
 scalars = st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text() | st.binary()
 nested = st.recursive(
     scalars,
-    lambda inner: st.lists(inner) | st.tuples(inner, inner) | st.sets(scalars) | st.dictionaries(scalars | st.just("$"), inner),
+    lambda inner: (
+        st.lists(inner) | st.tuples(inner, inner) | st.sets(scalars) | st.dictionaries(scalars | st.just("$"), inner)
+    ),
     max_leaves=12,
 )
 

@@ -83,9 +83,16 @@ def test_a_targets_signature_decides_what_no_and_1e4_mean():
 
 def test_paths_expand_home_and_variables(monkeypatch):
     monkeypatch.setenv("SCRATCH", "/scratch/a $b")
-    config = load(f"{CLEAN}run_dir: $SCRATCH/run\n", "task.a=~/x", "task.path=x/${SCRATCH}", "task.b='$SCRATCH/'", "task.c=5$")
+    config = load(
+        f"{CLEAN}run_dir: $SCRATCH/run\n", "task.a=~/x", "task.path=x/${SCRATCH}", "task.b='$SCRATCH/'", "task.c=5$"
+    )
     assert config.run_dir == "/scratch/a $b/run"
-    assert [config.task[key] for key in ("a", "path", "b", "c")] == [f"{Path.home()}/x", "x//scratch/a $b", "$SCRATCH/", "5$"]
+    assert [config.task[key] for key in ("a", "path", "b", "c")] == [
+        f"{Path.home()}/x",
+        "x//scratch/a $b",
+        "$SCRATCH/",
+        "5$",
+    ]
     assert load(text.dump(config.plain())) == config
 
 
@@ -130,7 +137,10 @@ def test_extends_merges_and_a_new_target_starts_afresh():
         (CLEAN.replace(" eps", " epsi"), "my.yaml:1: LayerNorm takes no argument epsi. Did you mean eps?"),
         (CLEAN.replace(" normalized_shape: 4,", ""), "my.yaml:1: LayerNorm needs the argument normalized_shape"),
         (CLEAN.replace("LayerNorm", "LayerNrom"), "torch.nn has no LayerNrom. Did you mean LayerNorm?"),
-        (CLEAN.replace("torch.nn", "nowhere"), "my.yaml:1: cannot import nowhere.LayerNorm: there is no module nowhere"),
+        (
+            CLEAN.replace("torch.nn", "nowhere"),
+            "my.yaml:1: cannot import nowhere.LayerNorm: there is no module nowhere",
+        ),
         (CLEAN + "run_dir: $NOT_SET_ANYWHERE/x\n", "my.yaml:11: run_dir uses $NOT_SET_ANYWHERE, which is not set"),
         (CLEAN + "gradient_accumulation_steps: 4\n", "data.micro_batch_size; accumulation follows"),
         (CLEAN + "max_epochs: 4\n", "Here it is train.epochs"),
@@ -167,18 +177,24 @@ def test_an_error_in_the_users_module_is_not_taken_for_a_config_error():
 BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n}: &a{n} [{f'*a{n - 1}, ' * 9}]\n" for n in range(1, 12))
 
 
-@pytest.mark.parametrize("content", [BOMB, "a: &a [*a]", "a: " + "[" * 50_000, "- " * 50_000, "#" * 300_000], ids=range(5))
+@pytest.mark.parametrize(
+    "content", [BOMB, "a: &a [*a]", "a: " + "[" * 50_000, "- " * 50_000, "#" * 300_000], ids=range(5)
+)
 def test_limits_are_refused(content):
     with pytest.raises(InputError, match=r"100,000 values|deeper than 40|256 KiB"):
         load(content)
 
 
 yamlish = st.lists(
-    st.sampled_from([*"{}[]:,-&*!|>'\"#?%@\n\t =.$~\\", "<<", "  ", "a", "1", "e", "extends", "train", "steps", "name", "task"])
+    st.sampled_from(
+        [*"{}[]:,-&*!|>'\"#?%@\n\t =.$~\\", "<<", "  ", "a", "1", "e", "extends", "train", "steps", "name", "task"]
+    )
     | st.text(max_size=2),
     max_size=25,
 ).map("".join)
-keys = st.sampled_from(["name", "run_dir", "seed", "extends", "data.limit_val", "slurm.nodes", "slurm.time", "optimizers.a", "data.val"])
+keys = st.sampled_from(
+    ["name", "run_dir", "seed", "extends", "data.limit_val", "slurm.nodes", "slurm.time", "optimizers.a", "data.val"]
+)
 
 
 @settings(max_examples=600)
@@ -189,7 +205,9 @@ def test_no_text_raises_anything_but_our_error(content, key, value):
             load(*arguments)
 
 
-texts = st.text() | yamlish | st.sampled_from(["no", "1e3", "~/x", "$HOME/\n", "null", "0,5", "<<", "0x1f", "2026-01-01"])
+texts = (
+    st.text() | yamlish | st.sampled_from(["no", "1e3", "~/x", "$HOME/\n", "null", "0,5", "<<", "0x1f", "2026-01-01"])
+)
 arguments = st.recursive(
     st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | texts,
     lambda inner: st.lists(inner, max_size=3) | st.dictionaries(texts | st.integers(), inner, max_size=3),

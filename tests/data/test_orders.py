@@ -23,7 +23,9 @@ from tests.support import toys
 
 
 def order(length, batch_size, dealer, **options):
-    return ComputedOrder(name="data", seed=0, dealer=dealer, batch_size=batch_size, length=length, shuffle=True, **options)
+    return ComputedOrder(
+        name="data", seed=0, dealer=dealer, batch_size=batch_size, length=length, shuffle=True, **options
+    )
 
 
 @given(st.integers(1, 3000), st.integers(0, 2**64 - 1))
@@ -40,7 +42,12 @@ def test_the_shuffle_is_even():
 def test_the_shuffle_and_the_seeds_never_change():
     """A resumed run depends on both. SplitMix64's first output from state 0 is a published value."""
     assert mix(0, 0) == 0xE220A8397B1DCDAF
-    assert permute(np.arange(4), 10**9, derive(0, Purpose.SHUFFLE, 0)).tolist() == [990832227, 844292748, 336223067, 560586243]
+    assert permute(np.arange(4), 10**9, derive(0, Purpose.SHUFFLE, 0)).tolist() == [
+        990832227,
+        844292748,
+        336223067,
+        560586243,
+    ]
 
 
 @given(st.integers(1, 60), st.integers(1, 20), st.integers(1, 9), st.integers(1, 5), st.booleans(), st.integers(0, 9))
@@ -53,7 +60,9 @@ def test_the_processes_together_hold_each_batch_once(length, batch_size, micro, 
     assert len(seen) == len(set(seen)) == (length - length % batch_size if drop_last else length)
 
     cursor = expected[start - 1].cursor if start else Cursor()
-    ranks = [order(length, batch_size, Dealer(micro, rank, processes), drop_last=drop_last) for rank in range(processes)]
+    ranks = [
+        order(length, batch_size, Dealer(micro, rank, processes), drop_last=drop_last) for rank in range(processes)
+    ]
     for whole, *parts in zip(expected[start:], *(each.batches(cursor) for each in ranks), strict=False):
         micros = sorted((each for part in parts for each in part.micro_batches), key=lambda each: each.index)
         sizes = [len(each.data) for each in micros]
@@ -95,7 +104,9 @@ class RarelyRandom(Dataset):
 def test_seeding_only_what_is_used_gives_what_seeding_everything_gives():
     sequential = ComputedOrder(name="data", seed=5, dealer=Dealer(4), batch_size=4, length=40, shuffle=False)
     fetcher, expected = fetcher_for(RarelyRandom(), 5, list), []
-    actual = [value for batch in sequential.batches(Cursor(), once=True) for value in fetcher[batch].micro_batches[0].data]
+    actual = [
+        value for batch in sequential.batches(Cursor(), once=True) for value in fetcher[batch].micro_batches[0].data
+    ]
     for index in range(40):
         seed_host(derive(5, Purpose.SAMPLE, 0, index))
         expected.append(RarelyRandom()[index])
@@ -161,5 +172,7 @@ def test_the_number_of_steps_is_exact_and_known_before(data, train, steps):
 )
 def test_unusable_data_is_refused_and_leaves_no_folder(count, data, message, tmp_path):
     with pytest.raises(runner.InputError, match=message):
-        runner.fit(toys.bare(data=data, train={"steps": 1}), task=toys.supervised(), train=TensorDataset(torch.ones(count)))
+        runner.fit(
+            toys.bare(data=data, train={"steps": 1}), task=toys.supervised(), train=TensorDataset(torch.ones(count))
+        )
     assert not list(tmp_path.iterdir())

@@ -12,7 +12,16 @@ from runner.launcher.submit import batch_script
 from tests.support import toys
 from tests.support.cluster import Cluster
 from tests.support.commands import ROOT, lockstep, run, wait_until
-from tests.support.runs import assert_close, assert_same_run, history, json_lines, saved_steps, summary, weights, written
+from tests.support.runs import (
+    assert_close,
+    assert_same_run,
+    history,
+    json_lines,
+    saved_steps,
+    summary,
+    weights,
+    written,
+)
 
 RUN = Path("runs/config")
 AWKWARD = "a b'c\"d $(touch gotcha) `touch gotcha` 100%j #x"
@@ -28,13 +37,21 @@ def cluster():
 def job(slow=False, **slurm):
     config = toys.noisy(batchnorm=False, log={"every_steps": 1, "wandb": {"mode": "disabled"}})
     config["train"]["epochs"] = 25 if slow else 3
-    return config | {"slurm": {"nodes": 2, "gpus_per_node": 0, **slurm}, "callbacks": toys.fault(seconds=slow, until="hurry")}
+    return config | {
+        "slurm": {"nodes": 2, "gpus_per_node": 0, **slurm},
+        "callbacks": toys.fault(seconds=slow, until="hurry"),
+    }
 
 
 def await_steps(start, run_dir=RUN):
     """Wait until the run has made a step since its `start`-th start."""
     begun = wait_until(lambda: history(run_dir, "start")[start - 1 :])[0]
-    wait_until(lambda: json_lines(run_dir / "metrics.jsonl")[-1:] and json_lines(run_dir / "metrics.jsonl")[-1]["step"] > begun["step"])
+    wait_until(
+        lambda: (
+            json_lines(run_dir / "metrics.jsonl")[-1:]
+            and json_lines(run_dir / "metrics.jsonl")[-1]["step"] > begun["step"]
+        )
+    )
     return begun
 
 
@@ -49,7 +66,9 @@ def test_a_time_limit_and_a_requeue_from_outside_change_nothing(cluster, fit_on)
     cluster.run("scontrol", "requeue", number)
     await_steps(2)
     cluster.run("scontrol", "update", f"job={number}", "TimeLimit=2")  # SLURM now sends the warning
-    wait_until(lambda: "Requeueing" in (RUN / "slurm.log").read_text() and cluster.show(number)["JobState"] == "PENDING")
+    wait_until(
+        lambda: "Requeueing" in (RUN / "slurm.log").read_text() and cluster.show(number)["JobState"] == "PENDING"
+    )
     cluster.run("scontrol", "update", f"job={number}", "TimeLimit=60")
     (RUN / "hurry").touch()
 
@@ -100,23 +119,35 @@ def test_a_crash_is_retried_once_and_bad_input_never(cluster):
     assert "ZeroDivisionError" in (RUN / "slurm.log").read_text()
     assert {row["state"] for row in json.loads(cluster.lockstep("status", "--json"))} == {"failed"}
 
-    assert "invalid partition" in cluster.lockstep("submit", "config.yaml", "name=refused", "slurm.partition=no", code=2).lower()
+    assert (
+        "invalid partition"
+        in cluster.lockstep("submit", "config.yaml", "name=refused", "slurm.partition=no", code=2).lower()
+    )
     assert not Path("runs/refused").exists()
 
 
 def test_a_sweep_is_one_array(cluster):
     cluster.wait(cluster.submit(written(job(nodes=1)), "--sweep", "optimizer.lr=1e-3,3e-3", "--sweep", "seed=0,1"))
     rows = json.loads(cluster.lockstep("status", RUN, "--json"))
-    assert [(row["state"], row["step"], row["job"][-2:]) for row in rows] == [("finished", 12, f"_{n}") for n in range(4)]
+    assert [(row["state"], row["step"], row["job"][-2:]) for row in rows] == [
+        ("finished", 12, f"_{n}") for n in range(4)
+    ]
     configs = [load_config(Path(row["run"], "config.yaml")) for row in rows]
-    assert [(each.optimizer.arguments["lr"], each.seed) for each in configs] == [(1e-3, 0), (1e-3, 1), (3e-3, 0), (3e-3, 1)]
+    assert [(each.optimizer.arguments["lr"], each.seed) for each in configs] == [
+        (1e-3, 0),
+        (1e-3, 1),
+        (3e-3, 0),
+        (3e-3, 1),
+    ]
     assert {each.log.wandb.arguments["group"] for each in configs} == {"config"}
 
 
 def test_the_scripts_for_sbatch_by_hand(cluster):
     file = written(toys.language())
     for script, options, processes in [("one-node", [], 1), ("many-nodes", ["--gres=gpu:1"], 2)]:
-        number = cluster.run("sbatch", "--parsable", *options, ROOT / f"slurm/{script}.sbatch", file, f"name={script}").strip()
+        number = cluster.run(
+            "sbatch", "--parsable", *options, ROOT / f"slurm/{script}.sbatch", file, f"name={script}"
+        ).strip()
         assert cluster.wait(number)["JobState"] == "COMPLETED"
         assert history(f"runs/{script}", "start")[0]["processes"] == processes
         assert_close(weights(f"runs/{script}"), toys.plain_language()[0].state_dict())
@@ -125,10 +156,19 @@ def test_the_scripts_for_sbatch_by_hand(cluster):
 def test_every_script_passes_shellcheck():
     if not shutil.which("shellcheck"):
         (pytest.fail if os.environ.get("LOCKSTEP_REQUIRE_SLURM") else pytest.skip)("shellcheck is not installed")
-    config = load_config(job(setup="module load cuda", sbatch_options=f"--comment={AWKWARD}") | {"run_dir": f"x/{AWKWARD}"})
+    config = load_config(
+        job(setup="module load cuda", sbatch_options=f"--comment={AWKWARD}") | {"run_dir": f"x/{AWKWARD}"}
+    )
     Path("one.sh").write_text(batch_script([config], is_sweep=False))
     Path("sweep.sh").write_text(batch_script([config] * 2, is_sweep=True))
-    run("shellcheck", "one.sh", "sweep.sh", *ROOT.glob("slurm/*.sbatch"), *ROOT.glob(".ci/*"), ROOT / "tests/support/slurm-sandbox")
+    run(
+        "shellcheck",
+        "one.sh",
+        "sweep.sh",
+        *ROOT.glob("slurm/*.sbatch"),
+        *ROOT.glob(".ci/*"),
+        ROOT / "tests/support/slurm-sandbox",
+    )
 
 
 def test_a_dry_run_prints_only_the_script_and_a_missing_sbatch_is_named():

@@ -49,7 +49,9 @@ def by_hand(task, optimizers, after_step=lambda: None, after_epoch=lambda: None,
 def test_every_torch_optimizer_gets_its_arguments_and_resumes(name):
     extra = {"SGD": {"momentum": 0.8, "nesterov": True}, "Adam": {"amsgrad": True}, "LBFGS": {"max_iter": 3}}
     arguments = {"lr": 0.03, **extra.get(name, {})}
-    config = toys.bare(data=IN_ORDER, train={"epochs": 2}, optimizer={"name": name.lower(), **arguments}, schedule={"name": "constant"})
+    config = toys.bare(
+        data=IN_ORDER, train={"epochs": 2}, optimizer={"name": name.lower(), **arguments}, schedule={"name": "constant"}
+    )
     runner.fit(config, task=matrices(), train=toys.points(24), callbacks=[toys.interrupt_at(2)])
     result = runner.fit(config, task=matrices(), train=toys.points(24))
     task = matrices()
@@ -65,7 +67,9 @@ def test_one_cycle_is_torchs(total, pct_start, anneal_strategy, three_phase, div
     theirs, ours = lr_scheduler.OneCycleLR(optimizer, 0.3, total, **options), OneCycle(**options)
     for step in range(total):
         (group,) = optimizer.param_groups
-        assert (ours.rate(0.3, step, total), ours.momentum(step, total)) == pytest.approx((group["lr"], group["momentum"]))
+        assert (ours.rate(0.3, step, total), ours.momentum(step, total)) == pytest.approx(
+            (group["lr"], group["momentum"])
+        )
         optimizer.step()
         theirs.step()
 
@@ -77,7 +81,11 @@ def test_one_cycle_is_torchs(total, pct_start, anneal_strategy, three_phase, div
         ("linear", {"warmup": 1 / 3}, [0.5, 1, 1, 0.75, 0.5, 0.25]),
         ("cosine", {"warmup": 3, "final_fraction": 0.2}, [1 / 3, 2 / 3, 1, 1, 0.8, 0.4]),
         ("wsd", {"warmup": 1, "decay": 0.5}, [1, 1, 1, 1, 2 / 3, 1 / 3]),
-        ("one_cycle", {"warmup": 1, "anneal_strategy": "linear", "div_factor": 1, "final_div_factor": 2}, [1, 0.9, 0.8, 0.7, 0.6, 0.5]),
+        (
+            "one_cycle",
+            {"warmup": 1, "anneal_strategy": "linear", "div_factor": 1, "final_div_factor": 2},
+            [1, 0.9, 0.8, 0.7, 0.6, 0.5],
+        ),
     ],
 )
 def test_curves_by_hand(name, options, rates):
@@ -97,7 +105,9 @@ def test_momentum_cycles_unless_it_is_set(optimizer, cycles):
 
 def test_groups_have_their_own_rates():
     optimizer = {"lr": 0.1, "no_decay": "bias", "groups": [{"params": "model.0", "lr": 0.01}]}
-    config = toys.bare(data=IN_ORDER, train={"epochs": 2}, optimizer=optimizer, schedule={"name": "CosineAnnealingLR", "T_max": 6})
+    config = toys.bare(
+        data=IN_ORDER, train={"epochs": 2}, optimizer=optimizer, schedule={"name": "CosineAnnealingLR", "T_max": 6}
+    )
     result, task = runner.fit(config, task=toys.supervised(), train=toys.points(24)), toys.supervised()
     groups = [
         {"params": [getattr(layer, name)], "lr": lr, "weight_decay": decay}
@@ -125,7 +135,10 @@ class Halver:
 def test_ready_made_optimizers_and_schedulers(fit_on):
     def objects():
         task = matrices()
-        first, second = torch.optim.SGD(task.model[0].parameters(), 0.2, 0.9), torch.optim.Adam(task.model[2].parameters(), 0.05)
+        first, second = (
+            torch.optim.SGD(task.model[0].parameters(), 0.2, 0.9),
+            torch.optim.Adam(task.model[2].parameters(), 0.05),
+        )
         return task, [first, second], lr_scheduler.LambdaLR(first, lambda epoch: 0.5**epoch), Halver(second)
 
     for stop in (2, 4, 99):
@@ -135,7 +148,9 @@ def test_ready_made_optimizers_and_schedulers(fit_on):
         result = fit_on(2, toys.bare(data=IN_ORDER, train={"epochs": 2}), train=toys.points(24), **given)
     task, optimizers, by_epoch, halver = objects()
     steps = iter(range(1, 7))
-    assert_close(weights(result.run_dir), by_hand(task, optimizers, lambda: next(steps) % 2 or halver.step(), by_epoch.step))
+    assert_close(
+        weights(result.run_dir), by_hand(task, optimizers, lambda: next(steps) % 2 or halver.step(), by_epoch.step)
+    )
 
 
 def test_plateau_sees_the_same_value_everywhere_and_resumes(on, fit_on):
@@ -159,7 +174,9 @@ def test_plateau_sees_the_same_value_everywhere_and_resumes(on, fit_on):
     assert_same_run("runs/run", "runs/unbroken")
 
 
-@pytest.mark.parametrize("overrides", [["eval.monitor=val/acc"], ["schedule={name: ReduceLROnPlateau, monitor: val/acc}"]])
+@pytest.mark.parametrize(
+    "overrides", [["eval.monitor=val/acc"], ["schedule={name: ReduceLROnPlateau, monitor: val/acc}"]]
+)
 def test_an_unknown_monitor_lists_the_metrics_and_loses_no_step(overrides):
     with pytest.raises(runner.InputError, match=r"No metric is called val/acc. There are: .*val/loss, val/accuracy"):
         runner.fit(toys.noisy(), overrides=overrides)

@@ -36,14 +36,19 @@ class Adversarial(runner.Task):
 GAN = toys.bare(
     data={"batch_size": 8, "micro_batch_size": 3, "shuffle": False},
     train={"epochs": 2, "clip_grad_norm": 0.3},
-    optimizers={name: {"name": "Adam", "lr": lr, "params": name} for name, lr in [("critic", 0.02), ("generator", 0.01)]},
+    optimizers={
+        name: {"name": "Adam", "lr": lr, "params": name} for name, lr in [("critic", 0.02), ("generator", 0.01)]
+    },
     schedule={"name": "constant"},
 )
 
 
 def test_alternating_updates_match_plain_torch(fit_on):
     task, logged = Adversarial(), []
-    parts = [(task.critic, lambda batch: task.critic_loss(batch)["loss"], 0.02), (task.generator, task.generator_loss, 0.01)]
+    parts = [
+        (task.critic, lambda batch: task.critic_loss(batch)["loss"], 0.02),
+        (task.generator, task.generator_loss, 0.01),
+    ]
     optimizers = [torch.optim.Adam(module.parameters(), lr) for module, _, lr in parts]
     for batch in [*torch.utils.data.DataLoader(toys.points(17), 8)] * 2:
         for (module, loss_of, _), optimizer in zip(parts, optimizers, strict=True):
@@ -93,11 +98,15 @@ def test_a_frozen_teacher_stays_in_eval_mode_and_out_of_the_optimizer():
         runner.fit(config | {"name": "thawed"}, task=task, train=toys.points(16), callbacks=[thaw])
 
 
-STEADY = toys.bare(data={"batch_size": 8, "micro_batch_size": 4, "shuffle": False}, train={"epochs": 1}, schedule={"name": "constant"})
+STEADY = toys.bare(
+    data={"batch_size": 8, "micro_batch_size": 4, "shuffle": False}, train={"epochs": 1}, schedule={"name": "constant"}
+)
 
 
 @pytest.mark.parametrize("strategy", ["ddp", "zero1", "zero2", "zero3", "fsdp"])
-@pytest.mark.parametrize(("optimizer", "bad"), [("{name: AdamW}", 22), ("{name: SGD, momentum: 0.9}", 1), ("{name: RMSprop}", 17)])
+@pytest.mark.parametrize(
+    ("optimizer", "bad"), [("{name: AdamW}", 22), ("{name: SGD, momentum: 0.9}", 1), ("{name: RMSprop}", 17)]
+)
 def test_a_nan_on_one_rank_is_as_if_its_batch_were_not_there(fit_on, capsys, strategy, optimizer, bad):
     data, step = toys.points(40), bad // 8 + 1
     clean = Subset(data, [index for index in range(40) if index // 8 != bad // 8])
@@ -129,7 +138,9 @@ def test_a_spike_is_skipped_also_just_after_a_resume(fit_on, strategy):
     data.tensors[1][53] = 1e4
     task = runner.tasks.Supervised(toys.net(), "mse")
     for stop in (6, 99):
-        result = fit_on(2, config, f"train.strategy={strategy}", task=task, train=data, callbacks=[toys.interrupt_at(stop)])
+        result = fit_on(
+            2, config, f"train.strategy={strategy}", task=task, train=data, callbacks=[toys.interrupt_at(stop)]
+        )
     assert [(skip["step"], skip["cause"]) for skip in history(result.run_dir, "skip")] == [(7, "spike")]
     clean = Subset(data, [index for index in range(80) if index // 8 != 6])
     assert_close(weights(result.run_dir), weights(fit_on(2, STEADY, "name=clean", task=task, train=clean).run_dir))
@@ -153,7 +164,11 @@ class Operations(TorchDispatchMode, runner.Callback):
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
         if function.namespace == "c10d":
             self.counts["small" if args[0][0].numel() < 10 else "gradients"] += 1
-        elif function.overloadpacket in (torch.ops.aten._local_scalar_dense, torch.ops.aten.nonzero, torch.ops.aten.equal):
+        elif function.overloadpacket in (
+            torch.ops.aten._local_scalar_dense,
+            torch.ops.aten.nonzero,
+            torch.ops.aten.equal,
+        ):
             self.counts["read"] += 1
         return function(*args, **(kwargs or {}))
 
@@ -170,7 +185,13 @@ class Operations(TorchDispatchMode, runner.Callback):
 def test_collectives_and_host_reads_between_log_lines(on, overrides, reads):
     def count():
         config = toys.bare(data={"batch_size": 16}, train={"steps": 9, "clip_grad_norm": 1}, log={"every_steps": 10})
-        runner.fit(config, overrides=overrides, task=toys.supervised(), train=toys.points(400), callbacks=[operations := Operations()])
+        runner.fit(
+            config,
+            overrides=overrides,
+            task=toys.supervised(),
+            train=toys.points(400),
+            callbacks=[operations := Operations()],
+        )
         return operations.counts
 
     assert on(2, count) == [Counter(gradients=5, small=5, read=reads)] * 2
@@ -178,7 +199,11 @@ def test_collectives_and_host_reads_between_log_lines(on, overrides, reads):
 
 def test_a_line_holds_the_means_since_the_last():
     _, steps = toys.plain_language()
-    logged = [line for line in lines(runner.fit(toys.language(), overrides=["log.every_steps=5"]).run_dir) if "train/loss" in line]
+    logged = [
+        line
+        for line in lines(runner.fit(toys.language(), overrides=["log.every_steps=5"]).run_dir)
+        if "train/loss" in line
+    ]
     assert [(line["step"], line["epoch"]) for line in logged] == [(5, 1), (10, 3), (12, 3)]
     for line, window in zip(logged, (steps[:5], steps[5:10], steps[10:]), strict=True):
         losses, rates, _ = zip(*window, strict=True)
@@ -194,7 +219,13 @@ def test_compile_is_applied_once(monkeypatch):
 
     monkeypatch.setattr(torch, "compile", counting)
     config = toys.bare(data={"batch_size": 8, "micro_batch_size": 4}, train={"epochs": 3})
-    compiled = runner.fit(config, overrides=["train.compile=reduce-overhead"], task=toys.supervised(), train=toys.points(16), val=toys.points(5))
+    compiled = runner.fit(
+        config,
+        overrides=["train.compile=reduce-overhead"],
+        task=toys.supervised(),
+        train=toys.points(16),
+        val=toys.points(5),
+    )
     assert (modes, len(graphs)) == (["reduce-overhead"], 1)
     plain = runner.fit(config | {"name": "plain"}, task=toys.supervised(), train=toys.points(16))
     assert_close(weights(compiled.run_dir), weights(plain.run_dir))

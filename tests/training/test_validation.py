@@ -12,7 +12,10 @@ from tests.support.runs import assert_close, assert_same_run, curve, lines, weig
 
 @pytest.mark.parametrize(("strategy", "processes"), [("ddp", 1), ("ddp", 3), ("zero3", 2), ("fsdp", 3)])
 def test_whole_set_metrics_are_exact_on_several_sets(fit_on, strategy, processes):
-    whole_set = {"f1": torchmetrics.F1Score("multiclass", num_classes=3, average="macro"), "auc": torchmetrics.AUROC("multiclass", num_classes=3)}
+    whole_set = {
+        "f1": torchmetrics.F1Score("multiclass", num_classes=3, average="macro"),
+        "auc": torchmetrics.AUROC("multiclass", num_classes=3),
+    }
     task = runner.tasks.Supervised(toys.net(), metrics={"accuracy": "accuracy", **whole_set})
     tiny = torch.utils.data.TensorDataset(toys.points(5, 7).tensors[0], torch.arange(5) % 3)
     sets = {"large": toys.points(41, 1), "tiny": tiny}  # which leaves a process with no sample
@@ -37,7 +40,13 @@ def test_whole_set_metrics_are_exact_on_several_sets(fit_on, strategy, processes
 def test_early_stopping_resumes_and_the_best_checkpoint_is_tested(fit_on):
     x, y = toys.points(30).tensors
     contrary = torch.utils.data.TensorDataset(x, 2 - y)  # which gets worse as the model learns
-    config = toys.bare(data={"batch_size": 10}, train={"epochs": 9}, eval={"patience": 2}, optimizer={"lr": 0.05}, schedule={"name": "constant"})
+    config = toys.bare(
+        data={"batch_size": 10},
+        train={"epochs": 9},
+        eval={"patience": 2},
+        optimizer={"lr": 0.05},
+        schedule={"name": "constant"},
+    )
     objects = {"task": toys.supervised(), "train": toys.points(30), "val": contrary, "test": contrary}
     unbroken = fit_on(2, config, "name=unbroken", **objects)
     assert (unbroken.status, unbroken.step, unbroken.best["step"], unbroken.best_epoch) == ("finished", 9, 3, 0)
@@ -62,9 +71,13 @@ def test_a_stop_does_not_wait_for_a_long_validation(on):
         passes = []
 
         def watch(run):
-            run.task.register_forward_hook(lambda *_: passes.append(1) or (run.interrupt() if len(passes) == 5 and run.rank else None))
+            run.task.register_forward_hook(
+                lambda *_: passes.append(1) or (run.interrupt() if len(passes) == 5 and run.rank else None)
+            )
 
-        result = runner.fit(toys.noisy(), overrides=["data.val.count=100000"], callbacks=[runner.on("before_eval", watch)])
+        result = runner.fit(
+            toys.noisy(), overrides=["data.val.count=100000"], callbacks=[runner.on("before_eval", watch)]
+        )
         return result.status, result.step, len(passes)
 
     assert on(2, passes_before_the_stop) == [("interrupted", 4, 6)] * 2

@@ -1,0 +1,16 @@
+"""`python -m benchmarks [NAME ...]`: each benchmark in a process of its own. By default, all but the long ones."""
+
+import os
+import subprocess
+import sys
+
+QUICK = ["speed", "distributed", "startup", "growth", "checkpoints"]
+LONG = ["memory", "chaos", "trainer_parity"]
+
+for name in sys.argv[1:] or QUICK:
+    if name not in QUICK + LONG:
+        sys.exit(f"There is no benchmark {name}. Choose from: {', '.join(QUICK + LONG)}.")
+    print(f"\n## {name}\n", flush=True)
+    environment = os.environ | {"OMP_NUM_THREADS": "1", "WANDB_MODE": "disabled"}
+    if code := subprocess.call([sys.executable, "-m", f"benchmarks.{name}"], env=environment):
+        sys.exit(code)

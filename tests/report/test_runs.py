@@ -1,0 +1,53 @@
+"""The report page."""
+
+import json
+from html.parser import HTMLParser
+from pathlib import Path
+
+import runner
+from tests.support import toys
+from tests.support.commands import lockstep
+
+NAME = "<script>alert(1)</script><b>&"
+
+
+class Page(HTMLParser):
+    def __init__(self, path):
+        super().__init__()
+        self.tags, self.texts = [], []
+        self.feed(Path(path).read_text())
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.append((tag, dict(attributes)))
+
+    def handle_data(self, data):
+        self.texts.append(data.strip())
+
+
+def test_runs_are_overlaid_with_marks_and_differences_and_names_stay_text():
+    data = toys.points(55)
+    data.tensors[0][0] = float("nan")
+    for stop in (5, 99):
+        runner.fit(toys.noisy(name=NAME, run_dir="runs/a"), train=data, callbacks=[toys.interrupt_at(stop)])
+    while_going = runner.on("after_step", lambda run: lockstep("report", "runs"), once=7)
+    runner.fit(toys.noisy(name="b"), overrides=["optimizer.lr=0.5"], callbacks=[while_going])
+
+    page = Page("runs/report.html")
+    assert {NAME, "running", "finished", "restart at step 5", "checkpoint at step 12", "optimizer.lr", "0.5"} <= set(
+        page.texts
+    )
+    assert any(text.startswith("skip at step") for text in page.texts)
+    assert not {tag for tag, _ in page.tags} & {"script", "b", "link", "img"}
+    assert {attributes["class"] for tag, attributes in page.tags if tag == "g"} == {"c0", "c1"}
+
+
+def test_a_million_steps_make_a_small_page_that_keeps_a_spike():
+    runner.fit(toys.noisy())
+    lines = (
+        json.dumps({"step": step, "train/loss": 9 if step == 500_000 else 1}) + "\n"
+        for step in range(10, 10**6 + 1, 10)
+    )
+    Path("runs/run/metrics.jsonl").write_text("".join(lines) + '{"step": 10000')
+    lockstep("report", "runs/run", "--output", "page.html")
+    assert Path("page.html").stat().st_size < 50_000
+    assert {"1M", "8"} <= set(Page("page.html").texts)

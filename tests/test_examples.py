@@ -1,0 +1,62 @@
+"""The examples: in debug mode, across layouts and resumes, and for the results that they claim."""
+
+import math
+import sys
+
+import pytest
+from sklearn.metrics import f1_score
+
+import runner
+from runner.config.load import load_config
+from runner.session.check import check_code
+from tests.support.commands import ROOT
+from tests.support.runs import assert_same_run, curve
+from tests.support.toys import interrupt_at
+
+NAMES = ["forecast", "separation", "distillation", "gan", "digits", "links"]
+
+
+def example(name, tmp_path, *overrides):
+    common = [
+        f"run_dir={tmp_path}/{name}",
+        f"import_paths={ROOT}/examples/digits",
+        "log.wandb.mode=disabled",
+        "train.device=cpu",
+    ]
+    return load_config(ROOT / f"examples/{name}/{name}.yaml", [*common, *overrides])
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_an_example_runs_on_one_process_and_two_and_resumes_exactly(name, tmp_path, fit_on):
+    assert math.isfinite(runner.fit(example(name, tmp_path), debug=True).last_loss)
+    config = example(name, tmp_path, "train.steps=8", "log.every_steps=1")
+    unbroken = fit_on(2, config, "run_dir=unbroken")
+    fit_on(2, config, callbacks=[interrupt_at(3)])
+    assert_same_run(fit_on(2, config).run_dir, unbroken.run_dir)
+    assert curve(runner.fit(config, overrides=["run_dir=alone"]).run_dir) == pytest.approx(curve("unbroken"), rel=1e-3)
+
+
+def test_the_forecast_beats_seasonal_naive(tmp_path):
+    metrics = runner.fit(example("forecast", tmp_path)).metrics
+    assert metrics["val/mae"] < metrics["val/seasonal_naive_mae"]
+
+
+def test_separation_improves_si_sdr(tmp_path):
+    assert runner.fit(example("separation", tmp_path, "train.epochs=3")).best["value"] > 5
+
+
+def test_the_digits_classifier_and_its_f1(tmp_path):
+    result = runner.fit(example("digits", tmp_path))
+    images, labels = sys.modules["digits"].split("test").tensors
+    predicted = runner.load_task(result.run_dir, "best").model(images).argmax(1)
+    assert result.metrics["test/accuracy"] >= 0.96
+    assert result.metrics["test/f1"] == pytest.approx(f1_score(labels, predicted, average="macro"))
+
+
+def test_held_out_links_are_predicted(tmp_path):
+    assert runner.fit(example("links", tmp_path)).metrics["test/auc"] > 0.8
+
+
+@pytest.mark.parametrize("name", ["distilgpt2", "lora", "classifier"])
+def test_the_fine_tuning_configs_are_sound(name):
+    assert load_config(ROOT / f"examples/finetune/{name}.yaml", check=check_code).name == name
