@@ -14,7 +14,7 @@ demo: setup
 	$(BIN)/lockstep run gpt --processes 2 $(ARGS)
 
 test: setup
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
 
 lint: setup
 	$(BIN)/ruff check .

@@ -25,7 +25,7 @@ def bar_chart(groups: dict[str, dict[str, float]]) -> str:
             shapes.append(f'<rect x="178" y="{y - 12}" width="{200 * ratio:.0f}" height="15" fill="{colour}"/>')
             shapes.append(f'<text x="{184 + 200 * ratio:.0f}" y="{y}">{ratio:.2f}</text>')
         y += 8
-    head = f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 640 {y + 8}" width="640" font-family="sans-serif" font-size="13">'
+    head = f'<svg xmlns="http://www.w3.org/2000/svg" width="640" height="{y + 8}" style="font: 13px sans-serif">'
     return "\n".join([head, '<rect width="100%" height="100%" fill="white"/>', *shapes, "</svg>\n"])
 
 

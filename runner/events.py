@@ -44,6 +44,7 @@ class Handler:
     once: int | None = None
     when: Callable[[Any, int], bool] | None = None
     removed: bool = False
+    draws: bool = True  # whether it may use random numbers, which are then seeded for it
 
     def __post_init__(self) -> None:
         for name, count in (("every", self.every), ("once", self.once)):
@@ -65,6 +66,7 @@ class Handler:
 class Events:
     def __init__(self) -> None:
         self.subject: Any = None  # what handlers are called with
+        self.seed: Callable[[Event], None] = lambda event: None
         self._handlers: dict[str, tuple[Handler, ...]] = {event.value: () for event in Event}
         self._counts: dict[str, int] = {}
         self._suspensions = 0
@@ -78,11 +80,11 @@ class Events:
         self._handlers[handler.event] = (*kept, handler)
         return handler
 
-    def attach(self, callback: Callback) -> None:
+    def attach(self, callback: Callback, draws: bool) -> None:
         listens = False
         for name in dir(type(callback)):
             if name in self._handlers:
-                self.add(Handler(name, getattr(callback, name)))
+                self.add(Handler(name, getattr(callback, name), draws=draws))
                 listens = True
             elif name.startswith(("before_", "after_", "on_")) and callable(getattr(callback, name)):
                 raise InputError(f"{type(callback).__name__}.{name} is not an event. {suggest(name, self._handlers)}")
@@ -96,8 +98,12 @@ class Events:
         handlers = self._listening_to(event)
         count = self._counts[event] = self._counts.get(event, 0) + 1
         if not self._suspensions:
+            unseeded = isinstance(event, Event)  # a custom event may come in the middle of a pass
             for handler in handlers:
                 if handler.wants(self.subject, count):
+                    if unseeded and handler.draws:
+                        self.seed(Event(event))
+                        unseeded = False
                     handler.function(self.subject)
 
     def retract(self, event: str) -> None:

@@ -23,6 +23,7 @@ class Purpose(IntEnum):
     STREAM = 5
     UPDATE = 6
     EVALUATION = 7
+    HANDLER = 8
 
 
 def mix(key: int, number: int) -> int:

@@ -7,6 +7,7 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from types import FrameType
+from typing import Literal
 
 from runner.channel import STOP_SIGNALS, Channel
 from runner.folder.files import RunFolder
@@ -47,13 +48,14 @@ class StopRequests:
         self._deadline = time.monotonic() + (math.inf if seconds_left is None else seconds_left)
         self._next_poll = 0.0
 
-    def pending(self) -> bool:
+    def pending(self) -> Literal["signal", "request"] | None:
         if _received:
-            return True
+            return "signal"
         now = time.monotonic()
         if now < self._next_poll:
-            return False
+            return None
         self._next_poll = now + _POLL_SECONDS
-        by_launcher = self._channel is not None and self._channel.stop.exists()
+        if self._channel and self._channel.stop.exists():  # the launcher got one
+            return "signal"
         by_folder = self._folder is not None and self._folder.stop_request() in self._tokens
-        return now >= self._deadline or by_launcher or by_folder
+        return "request" if by_folder or now >= self._deadline else None

@@ -1,5 +1,9 @@
 """The base class of what is trained."""
 
+import inspect
+from collections.abc import Callable
+from typing import Any
+
 from torch import nn
 
 
@@ -17,3 +21,9 @@ class Task(nn.Module):
     """
 
     save_frozen = True  # whether checkpoints hold frozen parameters, or leave them to be built again
+
+
+def own_update(task: nn.Module) -> Callable[[Any], object] | None:
+    """The task's `update` method, unless it is only the one that a `ModuleDict` has for adding modules."""
+    method = getattr(task, "update", None)
+    return method if inspect.ismethod(method) and method.__func__ is not nn.ModuleDict.update else None

@@ -1,6 +1,7 @@
 """Ready-made tasks for the common ways of pairing a model with a loss."""
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from torch.utils.data import TensorDataset
 
 from runner.config.targets import locate
 from runner.errors import InputError, suggest
+from runner.metrics.means import PER
 from runner.metrics.whole_set import is_whole_set
 from runner.task import Task
 
@@ -44,7 +46,9 @@ class Supervised(Task):
             raise InputError(f"The loss {type(self.loss).__name__} must give a mean. Use reduction='mean'.")
         if not isinstance(metrics, Mapping):
             metrics = {_name_of(each): each for each in ([metrics] if isinstance(metrics, str) else metrics)}
-        self.metrics = {name: _named(each, {"accuracy": accuracy}, "metric") for name, each in metrics.items()}
+        self._ignored = getattr(self.loss, "ignore_index", _IGNORED)
+        own_accuracy = partial(accuracy, ignore_index=self._ignored)
+        self.metrics = {name: _named(each, {"accuracy": own_accuracy}, "metric") for name, each in metrics.items()}
         self._by_class = self.loss in (functional.cross_entropy, functional.nll_loss) or isinstance(
             self.loss, nn.CrossEntropyLoss | nn.NLLLoss
         )
@@ -62,9 +66,16 @@ class Supervised(Task):
         for name, metric in self.metrics.items():
             if not is_whole_set(metric):
                 with torch.no_grad():
-                    outputs[name] = metric(prediction, target)
+                    soft = name == "accuracy" and self._by_class and target.is_floating_point()
+                    outputs[name] = metric(prediction, target.argmax(1) if soft else target)
             elif not self.training:
                 outputs[name] = (prediction.float() if isinstance(prediction, Tensor) else prediction, target)
+        if self._class_weights is not None and not target.is_floating_point():
+            # The loss counts a label by its class's weight, and a metric counts it once.
+            counted = target != self._ignored
+            share = counted.sum() / (self.loss.weight[target * counted] * counted).sum()
+            for name in [name for name, metric in self.metrics.items() if not is_whole_set(metric)]:
+                outputs[name], outputs[PER + name] = outputs[name] * share, share
         return outputs
 
     def weight(self, batch: Sequence[Any]) -> float:
@@ -75,7 +86,7 @@ class Supervised(Task):
         if not self._by_class or target.is_floating_point():
             return len(target)
         labels = target.cpu().numpy()
-        counted = labels != getattr(self.loss, "ignore_index", _IGNORED)
+        counted = labels != self._ignored
         return float(
             counted.sum() if self._class_weights is None else self._class_weights.numpy()[labels[counted]].sum()
         )
@@ -115,11 +126,12 @@ class ModelLoss(Task):
         return self.model(*batch) if isinstance(batch, list | tuple) else self.model(batch)
 
 
-def accuracy(prediction: Tensor, target: Tensor) -> Tensor:
+def accuracy(prediction: Tensor, target: Tensor, ignore_index: int = _IGNORED) -> Tensor:
     """For class scores along dimension 1, or one logit for each yes-or-no target."""
     if prediction.numel() == target.numel():
         return ((prediction.reshape(target.shape) > 0) == (target > 0.5)).float().mean()
-    return (prediction.argmax(1) == target).sum() / (target >= 0).sum()
+    counted = target != ignore_index
+    return ((prediction.argmax(1) == target) & counted).sum() / counted.sum()
 
 
 def _fields(batch: Any) -> Sequence[Any]:
@@ -140,7 +152,7 @@ def _named(value: Any, known: Mapping[str, Callable[..., Tensor]], what: str) ->
         return value
     if "." in value:
         return locate(value)
-    by_name = {**known, **{function.__name__: function for function in known.values()}}
+    by_name = {**known, **{getattr(function, "__name__", name): function for name, function in known.items()}}
     if value.lower() not in by_name:
         raise InputError(f"There is no {what} {value}. {suggest(value, known)} A function's import path works too.")
     return by_name[value.lower()]

@@ -1,5 +1,7 @@
 """Events, filters, handles, callbacks' state, and what a handler may ask for."""
 
+import random
+
 import pytest
 
 import runner
@@ -139,3 +141,28 @@ def test_a_handler_sees_the_exception():
             callbacks=[runner.on("on_exception", lambda run: seen.append(run.exception))],
         )
     assert seen == [caught.value]
+
+
+def test_what_handlers_draw_follows_only_the_seed_and_the_step(on):
+    def draws(*overrides):
+        seen = []
+        handlers = [
+            runner.on(event, lambda run: seen.append(random.random())) for event in ("before_epoch", "after_step")
+        ]
+        runner.fit(toys.noisy(), overrides=overrides, callbacks=handlers)
+        return seen
+
+    alone = draws("name=alone", "eval.every_steps=5", "data.micro_batch_size=16")
+    assert on(2, draws) == [alone] * 2 and len(set(alone)) == 15
+
+
+class Scorer(runner.Callback):
+    main_only = True
+
+    def after_eval(self, run):
+        run.log({"score": run.step})
+
+
+def test_a_monitor_that_only_rank_zero_logs_holds_for_all(fit_on):
+    result = fit_on(2, toys.noisy(eval={"monitor": "score", "patience": 1}), callbacks=[Scorer()])
+    assert (result.step, result.best["step"]) == (8, 4)

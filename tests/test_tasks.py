@@ -85,5 +85,36 @@ def test_each_edge_of_a_whole_graph_counts_once_an_epoch(fit_on):
 
 
 def test_an_unknown_loss_is_named():
-    with pytest.raises(runner.InputError, match="no loss crossentropy. Did you mean cross_entropy"):
+    with pytest.raises(runner.InputError, match=r"no loss crossentropy. Did you mean cross_entropy"):
         Supervised(toys.net(), "crossentropy")
+
+
+@pytest.mark.parametrize("micro_batch_size", [1, 5])
+def test_accuracy_counts_each_label_once_whatever_the_loss_weighs(micro_batch_size):
+    loss = nn.CrossEntropyLoss(weight=torch.tensor([1.0, 20.0, 3.0]), ignore_index=255)
+    task, val = Supervised(toys.net(), loss, "accuracy"), toys.points(40, 1)
+    x, y = val.tensors
+    y[:3] = 255
+    overrides = [f"data.micro_batch_size={micro_batch_size}"]
+    metrics = runner.fit(ONE_STEP, overrides=overrides, task=task, train=toys.points(12), val=val).metrics
+    assert metrics["val/accuracy"] == pytest.approx((task.model(x).argmax(1) == y)[3:].float().mean().item())
+    assert metrics["val/loss"] == pytest.approx(loss(task.model(x), y).item())
+    assert sorted(name for name in metrics if name.startswith("val/")) == ["val/accuracy", "val/loss"]
+
+
+class Unusual(nn.ModuleDict):
+    """A container with an `update` of torch's, a sparse buffer, and an object for an output."""
+
+    def __init__(self):
+        super().__init__({"layer": nn.Linear(5, 5)})
+        self.register_buffer("adjacency", torch.eye(5).to_sparse())
+
+    def forward(self, batch):
+        return SimpleNamespace(loss=(self.adjacency @ self["layer"](batch[0]).T).square().mean())
+
+
+@pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
+def test_an_unusual_module_trains(fit_on, strategy):
+    task, data = Unusual(), toys.points(12)
+    result = fit_on(2, ONE_STEP, f"train.strategy={strategy}", task=task, train=data)
+    assert_close(weights(result.run_dir) | {"adjacency": task.adjacency}, after_one_step(task, task(data.tensors).loss))

@@ -28,9 +28,12 @@ class Passes(nn.Module):
 
     def forward(self, function: Forward, data: Any) -> Any:
         if self._dtype is None:
-            return function(data)
-        with torch.autocast(self._device_type, self._dtype):
-            return function(data)
+            output = function(data)
+        else:
+            with torch.autocast(self._device_type, self._dtype):
+                output = function(data)
+        # The sharded strategies hook the tensors that they find in the output, and do not look into objects.
+        return {"loss": output.loss} if torch.is_grad_enabled() and hasattr(output, "loss") else output
 
 
 class Backend:
@@ -48,11 +51,15 @@ class Backend:
         self.parameters = {plain_name(name): parameter for name, parameter in task.named_parameters()}
         if world.size > 1:
             for buffer in task.buffers():
-                buffer.data = from_rank_zero(buffer, world)
+                if buffer.layout == torch.strided:
+                    buffer.data = from_rank_zero(buffer, world)
         self._wrap()
 
     def _wrap(self) -> None:
         self.task.to(self.world.device)
+        for optimizer in self.optimizers.by_name.values():  # Adagrad makes its state at once
+            for parameter, state in optimizer.state.items():
+                state.update({key: placed(key, value, parameter, optimizer) for key, value in state.items()})
 
     def close(self) -> None:
         """Let go of the task."""
@@ -126,6 +133,8 @@ def placed(key: str, value: Any, parameter: Tensor, optimizer: Optimizer) -> Any
         return [placed(key, item, parameter, optimizer) for item in value]
     if not isinstance(value, Tensor):
         return value
+    if is_elementwise_state(key, value, parameter.shape):  # a fused kernel takes it to have the parameter's strides
+        return torch.empty_like(parameter, dtype=value.dtype).copy_(value)
     on_host = key == "step" and not (optimizer.defaults.get("fused") or optimizer.defaults.get("capturable"))
     return value.to("cpu" if on_host else parameter.device, copy=True)
 

@@ -11,11 +11,15 @@ from runner.backends.world import World
 
 
 class Buffers:
-    """The buffers in a module's `state_dict`, handled as one run of bytes. The others are taken to be constant."""
+    """The dense buffers in a module's `state_dict`, as one run of bytes. The others are taken to be constant."""
 
     def __init__(self, module: nn.Module) -> None:
         saved = module.state_dict(keep_vars=True)
-        slots = [name.rpartition(".") for name, _ in module.named_buffers() if name in saved]
+        slots = [
+            name.rpartition(".")
+            for name, each in module.named_buffers()
+            if name in saved and each.layout == torch.strided
+        ]
         self._slots = [(module.get_submodule(owner), name) for owner, _, name in slots]
         # Widest first, so that each starts at a multiple of its own width.
         self._slots.sort(key=lambda slot: -getattr(*slot).element_size())

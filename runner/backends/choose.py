@@ -10,6 +10,7 @@ from runner.backends.world import World
 from runner.config.schema import Config
 from runner.errors import InputError
 from runner.optim.optimizers import Optimizers, is_elementwise
+from runner.task import own_update
 
 
 def make_backend(task: nn.Module, optimizers: Optimizers, config: Config, world: World) -> Backend:
@@ -20,6 +21,9 @@ def make_backend(task: nn.Module, optimizers: Optimizers, config: Config, world:
         if world.device.type != "cuda":
             raise InputError("train.sync_batchnorm needs GPUs: torch's SyncBatchNorm does not run on a CPU.")
         nn.SyncBatchNorm.convert_sync_batchnorm(task)
+
+    if optimizers.sparse and world.size > 1 and world.device.type == "cuda":
+        raise InputError("NCCL cannot reduce sparse gradients. Build the embedding with sparse=False, or use one GPU.")
 
     kind: type[Backend] = Ddp if world.size > 1 else Backend
     if train.strategy != "ddp":
@@ -39,7 +43,7 @@ def make_backend(task: nn.Module, optimizers: Optimizers, config: Config, world:
 
 def _check_shardable(task: nn.Module, optimizers: Optimizers, strategy: str) -> None:
     reasons = []
-    if hasattr(task, "update") and not isinstance(task, nn.ModuleDict):
+    if own_update(task):
         reasons.append("the task has an update of its own")
     if len(optimizers.by_name) > 1 and strategy != "fsdp":
         reasons.append("there are several optimizers")

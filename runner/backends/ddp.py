@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from runner.backends.base import Backend, Forward
+from runner.backends.base import Backend, Forward, from_rank_zero
 
 
 class Ddp(Backend):
@@ -22,13 +22,15 @@ class Ddp(Backend):
 
     def _wrap(self) -> None:
         super()._wrap()
+        for parameter in self.parameters.values():  # DDP's own broadcast fails on a sparse buffer
+            self.write(parameter, from_rank_zero(parameter, self.world))
         self._trainable = [parameter for parameter in self.parameters.values() if parameter.requires_grad]
         self._all_used = torch.ones(len(self._trainable), device=self.world.device)
         self._usage = nn.Parameter(torch.zeros_like(self._all_used))
         self.passes.register_parameter("usage", self._usage)
         renamed = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters
         options: dict[str, Any] = {"forward_sync_buffers" if renamed else "broadcast_buffers": False}
-        self._ddp = DistributedDataParallel(self.passes, gradient_as_bucket_view=True, **options)
+        self._ddp = DistributedDataParallel(self.passes, gradient_as_bucket_view=True, init_sync=False, **options)
 
         self._armed = False
         self._arrived: set[int] = set()

@@ -29,7 +29,7 @@ class ConsoleOutput(Callback):
             self._bar = Progress(*columns, auto_refresh=False, expand=True)
             self._bar.add_task("", total=run.total_steps, completed=run.step)
             self._bar.start()
-            run.on("after_step", self._draw)
+            run.on("after_step", self._draw, draws=False)
 
     def on_log(self, run: Any) -> None:
         line = run.line

@@ -8,16 +8,19 @@ from runner.callbacks.throughput import TimeAccount
 from runner.events import Callback
 from runner.folder.files import RunFolder
 from runner.metrics.skips import Skips
+from runner.training.agreement import Agreement
 from runner.training.validation import Validation
 
 _REFRESH_SECONDS = 1.0
 
 
 class Summary(Callback):
-    def __init__(self, folder: RunFolder, validation: Validation, skips: Skips, account: TimeAccount) -> None:
+    def __init__(
+        self, folder: RunFolder, validation: Validation, skips: Skips, account: TimeAccount, agreement: Agreement
+    ) -> None:
         self._folder, self._validation, self._skips, self._account = folder, validation, skips, account
         self._restarts = folder.read_summary().get("restarts", -1) + 1
-        self._due_at = 0.0
+        self._agreement, self._due_at = agreement, 0.0
 
     def after_step(self, run: Any) -> None:
         if monotonic() >= self._due_at:
@@ -46,6 +49,7 @@ class Summary(Callback):
     def _summary(self, run: Any) -> dict[str, Any]:
         return {
             "status": run.status,
+            "signalled": self._agreement.signalled,
             "step": run.step,
             "epoch": run.epoch,
             "total_steps": run.total_steps,

@@ -10,6 +10,7 @@ from runner.backends.base import Backend
 from runner.clock import Clock
 from runner.events import Callback
 from runner.loop import Loop
+from runner.task import own_update
 
 # Dense TFLOP/s as NVIDIA gives them, for bf16 or fp16, tf32 and fp32. The first name that matches counts.
 _PEAKS = {
@@ -51,14 +52,14 @@ class TimeAccount:
 
 
 class Throughput(Callback):
-    def __init__(self, backend: Backend, loop: Loop, account: TimeAccount, counts_tokens: bool) -> None:
-        self._backend, self._loop, self._account, self._counts_tokens = backend, loop, account, counts_tokens
+    def __init__(self, backend: Backend, loop: Loop, account: TimeAccount) -> None:
+        self._backend, self._loop, self._account = backend, loop, account
         self._last = self._reading()
         self._peak = peak_flops(backend)
         self._flops_per_weight = 0.0
 
     def before_run(self, run: Any) -> None:
-        if self._peak and not hasattr(run.task, "update"):
+        if self._peak and not own_update(run.task):
             self._counter = run.on("before_step", self._count_flops)
 
     def measure(self) -> dict[str, float]:
@@ -69,7 +70,7 @@ class Throughput(Callback):
         if not steps:
             return {}
         values = {"perf/steps_per_second": steps / seconds, "perf/samples_per_second": samples / seconds}
-        if self._counts_tokens:
+        if weight != samples:
             values["perf/tokens_per_second"] = weight / seconds
         if self._flops_per_weight:
             values["perf/mfu"] = self._flops_per_weight * weight / seconds / self._peak / self._backend.world.size

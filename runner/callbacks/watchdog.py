@@ -19,7 +19,7 @@ from runner.errors import Exit
 from runner.events import Callback
 from runner.folder.files import RunFolder, write_atomically
 
-_REPORT_SECONDS = 3.0  # how long a rank waits for the others' stacks
+_REPORT_SECONDS = 3.0
 # A rank whose innermost frame is in one of these is waiting for others, not keeping them waiting.
 _WAITING_IN = (
     "torch/distributed/",
@@ -41,7 +41,8 @@ class Watchdog(Callback):
     def before_run(self, run: Any) -> None:
         if hasattr(sys, "ps1") or "ipykernel" in sys.modules:  # exiting would lose the user's interpreter
             return
-        stacks = self._folder.path / "hangs" / self._world.broadcast(time.strftime("%Y%m%d-%H%M%S"))
+        launch = self._world.broadcast(f"{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}")
+        stacks = self._folder.path / "hangs" / launch
         arguments = run, run.step, threading.get_ident(), stacks
         self._clock.beat()
         self._thread = threading.Thread(target=self._watch, args=arguments, name="lockstep-watchdog", daemon=True)
@@ -58,8 +59,10 @@ class Watchdog(Callback):
         while not self._closed.wait(interval):
             limit = self._limit if self._clock.phase == "steps" and run.step > first_step else self._grace
             # For a hang that holds the GIL, and so stops this thread too.
-            faulthandler.dump_traceback_later(self._grace + 10 * _REPORT_SECONDS, file=2, exit=True)
-            if time.perf_counter() - self._clock.last_beat > limit:
+            faulthandler.dump_traceback_later(self._grace + 30 * _REPORT_SECONDS, file=2, exit=True)
+            silence = time.perf_counter() - self._clock.last_beat
+            # The rank that hangs fell silent first. The others join in when they see its report.
+            if silence > limit or (silence > _REPORT_SECONDS and stacks.exists()):
                 try:
                     self._report(run.step, limit, thread, stacks)
                 finally:
@@ -71,7 +74,9 @@ class Watchdog(Callback):
         heading = json.dumps({"rank": rank, "host": socket.gethostname(), "step": step, "waiting": waiting})
         stacks.mkdir(parents=True, exist_ok=True)
         write_atomically(stacks / f"rank-{rank}.txt", f"{heading}\n{''.join(frames.format())}")
-        time.sleep(_REPORT_SECONDS)
+        deadline = time.monotonic() + min(self._grace, 20 * _REPORT_SECONDS)  # NFS may hide a new file for a minute
+        while len(list(stacks.glob("rank-*.txt"))) < self._world.size and time.monotonic() < deadline:
+            time.sleep(0.5)
         reports = [json.loads(path.read_text().partition("\n")[0]) for path in stacks.glob("rank-*.txt")]
         if rank != min(report["rank"] for report in reports):
             time.sleep(_REPORT_SECONDS)  # an exit now would give the others an error of less use

@@ -105,6 +105,7 @@ class Saver:
                 self._writer.start(self._progress.step, contents, self._validation.ranked_steps(), may_run_on)
             else:
                 deque(contents.tensors, maxlen=0)
+            self._world.barrier()  # waiting for rank zero is saving too, as the watchdog counts it
         self._writing, self._saved, self._due_at = self._progress.step, self._position(), monotonic() + self._period
 
     def _conclude(self, must_succeed: bool) -> None:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import torch
 from safetensors import SafetensorError
 from torch import Tensor, nn
 
@@ -35,6 +36,8 @@ def tied_keys(task: nn.Module) -> dict[str, str]:
 
 
 def _left_out(task: nn.Module, value: Any) -> bool:
+    if isinstance(value, Tensor) and value.layout != torch.strided:  # a graph's adjacency, which the task builds
+        return True
     return isinstance(value, nn.Parameter) and not value.requires_grad and not getattr(task, "save_frozen", True)
 
 

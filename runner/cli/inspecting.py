@@ -10,6 +10,7 @@ from typer import Argument, Context, Option
 
 from runner.cli.starting import Processes
 from runner.commands import status as runs
+from runner.errors import InputError
 from runner.folder.files import RunFolder
 
 RunDir = Annotated[Path, Argument(metavar="RUN_DIR")]
@@ -62,7 +63,9 @@ def report(
     """Write one self-contained HTML page about the runs."""
     from runner.report.runs import report
 
-    folders = [run for path in paths for run in runs.find_runs(path)]
+    folders = [run for path in paths for run in runs.find_runs(path) if run.is_run()]
+    if not folders:
+        raise InputError("The run is still starting. Try again once it has made a step.")
     output = output or (paths[0] if len(paths) == 1 else Path()) / "report.html"
     output.parent.mkdir(parents=True, exist_ok=True)
     output.write_text(report(folders, runs.describe(folders)), encoding="utf-8")

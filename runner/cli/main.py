@@ -5,7 +5,7 @@ import sys
 import typer
 
 from runner.cli import inspecting, starting
-from runner.errors import RunError
+from runner.errors import Exit, RunError
 
 app = typer.Typer(
     help="Train a PyTorch model on one device or a SLURM cluster, and get the same model.\n\n"
@@ -31,3 +31,6 @@ def main() -> None:
     except RunError as error:
         print(f"error: {error}", file=sys.stderr)
         sys.exit(error.exit_code)
+    except (PermissionError, FileExistsError, NotADirectoryError, IsADirectoryError) as error:
+        print(f"error: {error.filename}: {error.strerror}. Give a path that you can write to.", file=sys.stderr)
+        sys.exit(Exit.BAD_INPUT)

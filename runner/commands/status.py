@@ -15,10 +15,11 @@ _DEEPEST = 3
 
 def find_runs(path: Path) -> list[RunFolder]:
     def below(folder: Path, depth: int) -> list[RunFolder]:
-        if (run := RunFolder(folder)).is_run():
-            return [run]
-        inside = sorted(folder.glob("[!.]*/")) if depth < _DEEPEST else []
-        return [run for each in inside for run in below(each, depth + 1)]
+        run = RunFolder(folder)
+        found = [run] if run.is_run() or lock.owner(run) else []
+        pattern = "*=*/" if found else "[!.]*/"  # within a run there may still be a sweep of its config
+        inside = sorted(folder.glob(pattern)) if depth < _DEEPEST else []
+        return found + [run for each in inside for run in below(each, depth + 1)]
 
     if runs := below(path, 0):
         return runs

@@ -10,6 +10,10 @@ from runner.folder.files import RunFolder
 from runner.launcher.local import Layout, launch
 
 
+class Stopped(RunError):
+    exit_code = Exit.INTERRUPTED
+
+
 def run_trial(config: Config, run_dir: Path, processes: int | None, changes: dict[str, Any]) -> RunFolder:
     quiet = {"log": {"every_steps": 1, "wandb": {"mode": "disabled"}}, "checkpoint": {"keep_best": 0}}
     apart = {"run_dir": str(run_dir), "train.resume": "auto", "train.max_minutes": None, "data.test": None}
@@ -19,4 +23,8 @@ def run_trial(config: Config, run_dir: Path, processes: int | None, changes: dic
         code, message = launch(["--config", str(path)], Layout(processes), output)
     if code not in (Exit.DONE, Exit.INTERRUPTED):
         raise (InputError if code == Exit.BAD_INPUT else RunError)(message.removeprefix("error: ") or log.read_text())
-    return RunFolder(run_dir)
+    folder = RunFolder(run_dir)
+    summary = folder.read_summary()
+    if summary.get("signalled") or summary.get("status") in (None, "running"):
+        raise Stopped("The trial was stopped before its end, so there is no result.")
+    return folder

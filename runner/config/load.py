@@ -80,7 +80,7 @@ def _resolve(config: Config, stem: str, folders: list[Path]) -> Config:
     work_dir = _absolute(Path.cwd(), config.work_dir or ".")
     name = config.name or stem
     importable = [_absolute(work_dir, each) for each in config.import_paths]
-    if not config.work_dir:
+    if not (config.work_dir and config.import_paths):  # else it has been resolved before
         importable += [work_dir, *(folder.resolve() for folder in folders)]
     paths = [str(path) for path in dict.fromkeys(importable) if path != bundled.folder("configs")]
     run_dir = _absolute(work_dir, config.run_dir or f"runs/{name}")

@@ -1,5 +1,6 @@
 """Every config key, with its type, default and meaning. The JSON Schema and the reference are made from this."""
 
+import re
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
@@ -48,7 +49,7 @@ class OpenSection(Section):
 
     @property
     def arguments(self) -> dict[str, Any]:
-        return dict(self.model_extra or {})
+        return {key: value for key, value in (self.model_extra or {}).items() if value is not None}
 
 
 class Data(Section):
@@ -72,8 +73,8 @@ class Data(Section):
     """Leave out a short last training batch."""
     workers: Whole = 0
     """Loader processes for each training process. A stream is read by at most one."""
-    replay: bool = False
-    """Resume a stream by replay although it has a `state_dict`, for one whose state is not exact."""
+    replay: bool | None = None
+    """Resume a stream by replay although it has a `state_dict`. Default: only a shuffled `datasets` stream."""
     limit_train: Limit | None = None
     """Most training batches in a pass: a count (`10`) or a fraction (`0.1`)."""
     limit_val: Limit | None = None
@@ -323,6 +324,12 @@ class Config(Section):
                 section = section[parent]
             section[last] = value
         return self.model_validate(plain)
+
+
+def shareable(config: Config) -> dict[str, Any]:
+    """The flattened config for a tracker, less the places where people keep secrets."""
+    secret = re.compile(r"^slurm\.setup$|(\.|_)(token|password|secret|api_key)$")
+    return {key: value for key, value in flatten(config.plain()).items() if not secret.search(key)}
 
 
 def flatten(value: Any, prefix: str = "") -> dict[str, Any]:

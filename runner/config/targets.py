@@ -86,6 +86,8 @@ def build_arguments(function: Callable[..., Any], arguments: Mapping[str, Any]) 
         kinds = _kinds(parameters[key]) if key in parameters else set()
         if isinstance(value, Word) and "str" in kinds and "bool" not in kinds:
             built[key] = str(value)
+        elif isinstance(value, list) and "str" in kinds and "bool" not in kinds:
+            built[key] = [str(item) if isinstance(item, Word) else build(item) for item in value]
         elif isinstance(value, float) and value.is_integer() and "int" in kinds and "float" not in kinds:
             built[key] = int(value)
         else:

@@ -3,8 +3,9 @@
 import copy
 import itertools
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Literal
 
 import numpy as np
@@ -27,13 +28,13 @@ class Order:
     batch_size: int  # items per batch
     length: int | None = None  # items per pass, where known
     drop_last: bool = False
-    limit: int | None = None  # most batches per pass
+    limit: int | None = None  # most items per pass
 
     def steps_left(self, offset: int = 0) -> int | None:
         """The batches that remain in a pass after `offset` items."""
         if self.length is None:
             return None
-        end = self.length if self.limit is None else min(self.length, self.limit * self.batch_size)
+        end = self.length if self.limit is None else min(self.length, self.limit)
         whole, rest = divmod(max(0, end - offset), self.batch_size)
         return whole + bool(rest and not self.drop_last)
 
@@ -90,11 +91,17 @@ class StreamedOrder(Order):
 
     stream: Iterable[Any]
     yields: Literal["samples", "batches", "index lists"]
-    replay: bool = False
+    replay: bool | None = None
+
+    @cached_property
+    def stateful(self) -> bool:
+        replay = _shuffles_in_a_buffer(self.stream) if self.replay is None else self.replay
+        return not replay and hasattr(self.stream, "state_dict") and hasattr(self.stream, "load_state_dict")
 
     @property
-    def stateful(self) -> bool:
-        return not self.replay and hasattr(self.stream, "state_dict") and hasattr(self.stream, "load_state_dict")
+    def _set_epoch(self) -> Callable[[int], object] | None:
+        holders = self.stream, getattr(self.stream, "sampler", None)  # a BatchSampler hides its sampler's
+        return next((method for each in holders if (method := getattr(each, "set_epoch", None))), None)
 
     def state(self, ran_out: bool = False) -> Any:
         """A stream that has run out may already have moved on to its next pass, which its state then describes."""
@@ -119,7 +126,7 @@ class StreamedOrder(Order):
     def groups(self, cursor: Cursor, once: bool = False) -> Iterator[tuple[list[Any], Cursor, bool]]:
         """Each batch's items, the cursor after them, and whether they end a pass."""
         cursor = cursor if self.stateful else cursor._replace(state=None)
-        if cursor.state is None and not hasattr(self.stream, "set_epoch"):
+        if cursor.state is None and not self._set_epoch:
             for earlier in range(cursor.pass_index):  # the stream may count its passes, or have its own generator
                 deque(self._groups_of_pass(Cursor(earlier)), maxlen=0)
         if cursor.state and cursor.state["ran_out"]:
@@ -146,18 +153,19 @@ class StreamedOrder(Order):
 
     def _groups_of_pass(self, cursor: Cursor) -> Iterator[tuple[list[Any], Cursor]]:
         items, offset = self._items(cursor), cursor.offset
-        while self.limit is None or offset < self.limit * self.batch_size:
-            group = list(itertools.islice(items, self.batch_size))
+        while self.limit is None or offset < self.limit:
+            wanted = self.batch_size if self.limit is None else min(self.batch_size, self.limit - offset)
+            group = list(itertools.islice(items, wanted))
             if not group or (self.drop_last and len(group) < self.batch_size):
                 return
             offset += len(group)
-            yield group, Cursor(cursor.pass_index, offset, self.state(ran_out=len(group) < self.batch_size))
+            yield group, Cursor(cursor.pass_index, offset, self.state(ran_out=len(group) < wanted))
 
     def _items(self, cursor: Cursor) -> Iterator[Any]:
         key = derive(self.seed, Purpose.STREAM, cursor.pass_index)
         seed_host(key)
-        if hasattr(self.stream, "set_epoch"):
-            self.stream.set_epoch(cursor.pass_index)
+        if self._set_epoch:
+            self._set_epoch(cursor.pass_index)
         restored = cursor.state is not None
         if restored:
             self.stream.load_state_dict(copy.deepcopy(cursor.state["stream"]))  # type: ignore[attr-defined]
@@ -173,6 +181,14 @@ class StreamedOrder(Order):
         items = seeded(cursor.offset if restored else 0)
         deque(itertools.islice(items, 0 if restored else cursor.offset), maxlen=0)
         return items
+
+
+def _shuffles_in_a_buffer(stream: Any) -> bool:
+    """Whether it is a shuffled `datasets` stream, whose state leaves out the samples in its buffer."""
+    if not type(stream).__module__.startswith("datasets.iterable"):
+        return False
+    parts = [part for value in vars(stream).values() for part in (value if isinstance(value, list) else [value])]
+    return "BufferShuffled" in type(stream).__name__ or any(map(_shuffles_in_a_buffer, parts))
 
 
 def cut(items: Sequence[Any], position: int, dealer: Dealer, first_index: int = 0) -> list[MicroBatch]:

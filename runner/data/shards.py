@@ -32,7 +32,7 @@ class ShardedOrder(Order):
     """Its cursor's state is a dict of cursors by shard, of which each process knows only its own."""
 
     shards: Shards
-    replay: bool
+    replay: bool | None
 
     def __post_init__(self) -> None:
         count = len(self.shards.streams)

@@ -146,11 +146,13 @@ def _is_plain(sampler: Any, dataset: Any) -> bool:
 
 
 def _apply_limit(order: Order, limit: int | float | None, key: str) -> None:
+    # Held-out ready-made batches are grouped by the process count, which must not decide how many are used.
+    one_by_one = getattr(order, "yields", None) == "batches" and order.name != "data.train"
     if isinstance(limit, float):
-        if (steps := order.steps_left()) is None:
+        if (count := order.length if one_by_one else order.steps_left()) is None:
             raise InputError(f"{key} is a fraction, but {order.name} has no length. Give a count.")
-        limit = max(1, math.floor(limit * steps + 1e-9))
-    order.limit = limit
+        limit = max(1, math.floor(limit * count + 1e-9))
+    order.limit = limit and limit * (1 if one_by_one else order.batch_size)
 
 
 def _length(data: Any) -> int | None:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from runner.errors import InputError
+from runner.errors import InputError, RunError
 
 Paths = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 
@@ -65,7 +65,7 @@ def cached(files: Sequence[Path], recipe: object, make: Callable[[Path], object]
             make(partial)
             partial.replace(path)
         except OSError as error:
-            raise InputError(f"The dataset cannot be prepared: {error}. LOCKSTEP_CACHE names another cache.") from None
+            raise RunError(f"The dataset cannot be prepared: {error}. LOCKSTEP_CACHE names another cache.") from None
         finally:
             if partial.exists():
                 partial.unlink()

@@ -46,6 +46,8 @@ class TokenFile(Dataset[dict[str, torch.Tensor]]):
         self._path, self._length, self._dtype = Path(path).absolute(), length, _dtype(dtype)
         if not self._path.is_file() or self._path.stat().st_size % self._dtype.itemsize:
             raise InputError(f"{path} is not a file of {dtype} tokens. Make one with runner.datasets.write_tokens.")
+        if not 0 <= start < end <= 1:
+            raise InputError(f"TokenFile has start={start} and end={end}. Give fractions of the file, from 0 to 1.")
         if length < 2:
             raise InputError(f"A window of {length} tokens has nothing to predict. Give a length of 2 or more.")
         total = self._path.stat().st_size // self._dtype.itemsize

@@ -59,6 +59,8 @@ class RunLock:
 
     def announce(self, token: str) -> None:
         """Say who holds the lock. A stop request names the token, so that it cannot stop a later launch."""
+        if self._beating:
+            return
         started = psutil.Process().create_time()
         holder = {"host": socket.gethostname(), "pid": os.getpid(), "started": started, "token": token}
         os.ftruncate(self._descriptor, 0)

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from runner.errors import InputError, require
+from runner.errors import InputError, RunError, require
 
 _INSTALL = "'.[hf]' in Lockstep's folder"
 
@@ -18,4 +18,6 @@ def pretrained(auto_class: str, name: str, **options: Any) -> Any:
         return getattr(transformers, auto_class).from_pretrained(name, **options)
     except OSError as error:
         cause = str(error).partition("\n")[0]
+        if "connect" in cause.lower():  # which may pass, so a SLURM job tries again
+            raise RunError(f"{name} cannot be downloaded: {cause} Fetch it once where there is a network.") from None
         raise InputError(f"{name} cannot be loaded: {cause} Give a name on the Hub, or a folder.") from None

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from runner import console
+from runner.config.targets import check_arguments
 from runner.errors import InputError
 from runner.hf.collate import IGNORED
 from runner.hf.hub import library, pretrained
@@ -43,6 +44,8 @@ class _Pretrained(Task):
         self.model: Any = pretrained(self._auto_class, model, **options) if isinstance(model, str) else model
         if lora is not None:
             peft = library("peft")
+            for _, message in check_arguments(peft.LoraConfig, lora, ("task", "lora")):
+                raise InputError(f"task.lora: {message}")
             self.model = peft.get_peft_model(self.model, peft.LoraConfig(**{"task_type": self._peft_task, **lora}))
         self.save_frozen = not hasattr(self.model, "merge_and_unload")
         self.train()  # pretrained models arrive in eval mode

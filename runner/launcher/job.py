@@ -14,6 +14,7 @@ from runner.channel import JOB_VARIABLE, job_tokens
 from runner.config.load import load_config, run_dir_of
 from runner.config.schema import Config
 from runner.errors import Exit, InputError
+from runner.folder import lock
 from runner.folder.files import RunFolder, write_atomically
 from runner.launcher import slurm
 
@@ -34,25 +35,39 @@ def run_job(source: str, overrides: Sequence[str], processes: int | None) -> int
         return Exit.INTERRUPTED
     console.say(f"Job {job} starts on {os.environ['SLURM_JOB_NODELIST']} at {time.strftime('%Y-%m-%d %H:%M:%S')}.")
 
-    before = folder.checkpoint_steps()[-1:]
+    before = _newest_step(folder)
     code, signalled = _run_nodes(config, [source, *overrides], processes, job)
-    if code == Exit.BAD_INPUT and not folder.summary.exists() and folder.path.is_dir():
-        folder.write_summary({"status": "failed", "step": 0, "error": "Bad input: see the job's log."})
-    if code in (Exit.DONE, Exit.BAD_INPUT) or folder.stop_request() == job:
+    if code == Exit.DONE or folder.stop_request() == job:
+        return code
+    if code == Exit.BAD_INPUT:
+        _give_up(folder, f"Job {job} was refused; its log says why.")
+        return code
+    if code == Exit.INTERRUPTED and not (signalled or folder.read_summary().get("signalled")):
         return code
     # No signal tells scancel from preemption, and a requeue would bring a cancelled job back.
-    if (code == Exit.INTERRUPTED and not signalled) or slurm.states([job]).get(job) != "RUNNING":
+    if slurm.states([job]).get(job) != "RUNNING":
         return code
-    record = folder.read_job()
-    earlier = record.get("fruitless", 0) if record.get("job") == job else 0
-    fruitless = 0 if folder.checkpoint_steps()[-1:] > max(before, [0]) else earlier + 1
+    record, step = folder.read_job(), _newest_step(folder)
+    earlier = record.get("fruitless", 0) if (record.get("job"), record.get("step")) == (job, step) else 0
+    fruitless = 0 if step > before else earlier + 1
     if fruitless >= config.slurm.max_attempts or not folder.path.is_dir():
-        console.say(f"Job {job} made no progress in {fruitless} attempts, and is not requeued.")
+        _give_up(folder, f"Job {job} made no progress in {fruitless} attempts, and is not requeued.")
         return Exit.FAILED
-    write_atomically(folder.job, json.dumps({"job": job, "fruitless": fruitless}))
+    write_atomically(folder.job, json.dumps({"job": job, "fruitless": fruitless, "step": step}))
     console.say(f"Requeueing job {job}.")
-    slurm.call("scontrol", "requeue", job)
+    slurm.insist("scontrol", "requeue", job)
     return code
+
+
+def _newest_step(folder: RunFolder) -> int:
+    return max(folder.checkpoint_steps(), default=0)
+
+
+def _give_up(folder: RunFolder, message: str) -> None:
+    console.say(message)
+    summary = {"step": 0, "error": message} | folder.read_summary()
+    if folder.path.is_dir() and summary.get("status") != "finished" and not lock.owner(folder):
+        folder.write_summary(summary | {"status": "failed"})
 
 
 def _run_nodes(config: Config, arguments: list[str], processes: int | None, job: str) -> tuple[int, bool]:

@@ -1,6 +1,9 @@
 """SLURM's own commands."""
 
+import re
+import shutil
 import subprocess
+import time
 from collections.abc import Iterable
 
 from runner.errors import InputError, RunError
@@ -20,11 +23,27 @@ def call(command: str, *arguments: str, script: str | None = None) -> str:
     return done.stdout.strip()
 
 
+def insist(command: str, *arguments: str) -> str:
+    """A busy controller often fails to answer once."""
+    for pause in (1, 4, 15):
+        try:
+            return call(command, *arguments)
+        except RunError as error:
+            if not re.search("timed out|Unable to contact|did not answer|temporarily", str(error)):
+                raise
+        time.sleep(pause)
+    return call(command, *arguments)
+
+
 def states(jobs: Iterable[str]) -> dict[str, str]:
     """The state, such as PENDING or RUNNING, of each of these jobs that is still in the queue."""
     wanted = ",".join(jobs)
-    try:
-        rows = call("squeue", "--noheader", "--array", "--format=%i %T", f"--jobs={wanted}") if wanted else ""
-    except RunError:  # there is no SLURM here, or it has forgotten the job
+    if not wanted or not shutil.which("squeue"):
         return {}
+    try:
+        rows = insist("squeue", "--noheader", "--array", "--format=%i %T", f"--jobs={wanted}")
+    except RunError as error:
+        if "Invalid job id" in str(error):  # SLURM has forgotten it
+            return {}
+        raise RunError(str(error)) from None
     return {row.split()[0]: row.split()[1] for row in rows.splitlines()}

@@ -55,6 +55,10 @@ class Journal:
         self._window, self._logged_step = Means(), self._progress.step
         self.log({**values, **self.extras()})
 
+    def agreed(self) -> dict[str, float]:
+        """Rank zero's latest values, since a handler may log on that rank alone. Collective."""
+        return self._world.broadcast(self.latest)
+
     def epoch_means(self) -> dict[str, float]:
         self.collect()
         return _training_values(self._epoch)

@@ -9,6 +9,7 @@ from torch import Tensor
 from runner.backends.world import World
 
 Term = tuple[str, Tensor | float, float]  # name, value and weight
+PER = "per "  # a mean of this name divides that of the name without it
 
 
 def read_values(values: Sequence[Tensor | float]) -> list[float]:
@@ -53,7 +54,12 @@ class Means:
         return Means({name: [totals[f"0{name}"], totals[f"1{name}"]] for name in names})
 
     def values(self) -> dict[str, float]:
-        return {name: _single(total / weight) for name, (total, weight) in self.sums.items()}
+        named = {name: sums for name, sums in self.sums.items() if not name.rpartition("/")[2].startswith(PER)}
+        return {name: _single(total / self._divisor(name, weight)) for name, (total, weight) in named.items()}
+
+    def _divisor(self, name: str, weight: float) -> float:
+        prefix, slash, last = name.rpartition("/")
+        return self.sums.get(f"{prefix}{slash}{PER}{last}", [weight])[0]
 
 
 def _single(value: float) -> float:

@@ -32,12 +32,7 @@ class Optimizers:
             raise InputError(f"The task {type(task).__name__} has no parameters to train. Register them in __init__.")
         embeddings = [each for each in task.modules() if isinstance(each, nn.Embedding | nn.EmbeddingBag)]
         self.sparse = {id(each.weight) for each in embeddings if each.sparse and each.weight.requires_grad}
-        if given is None:
-            self.by_name = self._build_all(trainable, config)
-        elif config.optimizers or config.optimizer != schema.Config().optimizer:
-            raise InputError("An optimizer was handed to runner.fit, and the config has one too. Remove one of them.")
-        else:
-            self.by_name = _adopt(given, task)
+        self.by_name = self._build_all(trainable, config) if given is None else _adopt(given, task)
 
         names = {id(parameter): name for name, parameter in trainable.items()}
         self.parameter_names = {

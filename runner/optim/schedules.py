@@ -96,16 +96,12 @@ class _Curved:
 
 class Schedules:
     def __init__(self, optimizers: Optimizers, config: schema.Config, given: Any) -> None:
-        self._optimizers = optimizers.by_name
+        self._optimizers, self._eval = optimizers.by_name, config.eval
         self._curved: list[_Curved] = []
         self._stepped: list[_Stepped] = []
         self._total = 0
         if given is not None:
-            if config.schedule != schema.Config().schedule:
-                raise InputError("A scheduler was handed to runner.fit, and the config has a schedule. Remove one.")
-            self._stepped = [
-                _Stepped(_as_schedule(each)) for each in (given if isinstance(given, Sequence) else [given])
-            ]
+            self._stepped = [_Stepped(each) for each in as_schedules(given)]
             return
         for name, optimizer in self._optimizers.items():
             section = config.optimizers.get(name)
@@ -123,7 +119,9 @@ class Schedules:
             self._curved.append(_Curved(curve.model_validate(section.arguments), optimizer, momentum_is_set))
         else:
             kind = _scheduler_class(section)
-            scheduler = kind(optimizer, **build_arguments(kind, section.arguments))
+            follows_eval = kind is lr_scheduler.ReduceLROnPlateau and section.monitor in (None, self._eval.monitor)
+            arguments = ({"mode": self._eval.mode} if follows_eval else {}) | build_arguments(kind, section.arguments)
+            scheduler = kind(optimizer, **arguments)
             self._stepped.append(_Stepped(Schedule(scheduler, section.interval, section.frequency, section.monitor)))
 
     def start(self, progress: Progress, total: int | None) -> None:
@@ -174,6 +172,11 @@ class Schedules:
         """In place of `load_state_dict`, when the old settings must not come back."""
         for stepped in self._stepped:
             stepped.catch_up(progress)
+
+
+def as_schedules(given: Any) -> list[Schedule]:
+    """What was handed to `fit` as its scheduler."""
+    return [] if given is None else [*map(_as_schedule, given if isinstance(given, Sequence) else [given])]
 
 
 def _as_schedule(given: Any) -> Schedule:

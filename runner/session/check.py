@@ -9,6 +9,7 @@ from runner.errors import InputError
 from runner.optim.optimizers import check_optimizer
 from runner.optim.schedules import check_schedule
 from runner.session.objects import Given, collate_node, named_sets
+from runner.trackers.wandb import TEXT_ARGUMENTS
 
 
 def check_code(config: Config, given: Given | None = None) -> list[Any]:
@@ -48,7 +49,8 @@ def _check_optimizers(config: Config) -> Problems:
 
 
 def _check_wandb(arguments: dict[str, Any]) -> Problems:
-    common = {"project", "entity", "name", "group", "tags", "notes", "job_type", "id"}
-    if not arguments.keys() <= common:  # importing wandb takes a second
+    if "dir" in arguments:
+        yield ("log", "wandb", "dir"), "W&B's files belong to the run folder, where a resume reads them. Remove dir."
+    if not arguments.keys() <= {*TEXT_ARGUMENTS, "tags"}:  # importing wandb takes a second
         init = locate("wandb.init")
         yield from check_arguments(inspect.unwrap(init), arguments, ("log", "wandb"))

@@ -1,4 +1,4 @@
-"""Taking a run folder, and finding the checkpoint to go on from. Nothing in the folder changes until `commit`."""
+"""Taking a run folder, and finding the checkpoint to go on from. Only its lock changes until `commit`."""
 
 import os
 import secrets
@@ -69,6 +69,8 @@ class Claim:
             self._created = [each for each in (path, *path.parents) if not each.exists()]
             path.mkdir(parents=True, exist_ok=True)
             self._lock = RunLock(self.folder)
+            if self.folder.read_summary().get("status") != "finished":  # which must stay just as it is
+                self._lock.announce(self.tokens[0])
         except OSError as error:
             raise InputError(
                 f"The run folder {path} cannot be written: {error.strerror}. Give another run_dir."

@@ -1,5 +1,6 @@
 """Attaching everything that listens to a run: the built-in callbacks, the task, and the user's own."""
 
+import zlib
 from collections import Counter
 from contextlib import ExitStack
 from typing import Any
@@ -16,6 +17,7 @@ from runner.callbacks.watchdog import Watchdog
 from runner.config.targets import build
 from runner.errors import InputError
 from runner.events import Callback, Event, Handler
+from runner.seeds import Purpose, derive, mix, seed_pass
 from runner.session.objects import Given
 from runner.session.parts import Parts
 from runner.session.plan import describe_plan
@@ -33,6 +35,8 @@ def attach_listeners(parts: Parts, given: Given, debug: bool, stack: ExitStack) 
     tracking = Trackers(trackers if parts.world.is_main else [])
     run = events.subject = Run(parts, tracking)
     stack.callback(tracking.finish, run)
+    keys = {event: derive(config.seed, Purpose.HANDLER, zlib.crc32(event.encode())) for event in Event}
+    events.seed = lambda event: seed_pass(mix(keys[event], parts.progress.step), parts.world.device)
 
     built_in = _built_in(parts, tracking, debug)
     for callback in built_in:
@@ -51,18 +55,23 @@ def attach_listeners(parts: Parts, given: Given, debug: bool, stack: ExitStack) 
         else:
             name = type(listener).__name__
             seen[name] += 1
-            _attach(parts, listener, f"callbacks/{name}" + f"-{seen[name]}" * (seen[name] > 1))
+            _attach(
+                parts,
+                listener,
+                f"callbacks/{name}" + f"-{seen[name]}" * (seen[name] > 1),
+                draws=listener not in built_in,
+            )
     return run
 
 
-def _attach(parts: Parts, callback: Any, name: str) -> None:
+def _attach(parts: Parts, callback: Any, name: str, draws: bool) -> None:
     if not isinstance(callback, Callback):
         raise InputError(
             f"callbacks: {callback!r} is not a runner.Callback or a runner.Tracker. "
             "For a plain function, use runner.on(event, function)."
         )
     if parts.world.is_main or not callback.main_only:
-        parts.events.attach(callback)
+        parts.events.attach(callback, draws)
         if hasattr(callback, "state_dict"):
             parts.state.keep(name, callback)  # type: ignore[arg-type]
 
@@ -71,13 +80,13 @@ def _built_in(parts: Parts, tracking: Trackers, debug: bool) -> list[Callback]:
     config, folder, world, clock = parts.config, parts.folder, parts.world, parts.clock
     account = TimeAccount(clock, folder.read_summary())
     parts.state.keep("time", account)
-    throughput = Throughput(parts.backend, parts.loop, account, counts_tokens=parts.feeds.weigh is not None)
+    throughput = Throughput(parts.backend, parts.loop, account)
     parts.journal.extras = throughput.measure
     callbacks = [
         throughput,
         MetricsFile(folder),
         History(folder, world),
-        Summary(folder, parts.validation, parts.skips, account),
+        Summary(folder, parts.validation, parts.skips, account, parts.agreement),
         ConsoleOutput(describe_plan(parts, debug), plain=debug),
         tracking,
     ]

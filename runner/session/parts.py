@@ -5,7 +5,6 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from runner import console
 from runner.backends.choose import make_backend
 from runner.backends.modules import Modes
 from runner.backends.world import World
@@ -18,17 +17,17 @@ from runner.config import compare
 from runner.config.schema import Config
 from runner.data.feed import TrainingFeed
 from runner.data.shards import ShardedOrder
-from runner.errors import InputError
 from runner.events import Events
 from runner.loop import Loop
 from runner.metrics.journal import Journal
 from runner.metrics.skips import Skips
-from runner.optim.optimizers import IMPLEMENTATION_KEYS, Optimizers, plain_name
+from runner.optim.optimizers import Optimizers, plain_name
 from runner.optim.schedules import Schedules
 from runner.progress import Progress
+from runner.session.changes import accept_changes, define
 from runner.session.claim import Claim
 from runner.session.feeds import Feeds, with_micro_batch_size
-from runner.session.objects import Given, Objects, build_objects
+from runner.session.objects import Given, build_objects
 from runner.stopping import StopRequests
 from runner.training.agreement import Agreement
 from runner.training.ema import Ema
@@ -53,13 +52,14 @@ class Parts:
         self.feed = TrainingFeed(self.feeds.training(), config, clock)
         val_feeds, self.test_feeds = self.feeds.held_out("val"), self.feeds.held_out("test")
         self.total_steps = self.feed.total_steps(self.progress)
-        modes = Modes(self.task)
         optimizers = Optimizers(self.task, config, given.optimizer)
+        modes = Modes(self.task)  # after the optimizers, which freeze what they leave out
         stack.callback(lambda: [parameter.requires_grad_(True) for parameter in optimizers.left_out])
-        definition = compare.definition(config, self._facts(given, objects, optimizers))
+        definition = define(config, given, optimizers, self.feed.order.length, self.feeds.batch_size)
         self.schedules = Schedules(optimizers, config, given.scheduler)
         stack.callback(self.schedules.close)
-        self.changes = self._accepted_changes(saved, definition)
+        position = self.progress.step, self.total_steps
+        self.changes = accept_changes(saved, definition, config, self.schedules, *position) if saved else []
 
         self.backend = backend = make_backend(self.task, optimizers, config, world)
         stack.callback(backend.close)
@@ -72,7 +72,9 @@ class Parts:
         self.agreement = Agreement(backend, self.progress, requests)
         self.updater = Updater(backend, config, self.progress, self.journal, self.ema)
         self.evaluator = Evaluator(backend, modes, self.agreement, clock)
-        self.validation = Validation(config, val_feeds, self._measure_average, self.progress, self.journal, self.events)
+        self.validation = Validation(
+            config, val_feeds, self._measure_average, self.progress, self.journal, self.events, clock
+        )
         self.state = RunState(backend, self.ema, claim.checkpoint)
         self.state.about = {
             "config": config.plain(),
@@ -107,49 +109,10 @@ class Parts:
         with self.ema.applied():
             return self.evaluator.measure(split, feeds)
 
-    def _facts(self, given: Given, objects: Objects, optimizers: Optimizers) -> dict[str, Any]:
-        """What the config does not say about the run, under the keys that would allow it to change."""
-        facts = {"data.train.length": self.feed.order.length, "data.batch_size": self.feeds.batch_size}
-        described: dict[str, Any] = {
-            f"{key}.class": type(value).__name__
-            for key, value in (("task", given.task), ("data.train", given.train))
-            if value is not None
-        }
-        for name, optimizer in optimizers.by_name.items() if given.optimizer is not None else ():
-            described[f"optimizer.{name}.class"] = type(optimizer).__name__
-            for index, group in enumerate(optimizer.param_groups):
-                # A scheduler may already have moved the rate and the momentum, and then notes where they began.
-                moved = ("lr", "betas", "momentum") if "initial_lr" in group else ()
-                settings = {
-                    key: repr(value) for key, value in group.items() if key not in (*IMPLEMENTATION_KEYS, *moved)
-                }
-                described |= {f"optimizer.{name}.{index}.{key}": value for key, value in settings.items()}
-        if given.scheduler is not None:
-            schedulers = given.scheduler if isinstance(given.scheduler, list | tuple) else [given.scheduler]
-            described["schedule.class"] = [type(getattr(each, "scheduler", each)).__name__ for each in schedulers]
-        return facts | described
-
-    def _accepted_changes(self, saved: dict[str, Any], definition: dict[str, Any]) -> list[str]:
-        if not saved:
-            return []
-        can_stretch = self.schedules.can_stretch(self.progress.step, saved["total_steps"], self.total_steps)
-        changes = compare.accepted_changes(saved["definition"], definition, self.config, can_stretch, self.folder.path)
-        if self.total_steps is not None and self.total_steps < self.progress.step:
-            raise InputError(
-                f"{self.folder.path} is at step {self.progress.step}, and the config now ends it at step "
-                f"{max(0, self.total_steps)}. Set train.steps or train.epochs back, or give a new run_dir."
-            )
-        for key in changes:
-            console.say(f"{key} changes from {saved['definition'].get(key)} to {definition.get(key)}.")
-        return changes
-
     def _restore(self, checkpoint: Checkpoint | None) -> None:
         state, progress = self.state, self.progress
-        state.keep(
-            "progress",
-            _GatheredProgress(progress, self.world.gather) if isinstance(self.feed.order, ShardedOrder) else progress,
-            restore=False,
-        )
+        sharded = isinstance(self.feed.order, ShardedOrder)
+        state.keep("progress", _GatheredProgress(progress, self.world.gather) if sharded else progress, restore=False)
         kept = {"events": self.events, "journal": self.journal, "skips": self.skips, "gates": self.updater}
         for name, part in (kept | {"validation": self.validation}).items():
             state.keep(name, part)  # type: ignore[arg-type]

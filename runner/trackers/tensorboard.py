@@ -5,7 +5,7 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from runner.config.schema import flatten
+from runner.config.schema import shareable
 from runner.folder.files import RunFolder
 from runner.trackers.base import Tracker
 
@@ -19,7 +19,7 @@ class TensorBoard(Tracker):
         self._writer = SummaryWriter(str(run.run_dir / "tensorboard"), purge_step=run.step + 1, flush_secs=10)
         settings = {
             key: value if isinstance(value, bool | int | float | str) else json.dumps(value)
-            for key, value in flatten(run.config.plain()).items()
+            for key, value in shareable(run.config).items()
         }
         # `add_hparams` would put them in a run of their own, apart from the curves.
         for summary in hparams(settings, {"hp_metric": 0}):

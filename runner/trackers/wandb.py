@@ -17,10 +17,12 @@ from pathlib import Path
 from typing import Any
 
 from runner import console
-from runner.config.schema import flatten
+from runner.config.schema import shareable
+from runner.config.targets import build
 from runner.folder.files import RunFolder, write_atomically
 from runner.trackers.base import Tracker
 
+TEXT_ARGUMENTS = {"project", "entity", "name", "group", "notes", "job_type", "id"}
 _FINISH_SECONDS, _UPLOAD_SECONDS = 30, 600
 _MOST_QUEUED = 100_000
 
@@ -33,19 +35,17 @@ class Wandb(Tracker):
         id_file = self._log_file.with_name("run-id")
         if not id_file.exists():
             write_atomically(id_file, secrets.token_hex(6))
-        config = flatten(run.config.plain())
-        self._opening = {
-            "run_dir": str(folder.path),
-            "mode": settings.mode,
-            "init": {
-                "id": id_file.read_text(),
-                "name": run.config.name,
-                "project": os.environ.get("WANDB_PROJECT", "lockstep"),
-            }
-            | settings.arguments
-            | {"config": config | settings.arguments.get("config", {})},
-            "logged_bytes": folder.metrics.stat().st_size,
-        }
+        config = shareable(run.config)
+        project = os.environ.get("WANDB_PROJECT", "lockstep")
+        arguments: dict[str, Any] = {"id": id_file.read_text(), "name": run.config.name, "project": project}
+        for key, value in settings.arguments.items():
+            if key == "tags":
+                arguments[key] = [*map(str, value if isinstance(value, list) else [value])]
+            else:
+                arguments[key] = str(value) if key in TEXT_ARGUMENTS else build(value)
+        arguments["config"] = config | arguments.get("config", {})
+        logged = folder.metrics.stat().st_size
+        self._opening = {"run_dir": str(folder.path), "mode": settings.mode, "init": arguments, "logged_bytes": logged}
         self._queue: queue.Queue[dict[str, Any] | None] = queue.Queue(_MOST_QUEUED)
         self._process: subprocess.Popen[bytes] | None = None
 

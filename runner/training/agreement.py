@@ -10,6 +10,7 @@ from runner.stopping import StopRequests
 
 class Request(Enum):
     INTERRUPT = auto()  # save, and end as interrupted
+    SIGNAL = auto()  # the same, but not by the wish of the run or its user: a SLURM job is then requeued
     FINISH = auto()  # end as finished, here
     SAVE = auto()
     WRITTEN = auto()  # the background save has ended
@@ -24,6 +25,7 @@ class Agreement:
         self._backend, self._world, self._progress, self._requests = backend, backend.world, progress, requests
         self._asked: set[Request] = set()
         self._agreed: set[Request] = set()
+        self.signalled = False
 
     def ask(self, request: Request) -> None:
         """Any one process may ask. All of them know by the next batch."""
@@ -42,8 +44,8 @@ class Agreement:
 
     def reach(self, batch: Batch | None = None) -> None:
         """Agree on the requests so far and, given a batch, on its weight. A stop is raised only before a batch."""
-        if self._requests.pending():
-            self._asked.add(Request.INTERRUPT)
+        if reason := self._requests.pending():
+            self._asked.add(Request.SIGNAL if reason == "signal" else Request.INTERRUPT)
         own = batch.micro_batches if batch else []
         weight, idle, asked = sum([micro.weight for micro in own]), not own, self._asked.copy()
         self._asked -= asked
@@ -54,7 +56,8 @@ class Agreement:
         if self.take(Request.FINISH):
             self._progress.stopped_early = True
         if batch:
-            if self.take(Request.INTERRUPT):
+            self.signalled = self.take(Request.SIGNAL)
+            if self.signalled or self.take(Request.INTERRUPT):
                 raise Interrupted
             batch.weight = weight
             if self._backend.needs_equal_passes and weight:
@@ -66,5 +69,6 @@ class Agreement:
             donor = self._world.gather(bool(batch.micro_batches)).index(True)
             gift = map_leaves(lambda leaf: leaf.to("cpu"), own) if self._world.rank == donor else None
             gift = self._world.broadcast(gift, donor)
-            own = own if batch.micro_batches else map_leaves(lambda leaf: leaf.to(self._world.device), gift)
+            # The donor's own batch too, since some objects' `to` moves them in place.
+            own = map_leaves(lambda leaf: leaf.to(self._world.device), own if batch.micro_batches else gift)
         batch.filler = own

@@ -19,6 +19,7 @@ from runner.metrics.pass_timer import PassTimer
 from runner.optim.gate import Gate, Verdict, divide_gradients, gradient_norm
 from runner.progress import Progress
 from runner.seeds import Purpose, derive, mix, seed_pass
+from runner.task import own_update
 from runner.training.ema import Ema
 
 
@@ -36,13 +37,14 @@ class Step:
         """
         self._updater.minimize(self._batch, loss, self._updater.name_of(optimizer), self._count)
         self._count += 1
+        self._updater.seed_between(self._count)
 
 
 class Updater:
     def __init__(self, backend: Backend, config: Config, progress: Progress, journal: Journal, ema: Ema) -> None:
         self._backend, self._config, self._progress, self._journal, self._ema = backend, config, progress, journal, ema
         self._device, self._optimizers = backend.world.device, backend.optimizers.by_name
-        self._own_update = getattr(backend.task, "update", None)
+        self._own_update = own_update(backend.task)
         self._key = derive(config.seed, Purpose.FORWARD)
         self._compiled: dict[Any, Forward] = {}
         self._frozen = {name: each for name, each in backend.parameters.items() if not each.requires_grad}
@@ -63,11 +65,15 @@ class Updater:
         if not batch.weight:  # every label is masked
             return
         if self._own_update:
-            seed_pass(derive(self._config.seed, Purpose.UPDATE, self._progress.step), self._device)
+            self.seed_between(0)
             self._own_update(Step(self, batch, self._progress.step + 1))
         else:
             self.minimize(batch, self._backend.task)
         self._ema.update()
+
+    def seed_between(self, count: int) -> None:
+        """So that what a task's own update draws between its passes is the same on every process."""
+        seed_pass(derive(self._config.seed, Purpose.UPDATE, self._progress.step, count), self._device)
 
     def minimize(self, batch: Batch, function: Forward, name: str = "", count: int = 0) -> None:
         backend, gate = self._backend, self.gates[name]

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from runner import console
+from runner.clock import Clock
 from runner.config.schema import Config
 from runner.data.feed import Feed
 from runner.errors import InputError, suggest
@@ -40,9 +41,10 @@ class Validation:
         progress: Progress,
         journal: Journal,
         events: Events,
+        clock: Clock,
     ) -> None:
         self._config, self._feeds, self._measure = config.eval, feeds, measure
-        self._progress, self._journal, self._events = progress, journal, events
+        self._progress, self._journal, self._events, self._clock = progress, journal, events, clock
         self._loss = "val/loss" if feeds else "train/loss"
         self.monitor = self._loss if config.eval.monitor == "val/loss" else config.eval.monitor
         self._sign = 1 if config.eval.mode == "min" else -1
@@ -57,21 +59,24 @@ class Validation:
         if not due or progress.step == self.record.step:
             return
         if self._feeds:
-            self._events.fire(Event.BEFORE_EVAL)
-            try:
-                self._journal.log(self._measure("val", self._feeds))
-            except Interrupted:
-                self._events.retract(Event.BEFORE_EVAL)
-                raise
+            with self._clock.during("validation"):
+                self._validate()
         self.record.step = progress.step
-        if self._feeds:
-            self._events.fire(Event.AFTER_EVAL)  # before the ranking, since a handler may log the monitored metric
         self._rank(self.monitored(None), self.monitored(self._loss))
+
+    def _validate(self) -> None:
+        self._events.fire(Event.BEFORE_EVAL)
+        try:
+            self._journal.log(self._measure("val", self._feeds))
+        except Interrupted:
+            self._events.retract(Event.BEFORE_EVAL)
+            raise
+        self._events.fire(Event.AFTER_EVAL)  # before the ranking, since a handler may log the monitored metric
 
     def monitored(self, name: str | None) -> float | None:
         """A metric's latest value, the same on all processes. For `train/`, the mean over the epoch so far."""
         name = name or self.monitor
-        known = self._journal.latest | (self._journal.epoch_means() if name.startswith("train/") else {})
+        known = self._journal.agreed() | (self._journal.epoch_means() if name.startswith("train/") else {})
         if name in known:
             return known[name]
         if not self.record.step and self._feeds:

@@ -24,7 +24,7 @@ class Sluggish(torch.utils.data.Dataset):
         return len(self.data)
 
     def __getitem__(self, index):
-        time.sleep(0.01 * (self.slow and os.environ["RANK"] == "1"))
+        time.sleep(0.025 * (self.slow and os.environ["RANK"] == "1"))
         return self.data[index]
 
 
@@ -32,7 +32,7 @@ class Sluggish(torch.utils.data.Dataset):
 def test_a_slow_rank_is_named(on, cause):
     def train():
         task, slowed = toys.supervised(), cause == "computes slowly" and os.environ["RANK"] == "1"
-        task.register_forward_hook(lambda *_: time.sleep(0.06 if slowed else 0.02))
+        task.register_forward_hook(lambda *_: time.sleep(0.15 if slowed else 0.05))
         config = toys.bare(data={"batch_size": 8}, train={"steps": 16}, guard={"slow_rank_steps": 4})
         runner.fit(config, task=task, train=Sluggish(cause == "waits for data"))
 
@@ -44,8 +44,9 @@ def test_a_slow_rank_is_named(on, cause):
 def test_a_long_first_step_validation_or_save_is_no_hang():
     script = (
         "import time, runner\nfrom tests.support import toys\n"
-        "slow = [runner.on(event, lambda run: time.sleep(2), once=1) for event in ('before_step', 'before_eval', 'before_save')]\n"
-        "runner.fit(toys.noisy(guard={'hang_seconds': 1}), callbacks=slow)\n"
+        "events = 'before_step', 'before_eval', 'before_save'\n"
+        "slow = [runner.on(event, lambda run: time.sleep(3), once=1) for event in events]\n"
+        "runner.fit(toys.noisy(guard={'hang_seconds': 2}), callbacks=slow)\n"
     )
     assert "Finished" in run("python", "-c", script)
 

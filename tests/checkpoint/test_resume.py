@@ -210,3 +210,27 @@ def test_a_run_folder_of_format_1_resumes():
     expected = FIXTURES / "format-1-finished"
     assert_close(weights(result.run_dir), weights(expected))
     assert curve(result.run_dir) == pytest.approx(curve(expected), rel=1e-5)
+
+
+def test_a_channels_last_model_resumes():
+    def fit(name, *callbacks):
+        torch.manual_seed(0)
+        model = torch.nn.Sequential(torch.nn.Conv2d(2, 3, 2), torch.nn.Flatten()).to(memory_format=torch.channels_last)
+        data = torch.utils.data.TensorDataset(torch.randn(12, 2, 2, 2), torch.arange(12) % 3)
+        config = toys.bare(name=name, data={"batch_size": 4}, train={"steps": 6})
+        return runner.fit(config, task=runner.tasks.Supervised(model), train=data, callbacks=callbacks).run_dir
+
+    fit("resumed", interrupt_at(3))
+    assert_same_run(fit("resumed"), fit("unbroken"))
+
+
+def test_a_change_to_a_ready_made_scheduler_is_refused():
+    def fit(steps):
+        task = toys.supervised()
+        optimizer = torch.optim.SGD(task.parameters())
+        given = {"optimizer": optimizer, "scheduler": torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps)}
+        runner.fit(toys.bare(data={"batch_size": 4}, train={"steps": steps}), task=task, train=toys.points(8), **given)
+
+    fit(4)
+    with pytest.raises(runner.InputError, match="T_max=4, and now it is 8"):
+        fit(8)

@@ -153,3 +153,21 @@ def test_ready_made_batches_match_plain_torch(fit_on):
 def test_what_cannot_keep_the_promise_is_refused(train, data, message):
     with pytest.raises(runner.InputError, match=message):
         runner.fit(toys.bare(data=data, train={"steps": 9}), task=toys.supervised(), train=train(toys.points(9)))
+
+
+def test_a_limit_on_ready_made_batches_ignores_the_process_count(fit_on):
+    batches, task = list(Batches()), toys.supervised()
+    result = fit_on(3, toys.bare(data={"limit_val": 2}, train={"steps": 1}), task=task, train=batches, val=batches)
+    task.load_state_dict(weights(result.run_dir))
+    first_two = [torch.cat(parts) for parts in zip(*batches[:2], strict=True)]
+    assert result.metrics["val/loss"] == pytest.approx(task(first_two)["loss"].item())
+
+
+def test_a_sampler_is_told_the_epoch():
+    class Sampler(list):
+        def set_epoch(self, epoch):
+            epochs.append(epoch)
+
+    epochs, loader = [], DataLoader(toys.points(4), 2, sampler=Sampler([3, 1, 2]))
+    runner.fit(toys.bare(train={"epochs": 3}), task=toys.supervised(), train=loader)
+    assert epochs == [0, 1, 2]

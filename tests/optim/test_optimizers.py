@@ -181,3 +181,12 @@ def test_an_unknown_monitor_lists_the_metrics_and_loses_no_step(overrides):
     with pytest.raises(runner.InputError, match=r"No metric is called val/acc. There are: .*val/loss, val/accuracy"):
         runner.fit(toys.noisy(), overrides=overrides)
     assert runner.load_task("runs/run") is not None
+
+
+def test_plateau_follows_eval_mode():
+    schedule, rising = (
+        {"name": "ReduceLROnPlateau", "patience": 0},
+        runner.on("after_eval", lambda run: run.log({"score": run.step})),
+    )
+    result = runner.fit(toys.noisy(schedule=schedule, eval={"monitor": "score", "mode": "max"}), callbacks=[rising])
+    assert set(curve(result.run_dir, "train/lr")) == {0.02}

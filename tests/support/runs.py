@@ -43,7 +43,8 @@ def saved_steps(run_dir):
 
 
 def contents(folder):
-    return {path: (path.read_bytes(), path.stat().st_mtime_ns) for path in Path(folder).rglob("*") if path.is_file()}
+    files = [path for path in Path(folder).rglob("*") if path.is_file()]
+    return {path: (path.read_bytes(), path.name == ".lock" or path.stat().st_mtime_ns) for path in files}
 
 
 def assert_close(actual, expected, tolerance=1e-5):

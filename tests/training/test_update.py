@@ -255,3 +255,12 @@ def test_running_out_of_memory_says_what_to_change():
     greedy = runner.on("before_step", lambda run: torch.empty(2**60, dtype=torch.uint8))
     with pytest.raises(RuntimeError, match=r"(?s)micro_batch_size.*activation_checkpointing.*strategy.*resumes"):
         runner.fit(toys.noisy(), callbacks=[greedy])
+
+
+def test_a_part_that_no_optimizer_holds_counts_as_frozen():
+    task = Distil().requires_grad_(True)
+    optimizer = torch.optim.SGD(task.student.parameters())
+    runner.fit(
+        toys.bare(data={"batch_size": 8}, train={"steps": 2}), task=task, train=toys.points(16), optimizer=optimizer
+    )
+    assert task.teacher[1].num_batches_tracked == 0 and task.teacher[0].weight.requires_grad
