@@ -14,6 +14,7 @@ from torch.utils.data import DataLoader, TensorDataset, default_collate
 
 import runner
 from benchmarks.harness import DEVICE, LOG_EVERY, Tick, Workload, to_device
+from runner.events import Handler
 
 
 def loader(workload: Workload) -> DataLoader[Any]:
@@ -126,4 +127,6 @@ def lockstep(workload: Workload, task: nn.Module, tick: Tick, strategy: str = "d
             "optimizer": {"lr": workload.lr},
             "log": {"every_steps": LOG_EVERY, "wandb": {"mode": "disabled"}},
         }
-        runner.fit(config, task=task, train=workload.data, callbacks=[runner.on("after_step", lambda run: tick())])
+        runner.fit(
+            config, task=task, train=workload.data, callbacks=[Handler("after_step", lambda _: tick(), draws=False)]
+        )

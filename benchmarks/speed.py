@@ -5,6 +5,8 @@ from dataclasses import replace
 from html import escape
 from pathlib import Path
 
+import torch
+
 from benchmarks import harness
 from benchmarks.harness import DEVICE, Contender, compare
 from benchmarks.loops import lockstep, textbook, tuned
@@ -36,8 +38,8 @@ def main() -> None:
     options = parser.parse_args()
     everyone = {"Textbook loop": textbook, "Hand-tuned loop": tuned, "Lockstep": lockstep, **PEERS}
     workloads = {
-        "MLP from a TensorDataset": harness.mlp(),
-        "MLP from a Python Dataset": harness.mlp(harness.PythonDataset),
+        "MLP from a TensorDataset": harness.mlp(steps=300),
+        "MLP from a Python Dataset": harness.mlp(harness.PythonDataset, steps=300),
     }
     ratios = {title: compare(title, workload, everyone, options.rounds) for title, workload in workloads.items()}
     if options.chart:
@@ -46,18 +48,11 @@ def main() -> None:
         )
 
     gpt, pair = harness.small_gpt(steps=10), {"Hand-tuned loop": tuned, "Lockstep": lockstep}
-    compare(
-        "The bundled GPT",
-        gpt,
-        {
-            "Textbook loop": textbook,
-            "Lockstep": lockstep,
-            **PEERS,
-            "Lockstep, bf16": with_settings(lockstep, bf16=True),
-        },
-        3,
-    )
-    compare("The bundled GPT, against the hand-tuned loop", gpt, pair, options.rounds)
+    field = {"Textbook loop": textbook, "Lockstep": lockstep, **PEERS}
+    if DEVICE.type == "cuda" or torch.ops.mkldnn._is_mkldnn_bf16_supported():
+        field["Lockstep, bf16"] = with_settings(lockstep, bf16=True)
+    compare("The bundled GPT", gpt, field, 3)
+    compare("The bundled GPT, against the hand-tuned loop", gpt, pair, 2 * options.rounds)
     if DEVICE.type == "cuda":
         compare(
             "gpt-124m, compiled, in bf16",

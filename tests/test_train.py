@@ -147,7 +147,7 @@ def test_debug_mode_takes_any_config_many_times(tmp_path):
 def test_breakpoint_works_in_debug_mode_and_targets_are_found_beside_the_config():
     Path("project").mkdir()
     Path("project/mine.py").write_text(
-        "import runner\nclass Look(runner.Callback):\n    def before_run(self, run):\n        breakpoint()\n        pass\n"
+        "import runner\nclass Look(runner.Callback):\n  def before_run(self, run):\n    breakpoint()\n    pass\n"
     )
     config = written(toys.noisy(callbacks=[{"_target_": "mine.Look"}]), "project/config.yaml")
     assert "total is 5" in lockstep("run", config, "--debug", input="p f'total is {run.total_steps}'\nc\n")

@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 from runner.backends.buffers import Buffers
 from runner.backends.world import World
 from runner.config.schema import Config
+from runner.optim.fused_adam import FusedAdam
 from runner.optim.gate import Gate, Verdict, gradient_norm, step_optimizer
 from runner.optim.optimizers import Optimizers, plain_name
 
@@ -49,6 +50,7 @@ class Backend:
         self.buffers = Buffers(task)
         self.parameter_count = sum(parameter.numel() for parameter in task.parameters())
         self.parameters = {plain_name(name): parameter for name, parameter in task.named_parameters()}
+        self._kernels = {optimizer: FusedAdam(optimizer) for optimizer in optimizers.by_name.values()}
         if world.size > 1:
             for buffer in task.buffers():
                 if buffer.layout == torch.strided:
@@ -81,7 +83,8 @@ class Backend:
         held = [each for optimizer in optimizers for group in optimizer.param_groups for each in group["params"]]
         verdict = gate.decide(self._norm([each.grad for each in held if each.grad is not None]))
         for optimizer in optimizers:
-            step_optimizer(optimizer, verdict)
+            if not self._kernels[optimizer].step(verdict.divisor, verdict.skipped):
+                step_optimizer(optimizer, verdict)
         for parameter in held:
             parameter.grad = None
         return verdict

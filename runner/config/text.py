@@ -162,7 +162,9 @@ class _Reader:
     def _mapping(self, node: yaml.MappingNode, path: KeyPath, depth: int) -> dict[Any, Any]:
         merged: dict[Any, Any] = {}
         own: dict[Any, Any] = {}
-        for key_node, item in sorted(node.value, key=lambda pair: (pair[0].value, getattr(pair[0], "style", None)) != ("<<", None)):
+        for key_node, item in sorted(
+            node.value, key=lambda pair: (pair[0].value, getattr(pair[0], "style", None)) != ("<<", None)
+        ):
             if not isinstance(key_node, yaml.ScalarNode):
                 self._problem(key_node, "a key must be a plain name.")
             elif key_node.value == "<<" and not key_node.style:

@@ -190,3 +190,19 @@ def test_plateau_follows_eval_mode():
     )
     result = runner.fit(toys.noisy(schedule=schedule, eval={"monitor": "score", "mode": "max"}), callbacks=[rising])
     assert set(curve(result.run_dir, "train/lr")) == {0.02}
+
+
+@pytest.mark.parametrize("kind", [torch.optim.Adam, torch.optim.AdamW])
+def test_calling_the_fused_kernel_is_the_optimizers_own_step(kind):
+    def fit(name, watched):
+        task, data, calls = toys.supervised(), toys.points(40), []
+        data.tensors[0][20] = torch.nan
+        optimizer = kind(task.parameters(), lr=0.1, weight_decay=0.1, fused=True)
+        if watched:  # a hook must be called, so the optimizer's own step is used
+            optimizer.register_step_post_hook(lambda *_: calls.append(1))
+        config = toys.bare(name=name, data=IN_ORDER, train={"epochs": 1, "clip_grad_norm": 0.1})
+        runner.fit(config, task=task, train=data, optimizer=optimizer)
+        assert len(calls) == 5 * watched
+        return task.state_dict(), optimizer.state_dict()["state"]
+
+    torch.testing.assert_close(fit("kernel", False), fit("step", True), atol=0, rtol=0)
