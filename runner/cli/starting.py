@@ -42,6 +42,8 @@ def run(
             raise InputError("--debug makes one run in this process. Leave out --sweep, --max-restarts and --machines.")
         from runner.train import main
 
+        if processes and processes > 1:
+            print(f"Debug mode runs in one process, not {processes}.", file=sys.stderr)
         return main(["--config", config, "--debug", *context.args])
     try:
         configs, worst = expand(config, context.args, sweeps or ()), Exit.DONE
