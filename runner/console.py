@@ -10,7 +10,8 @@ def is_first_process() -> bool:
 
 def say(message: str) -> None:
     if is_first_process():
-        print(message, flush=True)
+        encoding = getattr(sys.stdout, "encoding", None) or "utf-8"  # on some clusters it is ASCII
+        print(message.encode(encoding, "backslashreplace").decode(encoding), flush=True)
 
 
 def warn(message: str) -> None:

@@ -1,5 +1,6 @@
 """The `lockstep` command."""
 
+import io
 import sys
 
 import typer
@@ -26,6 +27,8 @@ app.command(context_settings=_WITH_OVERRIDES)(starting.job)
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app(prog_name="lockstep")
     except RunError as error:

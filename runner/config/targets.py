@@ -11,7 +11,7 @@ from typing import Any
 
 from runner.config.problems import FOREIGN_KEYS
 from runner.config.schema import Config
-from runner.config.text import KeyPath, dotted
+from runner.config.text import KeyPath, dotted, unquoted
 from runner.config.values import TRUTH, Word
 from runner.errors import InputError, suggest
 
@@ -79,11 +79,18 @@ def build(node: Any) -> Any:
 
 
 def build_arguments(function: Callable[..., Any], arguments: Mapping[str, Any]) -> dict[str, Any]:
-    """Build the arguments, reading `no` and `1e4` as the function's signature calls for."""
+    """Build the arguments, reading `no`, `1e4` and `'0.1'` as the function's signature calls for."""
     parameters = _parameters(function) or {}
     built: dict[str, Any] = {}
     for key, value in arguments.items():
         kinds = _kinds(parameters[key]) if key in parameters else set()
+        if (
+            type(value) is str
+            and kinds & {"int", "float"}
+            and "str" not in kinds
+            and isinstance(number := unquoted(value), int | float)
+        ):
+            value = number
         if isinstance(value, Word) and "str" in kinds and "bool" not in kinds:
             built[key] = str(value)
         elif isinstance(value, list) and "str" in kinds and "bool" not in kinds:

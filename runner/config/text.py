@@ -99,7 +99,8 @@ def dump(data: Any) -> str:
     return yaml.dump(data, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=2**31)
 
 
-def _unquoted(text: str) -> Any:
+def unquoted(text: str) -> Any:
+    """What `text` means when it stands without quotes."""
     lower = text.lower()
     if lower in _CONSTANTS:
         return _CONSTANTS[lower]
@@ -137,6 +138,8 @@ class _Reader:
             line, problem = text.count("\n", 0, getattr(error, "position", 0)), "a control character. Remove it"
         elif text[mark.index : mark.index + 1] == "\t":
             line, problem = mark.line, "a tab, which YAML does not allow here. Use spaces"
+        elif (index := text.find("\xa0", 0, mark.index + 1)) >= 0:
+            line, problem = text.count("\n", 0, index), "a no-break space, as copied from a web page. Type a plain one"
         else:
             line = mark.line
             problem = f"{getattr(error, 'problem', error)}. Check the indentation, quotes and brackets up to here"
@@ -196,7 +199,7 @@ class _Reader:
                     "and no comma between thousands. For text, put it in quotes.",
                 )
                 return float(text.replace(",", "."))
-            if (value := _unquoted(text)) is not text:
+            if (value := unquoted(text)) is not text:
                 return value
         key = next((part for part in reversed(path) if isinstance(part, str)), "")
         is_path = _STARTS_AS_PATH.match(text) or _PATH_KEY.search(key)
@@ -227,7 +230,7 @@ class _Dumper(yaml.SafeDumper):
             return self.represent_scalar("tag:yaml.org,2002:bool", str(text))
         if not text.isprintable():
             return self.represent_scalar(_TEXT, text, style='"')
-        literal = _unquoted(text) is not text or _DECIMAL_COMMA.fullmatch(text) or "$" in text or text[0] in "~<"
+        literal = unquoted(text) is not text or _DECIMAL_COMMA.fullmatch(text) or "$" in text or text[0] in "~<"
         return self.represent_scalar(_TEXT, text, style="'" if literal else None)
 
     def resolve(self, kind: Any, value: Any, implicit: Any) -> Any:

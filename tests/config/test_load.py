@@ -79,6 +79,7 @@ def test_a_targets_signature_decides_what_no_and_1e4_mean():
     config = load(CLEAN, f"task={{_target_: {__name__}.takes, language: no, augment: off, bias: no, width: 1e4}}")
     for each in (config, load(text.dump(config.plain()))):
         assert repr(build(each.task)) == repr(("no", False, False, 10000))
+    assert build(config.task | {"language": "7", "width": "7"})[::3] == ("7", 7)
 
 
 def test_paths_expand_home_and_variables(monkeypatch):
@@ -125,6 +126,7 @@ def test_extends_merges_and_a_new_target_starts_afresh():
         (CLEAN + "schedule: {name: cosin}\n", "my.yaml:11: there is no schedule cosin. Did you mean cosine?"),
         (CLEAN + "schedule: {max_lr: 1}\n", "my.yaml:11: the schedule one_cycle takes no max_lr. The peak is"),
         (CLEAN + "  lr: 2\n", "my.yaml:11: optimizer.lr is given twice, first at my.yaml:10"),
+        (CLEAN.replace("train:\n", "train:\xa0\n"), "my.yaml:6: a no-break space"),
         (CLEAN.replace("  lr", "\tlr"), "my.yaml:10: a tab"),
         (CLEAN.replace("lr: 0.001", "lr: 0,001"), "my.yaml:10: optimizer.lr is 0,001. For a number, write 0.001"),
         (CLEAN.replace("lr: 0.001", "lr: -1"), "my.yaml:10: optimizer.lr cannot be -1"),
