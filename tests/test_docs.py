@@ -18,6 +18,7 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
 def test_the_snippets_work(page):
     Path("examples").symlink_to(ROOT / "examples")
+    Path("base.yaml").write_text("extends: gpt\ndata: {val: null}\n")  # what a part of a config is checked within
     namespace = {}
     for language, code in re.findall(r"^```(\w+)\n(.*?)^```", page.read_text(), re.S | re.M):
         named = re.match(r"# (\w+\.\w+)\n", code)
@@ -26,7 +27,7 @@ def test_the_snippets_work(page):
         if language == "python" and not named:
             exec(code, namespace)
         elif language == "yaml":
-            Path("part.yaml").write_text(code if named or "extends:" in code else f"extends: gpt\n{code}")
+            Path("part.yaml").write_text(code if named or "extends:" in code else f"extends: base.yaml\n{code}")
             load_config("part.yaml", check=check_code)
         elif language == "sh":
             for line in re.findall(r"^lockstep (.*)", code, re.M):
