@@ -9,7 +9,7 @@ data:
   batch_size: 32
   micro_batch_size: 16
 train:
-  steps: 1000
+  steps: 500
   clip_grad_norm: 1.0
 optimizer:
   name: AdamW
@@ -17,4 +17,4 @@ optimizer:
   weight_decay: 0.1
   no_decay: ["*norm*"]
 eval:
-  every_steps: 500
+  every_steps: 250
