@@ -17,6 +17,11 @@ STEPS = 20
 NO_DROPOUT = {"resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0}
 
 
+def _labelled(tokens: torch.Tensor) -> dict[str, torch.Tensor]:
+    """Nothing predicts the first token, so it is masked: else the Trainer may count it when it takes the mean."""
+    return {"input_ids": tokens, "labels": torch.cat([torch.tensor([-100]), tokens[1:]])}
+
+
 def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         overrides = [
@@ -47,7 +52,7 @@ def main() -> None:
         trainer = transformers.Trainer(
             transformers.AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2", **NO_DROPOUT),
             arguments,
-            train_dataset=[{**data[index], "labels": data[index]["input_ids"]} for index in range(8 * STEPS)],
+            train_dataset=[_labelled(data[index]["input_ids"]) for index in range(8 * STEPS)],
         )
         trainer.train()
         theirs = [line["loss"] for line in trainer.state.log_history if "loss" in line]
