@@ -17,7 +17,7 @@ import torch
 from torch import nn
 from torch.utils.data import Dataset
 
-from runner.config import text
+from runner.config.writing import dump
 from runner.folder.files import RunFolder, read_lines
 
 _STEPS_PER_KILL = 8
@@ -61,7 +61,7 @@ def survive(folder: Path, kills: int, seed: int, kills_per_run: int = 10) -> Rep
         "log": {"every_steps": 1, "wandb": {"mode": "disabled"}},
         "import_paths": [str(Path(__file__).parents[1])],
     }
-    config.write_text(text.dump(settings))
+    config.write_text(dump(settings))
 
     def start(run: RunFolder) -> "subprocess.Popen[bytes]":
         command = [sys.executable, "-m", "runner", "run", str(config), f"run_dir={run.path}", "--processes=2"]

@@ -17,8 +17,8 @@ from torch.utils.data import Dataset, TensorDataset, default_collate
 import runner
 from benchmarks.harness import print_table
 from runner.data.batch import Dealer
+from runner.data.computed import ComputedOrder
 from runner.data.fetch import fetcher_for
-from runner.data.orders import ComputedOrder
 from runner.progress import Cursor
 
 

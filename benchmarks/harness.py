@@ -17,7 +17,7 @@ from torch import nn
 from torch.utils.data import Dataset, TensorDataset, default_collate
 
 from runner import bundled
-from runner.data.batch import map_leaves
+from runner.data.nested import map_leaves
 from runner.recipes import gpt
 
 DEVICE = (

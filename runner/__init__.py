@@ -13,9 +13,9 @@ if TYPE_CHECKING:
     from runner.data.shards import Shards
     from runner.errors import InputError, RunError
     from runner.events import Callback, Event
-    from runner.optim.schedules import Schedule
+    from runner.optim.schedulers import Schedule
     from runner.result import Result
-    from runner.session.run import Run
+    from runner.run import Run
     from runner.task import Task
     from runner.trackers.base import Tracker
     from runner.training.update import Step
@@ -26,9 +26,9 @@ _HOMES = {
     "Event": "events",
     "InputError": "errors",
     "Result": "result",
-    "Run": "session.run",
+    "Run": "run",
     "RunError": "errors",
-    "Schedule": "optim.schedules",
+    "Schedule": "optim.schedulers",
     "Shards": "data.shards",
     "Step": "training.update",
     "Task": "task",

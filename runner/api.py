@@ -7,18 +7,19 @@ from typing import Any
 
 from torch import nn
 
+from runner.assembly.check import load_checked
+from runner.assembly.objects import Given, build_task
 from runner.checkpoint import store
 from runner.checkpoint.format import Checkpoint
-from runner.checkpoint.weights import load_weights, weights_in
-from runner.config.load import ConfigSource, load_config, load_run_config
+from runner.checkpoint.weight_files import weights_in
+from runner.checkpoint.weights import load_weights
+from runner.config.load import ConfigSource, load_run_config
 from runner.config.targets import surroundings
 from runner.events import Handler
 from runner.folder.files import RunFolder
 from runner.result import Result
 from runner.seeds import generators_restored
-from runner.session.check import check_code
-from runner.session.conduct import train as conduct
-from runner.session.objects import Given, build_task
+from runner.session.conduct import conduct
 
 
 def fit(
@@ -43,8 +44,7 @@ def fit(
     Under `accelerate launch` or torchrun, every process makes the same call.
     """
     given = Given(task, train, val, test, collate, optimizer, scheduler, callbacks)
-    resolved = load_config(config, overrides, lambda loaded: check_code(given.taken_out_of(loaded), given))
-    return conduct(given.taken_out_of(resolved), given, debug)
+    return conduct(load_checked(config, overrides, given), given, debug)
 
 
 def load_task(run_dir: str | os.PathLike[str], checkpoint: str = "last", task: nn.Module | None = None) -> nn.Module:

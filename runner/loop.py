@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from runner.checkpoint.saver import Saver
 from runner.data.batch import Batch
-from runner.data.feed import TrainingFeed
+from runner.data.training_feed import TrainingFeed
 from runner.events import Event, Events
 from runner.metrics.journal import Journal
 from runner.optim.schedules import Schedules

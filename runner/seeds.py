@@ -40,16 +40,16 @@ def derive(key: int, *numbers: int) -> int:
     return key
 
 
-class Generator(NamedTuple):
+class HostGenerator(NamedTuple):
     seed: Callable[[int], object]
     draw: Callable[[], float]
 
 
 # torch takes the low half of a seed and NumPy gets the high one: with the same half their streams would be twins.
 GENERATORS = (
-    Generator(torch.default_generator.manual_seed, lambda: float(torch.rand((), dtype=torch.float64).numpy())),
-    Generator(lambda seed: np.random.seed(seed >> 32), np.random.random),
-    Generator(random.seed, random.random),
+    HostGenerator(torch.default_generator.manual_seed, lambda: float(torch.rand((), dtype=torch.float64).numpy())),
+    HostGenerator(lambda seed: np.random.seed(seed >> 32), np.random.random),
+    HostGenerator(random.seed, random.random),
 )
 
 

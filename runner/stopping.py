@@ -9,8 +9,9 @@ from contextlib import contextmanager
 from types import FrameType
 from typing import Literal
 
-from runner.channel import STOP_SIGNALS, Channel
+from runner.channel import Channel
 from runner.folder.files import RunFolder
+from runner.signals import STOP_SIGNALS
 
 _POLL_SECONDS = 0.25
 _received: list[int] = []

@@ -1,10 +1,12 @@
-"""The base class of what is trained."""
+"""The base class of what is trained, and the conventions that any module is read by."""
 
 import inspect
 from collections.abc import Callable
 from typing import Any
 
 from torch import nn
+
+IGNORED = -100  # the label that torch's losses leave out
 
 
 class Task(nn.Module):
@@ -27,3 +29,7 @@ def own_update(task: nn.Module) -> Callable[[Any], object] | None:
     """The task's `update` method, unless it is only the one that a `ModuleDict` has for adding modules."""
     method = getattr(task, "update", None)
     return method if inspect.ismethod(method) and method.__func__ is not nn.ModuleDict.update else None
+
+
+def plain_name(name: str) -> str:
+    return name.replace("_orig_mod.", "")  # left by torch.compile

@@ -13,13 +13,12 @@ from runner.config.targets import locate
 from runner.errors import InputError, suggest
 from runner.metrics.means import PER
 from runner.metrics.whole_set import is_whole_set
-from runner.task import Task
+from runner.task import IGNORED, Task
 
 __all__ = ["ModelLoss", "Supervised", "WholeGraph", "accuracy"]
 
 Loss = str | Callable[..., Tensor]
 Metrics = str | Sequence[str] | Mapping[str, Any]
-_IGNORED = -100  # the label that torch's losses leave out
 _LOSSES: dict[str, Callable[..., Tensor]] = {
     "cross_entropy": functional.cross_entropy,
     "nll": functional.nll_loss,
@@ -46,7 +45,7 @@ class Supervised(Task):
             raise InputError(f"The loss {type(self.loss).__name__} must give a mean. Use reduction='mean'.")
         if not isinstance(metrics, Mapping):
             metrics = {_name_of(each): each for each in ([metrics] if isinstance(metrics, str) else metrics)}
-        self._ignored = getattr(self.loss, "ignore_index", _IGNORED)
+        self._ignored = getattr(self.loss, "ignore_index", IGNORED)
         own_accuracy = partial(accuracy, ignore_index=self._ignored)
         self.metrics = {name: _named(each, {"accuracy": own_accuracy}, "metric") for name, each in metrics.items()}
         self._by_class = self.loss in (functional.cross_entropy, functional.nll_loss) or isinstance(
@@ -126,7 +125,7 @@ class ModelLoss(Task):
         return self.model(*batch) if isinstance(batch, list | tuple) else self.model(batch)
 
 
-def accuracy(prediction: Tensor, target: Tensor, ignore_index: int = _IGNORED) -> Tensor:
+def accuracy(prediction: Tensor, target: Tensor, ignore_index: int = IGNORED) -> Tensor:
     """For class scores along dimension 1, or one logit for each yes-or-no target."""
     if prediction.numel() == target.numel():
         return ((prediction.reshape(target.shape) > 0) == (target > 0.5)).float().mean()

@@ -14,9 +14,10 @@ from contextlib import nullcontext
 
 import psutil
 
-from runner import console
-from runner.channel import Channel, restart_count, signal_when_parent_dies
+from runner import console, environment
+from runner.channel import Channel
 from runner.errors import Exit
+from runner.signals import signal_when_parent_dies
 from runner.stopping import catching_signals
 
 
@@ -28,11 +29,11 @@ def main(arguments: list[str] | None = None) -> None:
     parser.add_argument("--local_rank", help=argparse.SUPPRESS)  # from DeepSpeed's own launcher
     options, overrides = parser.parse_known_args(arguments)
     if options.debug:
-        if not console.is_first_process():
+        if environment.rank() > 0:
             return
         os.environ.pop("WORLD_SIZE", None)
     if channel := Channel.inherited():
-        if restart_count() and (outcome := channel.outcome()) and outcome.final:
+        if environment.restart_count() and (outcome := channel.outcome()) and outcome.final:
             return
         signal_when_parent_dies(signal.SIGHUP)
     # Before torch is imported, so that an early stop request is not lost.
@@ -43,18 +44,17 @@ def main(arguments: list[str] | None = None) -> None:
 
 
 def _work(options: argparse.Namespace, overrides: list[str]) -> Exit:
-    from runner.config.load import load_config
-    from runner.session.check import check_code
-    from runner.session.conduct import train
+    from runner.assembly.check import load_checked
+    from runner.assembly.objects import Given
+    from runner.session.conduct import conduct
     from runner.session.evaluate import evaluate
-    from runner.session.objects import Given
 
     if options.evaluate:
         return evaluate(options.config, options.evaluate, overrides)
     if options.config is None:
         console.say("No --config was given, so this trains the bundled gpt.")
-    config = load_config(options.config or "gpt", overrides, check_code)
-    result = train(config, Given(), options.debug, started_ago=time.time() - psutil.Process().create_time())
+    config = load_checked(options.config or "gpt", overrides)
+    result = conduct(config, Given(), options.debug, started_ago=time.time() - psutil.Process().create_time())
     return Exit.DONE if result.status == "finished" else Exit.INTERRUPTED
 
 

@@ -7,9 +7,8 @@ from pathlib import Path
 import pytest
 import typer
 
+from runner.assembly.check import load_checked
 from runner.cli.main import app
-from runner.config.load import load_config
-from runner.session.check import check_code
 from tests.support.commands import ROOT
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -28,7 +27,7 @@ def test_the_snippets_work(page):
             exec(code, namespace)
         elif language == "yaml":
             Path("part.yaml").write_text(code if named or "extends:" in code else f"extends: base.yaml\n{code}")
-            load_config("part.yaml", check=check_code)
+            load_checked("part.yaml")
         elif language == "sh":
             for line in re.findall(r"^lockstep (.*)", code, re.M):
                 parse(*shlex.split(line, comments=True))
@@ -37,7 +36,7 @@ def test_the_snippets_work(page):
 def parse(name, *arguments):
     context = typer.main.get_command(app).commands[name].make_context(name, list(arguments))
     if "config" in context.params:
-        load_config(context.params["config"], context.args, check_code)
+        load_checked(context.params["config"], context.args)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)

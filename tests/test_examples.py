@@ -7,8 +7,8 @@ import pytest
 from sklearn.metrics import f1_score
 
 import runner
+from runner.assembly.check import load_checked
 from runner.config.load import load_config
-from runner.session.check import check_code
 from tests.support.commands import ROOT
 from tests.support.runs import assert_same_run, curve
 from tests.support.toys import interrupt_at
@@ -59,4 +59,4 @@ def test_held_out_links_are_predicted(tmp_path):
 
 @pytest.mark.parametrize("name", ["distilgpt2", "lora", "classifier"])
 def test_the_fine_tuning_configs_are_sound(name):
-    assert load_config(ROOT / f"examples/finetune/{name}.yaml", check=check_code).name == name
+    assert load_checked(ROOT / f"examples/finetune/{name}.yaml").name == name

@@ -9,8 +9,8 @@ import pytest
 import torch
 
 import runner
-from runner.backends.launch_settings import reconcile
 from runner.config.load import load_config
+from runner.launch_settings.reconcile import reconcile
 from tests.support import toys
 from tests.support.commands import ROOT, accelerate, lockstep, run
 from tests.support.runs import assert_close, history, summary, weights, written

@@ -4,16 +4,19 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from runner.backends.buffers import Buffers
 from runner.backends.world import World
 from runner.config.schema import Config
+from runner.optim.elementwise import is_elementwise_state
 from runner.optim.fused_adam import FusedAdam
-from runner.optim.gate import Gate, Verdict, gradient_norm, step_optimizer
-from runner.optim.optimizers import Optimizers, plain_name
+from runner.optim.gate import Gate, Verdict
+from runner.optim.groups import parameters_of
+from runner.optim.optimizers import Optimizers
+from runner.optim.stepping import gradient_norm, step_optimizer
+from runner.task import plain_name
 
 Forward = Callable[[Any], Any]
 _AUTOCAST = {"bf16": torch.bfloat16, "fp16": torch.float16}
@@ -54,14 +57,14 @@ class Backend:
         if world.size > 1:
             for buffer in task.buffers():
                 if buffer.layout == torch.strided:
-                    buffer.data = from_rank_zero(buffer, world)
+                    buffer.data = world.from_rank_zero(buffer)
         self._wrap()
 
     def _wrap(self) -> None:
         self.task.to(self.world.device)
         for optimizer in self.optimizers.by_name.values():  # Adagrad makes its state at once
             for parameter, state in optimizer.state.items():
-                state.update({key: placed(key, value, parameter, optimizer) for key, value in state.items()})
+                state.update(placed(state, parameter, optimizer))
 
     def close(self) -> None:
         """Let go of the task."""
@@ -80,8 +83,8 @@ class Backend:
         """Finish synchronising the gradients."""
 
     def step(self, optimizers: Sequence[Optimizer], gate: Gate) -> Verdict:
-        held = [each for optimizer in optimizers for group in optimizer.param_groups for each in group["params"]]
-        verdict = gate.decide(self._norm([each.grad for each in held if each.grad is not None]))
+        held = parameters_of(*optimizers)
+        verdict = gate.decide(self._norm(held))
         for optimizer in optimizers:
             if not self._kernels[optimizer].step(verdict.divisor, verdict.skipped):
                 step_optimizer(optimizer, verdict)
@@ -89,8 +92,8 @@ class Backend:
             parameter.grad = None
         return verdict
 
-    def _norm(self, gradients: list[Tensor]) -> Tensor:
-        return gradient_norm(gradients, self.world.device)
+    def _norm(self, parameters: Sequence[Tensor]) -> Tensor:
+        return gradient_norm(parameters, self.world.device)
 
     # State, as whole tensors under plain names
 
@@ -120,28 +123,20 @@ class Backend:
 
     def write_optimizer(self, optimizer_name: str, name: str, state: Mapping[str, Any]) -> None:
         optimizer, parameter = self.optimizers.by_name[optimizer_name], self.parameters[name]
-        optimizer.state[parameter] = {key: placed(key, value, parameter, optimizer) for key, value in state.items()}
+        optimizer.state[parameter] = placed(state, parameter, optimizer)
 
 
-def from_rank_zero(tensor: Tensor, world: World) -> Tensor:
-    """A copy of rank zero's tensor, on this process's device."""
-    copy = tensor.detach().to(world.device, copy=True, memory_format=torch.contiguous_format)
-    dist.broadcast(copy.view(-1).view(torch.uint8), 0)
-    return copy
+def placed(state: Mapping[str, Any], parameter: Tensor, optimizer: Optimizer) -> dict[str, Any]:
+    """A copy of a parameter's optimizer state, with each piece on the device where torch keeps it."""
+    return {key: _placed(key, value, parameter, optimizer) for key, value in state.items()}
 
 
-def placed(key: str, value: Any, parameter: Tensor, optimizer: Optimizer) -> Any:
-    """A copy of a piece of optimizer state, on the device where torch keeps it."""
+def _placed(key: str, value: Any, parameter: Tensor, optimizer: Optimizer) -> Any:
     if isinstance(value, list):
-        return [placed(key, item, parameter, optimizer) for item in value]
+        return [_placed(key, item, parameter, optimizer) for item in value]
     if not isinstance(value, Tensor):
         return value
     if is_elementwise_state(key, value, parameter.shape):  # a fused kernel takes it to have the parameter's strides
         return torch.empty_like(parameter, dtype=value.dtype).copy_(value)
     on_host = key == "step" and not (optimizer.defaults.get("fused") or optimizer.defaults.get("capturable"))
     return value.to("cpu" if on_host else parameter.device, copy=True)
-
-
-def is_elementwise_state(key: str, value: Any, shape: Sequence[int]) -> bool:
-    """Whether a piece of optimizer state has one value for each element, and so is sharded with its parameter."""
-    return isinstance(value, Tensor) and value.shape == tuple(shape) and key not in ("step", "mu_product", "eta", "mu")

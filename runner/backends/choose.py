@@ -5,11 +5,14 @@ from torch import nn
 
 from runner.backends.base import Backend
 from runner.backends.ddp import Ddp
-from runner.backends.modules import checkpoint_activations
+from runner.backends.recompute import checkpoint_activations
 from runner.backends.world import World
+from runner.backends.zero import Zero
+from runner.backends.zero3 import Zero3
 from runner.config.schema import Config
 from runner.errors import InputError
-from runner.optim.optimizers import Optimizers, is_elementwise
+from runner.optim.elementwise import is_elementwise
+from runner.optim.optimizers import Optimizers
 from runner.task import own_update
 
 
@@ -25,20 +28,21 @@ def make_backend(task: nn.Module, optimizers: Optimizers, config: Config, world:
     if optimizers.sparse and world.size > 1 and world.device.type == "cuda":
         raise InputError("NCCL cannot reduce sparse gradients. Build the embedding with sparse=False, or use one GPU.")
 
-    kind: type[Backend] = Ddp if world.size > 1 else Backend
     if train.strategy != "ddp":
         _check_shardable(task, optimizers, train.strategy)
-    if train.strategy == "fsdp":
-        from runner.backends.fsdp import Fsdp  # takes half a second
-
-        kind = Fsdp
-    elif train.strategy != "ddp":
-        from runner.backends.zero import Zero, Zero3
-
-        kind = Zero3 if train.strategy == "zero3" else Zero
-    backend = kind(task, optimizers, config, world)
+    backend = _backend_class(train.strategy, world)(task, optimizers, config, world)
     backend.needs_equal_passes |= synchronised
     return backend
+
+
+def _backend_class(strategy: str, world: World) -> type[Backend]:
+    if strategy == "ddp":
+        return Ddp if world.size > 1 else Backend
+    if strategy == "fsdp":
+        from runner.backends.fsdp import Fsdp  # takes half a second
+
+        return Fsdp
+    return Zero3 if strategy == "zero3" else Zero
 
 
 def _check_shardable(task: nn.Module, optimizers: Optimizers, strategy: str) -> None:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from runner.backends.base import Backend, Forward, from_rank_zero
+from runner.backends.base import Backend, Forward
 
 
 class Ddp(Backend):
@@ -23,7 +23,7 @@ class Ddp(Backend):
     def _wrap(self) -> None:
         super()._wrap()
         for parameter in self.parameters.values():  # DDP's own broadcast fails on a sparse buffer
-            self.write(parameter, from_rank_zero(parameter, self.world))
+            self.write(parameter, self.world.from_rank_zero(parameter))
         self._trainable = [parameter for parameter in self.parameters.values() if parameter.requires_grad]
         self._all_used = torch.ones(len(self._trainable), device=self.world.device)
         self._usage = nn.Parameter(torch.zeros_like(self._all_used))

@@ -12,10 +12,11 @@ from torch.distributed.fsdp import FSDPModule, fully_shard
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
-from runner.backends.base import Backend, Forward, from_rank_zero, is_elementwise_state, placed
+from runner.backends.base import Backend, Forward, placed
 from runner.errors import InputError
+from runner.optim.elementwise import is_elementwise_state
 from runner.optim.gate import Gate, Verdict
-from runner.optim.optimizers import plain_name
+from runner.task import plain_name
 
 
 class Fsdp(Backend):
@@ -33,7 +34,7 @@ class Fsdp(Backend):
         for unit in (*_blocks(self.task), self.passes):
             unsharded = [parameter for parameter in unit.parameters() if not isinstance(parameter, DTensor)]
             for parameter in unsharded:
-                parameter.data = from_rank_zero(parameter, self.world)
+                parameter.data = self.world.from_rank_zero(parameter)
             sharded = fully_shard(unit, mesh=mesh, reshard_after_forward=True)
             for parameter in unsharded:
                 parameter.data = parameter.new_empty(0)  # the optimizers still refer to it
@@ -62,8 +63,8 @@ class Fsdp(Backend):
                 parameter.grad = None
         return super().step(optimizers, gate)
 
-    def _norm(self, gradients: list[Tensor]) -> Tensor:
-        square = super()._norm(gradients).square()
+    def _norm(self, parameters: Sequence[Tensor]) -> Tensor:
+        square = super()._norm(parameters).square()
         dist.all_reduce(square)
         return square.sqrt()
 
@@ -100,12 +101,8 @@ class Fsdp(Backend):
 
     def _write_state(self, optimizer: Optimizer, name: str, state: Mapping[str, Any]) -> None:
         shard, shape = self._shards[name], self.parameters[name].shape
-        optimizer.state[shard] = {
-            key: placed(
-                key, self._own_part(value) if is_elementwise_state(key, value, shape) else value, shard, optimizer
-            )
-            for key, value in state.items()
-        }
+        own = {key: self._own_part(value) for key, value in state.items() if is_elementwise_state(key, value, shape)}
+        optimizer.state[shard] = placed({**state, **own}, shard, optimizer)
 
     def _own_part(self, whole: Tensor) -> Tensor:
         parts = torch.chunk(whole, self.world.size)

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from runner.channel import restart_count
+from runner import environment
 from runner.config.schema import Config
 from runner.errors import InputError, RunError
 
@@ -37,8 +37,7 @@ class World:
         timeout = timedelta(seconds=2 * max(config.guard.grace_seconds, config.guard.hang_seconds or 0, 900))
         if not dist.is_initialized():
             backend = "nccl" if device.type == "cuda" else "gloo"
-            rank = int(os.environ.get("RANK", "0"))
-            dist.init_process_group(backend, store=_store(), rank=rank, world_size=size, timeout=timeout)
+            dist.init_process_group(backend, store=_store(), rank=environment.rank(), world_size=size, timeout=timeout)
             atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
         world = cls(device, dist.get_rank(), dist.get_world_size())
         if dist.get_backend() != "gloo":
@@ -75,6 +74,12 @@ class World:
             dist.broadcast_object_list(box, source, group=self._host_group)
         return box[0]
 
+    def from_rank_zero(self, tensor: torch.Tensor) -> torch.Tensor:
+        """A copy of rank zero's tensor, on this process's device."""
+        copy = tensor.detach().to(self.device, copy=True, memory_format=torch.contiguous_format)
+        dist.broadcast(copy.view(-1).view(torch.uint8), 0)
+        return copy
+
     def on_main(self, function: Callable[[], T]) -> T:
         """Call `function` on rank zero. Every process gets its result, or raises its `RunError`."""
         outcome: Any = None
@@ -94,10 +99,6 @@ def process_count() -> int:
     return dist.get_world_size() if dist.is_initialized() else int(os.environ.get("WORLD_SIZE", "1"))
 
 
-def local_rank() -> int:
-    return int(os.environ.get("LOCAL_RANK", "0"))
-
-
 def first_to_fail() -> bool:
     """Whether no other process has asked before. One failure makes the others fail too, with less to say."""
     try:
@@ -112,16 +113,17 @@ def _store() -> Any:
         return dist.HashStore()
     store, _, _ = next(dist.rendezvous("env://"))
     # Without the prefix, restarted processes read the last attempt's addresses.
-    return dist.PrefixStore(f"lockstep/{restart_count()}", store)
+    return dist.PrefixStore(f"lockstep/{environment.restart_count()}", store)
 
 
 def _choose_device(config: Config) -> torch.device:
     if config.train.device == "cpu" or (config.train.device == "auto" and not torch.cuda.is_available()):
         return torch.device("cpu")
-    if local_rank() >= (visible := torch.cuda.device_count()):
+    index = environment.local_rank()
+    if index >= (visible := torch.cuda.device_count()):
         raise InputError(
             f"Each process needs a GPU of its own, and this machine shows {visible}. "
             "Start fewer processes, or set train.device=cpu."
         )
-    torch.cuda.set_device(local_rank())
-    return torch.device("cuda", local_rank())
+    torch.cuda.set_device(index)
+    return torch.device("cuda", index)

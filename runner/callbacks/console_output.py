@@ -7,6 +7,7 @@ from typing import Any
 
 from runner import console
 from runner.events import Callback
+from runner.run import Run
 
 _BAR_SECONDS, _LINE_SECONDS = 0.2, 2.0
 
@@ -20,7 +21,7 @@ class ConsoleOutput(Callback):
         self._bar: Any = None
         self._due_at = 0.0
 
-    def before_run(self, run: Any) -> None:
+    def before_run(self, run: Run) -> None:
         console.say(self._plan)
         if self._wants_bar:
             from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
@@ -31,7 +32,7 @@ class ConsoleOutput(Callback):
             self._bar.start()
             run.on("after_step", self._draw, draws=False)
 
-    def on_log(self, run: Any) -> None:
+    def on_log(self, run: Run) -> None:
         line = run.line
         place = f"step {line['step']}" + (f"/{run.total_steps}" if run.total_steps else "")
         if "train/loss" not in line:
@@ -41,7 +42,7 @@ class ConsoleOutput(Callback):
             self._due_at = monotonic() + _LINE_SECONDS
             console.say(f"{place}  {_describe(line, run)}")
 
-    def after_run(self, run: Any) -> None:
+    def after_run(self, run: Run) -> None:
         if self._bar:
             self._due_at = 0.0
             self._draw(run)
@@ -56,7 +57,7 @@ class ConsoleOutput(Callback):
             self._bar.stop()
             self._bar = None
 
-    def _draw(self, run: Any) -> None:
+    def _draw(self, run: Run) -> None:
         if monotonic() >= self._due_at:
             self._due_at = monotonic() + _BAR_SECONDS
             self._bar.update(
@@ -64,7 +65,7 @@ class ConsoleOutput(Callback):
             )
 
 
-def _describe(metrics: Mapping[str, float], run: Any) -> str:
+def _describe(metrics: Mapping[str, float], run: Run) -> str:
     if "train/loss" not in metrics:
         return ""
     fields = [f"loss {metrics['train/loss']:.4g}", f"lr {metrics['train/lr']:.2e}"]

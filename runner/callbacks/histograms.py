@@ -1,12 +1,11 @@
 """Histograms of the parameters and of their gradients before clipping."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
 from runner.backends.base import Backend
 from runner.events import Callback
+from runner.run import Run
 from runner.trackers.base import Trackers
 from runner.training.update import Updater
 
@@ -17,7 +16,7 @@ class Histograms(Callback):
     def __init__(self, every: int, backend: Backend, updater: Updater, trackers: Trackers) -> None:
         self._every, self._backend, self._updater, self._trackers = every, backend, updater, trackers
 
-    def before_step(self, run: Any) -> None:
+    def before_step(self, run: Run) -> None:
         step = run.step + 1
         self._updater.inspect_gradients = (lambda scale: self._send(step, scale)) if step % self._every == 0 else None
 
@@ -32,4 +31,4 @@ class Histograms(Callback):
         if self._backend.world.is_main:
             values = tensor.to_dense().float().flatten().cpu()
             counts, edges = torch.histogram(values[values.isfinite()], _BINS)
-            self._trackers.call("log_histogram", name, counts.tolist(), edges.tolist(), step)
+            self._trackers.log_histogram(name, counts.tolist(), edges.tolist(), step)

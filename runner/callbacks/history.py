@@ -1,6 +1,5 @@
 """What each launch ran with, in history.jsonl."""
 
-import json
 import os
 import platform
 import shlex
@@ -8,12 +7,12 @@ import socket
 import subprocess
 import sys
 from importlib import metadata
-from typing import Any
 
+from runner import environment
 from runner.backends.world import World
-from runner.channel import JOB_VARIABLE
 from runner.events import Callback
-from runner.folder.files import RunFolder, write_atomically
+from runner.folder.files import RunFolder
+from runner.run import Run
 
 
 class History(Callback):
@@ -22,10 +21,10 @@ class History(Callback):
     def __init__(self, folder: RunFolder, world: World) -> None:
         self._folder, self._world = folder, world
 
-    def before_run(self, run: Any) -> None:
-        job = os.environ.get(JOB_VARIABLE)
+    def before_run(self, run: Run) -> None:
+        job = environment.job()
         if job and self._folder.read_job().get("job") != job:  # sbatch was called by hand
-            write_atomically(self._folder.job, json.dumps({"job": job}))
+            self._folder.write_job(job)
         self._folder.record(
             "start",
             step=run.step,
@@ -40,7 +39,7 @@ class History(Callback):
             versions={"python": platform.python_version(), **_versions()},
         )
 
-    def after_run(self, run: Any) -> None:
+    def after_run(self, run: Run) -> None:
         self._folder.record("end", step=run.step, status=run.status)
 
     on_exception = after_run

@@ -1,11 +1,11 @@
 """metrics.jsonl, in which each step stands once however often the run is resumed."""
 
 import os
-from typing import Any
 
 from runner import console
 from runner.events import Callback
 from runner.folder.files import RunFolder, to_json
+from runner.run import Run
 
 
 class MetricsFile(Callback):
@@ -19,13 +19,13 @@ class MetricsFile(Callback):
         self._length = 0
         self._unwritten = b""
 
-    def before_run(self, run: Any) -> None:
+    def before_run(self, run: Run) -> None:
         self._descriptor = os.open(self._path, os.O_RDWR | os.O_CREAT, 0o666)
         if os.fstat(self._descriptor).st_size < self._length:  # lines were lost, or the checkpoint is another run's
             self._length = self._path.read_bytes().rfind(b"\n") + 1
         os.ftruncate(self._descriptor, self._length)
 
-    def on_log(self, run: Any) -> None:
+    def on_log(self, run: Run) -> None:
         assert self._descriptor is not None
         behind = bool(self._unwritten)
         self._unwritten += f"{to_json(dict(run.line))}\n".encode()

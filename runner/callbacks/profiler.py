@@ -1,11 +1,10 @@
 """A trace of a few steps from each rank, for Perfetto or chrome://tracing."""
 
-from typing import Any
-
 from torch import profiler
 
 from runner import console
 from runner.events import Callback
+from runner.run import Run
 
 
 class Profiler(Callback):
@@ -13,16 +12,16 @@ class Profiler(Callback):
         self._window = range(start, start + steps)
         self._profile: profiler.profile | None = None
 
-    def before_step(self, run: Any) -> None:
+    def before_step(self, run: Run) -> None:
         if self._profile is None and run.step + 1 in self._window:
             self._profile = profiler.profile(record_shapes=True)
             self._profile.start()
 
-    def after_step(self, run: Any) -> None:
+    def after_step(self, run: Run) -> None:
         if run.step + 1 not in self._window:
             self.after_run(run)
 
-    def after_run(self, run: Any) -> None:
+    def after_run(self, run: Run) -> None:
         if profile := self._profile:
             self.close()
             path = run.run_dir / "profile" / f"step-{self._window.start}-rank-{run.rank}.json"

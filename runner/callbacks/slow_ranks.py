@@ -3,17 +3,31 @@
 import socket
 from collections.abc import Callable
 from statistics import median
-from typing import Any
+from typing import NamedTuple
 
 from runner import console
 from runner.backends.world import World
 from runner.clock import Clock
 from runner.events import Callback
 from runner.metrics.pass_timer import PassTimer
+from runner.run import Run
 
 _FACTOR = 1.5  # of the other ranks' median
 _LEAST_SHARE = 0.2  # of a step's time, so that noise in a small part of it is not reported
 _WINDOWS = 3  # in a row
+
+
+class _Pace(NamedTuple):
+    """One rank's, in seconds per pass, since some ranks are dealt more micro-batches than others."""
+
+    host: str
+    passes: int
+    waiting: float
+    computing: float
+
+    @property
+    def seconds(self) -> float:
+        return self.waiting + self.computing
 
 
 class SlowRanks(Callback):
@@ -22,30 +36,30 @@ class SlowRanks(Callback):
         self._waited = self._seconds = 0.0
         self._streaks: dict[int, int] = {}
 
-    def before_run(self, run: Any) -> None:
+    def before_run(self, run: Run) -> None:
         run.on("after_step", self._compare, every=self._every)
 
-    def _compare(self, run: Any) -> None:
+    def _compare(self, run: Run) -> None:
         waited, seconds = self._clock.waited_for_data, self._clock.seconds("steps")
-        data, step = (waited - self._waited) / self._every, (seconds - self._seconds) / self._every
+        waiting, step_seconds = (waited - self._waited) / self._every, (seconds - self._seconds) / self._every
         self._waited, self._seconds = waited, seconds
-        one_pass = self._timer.take_mean()
-        reports = self._world.gather((socket.gethostname(), data, one_pass, max(1, len(run.batch))))
-        busy = {rank: report for rank, report in enumerate(reports) if report[2] is not None}
-        if not run.is_main or len(busy) < 2:
-            return
-        # Per pass, since some ranks are dealt more micro-batches than others.
-        times = {rank: (data / passes, one_pass or 0.0) for rank, (_, data, one_pass, passes) in busy.items()}
-        faster_half = sorted(times.values(), key=sum)[: (len(times) + 1) // 2]
-        usual_data, usual_pass = (median(column) for column in zip(*faster_half, strict=True))
-        for rank, (own_data, own_pass) in times.items():
-            ratio = (own_data + own_pass) / (usual_data + usual_pass)
-            excess = (own_data + own_pass - usual_data - usual_pass) * busy[rank][3]
-            is_slow = ratio > _FACTOR and excess > _LEAST_SHARE * step
+        computing, passes = self._timer.take_mean(), max(1, len(run.batch))
+        own = None if computing is None else _Pace(socket.gethostname(), passes, waiting / passes, computing)
+        busy = {rank: pace for rank, pace in enumerate(self._world.gather(own)) if pace}
+        if run.is_main and len(busy) > 1:
+            self._judge(busy, step_seconds, run.step)
+
+    def _judge(self, paces: dict[int, _Pace], step_seconds: float, step: int) -> None:
+        faster_half = sorted(paces.values(), key=lambda pace: pace.seconds)[: (len(paces) + 1) // 2]
+        waiting, computing = (
+            median(each.waiting for each in faster_half),
+            median(each.computing for each in faster_half),
+        )
+        for rank, pace in paces.items():
+            ratio, excess = pace.seconds / (waiting + computing), (pace.seconds - waiting - computing) * pace.passes
+            is_slow = ratio > _FACTOR and excess > _LEAST_SHARE * step_seconds
             self._streaks[rank] = self._streaks.get(rank, 0) + 1 if is_slow else 0
             if self._streaks[rank] == _WINDOWS:
-                cause = "waits for data" if own_data - usual_data > own_pass - usual_pass else "computes slowly"
-                console.warn(
-                    f"Rank {rank} on {busy[rank][0]} takes {ratio:.1f} times as long as the others: it {cause}."
-                )
-                self._record("slow_rank", step=run.step, rank=rank, host=busy[rank][0], cause=cause)
+                cause = "waits for data" if pace.waiting - waiting > pace.computing - computing else "computes slowly"
+                console.warn(f"Rank {rank} on {pace.host} takes {ratio:.1f} times as long as the others: it {cause}.")
+                self._record("slow_rank", step=step, rank=rank, host=pace.host, cause=cause)

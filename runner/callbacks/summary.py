@@ -4,10 +4,11 @@ from contextlib import suppress
 from time import monotonic
 from typing import Any
 
-from runner.callbacks.throughput import TimeAccount
+from runner.callbacks.time_account import TimeAccount
 from runner.events import Callback
 from runner.folder.files import RunFolder
 from runner.metrics.skips import Skips
+from runner.run import Run
 from runner.training.agreement import Agreement
 from runner.training.validation import Validation
 
@@ -22,23 +23,23 @@ class Summary(Callback):
         self._restarts = folder.read_summary().get("restarts", -1) + 1
         self._agreement, self._due_at = agreement, 0.0
 
-    def after_step(self, run: Any) -> None:
+    def after_step(self, run: Run) -> None:
         if monotonic() >= self._due_at:
             self._refresh(run)
 
-    def on_log(self, run: Any) -> None:
+    def on_log(self, run: Run) -> None:
         if run.status != "running":  # logged by a handler of after_run
             self._refresh(run)
 
-    def after_run(self, run: Any) -> None:
+    def after_run(self, run: Run) -> None:
         if run.is_main:
             self._folder.write_summary(self._summary(run))
 
-    def on_exception(self, run: Any) -> None:
+    def on_exception(self, run: Run) -> None:
         # Any rank may write it: rank zero could be waiting for this one until it is killed.
         self._folder.mark_failed(f"{type(run.exception).__name__}: {run.exception}")
 
-    def _refresh(self, run: Any) -> None:
+    def _refresh(self, run: Run) -> None:
         self._due_at = monotonic() + _REFRESH_SECONDS
         if run.is_main:
             with suppress(OSError):  # a full disk is reported by the saves
@@ -46,7 +47,7 @@ class Summary(Callback):
 
     before_run = before_save = _refresh
 
-    def _summary(self, run: Any) -> dict[str, Any]:
+    def _summary(self, run: Run) -> dict[str, Any]:
         return {
             "status": run.status,
             "signalled": self._agreement.signalled,

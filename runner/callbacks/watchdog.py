@@ -9,15 +9,17 @@ import threading
 import time
 import traceback
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from runner.backends.world import World
 from runner.channel import Channel
 from runner.clock import Clock
-from runner.config.schema import Guard
+from runner.config.schema import GuardSection
 from runner.errors import Exit
 from runner.events import Callback
 from runner.folder.files import RunFolder, write_atomically
+from runner.run import Run
 
 _REPORT_SECONDS = 3.0
 # A rank whose innermost frame is in one of these is waiting for others, not keeping them waiting.
@@ -32,13 +34,13 @@ _WAITING_IN = (
 
 
 class Watchdog(Callback):
-    def __init__(self, guard: Guard, folder: RunFolder, world: World, clock: Clock) -> None:
+    def __init__(self, guard: GuardSection, folder: RunFolder, world: World, clock: Clock) -> None:
         self._limit, self._grace = guard.hang_seconds or 0.0, max(guard.grace_seconds, guard.hang_seconds or 0.0)
         self._folder, self._world, self._clock = folder, world, clock
         self._closed = threading.Event()
         self._thread: threading.Thread | None = None
 
-    def before_run(self, run: Any) -> None:
+    def before_run(self, run: Run) -> None:
         if hasattr(sys, "ps1") or "ipykernel" in sys.modules:  # exiting would lose the user's interpreter
             return
         launch = self._world.broadcast(f"{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}")
@@ -54,7 +56,7 @@ class Watchdog(Callback):
             self._thread.join()
             faulthandler.cancel_dump_traceback_later()
 
-    def _watch(self, run: Any, first_step: int, thread: int, stacks: Any) -> None:
+    def _watch(self, run: Run, first_step: int, thread: int, stacks: Path) -> None:
         interval = min(1.0, self._limit / 4)
         while not self._closed.wait(interval):
             limit = self._limit if self._clock.phase == "steps" and run.step > first_step else self._grace
@@ -68,7 +70,7 @@ class Watchdog(Callback):
                 finally:
                     os._exit(Exit.FAILED)
 
-    def _report(self, step: int, limit: float, thread: int, stacks: Any) -> None:
+    def _report(self, step: int, limit: float, thread: int, stacks: Path) -> None:
         rank, frames = self._world.rank, traceback.extract_stack(sys._current_frames()[thread])
         waiting = any(part in frames[-1].filename for part in _WAITING_IN)
         heading = json.dumps({"rank": rank, "host": socket.gethostname(), "step": step, "waiting": waiting})

@@ -3,13 +3,14 @@
 import hashlib
 import json
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 
-from runner.checkpoint.shards import Shards, write_shards
+from runner.checkpoint.entries import Entries
+from runner.checkpoint.tensor_files import read_tensors, write_tensors
 from runner.checkpoint.values import pack, unpack
 from runner.errors import InputError
 from runner.folder.files import sync
@@ -41,7 +42,7 @@ class Contents:
 
 
 def write(folder: Path, step: int, contents: Contents, shard_bytes: int) -> None:
-    shards = write_shards(contents.tensors, lambda number: folder / f"tensors-{number:05}.safetensors", shard_bytes)
+    shards = write_tensors(contents.tensors, lambda number: folder / f"tensors-{number:05}.safetensors", shard_bytes)
     (folder / VALUES).write_text(json.dumps(contents.values, allow_nan=False))
     files = {path.name: _describe(path) for path in (*shards, folder / VALUES)}
     manifest = {"format_version": FORMAT_VERSION, "step": step, "files": files}
@@ -60,48 +61,15 @@ def verify(folder: Path) -> None:
             raise Damaged(f"{name} is missing") from None
 
 
-class Checkpoint(Mapping[str, Any]):
+class Checkpoint(Entries):
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self._tensors = Shards(folder / name for name in _files(folder) if name != VALUES)
-        self._values: dict[str, Any] = json.loads((folder / VALUES).read_text())
-
-    def __getitem__(self, name: str) -> Any:
-        return unpack(self._values[name], self._tensors.__getitem__) if name in self._values else self._tensors[name]
-
-    def __contains__(self, name: object) -> bool:
-        return name in self._values or name in self._tensors
-
-    def __iter__(self) -> Iterator[str]:
-        return iter([*(name for name in self._tensors if "#" not in name), *self._values])
-
-    def __len__(self) -> int:
-        return sum(1 for _ in self)
-
-
-class Within(Mapping[str, Any]):
-    """The entries whose names start with one of some prefixes, without it. An earlier prefix wins."""
-
-    def __init__(self, whole: Mapping[str, Any], *prefixes: str) -> None:
-        self._whole = whole
-        self._names = {
-            name.removeprefix(prefix): name
-            for prefix in reversed(prefixes)
-            for name in whole
-            if name.startswith(prefix)
-        }
-
-    def __getitem__(self, name: str) -> Any:
-        return self._whole[self._names[name]]
-
-    def __contains__(self, name: object) -> bool:
-        return name in self._names
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._names)
-
-    def __len__(self) -> int:
-        return len(self._names)
+        tensors = read_tensors(folder / name for name in _files(folder) if name != VALUES)
+        values = json.loads((folder / VALUES).read_text())
+        super().__init__(
+            [*(name for name in tensors if "#" not in name), *values],  # the others are parts of a value
+            lambda name: unpack(values[name], tensors.__getitem__) if name in values else tensors[name],
+        )
 
 
 def _files(folder: Path) -> dict[str, Any]:

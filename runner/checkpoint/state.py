@@ -4,8 +4,10 @@ from collections.abc import Iterator
 from typing import Any, Protocol
 
 from runner.backends.base import Backend
-from runner.checkpoint.format import Checkpoint, Within
-from runner.checkpoint.weights import read_weights, weights_in, write_weights
+from runner.checkpoint.entries import within
+from runner.checkpoint.format import Checkpoint
+from runner.checkpoint.weight_files import weights_in
+from runner.checkpoint.weights import read_weights, write_weights
 from runner.errors import InputError
 from runner.training.ema import Ema
 
@@ -17,10 +19,10 @@ class Stateful(Protocol):
 
 
 class RunState:
-    def __init__(self, backend: Backend, ema: Ema, restored: Checkpoint | None) -> None:
-        self._backend, self._ema, self._restored = backend, ema, restored
+    def __init__(self, backend: Backend, ema: Ema, about: dict[str, Any], restored: Checkpoint | None) -> None:
+        """`about` holds the config, and what it came to."""
+        self._backend, self._ema, self._about, self._restored = backend, ema, about, restored
         self._parts: dict[str, Stateful] = {}
-        self.about: dict[str, Any] = {}  # the config, and what it came to
 
     def keep(self, name: str, part: Stateful, restore: bool = True) -> None:
         """Save the part's state from now on, and give it the state that it had in the checkpoint resumed from."""
@@ -33,16 +35,15 @@ class RunState:
             part.load_state_dict(self._restored[f"state/{name}"])
 
     def small_entries(self) -> list[tuple[str, Any]]:
-        return [("about", self.about), *((f"state/{name}", part.state_dict()) for name, part in self._parts.items())]
+        return [("about", self._about), *((f"state/{name}", part.state_dict()) for name, part in self._parts.items())]
 
     def large_entries(self) -> Iterator[tuple[str, Any]]:
         """Whole tensors, one at a time. Collective."""
         backend = self._backend
         if self._ema.enabled:
             with self._ema.applied():  # first and as copies, since the swaps change the weights in place
-                yield from (
-                    (f"ema/{name}", value.clone()) for name, value in read_weights(backend, only_trainable=True)
-                )
+                for name, value in read_weights(backend, only_trainable=True):
+                    yield f"ema/{name}", value.clone()
         yield from ((f"model/{name}", value) for name, value in read_weights(backend))
         for optimizer, names in backend.optimizers.parameter_names.items():
             for name in names:
@@ -54,18 +55,21 @@ class RunState:
         if self._ema.enabled:
             write_weights(backend, weights_in(checkpoint), checkpoint.folder)
             self._ema.restart()
-        write_weights(backend, Within(checkpoint, "model/"), checkpoint.folder)
+        write_weights(backend, within(checkpoint, "model/"), checkpoint.folder)
+        self._restore_optimizers(checkpoint)
 
+    def _restore_optimizers(self, checkpoint: Checkpoint) -> None:
+        saved = within(checkpoint, "optimizer/")
         keys: dict[str, list[str]] = {}
-        for entry in Within(checkpoint, "optimizer/"):
+        for entry in saved:
             owner, _, key = entry.rpartition("/")
             keys.setdefault(owner, []).append(key)
-        for optimizer, names in backend.optimizers.parameter_names.items():
-            if checkpoint["about"]["optimizers"].get(optimizer) != self.about["optimizers"][optimizer]:
+        for optimizer, names in self._backend.optimizers.parameter_names.items():
+            if checkpoint["about"]["optimizers"].get(optimizer) != self._about["optimizers"][optimizer]:
                 continue  # another algorithm, which was allowed, starts afresh
             for name in names:
-                if state := {
-                    key: checkpoint[f"optimizer/{optimizer}/{name}/{key}"]
-                    for key in keys.get(f"{optimizer}/{name}", ())
-                }:
-                    backend.write_optimizer(optimizer, name, state)
+                owner = f"{optimizer}/{name}"
+                if owner in keys:
+                    self._backend.write_optimizer(
+                        optimizer, name, {key: saved[f"{owner}/{key}"] for key in keys[owner]}
+                    )

@@ -1,11 +1,8 @@
 """Rank zero's side of a save: a quick copy and a background write, or a stream in the foreground."""
 
 import threading
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from pathlib import Path
 
-import psutil
 import torch
 from torch import Tensor
 
@@ -13,6 +10,8 @@ from runner.backends.base import Backend
 from runner.checkpoint.format import Contents
 from runner.checkpoint.store import Store
 from runner.folder.files import RunFolder
+from runner.iterators import drain
+from runner.memory import available_memory
 
 
 class Writer:
@@ -36,7 +35,7 @@ class Writer:
             self._thread.start()
         else:
             self._write(step, contents, ranked_steps)
-            deque(contents.tensors, maxlen=0)
+            drain(contents.tensors)
 
     def wait(self) -> str | None:
         """Return what went wrong, if anything did."""
@@ -69,22 +68,3 @@ class Writer:
         except Exception as error:
             self._error = error
         self._on_end()
-
-
-def available_memory() -> int:
-    """What the machine has free, or what is left under a control group's limit, such as a SLURM job's."""
-    available: int = psutil.virtual_memory().available
-    own = Path("/proc/self/cgroup")
-    for line in own.read_text().splitlines() if own.exists() else ():
-        _, controllers, group = line.split(":", 2)
-        root, limit = ("", "memory.max") if not controllers else ("memory", "memory.limit_in_bytes")
-        for folder in (Path(group), *Path(group).parents) if root in controllers.split(",") else ():
-            try:
-                base = Path("/sys/fs/cgroup", root, folder.relative_to("/"))
-                stats = dict(row.split() for row in (base / "memory.stat").read_text().splitlines())
-                available = min(
-                    available, int((base / limit).read_text()) - int(stats.get("total_rss") or stats["anon"])
-                )
-            except (OSError, ValueError, KeyError):  # no limit here
-                continue
-    return available

@@ -1,7 +1,6 @@
 """The subcommands that take a run folder."""
 
 import json
-import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -9,9 +8,9 @@ import typer
 from typer import Argument, Context, Option
 
 from runner.cli.starting import Processes
-from runner.commands import status as runs
+from runner.commands.status import describe, table
 from runner.errors import InputError
-from runner.folder.files import RunFolder
+from runner.folder.search import find_runs
 
 RunDir = Annotated[Path, Argument(metavar="RUN_DIR")]
 Runs = Annotated[Path, Argument(metavar="RUN_DIR", help="A run, or a folder of runs.")]
@@ -22,25 +21,24 @@ def status(
     path: Runs = Path("runs"), as_json: Annotated[bool, Option("--json", help="As a JSON list.")] = False
 ) -> None:
     """Show where runs stand."""
-    rows = runs.describe(runs.find_runs(path))
-    print(json.dumps(rows, indent=2) if as_json else runs.table(rows))
+    rows = describe(find_runs(path))
+    print(json.dumps(rows, indent=2) if as_json else table(rows))
 
 
 def stop(path: Runs) -> None:
     """Ask runs to save and stop. A SLURM job is not requeued."""
-    for run in runs.find_runs(path):
-        print(runs.stop(run))
+    from runner.commands.stop import stop
+
+    for run in find_runs(path):
+        print(stop(run))
 
 
 def evaluate(context: Context, run_dir: RunDir, checkpoint: Which = "best", processes: Processes = None) -> None:
     """Print a checkpoint's validation and test metrics as JSON."""
-    from runner.launcher.local import Layout, launch
+    from runner.commands.run import evaluate
+    from runner.launcher.local import Layout
 
-    config = RunFolder.existing(run_dir).config
-    code, message = launch(["--config", str(config), "--evaluate", checkpoint, *context.args], Layout(processes))
-    if message:
-        print(message, file=sys.stderr)
-    raise typer.Exit(code)
+    raise typer.Exit(evaluate(run_dir, checkpoint, context.args, Layout(processes)))
 
 
 def export(
@@ -63,10 +61,10 @@ def report(
     """Write one self-contained HTML page about the runs."""
     from runner.report.runs import report
 
-    folders = [run for path in paths for run in runs.find_runs(path) if run.is_run()]
+    folders = [run for path in paths for run in find_runs(path) if run.is_run()]
     if not folders:
         raise InputError("The run is still starting. Try again once it has made a step.")
     output = output or (paths[0] if len(paths) == 1 else Path()) / "report.html"
     output.parent.mkdir(parents=True, exist_ok=True)
-    output.write_text(report(folders, runs.describe(folders)), encoding="utf-8")
+    output.write_text(report(folders, describe(folders)), encoding="utf-8")
     print(f"Wrote {output}")

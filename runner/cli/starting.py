@@ -2,14 +2,13 @@
 
 import os
 import sys
-import tempfile
 from pathlib import Path
 from typing import Annotated
 
 import typer
 from typer import Argument, Context, Option
 
-from runner.channel import JOB_VARIABLE
+from runner import environment
 from runner.errors import Exit, InputError
 
 ConfigName = Annotated[str, Argument(metavar="CONFIG", help="A YAML file or a bundled name, then any key=value.")]
@@ -30,49 +29,29 @@ def run(
     port: Annotated[int | None, Option(min=1, max=65535, help="A free port there. Default: 29500.")] = None,
 ) -> None:
     """Train, or continue the run."""
-    from runner.config import text
-    from runner.launcher.local import Layout, launch
-    from runner.launcher.sweep import expand
+    from runner.commands.run import run
+    from runner.launcher.local import Layout
 
-    if JOB_VARIABLE in os.environ:  # every node of a job gets the same command
+    if environment.job():  # every node of a job gets the same command
         machine_rank = int(os.environ["SLURM_NODEID"])
     layout = Layout(processes, machines, machine_rank, address, port, max_restarts)
-    if debug:
-        if sweeps or layout != Layout(processes):
-            raise InputError("--debug makes one run in this process. Leave out --sweep, --max-restarts and --machines.")
-        from runner.train import main
+    if not debug:
+        raise typer.Exit(run(config, context.args, sweeps or (), layout))
+    if sweeps or layout != Layout(processes):
+        raise InputError("--debug makes one run in this process. Leave out --sweep, --max-restarts and --machines.")
+    from runner.train import main
 
-        if processes and processes > 1:
-            print(f"Debug mode runs in one process, not {processes}.", file=sys.stderr)
-        return main(["--config", config, "--debug", *context.args])
-    try:
-        configs, worst = expand(config, context.args, sweeps or ()), Exit.DONE
-    except InputError:  # only now is it worth importing torch here, to report the targets' mistakes with the rest
-        from runner.session.check import check_code
-
-        expand(config, context.args, sweeps or (), check_code)
-        raise
-    for each in configs:
-        with tempfile.NamedTemporaryFile("w", prefix="lockstep-", suffix=".yaml", encoding="utf-8") as file:
-            file.write(text.dump(each.plain()))
-            file.flush()
-            # A single run reads the user's own file, so that a message can name its lines.
-            code, message = launch(["--config", *([file.name] if sweeps else [config, *context.args])], layout)
-        if message:
-            print(message, file=sys.stderr)
-        worst = code or worst
-        if code in (Exit.INTERRUPTED, Exit.BAD_INPUT):
-            break
-    raise typer.Exit(worst)
+    if processes and processes > 1:
+        print(f"Debug mode runs in one process, not {processes}.", file=sys.stderr)
+    main(["--config", config, "--debug", *context.args])
 
 
 def check(context: Context, config: ConfigName) -> None:
     """Check a config's keys and targets, and print it resolved."""
-    from runner.config import text
-    from runner.config.load import load_config
-    from runner.session.check import check_code
+    from runner.assembly.check import load_checked
+    from runner.config.writing import dump
 
-    print(text.dump(load_config(config, context.args, check_code).plain()), end="")
+    print(dump(load_checked(config, context.args).plain()), end="")
 
 
 def submit(
@@ -82,17 +61,18 @@ def submit(
     sweeps: Sweeps = None,
 ) -> None:
     """Submit a SLURM job that requeues itself until the run is finished."""
-    from runner.launcher import submit as submission
+    from runner.assembly.check import check_code
+    from runner.launcher.script import batch_script, home_of
+    from runner.launcher.submit import submit
     from runner.launcher.sweep import expand
-    from runner.session.check import check_code
 
     # With an interpreter of its own, the job may import what this one cannot.
     elsewhere = expand(config, context.args, sweeps or ())[0].slurm.python
     configs = expand(config, context.args, sweeps or (), None if elsewhere else check_code)
     if dry_run:
-        print(submission.batch_script(configs, bool(sweeps)), end="")
+        print(batch_script(configs, bool(sweeps)), end="")
         return
-    job, home = submission.submit(configs, bool(sweeps)), submission.home_of(configs, bool(sweeps))
+    job, home = submit(configs, bool(sweeps)), home_of(configs, bool(sweeps))
     print(f"Submitted job {job}" + (f", an array of {len(configs)} runs." if sweeps else "."))
     print(f"Log: {home / ('slurm-*.log' if sweeps else 'slurm.log')}")
 
@@ -111,13 +91,11 @@ def verify(
     processes: Annotated[int, Option(min=1, help="Processes in the other layout.")] = 2,
 ) -> None:
     """Test that a task gives the same model straight through, resumed, and in another layout."""
+    from runner.assembly.check import load_checked
     from runner.commands.verify import verify
-    from runner.config.load import load_config
-    from runner.session.check import check_code
 
-    raise typer.Exit(
-        Exit.DONE if verify(load_config(config, context.args, check_code), steps, processes) else Exit.FAILED
-    )
+    agrees = verify(load_checked(config, context.args), steps, processes)
+    raise typer.Exit(Exit.DONE if agrees else Exit.FAILED)
 
 
 def find_lr(
@@ -130,12 +108,11 @@ def find_lr(
     output: Annotated[Path, Option(help="The plot.", dir_okay=False)] = Path("find-lr.html"),
 ) -> None:
     """Suggest a peak learning rate from a range test. The run folder is not touched."""
+    from runner.assembly.check import load_checked
     from runner.commands.find_lr import find_lr
-    from runner.config.load import load_config
-    from runner.session.check import check_code
 
     output.parent.mkdir(parents=True, exist_ok=True)
-    rate = find_lr(load_config(config, context.args, check_code), lowest, highest, steps, processes, output)
+    rate = find_lr(load_checked(config, context.args), lowest, highest, steps, processes, output)
     print(f"Suggested peak: optimizer.lr={rate:g}\nPlot: {output}")
 
 

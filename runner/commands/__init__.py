@@ -1,1 +1,1 @@
-"""What the subcommands other than `run` and `submit` do."""
+"""What the subcommands do. `cli` only reads their arguments."""

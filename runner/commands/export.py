@@ -6,13 +6,14 @@ from torch import nn
 
 from runner.api import load_task
 from runner.checkpoint import store
-from runner.checkpoint.format import Checkpoint, Within
-from runner.checkpoint.weights import save_weights, weights_in
+from runner.checkpoint.entries import within
+from runner.checkpoint.format import Checkpoint
+from runner.checkpoint.weight_files import save_weights, weights_in
 from runner.config.load import load_run_config
 from runner.config.targets import surroundings
 from runner.errors import InputError
 from runner.folder.files import RunFolder
-from runner.optim.optimizers import plain_name
+from runner.task import plain_name
 
 
 def export(run_dir: Path, checkpoint: str, output: Path | None) -> Path:
@@ -24,11 +25,9 @@ def export(run_dir: Path, checkpoint: str, output: Path | None) -> Path:
     if config.task is None:  # it was handed to `fit`, so there are only the tensors to go by
         saved = Checkpoint(store.choose(folder, checkpoint))
         weights = weights_in(saved)
-        whole = {
-            **weights,
-            **{name: weights[first] for name, first in saved["about"]["tied"].items() if first in weights},
-        }
-        save_weights((Within(whole, "model.") or whole).items(), output)
+        tied = {name: weights[first] for name, first in saved["about"]["tied"].items() if first in weights}
+        whole = {**weights, **tied}
+        save_weights((within(whole, "model.") or whole).items(), output)
         return output
     task = load_task(run_dir, checkpoint)
     model = getattr(task, "model", None)

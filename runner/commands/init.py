@@ -9,9 +9,8 @@ from runner.errors import InputError
 
 def init(folder: Path) -> list[Path]:
     templates = sorted(path for path in (bundled.folder("configs") / "starter").iterdir() if path.is_file())
-    files = {folder / path.name: path.read_text() for path in templates} | {
-        folder / "config.schema.json": json_schema()
-    }
+    files = {folder / path.name: path.read_text() for path in templates}
+    files[folder / "config.schema.json"] = json_schema()
     if existing := [path for path in files if path.exists()]:
         raise InputError(f"{existing[0]} already exists. Give an empty folder, as in `lockstep init my-project`.")
     try:

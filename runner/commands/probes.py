@@ -7,8 +7,9 @@ from typing import Any
 
 import torch
 
-from runner.data.batch import tensors_in
+from runner.data.nested import tensors_in
 from runner.events import Callback
+from runner.run import Run
 
 
 class Recorder(Callback):
@@ -17,11 +18,11 @@ class Recorder(Callback):
     def __init__(self, steps: int, halfway: bool) -> None:
         self._steps, self._halfway = steps, halfway
 
-    def before_step(self, run: Any) -> None:
+    def before_step(self, run: Run) -> None:
         with (run.run_dir / f"batches-{run.rank}.jsonl").open("a") as file:
             file.write(json.dumps({"step": run.step + 1, "digests": [_digest(data) for data in run.batch]}) + "\n")
 
-    def after_step(self, run: Any) -> None:
+    def after_step(self, run: Run) -> None:
         steps = min(self._steps, run.total_steps or self._steps)
         if run.step == (steps // 2 if self._halfway else steps):
             run.interrupt()
@@ -38,7 +39,7 @@ class StopWhenDiverged(Callback):
     def __init__(self) -> None:
         self._lowest, self._first = math.inf, math.nan
 
-    def after_step(self, run: Any) -> None:
+    def after_step(self, run: Run) -> None:
         loss = run.metrics["train/loss"]
         self._lowest, self._first = min(self._lowest, loss), loss if run.step == 1 else self._first
         if run.step > 10 and not loss <= self._first + 3 * max(abs(self._first), self._first - self._lowest):

@@ -1,29 +1,12 @@
-"""`lockstep status` and `lockstep stop`, on a run or a folder of runs."""
+"""`lockstep status`: where runs stand, going by their files, their locks and SLURM's queue."""
 
 import os
-from pathlib import Path
 from typing import Any
 
 from runner import console
-from runner.errors import InputError
 from runner.folder import lock
 from runner.folder.files import RunFolder
 from runner.launcher import slurm
-
-_DEEPEST = 3
-
-
-def find_runs(path: Path) -> list[RunFolder]:
-    def below(folder: Path, depth: int) -> list[RunFolder]:
-        run = RunFolder(folder)
-        found = [run] if run.is_run() or lock.owner(run) else []
-        pattern = "*=*/" if found else "[!.]*/"  # within a run there may still be a sweep of its config
-        inside = sorted(folder.glob(pattern)) if depth < _DEEPEST else []
-        return found + [run for each in inside for run in below(each, depth + 1)]
-
-    if runs := below(path, 0):
-        return runs
-    raise InputError(f"There is no run in {path}. Give a run_dir, or a folder that holds some.")
 
 
 def describe(runs: list[RunFolder]) -> list[dict[str, Any]]:
@@ -70,15 +53,3 @@ def table(rows: list[dict[str, Any]]) -> str:
     cells = [[cell if cell.isprintable() else repr(cell) for cell in line] for line in cells]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in cells)
-
-
-def stop(run: RunFolder) -> str:
-    holder, job = lock.owner(run), run.read_job().get("job", "")
-    queued_as = slurm.states([job]).get(job) if job else None
-    if not holder and not queued_as:
-        return f"{run.path} is not running."
-    run.request_stop(holder["token"] if holder else job)
-    if not holder and queued_as != "RUNNING":
-        slurm.call("scancel", job)
-        return f"Cancelled job {job} of {run.path}, which was waiting."
-    return f"Asked {run.path} to save and stop."

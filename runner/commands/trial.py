@@ -3,11 +3,10 @@
 from pathlib import Path
 from typing import Any
 
-from runner.config import text
 from runner.config.schema import Config
 from runner.errors import Exit, InputError, RunError
 from runner.folder.files import RunFolder
-from runner.launcher.local import Layout, launch
+from runner.launcher.local import Layout, launch_config
 
 
 class Stopped(RunError):
@@ -17,10 +16,9 @@ class Stopped(RunError):
 def run_trial(config: Config, run_dir: Path, processes: int | None, changes: dict[str, Any]) -> RunFolder:
     quiet = {"log": {"every_steps": 1, "wandb": {"mode": "disabled"}}, "checkpoint": {"keep_best": 0}}
     apart = {"run_dir": str(run_dir), "train.resume": "auto", "train.max_minutes": None, "data.test": None}
-    path, log = run_dir.with_suffix(".yaml"), run_dir.with_suffix(".log")
-    path.write_text(text.dump(config.replacing(quiet | apart | changes).plain()))
+    log = run_dir.with_suffix(".log")
     with log.open("wb") as output:
-        code, message = launch(["--config", str(path)], Layout(processes), output)
+        code, message = launch_config(config.replacing(quiet | apart | changes), Layout(processes), output)
     if code not in (Exit.DONE, Exit.INTERRUPTED):
         raise (InputError if code == Exit.BAD_INPUT else RunError)(message.removeprefix("error: ") or log.read_text())
     folder = RunFolder(run_dir)

@@ -4,7 +4,8 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from runner.config.schema import Config, flatten
+from runner.config.flat import flatten
+from runner.config.schema import Config
 from runner.errors import InputError
 
 _LEARNED = (

@@ -5,7 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from runner import bundled
-from runner.config.text import MAX_DEPTH, Document, KeyPath, dotted, parse, parse_scalar, read_file
+from runner.config.document import Document, KeyPath, dotted
+from runner.config.reading import MAX_DEPTH, parse, parse_scalar, read_file
 from runner.errors import InputError, suggest
 
 

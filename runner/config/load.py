@@ -1,7 +1,7 @@
 """From what the user gave to a resolved `Config`."""
 
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -10,12 +10,15 @@ from pydantic import ValidationError
 
 from runner import bundled
 from runner.config import layers, problems
+from runner.config.document import Document, KeyPath, Problems, dotted
+from runner.config.reading import MAX_DEPTH
 from runner.config.schema import Config
-from runner.config.text import MAX_DEPTH, Document, KeyPath, dotted
+from runner.config.writing import dump
 from runner.errors import InputError
+from runner.folder.files import write_atomically
 
 ConfigSource = str | os.PathLike[str] | Mapping[str, Any] | Config
-Check = Callable[[Config], Iterable[tuple[KeyPath, str]]]
+Check = Callable[[Config], Problems]
 
 
 def load_config(source: ConfigSource, overrides: Sequence[str] = (), check: Check | None = None) -> Config:
@@ -41,6 +44,10 @@ def load_config(source: ConfigSource, overrides: Sequence[str] = (), check: Chec
 def load_run_config(path: Path, overrides: Sequence[str] = (), check: Check | None = None) -> Config:
     """The config in a run folder, for that folder, wherever it has been moved."""
     return load_config(path, overrides, check).replacing({"run_dir": str(path.parent)})
+
+
+def write_config(config: Config, path: Path) -> None:
+    write_atomically(path, dump(config.plain()))
 
 
 def run_dir_of(config: Config) -> Path:

@@ -5,8 +5,8 @@ from typing import Any, get_args
 
 from pydantic import BaseModel, ValidationError
 
+from runner.config.document import Document, KeyPath, Problems, dotted
 from runner.config.schema import Config
-from runner.config.text import Document, KeyPath, dotted
 from runner.config.values import slurm_seconds
 from runner.errors import suggest
 
@@ -54,7 +54,7 @@ def describe(error: ValidationError, document: Document) -> list[str]:
     return messages
 
 
-def contradictions(config: Config) -> Iterator[tuple[KeyPath, str]]:
+def contradictions(config: Config) -> Problems:
     """Values that are each fine alone."""
     data, slurm = config.data, config.slurm
     if config.train.epochs is None and config.train.steps is None:
@@ -63,8 +63,6 @@ def contradictions(config: Config) -> Iterator[tuple[KeyPath, str]]:
         yield ("optimizers",), "optimizer and optimizers are both given. Keep one."
     if data.batches_per_step and (data.batch_size or data.micro_batch_size or data.collate):
         yield ("data",), "ready-made batches are not cut or collated. Remove batch_size, micro_batch_size and collate."
-    if config.train.strategy in ("ddp", "fsdp") and config.train.offload != "none":
-        yield ("train", "offload"), f"train.offload needs ZeRO, not {config.train.strategy}. Change one of them."
     if isinstance(slurm.nodes, str) and not (data.micro_batch_size or data.batches_per_step):
         yield ("slurm", "nodes"), "on a range of nodes the model is the same only with data.micro_batch_size. Set it."
     if slurm.time and 0 < slurm_seconds(slurm.time) <= slurm.warning_seconds:

@@ -4,10 +4,11 @@ import json
 import sys
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, get_args
+from typing import get_args
 
 from pydantic import BaseModel
 
+from runner.config.flat import shown
 from runner.config.schema import Config
 
 _INTRODUCTION = """# Config reference
@@ -36,7 +37,7 @@ def _sections(title: str, prefix: str, model: type[BaseModel], seen: set[type]) 
         if name in inherited:
             continue
         if field.description:
-            default = "required" if field.is_required() else f"`{_shown(field.get_default(call_default_factory=True))}`"
+            default = "required" if field.is_required() else f"`{shown(field.get_default(call_default_factory=True))}`"
             choices = [each for each in get_args(field.annotation) if isinstance(each, str)]
             listing = f"One of {', '.join(f'`{each}`' for each in choices)}. " if choices else ""
             rows.append(f"| `{prefix}{key}` | {default} | {listing}{field.description} |")
@@ -48,10 +49,6 @@ def _sections(title: str, prefix: str, model: type[BaseModel], seen: set[type]) 
     for path, kind in nested:
         if kind not in seen and not (path.endswith("NAME.schedule")):
             yield from _sections(path, f"{path}.", kind, seen)
-
-
-def _shown(value: Any) -> str:
-    return value if isinstance(value, str) else json.dumps(value)
 
 
 if __name__ == "__main__":

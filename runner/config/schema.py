@@ -1,26 +1,26 @@
 """Every config key, with its type, default and meaning. The JSON Schema and the reference are made from this."""
 
-import re
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from runner.config.values import (
     Count,
     Limit,
     Line,
+    Lines,
+    Nodes,
     Positive,
     SlurmTime,
+    Texts,
     Whole,
     any_case,
     flag_or_word,
-    listed,
     spelled_as,
 )
 
 Target = dict[str, Any]
-Patterns = Annotated[list[str], BeforeValidator(listed)]
-Lines = Annotated[list[Line], BeforeValidator(listed)]
+WANDB_TEXT_KEYS = ("project", "entity", "name", "group", "notes", "job_type", "id")  # even when typed as numbers
 
 # Only for their spelling: any class that torch has is accepted.
 _OPTIMIZERS = "ASGD Adadelta Adafactor Adagrad Adam AdamW Adamax LBFGS Muon NAdam RAdam RMSprop Rprop SGD SparseAdam"
@@ -52,7 +52,7 @@ class OpenSection(Section):
         return {key: value for key, value in (self.model_extra or {}).items() if value is not None}
 
 
-class Data(Section):
+class DataSection(Section):
     train: Target | None = None
     """A `_target_` that gives a map-style dataset, a stream, a DataLoader or ready-made batches."""
     val: Target | None = None
@@ -83,7 +83,7 @@ class Data(Section):
     """The same for each test set."""
 
 
-class Train(Section):
+class TrainSection(Section):
     epochs: Count | None = None
     """Epochs to train. With `steps` too, the first reached ends the run."""
     steps: Count | None = None
@@ -106,7 +106,7 @@ class Train(Section):
     """Use only deterministic kernels, which a bit-exact resume on a GPU needs."""
     resume: str = "auto"
     """`auto`, `never`, or a checkpoint's path."""
-    allow_changes: Patterns = Field(default_factory=list)
+    allow_changes: Texts = Field(default_factory=list)
     """Keys that may differ from the checkpoint's although they change what is learned."""
     init_from: str | None = None
     """Start a new run from the weights of a run folder, a checkpoint or a safetensors file."""
@@ -114,7 +114,7 @@ class Train(Section):
     """Save and end as interrupted after this much wall time."""
     ema_decay: Annotated[float, Field(gt=0, lt=1)] | None = None
     """Keep an exponential moving average of the weights, for validation, test and export."""
-    activation_checkpointing: Patterns = Field(default_factory=list)
+    activation_checkpointing: Texts = Field(default_factory=list)
     """Names of module classes whose activations are recomputed in the backward pass."""
     sync_batchnorm: bool = False
     """Let BatchNorm see the micro-batches of all processes together (CUDA only)."""
@@ -128,7 +128,7 @@ class Train(Section):
     """Most steps in debug mode."""
 
 
-class Schedule(OpenSection):
+class ScheduleSection(OpenSection):
     name: Annotated[str, spelled_as(_SCHEDULES)] = "one_cycle"
     """`one_cycle`, `cosine`, `linear`, `wsd`, `constant`, or a torch scheduler. Other keys are its arguments."""
     target: str | None = Field(None, alias="_target_")
@@ -141,30 +141,30 @@ class Schedule(OpenSection):
     """The metric that a scheduler is stepped with. Default for ReduceLROnPlateau: `eval.monitor`."""
 
 
-class Group(OpenSection):
-    params: Patterns
+class GroupSection(OpenSection):
+    params: Texts
     """Patterns of parameter names. Other keys, such as `lr`, hold for these parameters."""
 
 
-class Optimizer(OpenSection):
+class OptimizerSection(OpenSection):
     name: Annotated[str, spelled_as(_OPTIMIZERS)] = "AdamW"
     """A `torch.optim` class. Other keys, such as `lr` and `weight_decay`, are its arguments."""
     target: str | None = Field(None, alias="_target_")
     """An optimizer's import path, in place of `name`. It is called with the parameter groups first."""
-    no_decay: Patterns = Field(default_factory=list)
+    no_decay: Texts = Field(default_factory=list)
     """Patterns of parameter names that get no weight decay."""
-    groups: list[Group] = Field(default_factory=list)
+    groups: list[GroupSection] = Field(default_factory=list)
     """Parameter groups. A parameter belongs to the first that matches it."""
 
 
-class NamedOptimizer(Optimizer):
-    params: Patterns
+class NamedOptimizerSection(OptimizerSection):
+    params: Texts
     """Patterns of the parameter names that this optimizer updates."""
-    schedule: Schedule | None = None
+    schedule: ScheduleSection | None = None
     """Its own schedule. Default: the top-level one."""
 
 
-class Eval(Section):
+class EvalSection(Section):
     every_steps: Count | None = None
     """Default: at each epoch's end. Always after the last step."""
     monitor: str = "val/loss"
@@ -177,7 +177,7 @@ class Eval(Section):
     """The least change that `patience` counts as an improvement."""
 
 
-class Checkpoint(Section):
+class CheckpointSection(Section):
     every_steps: Count | None = None
     """Default: on the timer. Always after the last step, at a new best, and on a stop request."""
     every_minutes: Positive | None = None
@@ -192,34 +192,34 @@ class Checkpoint(Section):
     """The size at which a new safetensors file is begun."""
 
 
-class Wandb(OpenSection):
+class WandbSection(OpenSection):
     mode: Annotated[Literal["auto", "online", "offline", "disabled"], any_case] = "auto"
     """`auto`: WANDB_MODE, else online if logged in, else offline. Other keys go to `wandb.init`."""
     upload_model: bool = False
     """Upload the final weights as an artifact."""
 
 
-class Profile(Section):
+class ProfileSection(Section):
     start: Count | None = None
     """The first step to trace with torch's profiler."""
     steps: Count = 3
     """How many steps to trace."""
 
 
-class Log(Section):
+class LogSection(Section):
     every_steps: Count = 10
     """Steps between training lines."""
-    wandb: Wandb = Field(default_factory=Wandb)
+    wandb: WandbSection = Field(default_factory=WandbSection)
     tensorboard: bool = False
     """Write TensorBoard event files."""
     histograms_every_steps: Count | None = None
     """Send histograms of parameters and gradients to the trackers."""
     peak_tflops: Positive | None = None
     """One device's peak, for model FLOP utilisation. Default: looked up by the GPU's name."""
-    profile: Profile = Field(default_factory=Profile)
+    profile: ProfileSection = Field(default_factory=ProfileSection)
 
 
-class Guard(Section):
+class GuardSection(Section):
     max_skipped: Count = 25
     """Fail after this many non-finite updates in a row."""
     spike_factor: Annotated[float, Field(gt=1)] | None = None
@@ -234,15 +234,8 @@ class Guard(Section):
     """Compare the ranks' speeds once in this many steps. `null`: never."""
 
 
-def _node_count(value: int | str) -> int | str:
-    low, dash, high = str(value).partition("-")
-    if not (low.isdecimal() and int(low) >= 1 and (not dash or (high.isdecimal() and int(high) >= int(low)))):
-        raise ValueError("give a count such as 4, or a range such as 2-8")
-    return value if dash else int(low)
-
-
-class Slurm(Section):
-    nodes: Annotated[int | str, AfterValidator(_node_count)] = 1
+class SlurmSection(Section):
+    nodes: Nodes = 1
     """A count, or a range such as `2-8`, which needs `data.micro_batch_size`."""
     gpus_per_node: Whole = 1
     """0 for a CPU job."""
@@ -262,7 +255,7 @@ class Slurm(Section):
     """SLURM's `--qos`."""
     constraint: Line | None = None
     """SLURM's `--constraint`."""
-    setup: Patterns = Field(default_factory=list)
+    setup: Texts = Field(default_factory=list)
     """Shell lines to run first, such as `module load cuda`. Nothing else in a config is shell."""
     sbatch_options: Lines = Field(default_factory=list)
     """More options for sbatch, each as `--name` or `--name=value`."""
@@ -287,22 +280,22 @@ class Config(Section):
     """Every random choice of the run follows from it."""
     task: Target | None = None
     """A `_target_` that gives the `nn.Module` to train. Nested targets are built first."""
-    data: Data = Field(default_factory=Data)
-    train: Train = Field(default_factory=Train)
-    optimizer: Optimizer = Field(default_factory=lambda: Optimizer.model_validate({}))
-    optimizers: dict[str, NamedOptimizer] = Field(default_factory=dict)
+    data: DataSection = Field(default_factory=DataSection)
+    train: TrainSection = Field(default_factory=TrainSection)
+    optimizer: OptimizerSection = Field(default_factory=lambda: OptimizerSection.model_validate({}))
+    optimizers: dict[str, NamedOptimizerSection] = Field(default_factory=dict)
     """Several optimizers by name, in place of `optimizer`: each has its keys, `params` and perhaps a `schedule`."""
-    schedule: Schedule = Field(default_factory=lambda: Schedule.model_validate({}))
-    eval: Eval = Field(default_factory=Eval)
-    checkpoint: Checkpoint = Field(default_factory=Checkpoint)
-    log: Log = Field(default_factory=Log)
-    guard: Guard = Field(default_factory=Guard)
+    schedule: ScheduleSection = Field(default_factory=lambda: ScheduleSection.model_validate({}))
+    eval: EvalSection = Field(default_factory=EvalSection)
+    checkpoint: CheckpointSection = Field(default_factory=CheckpointSection)
+    log: LogSection = Field(default_factory=LogSection)
+    guard: GuardSection = Field(default_factory=GuardSection)
     callbacks: list[Target] = Field(default_factory=list)
     """`_target_`s that give callbacks, handlers or trackers."""
-    slurm: Slurm = Field(default_factory=Slurm)
+    slurm: SlurmSection = Field(default_factory=SlurmSection)
     work_dir: str | None = None
     """The folder that relative paths start from. Default: the working folder at the first start."""
-    import_paths: Patterns = Field(default_factory=list)
+    import_paths: Texts = Field(default_factory=list)
     """Folders that a `_target_` is also looked for in. The working folder and the config's own are added."""
 
     def plain(self) -> dict[str, Any]:
@@ -324,19 +317,3 @@ class Config(Section):
                 section = section[parent]
             section[last] = value
         return self.model_validate(plain)
-
-
-def shareable(config: Config) -> dict[str, Any]:
-    """The flattened config for a tracker, less the places where people keep secrets."""
-    secret = re.compile(r"^slurm\.setup$|(\.|_)(token|password|secret|api_key)$")
-    return {key: value for key, value in flatten(config.plain()).items() if not secret.search(key)}
-
-
-def flatten(value: Any, prefix: str = "") -> dict[str, Any]:
-    """Nested dicts as one dict with dotted keys. Lists stay whole."""
-    if not isinstance(value, dict) or not value:
-        return {prefix: value}
-    flat: dict[str, Any] = {}
-    for key, item in value.items():
-        flat.update(flatten(item, f"{prefix}.{key}" if prefix else str(key)))
-    return flat

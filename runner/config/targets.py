@@ -1,4 +1,4 @@
-"""`_target_`: finding the code that a config names, checking its arguments, and calling it."""
+"""`_target_`: finding the code that a config names, and calling it."""
 
 import functools
 import importlib
@@ -9,14 +9,9 @@ from contextlib import chdir, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
-from runner.config.problems import FOREIGN_KEYS
+from runner.config.scalars import TRUTH, Word, unquoted
 from runner.config.schema import Config
-from runner.config.text import KeyPath, dotted, unquoted
-from runner.config.values import TRUTH, Word
 from runner.errors import InputError, suggest
-
-Problems = Iterator[tuple[KeyPath, str]]
-_BY_NAME = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
 
 
 @contextmanager
@@ -71,7 +66,7 @@ def build(node: Any) -> Any:
     if "_target_" not in node:
         return {key: build(item) for key, item in node.items()}
     function = locate(node["_target_"])
-    arguments = build_arguments(function, _arguments_of(node))
+    arguments = build_arguments(function, arguments_of(node))
     positional = build(node.get("_args_", []))
     if build(node.get("_partial_")):
         return functools.partial(function, *positional, **arguments)
@@ -79,68 +74,33 @@ def build(node: Any) -> Any:
 
 
 def build_arguments(function: Callable[..., Any], arguments: Mapping[str, Any]) -> dict[str, Any]:
-    """Build the arguments, reading `no`, `1e4` and `'0.1'` as the function's signature calls for."""
-    parameters = _parameters(function) or {}
-    built: dict[str, Any] = {}
-    for key, value in arguments.items():
-        kinds = _kinds(parameters[key]) if key in parameters else set()
-        if (
-            type(value) is str
-            and kinds & {"int", "float"}
-            and "str" not in kinds
-            and isinstance(number := unquoted(value), int | float)
-        ):
-            value = number
-        if isinstance(value, Word) and "str" in kinds and "bool" not in kinds:
-            built[key] = str(value)
-        elif isinstance(value, list) and "str" in kinds and "bool" not in kinds:
-            built[key] = [str(item) if isinstance(item, Word) else build(item) for item in value]
-        elif isinstance(value, float) and value.is_integer() and "int" in kinds and "float" not in kinds:
-            built[key] = int(value)
-        else:
-            built[key] = build(value)
-    return built
+    parameters = signature_of(function) or {}
+    return {
+        key: _build_as(value, _kinds(parameters[key]) if key in parameters else set())
+        for key, value in arguments.items()
+    }
 
 
-def check_targets(node: Any, path: KeyPath) -> Problems:
-    if isinstance(node, dict) and "_target_" in node:
-        try:
-            function = locate(node["_target_"])
-        except InputError as error:
-            yield (*path, "_target_"), str(error)
-        else:
-            supplied = len(node.get("_args_") or [])
-            yield from check_arguments(function, _arguments_of(node), path, supplied, not node.get("_partial_"))
-    if isinstance(node, dict | list):
-        for key, item in node.items() if isinstance(node, dict) else enumerate(node):
-            yield from check_targets(item, (*path, key))
+def _build_as(value: Any, kinds: set[str]) -> Any:
+    """Build an argument, reading `no`, `1e4` and `'0.1'` as the types of its parameter call for."""
+    if "str" in kinds and "bool" not in kinds:
+        if isinstance(value, Word):
+            return str(value)
+        if isinstance(value, list):
+            return [str(item) if isinstance(item, Word) else build(item) for item in value]
+    wants_number = kinds & {"int", "float"} and "str" not in kinds
+    if wants_number and type(value) is str and isinstance(number := unquoted(value), int | float):
+        value = number
+    if isinstance(value, float) and value.is_integer() and "int" in kinds and "float" not in kinds:
+        return int(value)
+    return build(value)
 
 
-def check_arguments(
-    function: Callable[..., Any], arguments: Mapping[str, Any], path: KeyPath, supplied: int = 0, whole: bool = True
-) -> Problems:
-    """Check a call in which the first `supplied` arguments come by position."""
-    parameters = _parameters(function)
-    if parameters is None:
-        return
-    name = getattr(function, "__name__", repr(function))
-    named = [each for each in list(parameters.values())[supplied:] if each.kind in _BY_NAME]
-    names = [each.name for each in named]
-    takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
-    unknown = [key for key in arguments if key not in names and not (takes_any and isinstance(key, str))]
-    for key in unknown:
-        advice = FOREIGN_KEYS.get(key) or suggest(str(key), names)
-        yield (*path, key), f"{name} takes no argument {key}. {advice}"
-    for each in named:
-        if whole and not unknown and each.default is each.empty and each.name not in arguments:
-            yield path, f"{name} needs the argument {each.name}. Add {dotted((*path, each.name))}."
-
-
-def _arguments_of(node: dict[str, Any]) -> dict[str, Any]:
+def arguments_of(node: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in node.items() if key not in ("_target_", "_args_", "_partial_")}
 
 
-def _parameters(function: Callable[..., Any]) -> Mapping[str, inspect.Parameter] | None:
+def signature_of(function: Callable[..., Any]) -> Mapping[str, inspect.Parameter] | None:
     try:
         return inspect.signature(function).parameters
     except (TypeError, ValueError):  # written in C

@@ -3,18 +3,18 @@
 import re
 from typing import Annotated, Any
 
-from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator, WithJsonSchema
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    PlainValidator,
+    WithJsonSchema,
+)
 
-TRUTH = {"yes": True, "on": True, "no": False, "off": False}
+from runner.config.scalars import TRUTH
 
 
-class Word(str):
-    """An unquoted yes, no, on or off: a truth value or text, whichever its key calls for."""
-
-    __slots__ = ()
-
-
-def listed(value: Any) -> Any:
+def _listed(value: Any) -> Any:
     return [value] if isinstance(value, str) else value
 
 
@@ -60,6 +60,13 @@ def _slurm_time(text: str) -> str:
     return text
 
 
+def _nodes(value: int | str) -> int | str:
+    low, dash, high = str(value).partition("-")
+    if not (low.isdecimal() and int(low) >= 1 and (not dash or (high.isdecimal() and int(high) >= int(low)))):
+        raise ValueError("give a count such as 4, or a range such as 2-8")
+    return value if dash else int(low)
+
+
 def spelled_as(names: str) -> AfterValidator:
     """Give a name its usual letter case, if it is one of these."""
     usual = {name.lower(): name for name in names.split()}
@@ -73,4 +80,7 @@ Count = Annotated[int, Field(ge=1), BeforeValidator(_not_a_flag)]
 Positive = Annotated[float, Field(gt=0), BeforeValidator(_not_a_flag)]
 Limit = Annotated[int | float, PlainValidator(_limit), WithJsonSchema({"type": "number", "exclusiveMinimum": 0})]
 Line = Annotated[str, AfterValidator(_one_line)]
+Texts = Annotated[list[str], BeforeValidator(_listed)]
+Lines = Annotated[list[Line], BeforeValidator(_listed)]
+Nodes = Annotated[int | str, AfterValidator(_nodes)]
 SlurmTime = Annotated[str, AfterValidator(_slurm_time), WithJsonSchema({"type": ["string", "integer"]})]

@@ -8,7 +8,7 @@ import torch
 from torch.utils.data import Dataset, Subset, TensorDataset, default_collate
 
 from runner.data.batch import Batch, MicroBatch
-from runner.seeds import GENERATORS, Generator, Purpose, derive, mix, seed_host
+from runner.seeds import GENERATORS, HostGenerator, Purpose, derive, mix, seed_host
 
 Collate = Callable[[list[Any]], Any]
 _CANARY = 0x5DEECE66D_2545F49
@@ -86,7 +86,12 @@ class IndexFetcher(Fetcher):
         return samples
 
 
-def _first_draw(generator: Generator, seed: int) -> float:
+def uncollated(item: Any) -> Any:
+    """For a DataLoader that is to hand on what it gets."""
+    return item
+
+
+def _first_draw(generator: HostGenerator, seed: int) -> float:
     generator.seed(seed)
     return generator.draw()
 

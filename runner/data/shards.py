@@ -8,7 +8,8 @@ from typing import Any
 from torch.utils.data import IterableDataset
 
 from runner.data.batch import Batch, Dealer
-from runner.data.orders import Order, StreamedOrder, cut
+from runner.data.order import Order
+from runner.data.streamed import StreamedOrder
 from runner.errors import InputError
 from runner.progress import Cursor
 from runner.seeds import derive
@@ -54,7 +55,7 @@ class ShardedOrder(Order):
                 groups = list(itertools.islice(reader, share))
                 cursors[shard] = groups[-1][1]
                 samples = [items[0] for items, _, _ in groups]
-                micro_batches += cut(samples, offset + shard * share, cutter, shard * cutter.count(share))
+                micro_batches += cutter.cut(samples, offset + shard * share, shard * cutter.count(share))
             state = {shard: tuple(each) for shard, each in cursors.items()}
             yield Batch(micro_batches, self.batch_size, rounds, 0, Cursor(0, offset + self.batch_size, state))
 
@@ -65,6 +66,5 @@ class ShardedOrder(Order):
             dealer=replace(self.dealer, rank=0, processes=1),
             batch_size=1,
             stream=self.shards.streams[shard],
-            yields="samples",
             replay=self.replay,
         )

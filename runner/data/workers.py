@@ -9,25 +9,26 @@ from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset
 
-from runner.channel import STOP_SIGNALS, signal_when_parent_dies
 from runner.data.batch import Batch
+from runner.data.fetch import uncollated
 from runner.data.sources import Source
 from runner.errors import InputError
 from runner.progress import Cursor
+from runner.signals import STOP_SIGNALS, signal_when_parent_dies
 
 
 def read(source: Source, cursor: Cursor, once: bool) -> Generator[Batch, None, None]:
     if not source.workers:
         yield from _Whole(source, cursor, once).batches()
         return
-    options: dict[str, Any] = {"batch_size": None, "collate_fn": _same, "num_workers": source.workers}
+    options: dict[str, Any] = {"batch_size": None, "collate_fn": uncollated, "num_workers": source.workers}
     options["worker_init_fn"] = partial(_init_worker, source.init_worker)
     before = set(multiprocessing.active_children())
     # Workers inherit the blocked signals, so a stop request that reaches them cannot kill them before the save.
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
     try:
         with warnings.catch_warnings(action="ignore"):  # of more workers than cores
-            if source.indexed:
+            if source.order.yields in ("indices", "index lists"):  # then several workers can share the fetching
                 batches = iter(DataLoader(source.fetcher, sampler=source.order.batches(cursor, once), **options))
             else:
                 batches = iter(DataLoader(_Whole(source, cursor, once), **options))
@@ -63,7 +64,3 @@ def _init_worker(users_own: Callable[[int], None] | None, number: int) -> None:
     signal_when_parent_dies(signal.SIGKILL)
     if users_own:
         users_own(number)
-
-
-def _same(batch: Any) -> Any:
-    return batch

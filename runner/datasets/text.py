@@ -1,8 +1,8 @@
 """Text for a language model."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 from runner.datasets.files import Paths, cached, json_records, list_files, text_lines
 from runner.datasets.tokens import TokenFile, write_tokens
@@ -49,25 +49,27 @@ class Text(TokenFile):
 
 
 def _tokens(files: list[Path], tokenizer: str | None, field: str) -> Iterator[Sequence[int]]:
-    loaded: Any = None
-    if tokenizer:
-        loaded = pretrained("AutoTokenizer", tokenizer)
-    end = [loaded.eos_token_id] if loaded and loaded.eos_token_id is not None else [] if loaded else b"\n"
+    encode, end = _encoder(tokenizer)
     for file in files:
-        if file.suffix == ".jsonl":
-            documents: Iterator[Iterator[str]] = (
-                iter([str(record[field])]) for _, record in json_records(file, [field])
-            )
-        else:
-            documents = iter([_chunks(file)])
-        for document in documents:
-            for text in document:
-                yield (
-                    loaded(text, add_special_tokens=False, verbose=False)["input_ids"]
-                    if loaded
-                    else text.encode(errors="replace")
-                )
+        for document in _documents(file, field):
+            yield from map(encode, document)
             yield end
+
+
+def _encoder(name: str | None) -> tuple[Callable[[str], Sequence[int]], Sequence[int]]:
+    """What makes tokens of a text, and the tokens that end a document."""
+    if not name:
+        return lambda text: text.encode(errors="replace"), b"\n"
+    tokenizer = pretrained("AutoTokenizer", name)
+    end = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
+    return lambda text: tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"], end
+
+
+def _documents(file: Path, field: str) -> Iterator[Iterable[str]]:
+    if file.suffix == ".jsonl":
+        yield from ([str(record[field])] for _, record in json_records(file, [field]))
+    else:
+        yield _chunks(file)
 
 
 def _chunks(path: Path) -> Iterator[str]:

@@ -6,6 +6,7 @@ import os
 import re
 import time
 from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -57,6 +58,7 @@ class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.config = path / "config.yaml"
+        self.submitted = path / "submitted.yaml"  # the config as a SLURM job got it
         self.metrics = path / "metrics.jsonl"
         self.summary = path / "summary.json"
         self.history = path / "history.jsonl"
@@ -75,6 +77,16 @@ class RunFolder:
     def is_run(self) -> bool:
         return self.config.is_file() and (self.summary.exists() or self.job.exists())
 
+    @contextmanager
+    def writing(self) -> Iterator[None]:
+        """Around the first write, whose failure means that the user must choose another place."""
+        try:
+            yield
+        except OSError as error:
+            raise InputError(
+                f"The run folder {self.path} cannot be written: {error.strerror}. Give another run_dir."
+            ) from None
+
     def read_summary(self) -> dict[str, Any]:
         return _read_object(self.summary)
 
@@ -83,6 +95,9 @@ class RunFolder:
 
     def write_summary(self, summary: dict[str, Any], durable: bool = True) -> None:
         write_atomically(self.summary, to_json(summary, indent=2) + "\n", durable)
+
+    def write_job(self, job: str, **facts: Any) -> None:
+        write_atomically(self.job, json.dumps({"job": job, **facts}))
 
     def mark_failed(self, error: str) -> None:
         """Keep the first error: the later ones follow from it."""
@@ -102,11 +117,8 @@ class RunFolder:
 
     def record(self, event: str, **facts: Any) -> None:
         """Add to the history of starts, saves, skips and ends. Losing a line must not end a run."""
-        try:
-            with self.history.open("a", encoding="utf-8") as file:
-                file.write(to_json({"event": event, "time": round(time.time(), 3), **facts}) + "\n")
-        except OSError:
-            pass
+        with suppress(OSError), self.history.open("a", encoding="utf-8") as file:
+            file.write(to_json({"event": event, "time": round(time.time(), 3), **facts}) + "\n")
 
     def checkpoint(self, step: int) -> Path:
         return self.checkpoints / f"step-{step:08}"

@@ -8,8 +8,7 @@ from torch import Tensor
 
 from runner.errors import InputError, suggest
 from runner.hf.hub import pretrained
-
-IGNORED = -100
+from runner.task import IGNORED
 
 
 class Collator:

@@ -8,13 +8,12 @@ import torch
 from torch import Tensor, nn
 
 from runner import console
-from runner.config.targets import check_arguments
+from runner.config.arguments import check_arguments
 from runner.errors import InputError
-from runner.hf.collate import IGNORED
 from runner.hf.hub import library, pretrained
-from runner.task import Task
+from runner.task import IGNORED, Task
 
-Batch = Mapping[str, Tensor]
+Inputs = Mapping[str, Tensor]
 
 
 class _Pretrained(Task):
@@ -64,14 +63,14 @@ class CausalLM(_Pretrained):
 
     _auto_class, _peft_task = "AutoModelForCausalLM", "CAUSAL_LM"
 
-    def forward(self, batch: Batch) -> Any:
+    def forward(self, batch: Inputs) -> Any:
         return self.model(**{**batch, "labels": self._labels(batch)}, use_cache=False).loss
 
-    def weight(self, batch: Batch) -> Tensor:
+    def weight(self, batch: Inputs) -> Tensor:
         return (self._labels(batch)[:, 1:] != IGNORED).sum()  # nothing predicts the first token
 
     @staticmethod
-    def _labels(batch: Batch) -> Tensor:
+    def _labels(batch: Inputs) -> Tensor:
         if "labels" in batch or "attention_mask" not in batch:
             return batch.get("labels", batch["input_ids"])
         return batch["input_ids"].masked_fill(batch["attention_mask"] == 0, IGNORED)
@@ -80,10 +79,10 @@ class CausalLM(_Pretrained):
 class Seq2Seq(_Pretrained):
     _auto_class, _peft_task = "AutoModelForSeq2SeqLM", "SEQ_2_SEQ_LM"
 
-    def forward(self, batch: Batch) -> Any:
+    def forward(self, batch: Inputs) -> Any:
         return self.model(**batch, use_cache=False).loss
 
-    def weight(self, batch: Batch) -> Tensor:
+    def weight(self, batch: Inputs) -> Tensor:
         return (_labels(batch, "target") != IGNORED).sum()
 
 
@@ -92,14 +91,14 @@ class Classifier(_Pretrained):
 
     _auto_class, _peft_task = "AutoModelForSequenceClassification", "SEQ_CLS"
 
-    def forward(self, batch: Batch) -> dict[str, Tensor]:
+    def forward(self, batch: Inputs) -> dict[str, Tensor]:
         labels, output = _labels(batch, "label"), self.model(**batch)
         if labels.is_floating_point():  # regression, or several labels at once
             return {"loss": output.loss}
         return {"loss": output.loss, "accuracy": (output.logits.argmax(-1) == labels).float().mean()}
 
 
-def _labels(batch: Batch, argument: str) -> Tensor:
+def _labels(batch: Inputs, argument: str) -> Tensor:
     if "labels" not in batch:
         raise InputError(f"The batch has no labels. Name their field in data.collate.{argument}.")
     return batch["labels"]

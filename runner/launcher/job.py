@@ -1,6 +1,5 @@
 """`lockstep job`: the inside of a batch script. It starts one task on each node, and then decides about a requeue."""
 
-import json
 import os
 import signal
 import socket
@@ -10,12 +9,12 @@ import time
 from collections.abc import Sequence
 
 from runner import console
-from runner.channel import JOB_VARIABLE, job_tokens
 from runner.config.load import load_config, run_dir_of
 from runner.config.schema import Config
+from runner.environment import JOB_VARIABLE, job_tokens
 from runner.errors import Exit, InputError
 from runner.folder import lock
-from runner.folder.files import RunFolder, write_atomically
+from runner.folder.files import RunFolder
 from runner.launcher import slurm
 
 _STRAGGLER_SECONDS = 120  # how long the other nodes get once one has ended; rank zero may still be uploading
@@ -53,7 +52,7 @@ def run_job(source: str, overrides: Sequence[str], processes: int | None) -> int
     if fruitless >= config.slurm.max_attempts or not folder.path.is_dir():
         _give_up(folder, f"Job {job} made no progress in {fruitless} attempts, and is not requeued.")
         return Exit.FAILED
-    write_atomically(folder.job, json.dumps({"job": job, "fruitless": fruitless, "step": step}))
+    folder.write_job(job, fruitless=fruitless, step=step)
     console.say(f"Requeueing job {job}.")
     slurm.insist("scontrol", "requeue", job)
     return code

@@ -12,8 +12,11 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import IO
 
-from runner.channel import FOLDER_VARIABLE, STOP_SIGNALS, Channel, signal_when_parent_dies
+from runner.channel import FOLDER_VARIABLE, Channel
+from runner.config.load import write_config
+from runner.config.schema import Config
 from runner.errors import Exit, InputError
+from runner.signals import STOP_SIGNALS, signal_when_parent_dies
 
 
 @dataclass(frozen=True)
@@ -76,6 +79,13 @@ def launch(arguments: Sequence[str], layout: Layout, output: IO[bytes] | None = 
         if outcome := channel.outcome():
             return Exit(outcome.code), outcome.message
         return Exit.FAILED, f"error: accelerate ended with status {code}. Run the same command to continue."
+
+
+def launch_config(config: Config, layout: Layout, output: IO[bytes] | None = None) -> tuple[Exit, str]:
+    """`launch` for a config that no file holds."""
+    with tempfile.TemporaryDirectory(prefix="lockstep-") as folder:
+        write_config(config, path := Path(folder, "config.yaml"))
+        return launch(["--config", str(path)], layout, output)
 
 
 def _shield() -> None:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from runner.backends.base import Backend
 from runner.events import Event, Events
@@ -15,11 +15,18 @@ from runner.progress import Progress
 _MOST_PENDING = 1000
 
 
+class _Update(NamedTuple):
+    step: int
+    optimizer: str  # "" for all of them
+    terms: list[Term]
+    verdict: Verdict
+
+
 class Journal:
     def __init__(self, backend: Backend, progress: Progress, events: Events, skips: Skips) -> None:
         self._world, self._optimizers = backend.world, backend.optimizers.by_name
         self._every, self._progress, self._events, self._skips = backend.config.log.every_steps, progress, events, skips
-        self._pending: list[tuple[int, str, list[Term], Verdict]] = []
+        self._pending: list[_Update] = []
         self._window, self._epoch, self._epoch_start = Means(), Means(), 0
         self._rates: list[Any] = []
         self._logged_step = 0
@@ -29,7 +36,7 @@ class Journal:
         self.extras: Callable[[], Mapping[str, float]] = dict  # more values for each training line
 
     def add_update(self, optimizer: str, terms: list[Term], verdict: Verdict) -> None:
-        self._pending.append((self._progress.step + 1, optimizer, terms, verdict))
+        self._pending.append(_Update(self._progress.step + 1, optimizer, terms, verdict))
         self._rates = [each.param_groups[0]["lr"] for each in self._optimizers.values()]
 
     def after_step(self, is_last: bool) -> None:
@@ -79,7 +86,7 @@ class Journal:
             if not skipped:
                 named = [(f"{optimizer}/{name}", value, weight) for name, value, weight in read] if optimizer else read
                 (this_epoch if step > self._epoch_start else earlier).add(named)
-        if pending[0][0] <= self._epoch_start:
+        if pending[0].step <= self._epoch_start:
             self._window.merge(earlier.over(self._world))
         this_epoch = this_epoch.over(self._world)
         self._window.merge(this_epoch)
@@ -103,11 +110,8 @@ class Journal:
         return {**sums, "rates": self._rates, "logged_step": self._logged_step, "latest": self.latest}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._window, self._epoch, self._epoch_start = (
-            Means(state["window"]),
-            Means(state["epoch"]),
-            state["epoch_start"],
-        )
+        self._window, self._epoch = Means(state["window"]), Means(state["epoch"])
+        self._epoch_start = state["epoch_start"]
         self._rates, self._logged_step, self.latest = state["rates"], state["logged_step"], state["latest"]
 
 

@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 from torch.optim import Adam, AdamW, Optimizer
 
+from runner.optim.groups import parameters_of
+
 
 class _Group:
     def __init__(self, optimizer: Optimizer, parameters: list[Tensor]) -> None:
@@ -58,7 +60,7 @@ class FusedAdam:
         if self._groups and optimizer.state[groups[0]["params"][0]].get("step") is self._groups[0].steps[0]:
             return len(groups) == len(self._groups)
         plain = all(group["fused"] and group["params"] and not group["amsgrad"] for group in groups)
-        parameters = [parameter for group in groups for parameter in group["params"]]
+        parameters = parameters_of(optimizer)
         if not plain or not all(each.dtype == torch.float32 and optimizer.state.get(each) for each in parameters):
             return False
         self._groups = [_Group(optimizer, group["params"]) for group in groups]

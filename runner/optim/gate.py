@@ -3,12 +3,10 @@
 All of it is decided on the device. A fused optimizer takes the verdict as tensors, so the host never waits for it.
 """
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.optim import SGD, Optimizer
 
 from runner.config.schema import Config
 
@@ -69,46 +67,3 @@ class Gate:
             self._good_steps.copy_(state["good_steps"])
         kept = min(len(self._recent), len(state["recent_norms"]))
         self._recent[-kept:] = state["recent_norms"][-kept:]
-
-
-def gradient_norm(gradients: list[Tensor], device: torch.device) -> Tensor:
-    if not gradients:
-        return torch.zeros((), device=device)
-    dense = [each.coalesce().values() if each.is_sparse else each for each in gradients]
-    norm: Tensor = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(dense)))
-    return norm.float()
-
-
-def step_optimizer(optimizer: Optimizer, verdict: Verdict, step: Callable[[], Any] | None = None) -> None:
-    step = step or optimizer.step
-    held = [each for group in optimizer.param_groups for each in group["params"]]
-    if optimizer.defaults.get("fused") and _ready_for_skip(optimizer):
-        # The same two attributes that torch's GradScaler sets. Offloaded weights are on another device.
-        device = held[0].device
-        divisor = None if verdict.divisor is None else verdict.divisor.to(device)
-        vars(optimizer).update(grad_scale=divisor, found_inf=verdict.skipped.to(device))
-        try:
-            step()
-        finally:
-            del vars(optimizer)["grad_scale"], vars(optimizer)["found_inf"]
-    elif not verdict.skipped.item():
-        divide_gradients(held, verdict.divisor)
-        step()
-
-
-def divide_gradients(parameters: list[Any], divisor: Tensor | None) -> None:
-    gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
-    if divisor is not None and gradients:
-        torch._foreach_div_(gradients, divisor.to(gradients[0].device))
-
-
-def _ready_for_skip(optimizer: Optimizer) -> bool:
-    """Fused SGD leaves its momentum uninitialised when its first step is skipped, so that starts from zeros."""
-    if isinstance(optimizer, SGD):
-        for group in optimizer.param_groups:
-            fresh = [each for each in group["params"] if each.grad is not None and not optimizer.state.get(each)]
-            if group["momentum"] and fresh:
-                if group["dampening"]:  # its first step is then not the same as one from zeros
-                    return False
-                optimizer.state.update({each: {"momentum_buffer": torch.zeros_like(each)} for each in fresh})
-    return True

@@ -2,31 +2,27 @@
 
 import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from fnmatch import fnmatchcase
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.optim import Optimizer
 
-from runner.config import schema
-from runner.config.targets import Problems, build, build_arguments, check_arguments, locate
-from runner.config.text import KeyPath, dotted
+from runner.config.document import KeyPath, dotted
+from runner.config.schema import Config, OptimizerSection
+from runner.config.targets import build_arguments, locate
 from runner.errors import InputError, suggest
+from runner.optim.groups import IMPLEMENTATION_KEYS, make_groups, matching, parameters_of
+from runner.task import plain_name
 
 MAIN = "main"  # the name of a run's only optimizer
-Given = Optimizer | Sequence[Optimizer] | Mapping[str, Optimizer]
-IMPLEMENTATION_KEYS = ("params", "param_names", "fused", "foreach", "capturable", "differentiable")
-
-
-def plain_name(name: str) -> str:
-    return name.replace("_orig_mod.", "")  # left by torch.compile
+GivenOptimizers = Optimizer | Sequence[Optimizer] | Mapping[str, Optimizer]
 
 
 class Optimizers:
     """A run's optimizers by name. Parameters that none of them holds are frozen."""
 
-    def __init__(self, task: nn.Module, config: schema.Config, given: Given | None) -> None:
+    def __init__(self, task: nn.Module, config: Config, given: GivenOptimizers | None) -> None:
         trainable = {plain_name(name): each for name, each in task.named_parameters() if each.requires_grad}
         if not trainable:
             raise InputError(f"The task {type(task).__name__} has no parameters to train. Register them in __init__.")
@@ -36,18 +32,29 @@ class Optimizers:
 
         names = {id(parameter): name for name, parameter in trainable.items()}
         self.parameter_names = {
-            name: [names[id(parameter)] for group in optimizer.param_groups for parameter in group["params"]]
+            name: [names[id(parameter)] for parameter in parameters_of(optimizer)]
             for name, optimizer in self.by_name.items()
         }
         held = {name for own in self.parameter_names.values() for name in own}
-        self.left_out = [parameter.requires_grad_(False) for name, parameter in trainable.items() if name not in held]
+        self._left_out = [parameter.requires_grad_(False) for name, parameter in trainable.items() if name not in held]
 
-    def _build_all(self, trainable: dict[str, nn.Parameter], config: schema.Config) -> dict[str, Optimizer]:
+    def close(self) -> None:
+        """Leave the task as trainable as it came."""
+        for parameter in self._left_out:
+            parameter.requires_grad_(True)
+
+    def name_of(self, optimizer: str | int | Optimizer) -> str:
+        for index, (name, each) in enumerate(self.by_name.items()):
+            if optimizer in (name, index, each):
+                return name
+        raise InputError(f"There is no optimizer {optimizer}. {suggest(str(optimizer), self.by_name)}")
+
+    def _build_all(self, trainable: dict[str, nn.Parameter], config: Config) -> dict[str, Optimizer]:
         if not config.optimizers:
             return {MAIN: self._build(config.optimizer, trainable, ("optimizer",))}
         built, unclaimed = {}, dict(trainable)
         for name, section in config.optimizers.items():
-            own = {key: trainable[key] for key in _matching(section.params, trainable, ("optimizers", name, "params"))}
+            own = {key: trainable[key] for key in matching(section.params, trainable, ("optimizers", name, "params"))}
             built[name] = self._build(section, own, ("optimizers", name))
             unclaimed = {key: parameter for key, parameter in unclaimed.items() if key not in own}
         if unclaimed:
@@ -56,16 +63,14 @@ class Optimizers:
             )
         return built
 
-    def _build(self, section: schema.Optimizer, parameters: dict[str, nn.Parameter], path: KeyPath) -> Optimizer:
+    def _build(self, section: OptimizerSection, parameters: dict[str, nn.Parameter], path: KeyPath) -> Optimizer:
         kind = optimizer_class(section)
-        arguments = build_arguments(kind, section.arguments)
-        if isinstance(arguments.get("betas"), list):
-            arguments["betas"] = tuple(map(float, arguments["betas"]))
+        arguments = optimizer_arguments(kind, section.arguments)
         can_fuse = kind in (torch.optim.AdamW, torch.optim.Adam, torch.optim.SGD) and not self.sparse
         if can_fuse and not arguments.keys() & {*IMPLEMENTATION_KEYS, "dampening"}:
             arguments["fused"] = all(parameter.is_floating_point() for parameter in parameters.values()) or None
         try:
-            optimizer: Optimizer = kind(_groups(section, parameters, path), **arguments)
+            optimizer: Optimizer = kind(make_groups(section, parameters, path), **arguments)
         except (ValueError, TypeError) as error:
             if section.target:
                 raise
@@ -73,10 +78,17 @@ class Optimizers:
         return optimizer
 
 
-def optimizer_class(section: schema.Optimizer) -> Callable[..., Any]:
-    return (
-        locate(section.target) if section.target else class_by_name(section.name, torch.optim, Optimizer, "optimizer")
-    )
+def optimizer_class(section: OptimizerSection) -> Callable[..., Any]:
+    if section.target:
+        return locate(section.target)
+    return class_by_name(section.name, torch.optim, Optimizer, "optimizer")
+
+
+def optimizer_arguments(kind: Callable[..., Any], arguments: Mapping[str, Any]) -> dict[str, Any]:
+    built = build_arguments(kind, arguments)
+    if isinstance(built.get("betas"), list):  # torch refuses a whole number among them
+        built["betas"] = tuple(map(float, built["betas"]))
+    return built
 
 
 def class_by_name(name: str, module: Any, base: type, what: str, others: Iterable[str] = ()) -> Callable[..., Any]:
@@ -88,61 +100,7 @@ def class_by_name(name: str, module: Any, base: type, what: str, others: Iterabl
     raise InputError(f"there is no {what} {name}. {suggest(name, [*others, *classes])}")
 
 
-def check_optimizer(section: schema.Optimizer, path: KeyPath) -> Problems:
-    try:
-        kind = optimizer_class(section)
-    except InputError as error:
-        yield (*path, "_target_" if section.target else "name"), str(error)
-        return
-    wrong = list(check_arguments(kind, section.arguments, path, supplied=1))
-    for index, group in enumerate(section.groups):
-        wrong += check_arguments(kind, group.arguments, (*path, "groups", index), supplied=1, whole=False)
-    yield from wrong
-    if not wrong and not section.target:
-        for key, value in section.arguments.items():
-            try:
-                kind([nn.Parameter(torch.zeros(1, 1))], **build_arguments(kind, {key: _floats(key, value)}))
-            except (ValueError, TypeError, IndexError) as error:
-                if key != "nesterov":  # valid only together with a momentum
-                    yield (*path, key), f"{dotted((*path, key))} cannot be {value!r}: {error}. Correct it."
-
-
-def _floats(key: str, value: Any) -> Any:
-    if key == "betas":
-        first, second = value
-        return [float(first), float(second)]
-    return value
-
-
-def _matching(patterns: list[str], names: Iterable[str], path: KeyPath) -> list[str]:
-    """The names that a pattern matches: as a whole, or as some of their dotted parts."""
-    matched: set[str] = set()
-    for pattern in patterns:
-        found = [name for name in names if fnmatchcase(f".{name}.", f"*.{pattern}.*")]
-        if not found:
-            raise InputError(f"{dotted(path)}: {pattern} matches no trainable parameter. {suggest(pattern, names)}")
-        matched.update(found)
-    return [name for name in names if name in matched]
-
-
-def _groups(section: schema.Optimizer, parameters: dict[str, nn.Parameter], path: KeyPath) -> list[dict[str, Any]]:
-    undecayed = set(_matching(section.no_decay, parameters, (*path, "no_decay")))
-    rest = dict.fromkeys(parameters)
-    members: list[tuple[list[str], dict[str, Any]]] = []
-    for index, group in enumerate(section.groups):
-        names = [name for name in _matching(group.params, parameters, (*path, "groups", index)) if name in rest]
-        members.append((names, build(group.arguments)))
-        rest = {name: None for name in rest if name not in names}
-    members.insert(0, (list(rest), {}))
-    groups = [
-        {"params": [parameters[name] for name in names if (name in undecayed) == bool(extra)], **options, **extra}
-        for names, options in members
-        for extra in ({}, {"weight_decay": 0.0})
-    ]
-    return [group for group in groups if group["params"]]
-
-
-def _adopt(given: Given, task: nn.Module) -> dict[str, Optimizer]:
+def _adopt(given: GivenOptimizers, task: nn.Module) -> dict[str, Optimizer]:
     if isinstance(given, Optimizer):
         by_name = {MAIN: given}
     else:
@@ -154,25 +112,3 @@ def _adopt(given: Given, task: nn.Module) -> dict[str, Optimizer]:
                 raise InputError(f"The optimizer {name} holds a parameter that is not the task's. Add it to the task.")
             group["params"] = [parameter for parameter in group["params"] if parameter.requires_grad]
     return by_name
-
-
-def is_elementwise(optimizer: Optimizer) -> bool:
-    """Try it: such an optimizer moves a matrix just as it moves the matrix's flat pieces."""
-    accepted = inspect.signature(type(optimizer)).parameters
-    options = {key: value for key, value in optimizer.defaults.items() if key in accepted}
-    options = {key: value for key, value in options.items() if key not in IMPLEMENTATION_KEYS} | {"lr": 0.1}
-    start, *gradients = torch.randn(4, 24, generator=torch.Generator().manual_seed(0))
-
-    def moved(cut: Callable[[Tensor], Sequence[Tensor]]) -> Tensor:
-        parameters = [nn.Parameter(piece.clone()) for piece in cut(start)]
-        trial = type(optimizer)(parameters, **options)
-        for gradient in gradients:
-            for parameter, piece in zip(parameters, cut(gradient), strict=True):
-                parameter.grad = piece.clone()
-            trial.step()
-        return torch.cat([parameter.detach().flatten() for parameter in parameters])
-
-    try:
-        return torch.allclose(moved(lambda flat: [flat.view(4, 6)]), moved(lambda flat: flat.split(7)), atol=1e-6)
-    except (ValueError, TypeError, RuntimeError):  # Muon takes only matrices, and LBFGS needs a closure
-        return False

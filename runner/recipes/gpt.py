@@ -2,7 +2,7 @@
 
 import math
 import sysconfig
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 from torch import Tensor, nn
@@ -10,6 +10,7 @@ from torch.nn import functional
 
 from runner import console
 from runner.datasets import Text
+from runner.run import Run
 from runner.task import Task
 
 
@@ -74,7 +75,7 @@ class LanguageModel(Task):
     def weight(self, batch: dict[str, Tensor]) -> int:
         return batch["input_ids"][:, 1:].numel()
 
-    def after_run(self, run: Any) -> None:
+    def after_run(self, run: Run) -> None:
         if run.status == "finished" and self._sample_bytes:
             prompt = torch.tensor(list(self._prompt.encode()), device=run.device)
             tokens = run.infer(lambda start: self.model.sample(start, self._sample_bytes), prompt)

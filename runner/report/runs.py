@@ -1,6 +1,5 @@
 """`lockstep report`: one page about one run or several."""
 
-import json
 import math
 from array import array
 from collections.abc import Sequence
@@ -8,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from runner.config.schema import flatten
-from runner.config.text import read_file
+from runner.config.flat import flatten, shown
+from runner.config.reading import read_file
 from runner.folder.files import RunFolder, read_lines
 from runner.report.chart import Chart, Mark, Series
 from runner.report.page import render
@@ -53,7 +52,7 @@ def report(folders: Sequence[RunFolder], statuses: Sequence[dict[str, Any]]) -> 
         for folder, status, config in zip(folders, statuses, configs, strict=True)
     ]
     keys = dict.fromkeys(key for config in configs for key in config if key not in ("name", "run_dir"))
-    values = {key: [_shown(config.get(key)) for config in configs] for key in keys}
+    values = {key: [shown(config.get(key)) for config in configs] for key in keys}
     differences = {key: row for key, row in values.items() if len(set(row)) > 1}
     title = runs[0]["name"] if len(runs) == 1 else f"{len(runs)} runs"
     return render(title, charts, runs=runs, differences=differences, phases=_PHASES)
@@ -87,7 +86,3 @@ def _time(summary: dict[str, Any]) -> dict[str, Any]:
         "goodput": summary.get("goodput"),
         "skipped": summary.get("skipped", 0),
     }
-
-
-def _shown(value: Any) -> str:
-    return value if isinstance(value, str) else json.dumps(value)

@@ -1,1 +1,1 @@
-"""One launch of a run: building its parts from the config, and seeing it through."""
+"""One launch of a run, from its assembled parts to a result and an exit status."""

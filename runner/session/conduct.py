@@ -1,32 +1,37 @@
 """One launch, from a config to a result."""
 
 from contextlib import ExitStack, suppress
+from typing import Any
 
 from runner import console
-from runner.backends.launch_settings import check_process_count, reconcile
+from runner.assembly.claim import Claim
+from runner.assembly.objects import Given
+from runner.assembly.parts import Parts
+from runner.assembly.restore import restore
 from runner.backends.numerics import numerics
 from runner.backends.world import World, process_count
-from runner.checkpoint.format import Checkpoint, Within
-from runner.checkpoint.weights import weights_in, write_weights
+from runner.checkpoint.entries import within
+from runner.checkpoint.format import Checkpoint
+from runner.checkpoint.weight_files import weights_in
+from runner.checkpoint.weights import write_weights
 from runner.clock import Clock
 from runner.config.debug import for_debugging
 from runner.config.schema import Config
 from runner.config.targets import surroundings
 from runner.events import Event
+from runner.launch_settings.accelerate import check_process_count
+from runner.launch_settings.reconcile import reconcile
 from runner.result import Result
+from runner.run import Run
 from runner.seeds import generators_restored
 from runner.session.advice import add_advice
-from runner.session.claim import Claim
 from runner.session.listeners import attach_listeners
-from runner.session.objects import Given
-from runner.session.parts import Parts
-from runner.session.run import Run
 from runner.stopping import catching_signals
 from runner.training.agreement import Interrupted
 from runner.training.validation import UnknownMetric
 
 
-def train(config: Config, given: Given, debug: bool, started_ago: float = 0.0) -> Result:
+def conduct(config: Config, given: Given, debug: bool, started_ago: float = 0.0) -> Result:
     clock = Clock(started_ago)
     with ExitStack() as stack:
         stack.enter_context(surroundings(config))
@@ -41,6 +46,7 @@ def train(config: Config, given: Given, debug: bool, started_ago: float = 0.0) -
         claim = stack.enter_context(Claim(config, world))
         try:
             parts = Parts(config, given, world, claim, clock, stack)
+            restore(parts)
             if summary := world.on_main(lambda: _summary_if_finished(parts)):
                 console.say(f"{parts.folder.path} finished at step {parts.progress.step}. There is nothing to do.")
                 parts.journal.latest = summary["metrics"]
@@ -99,10 +105,10 @@ def _test_best(parts: Parts) -> None:
     try:
         parts.journal.log(parts.evaluator.measure("test", parts.test_feeds))
     finally:
-        write_weights(parts.backend, Within(Checkpoint(last), "model/"), last)
+        write_weights(parts.backend, within(Checkpoint(last), "model/"), last)
 
 
-def _summary_if_finished(parts: Parts) -> dict[str, dict[str, float]] | None:
+def _summary_if_finished(parts: Parts) -> dict[str, Any] | None:
     summary, progress = parts.folder.read_summary(), parts.progress
     at_end = progress.stopped_early or parts.feed.exhausted(progress)
     finished = summary.get("status") == "finished" and summary.get("step") == progress.step

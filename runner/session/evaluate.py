@@ -4,27 +4,28 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from runner import console
+from runner.assembly.check import check_code
+from runner.assembly.feeds import Feeds
+from runner.assembly.objects import Given, build_objects
 from runner.backends.choose import make_backend
-from runner.backends.launch_settings import reconcile
-from runner.backends.modules import Modes
 from runner.backends.numerics import numerics
 from runner.backends.world import World, process_count
 from runner.checkpoint import store
 from runner.checkpoint.format import Checkpoint
-from runner.checkpoint.weights import weights_in, write_weights
+from runner.checkpoint.weight_files import weights_in
+from runner.checkpoint.weights import write_weights
 from runner.clock import Clock
 from runner.config.load import load_run_config
 from runner.config.targets import surroundings
 from runner.errors import Exit, InputError
 from runner.folder.files import RunFolder, to_json
+from runner.launch_settings.reconcile import reconcile
 from runner.optim.optimizers import Optimizers
 from runner.progress import Progress
-from runner.session.check import check_code
-from runner.session.feeds import Feeds
-from runner.session.objects import Given, build_objects
 from runner.stopping import StopRequests
 from runner.training.agreement import Agreement, Interrupted
 from runner.training.evaluation import Evaluator
+from runner.training.modes import Modes
 
 
 def evaluate(config_file: str, which: str, overrides: Sequence[str]) -> Exit:
@@ -43,9 +44,8 @@ def evaluate(config_file: str, which: str, overrides: Sequence[str]) -> Exit:
         write_weights(backend, weights_in(checkpoint), path)
         evaluator = Evaluator(backend, modes, Agreement(backend, Progress(), StopRequests()), Clock())
         try:
-            metrics = evaluator.measure("val", feeds.held_out("val")) | evaluator.measure(
-                "test", feeds.held_out("test")
-            )
+            metrics = evaluator.measure("val", feeds.held_out("val"))
+            metrics |= evaluator.measure("test", feeds.held_out("test"))
         except Interrupted:
             return Exit.INTERRUPTED
     console.say(to_json({"checkpoint": str(path), "step": checkpoint["state/progress"]["step"], **metrics}))

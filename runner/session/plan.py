@@ -4,51 +4,63 @@ import math
 
 import torch
 
-from runner.data.orders import ComputedOrder
-from runner.session.parts import Parts
+from runner.assembly.parts import Parts
+from runner.console import counted
+from runner.data.shards import ShardedOrder
+
+_INDENT = 11
 
 
 def describe_plan(parts: Parts, debug: bool) -> str:
-    config, world, backend = parts.config, parts.world, parts.backend
-    device = torch.cuda.get_device_name(world.device) if world.device.type == "cuda" else "CPU"
-    trainable = sum(backend.shape(each).numel() for each in backend.parameters.values() if each.requires_grad)
-    per_epoch = f", {parts.feed.steps_per_epoch:,} an epoch" if parts.feed.steps_per_epoch else ""
-    length = (
-        f"{parts.total_steps:,}{per_epoch}" if parts.total_steps else f"{config.train.epochs} passes over the stream"
-    )
     rows = {
-        "run": f"{parts.folder.path}" + " (debug mode: a few steps, in a temporary folder)" * debug,
-        "layout": f"{_count(world.size, 'process')} on {device}, {config.train.strategy}, {config.train.precision}"
-        + ", compiled" * bool(config.train.compile),
-        "parameters": f"{backend.parameter_count:,}"
-        + f", {trainable:,} trainable" * (trainable < backend.parameter_count),
-        "batch": _cut(parts),
-        "steps": length + (f"; resuming from {parts.checkpoint.folder.name}" if parts.checkpoint else ""),
+        "run": f"{parts.folder.path} (debug mode: a few steps, in a temporary folder)" if debug else parts.folder.path,
+        "layout": _layout(parts),
+        "parameters": _parameters(parts),
+        "batch": _batch(parts),
+        "steps": _steps(parts),
     }
-    return "\n".join(f"{name:<11}{value}" for name, value in rows.items())
+    return "\n".join(f"{name:<{_INDENT}}{value}" for name, value in rows.items())
 
 
-def _cut(parts: Parts) -> str:
+def _layout(parts: Parts) -> str:
+    world, train = parts.world, parts.config.train
+    device = torch.cuda.get_device_name(world.device) if world.device.type == "cuda" else "CPU"
+    text = f"{counted(world.size, 'process')} on {device}, {train.strategy}, {train.precision}"
+    return f"{text}, compiled" if train.compile else text
+
+
+def _parameters(parts: Parts) -> str:
+    backend = parts.backend
+    trainable = sum(backend.shape(each).numel() for each in backend.parameters.values() if each.requires_grad)
+    text = f"{backend.parameter_count:,}"
+    return f"{text}, {trainable:,} trainable" if trainable < backend.parameter_count else text
+
+
+def _steps(parts: Parts) -> str:
+    text = f"{parts.total_steps:,}" if parts.total_steps else f"{parts.config.train.epochs} passes over the stream"
+    if parts.feed.steps_per_epoch:
+        text += f", {parts.feed.steps_per_epoch:,} an epoch"
+    return f"{text}; resuming from {parts.checkpoint.folder.name}" if parts.checkpoint else text
+
+
+def _batch(parts: Parts) -> str:
+    text, busy, cure = _cut(parts)
+    if parts.feed.order.yields != "indices":
+        text += ", in the data's own order"
+    if (idle := parts.world.size - busy) > 0:
+        text += f"\n{'':<{_INDENT}}{counted(idle, 'process')} will be idle: {cure}"
+    return text
+
+
+def _cut(parts: Parts) -> tuple[str, int, str]:
+    """How a batch is cut, how many processes that could keep busy, and what would keep more of them so."""
     size, dealer, order = parts.feeds.batch_size, parts.feeds.dealer, parts.feed.order
-    if getattr(order, "yields", None) == "batches":
-        count, text, cure = (
-            order.batch_size,
-            _count(order.batch_size, "ready-made batch"),
-            "raise data.batches_per_step",
-        )
-    elif size is None:
-        count, text, cure = dealer.count(1), "as the sampler makes it", "set data.micro_batch_size"
-        count = dealer.processes if parts.config.data.micro_batch_size else count
-    else:
-        count, cure = (
-            max(dealer.count(size), len(getattr(getattr(order, "shards", None), "streams", ()))),
-            "lower data.micro_batch_size",
-        )
-        text = f"{size} samples in {_count(count, 'micro-batch')} of up to {math.ceil(size / count)}"
-    text += "" if isinstance(order, ComputedOrder) else ", in the data's own order"
-    idle = dealer.processes - count
-    return text + (f"\n{'':<11}{_count(idle, 'process')} will be idle: {cure}" if idle > 0 else "")
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number} {noun}{'es' * (number != 1)}"
+    if order.yields == "batches":
+        return counted(order.batch_size, "ready-made batch"), order.batch_size, "raise data.batches_per_step"
+    if size is None:
+        busy = parts.world.size if parts.config.data.micro_batch_size else 1
+        return "as the sampler makes it", busy, "set data.micro_batch_size"
+    shards = len(order.shards.streams) if isinstance(order, ShardedOrder) else None
+    count = shards * dealer.count(size // shards) if shards else dealer.count(size)
+    text = f"{size} samples in {counted(count, 'micro-batch')} of up to {math.ceil(size / count)}"
+    return (text, shards, "give more shards") if shards else (text, count, "lower data.micro_batch_size")

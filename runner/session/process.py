@@ -10,6 +10,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NoReturn
 
+from runner import environment
 from runner.backends.world import first_to_fail, process_count
 from runner.channel import Channel
 from runner.errors import Exit, RunError
@@ -26,7 +27,7 @@ def run_and_exit(work: Callable[[], Exit]) -> NoReturn:
     if channel:
         channel.report(code)
     # Elastic would restart a run that was stopped on purpose.
-    sys.exit(0 if channel or int(os.environ.get("TORCHELASTIC_MAX_RESTARTS", "0")) else code)
+    sys.exit(0 if channel or environment.may_restart() else code)
 
 
 def _fail(error: Exception, channel: Channel | None) -> NoReturn:
@@ -34,7 +35,7 @@ def _fail(error: Exception, channel: Channel | None) -> NoReturn:
     code = error.exit_code if isinstance(error, RunError) else Exit.FAILED
     message = f"error: {error}" if is_ours else "".join(traceback.format_exception(error)).rstrip()
     if process_count() > 1 and not is_ours:
-        message = f"Rank {os.environ.get('RANK', '0')} failed:\n{message}"
+        message = f"Rank {environment.rank()} failed:\n{message}"
     first = first_to_fail()
     if channel:
         channel.report(code, message if first else "", final=is_ours)

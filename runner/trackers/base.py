@@ -10,12 +10,13 @@ from numpy.typing import NDArray
 from runner import console
 from runner.errors import InputError
 from runner.events import Callback
+from runner.run import Run
 
 
 class Tracker:
     """Override what you need, and pass it among the callbacks. Only rank zero calls it."""
 
-    def start(self, run: Any) -> None:
+    def start(self, run: Run) -> None:
         """After a resume, `run.step` is where the run goes on from. Later steps may have been logged before."""
 
     def log(self, line: Mapping[str, float]) -> None:
@@ -28,7 +29,7 @@ class Tracker:
 
     def log_histogram(self, name: str, counts: list[float], edges: list[float], step: int) -> None: ...
 
-    def finish(self, run: Any) -> None:
+    def finish(self, run: Run) -> None:
         """`run.status` is finished, interrupted or failed."""
 
 
@@ -36,12 +37,15 @@ class Trackers(Callback):
     def __init__(self, trackers: list[Tracker]) -> None:
         self._waiting, self._live = trackers, list[Tracker]()
 
-    def before_run(self, run: Any) -> None:
+    def before_run(self, run: Run) -> None:
         self._live = self._waiting
-        self.call("start", run)
+        self._call("start", run)
 
-    def on_log(self, run: Any) -> None:
-        self.call("log", run.line)
+    def on_log(self, run: Run) -> None:
+        self._call("log", run.line)
+
+    def log_text(self, name: str, text: str, step: int) -> None:
+        self._call("log_text", name, text, step)
 
     def log_image(self, name: str, image: Any, step: int) -> None:
         pixels = image.detach().cpu() if isinstance(image, torch.Tensor) else torch.from_numpy(np.array(image))
@@ -52,12 +56,15 @@ class Trackers(Callback):
             raise InputError(f"The image {name} has shape {tuple(np.shape(image))}. Give one of 1, 3 or 4 channels.")
         if pixels.is_floating_point():
             pixels = (pixels.float().clamp(0, 1) * 255).round()
-        self.call("log_image", name, pixels.to(torch.uint8).numpy(), step)
+        self._call("log_image", name, pixels.to(torch.uint8).numpy(), step)
 
-    def finish(self, run: Any) -> None:
-        self.call("finish", run)
+    def log_histogram(self, name: str, counts: list[float], edges: list[float], step: int) -> None:
+        self._call("log_histogram", name, counts, edges, step)
 
-    def call(self, method: str, *arguments: Any) -> None:
+    def finish(self, run: Run) -> None:
+        self._call("finish", run)
+
+    def _call(self, method: str, *arguments: Any) -> None:
         for tracker in self._live:
             try:
                 getattr(tracker, method)(*arguments)

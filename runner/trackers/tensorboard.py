@@ -5,13 +5,14 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from runner.config.schema import shareable
+from runner.config.flat import shareable
 from runner.folder.files import RunFolder
+from runner.run import Run
 from runner.trackers.base import Tracker
 
 
 class TensorBoard(Tracker):
-    def start(self, run: Any) -> None:
+    def start(self, run: Run) -> None:
         from torch.utils.tensorboard import SummaryWriter
         from torch.utils.tensorboard.summary import hparams
 
@@ -42,7 +43,7 @@ class TensorBoard(Tracker):
         total, squares = (sum(n * middle**power for n, middle in zip(counts, middles, strict=True)) for power in (1, 2))
         self._writer.add_histogram_raw(name, edges[0], edges[-1], sum(counts), total, squares, edges[1:], counts, step)
 
-    def finish(self, run: Any) -> None:
+    def finish(self, run: Run) -> None:
         if best := RunFolder(run.run_dir).read_summary().get("best"):
             self._writer.add_scalar("hp_metric", best["value"], run.step)
         self._writer.close()

@@ -17,18 +17,19 @@ from pathlib import Path
 from typing import Any
 
 from runner import console
-from runner.config.schema import shareable
+from runner.config.flat import shareable
+from runner.config.schema import WANDB_TEXT_KEYS
 from runner.config.targets import build
 from runner.folder.files import RunFolder, write_atomically
+from runner.run import Run
 from runner.trackers.base import Tracker
 
-TEXT_ARGUMENTS = {"project", "entity", "name", "group", "notes", "job_type", "id"}
 _FINISH_SECONDS, _UPLOAD_SECONDS = 30, 600
 _MOST_QUEUED = 100_000
 
 
 class Wandb(Tracker):
-    def start(self, run: Any) -> None:
+    def start(self, run: Run) -> None:
         settings, folder = run.config.log.wandb, RunFolder(run.run_dir)
         self._log_file = folder.path / "wandb" / "lockstep.log"
         self._log_file.parent.mkdir(exist_ok=True)
@@ -42,7 +43,7 @@ class Wandb(Tracker):
             if key == "tags":
                 arguments[key] = [*map(str, value if isinstance(value, list) else [value])]
             else:
-                arguments[key] = str(value) if key in TEXT_ARGUMENTS else build(value)
+                arguments[key] = str(value) if key in WANDB_TEXT_KEYS else build(value)
         arguments["config"] = config | arguments.get("config", {})
         logged = folder.metrics.stat().st_size
         self._opening = {"run_dir": str(folder.path), "mode": settings.mode, "init": arguments, "logged_bytes": logged}
@@ -63,7 +64,7 @@ class Wandb(Tracker):
     def log_histogram(self, name: str, counts: list[float], edges: list[float], step: int) -> None:
         self._send({"name": name, "step": step, "histogram": [counts, edges]})
 
-    def finish(self, run: Any) -> None:
+    def finish(self, run: Run) -> None:
         if self._process is None and run.status == "failed":
             return
         upload = run.config.log.wandb.upload_model and run.status == "finished"

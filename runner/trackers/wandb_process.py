@@ -16,9 +16,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from runner.channel import STOP_SIGNALS
 from runner.folder.files import RunFolder
 from runner.metrics.kinds import KINDS, kind_of
+from runner.signals import STOP_SIGNALS
 from runner.trackers import wandb_records
 
 _PLACE = "lockstep/place"

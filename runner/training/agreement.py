@@ -3,7 +3,8 @@
 from enum import Enum, auto
 
 from runner.backends.base import Backend
-from runner.data.batch import Batch, map_leaves
+from runner.data.batch import Batch
+from runner.data.nested import moved
 from runner.progress import Progress
 from runner.stopping import StopRequests
 
@@ -67,8 +68,8 @@ class Agreement:
         own = batch.micro_batches[0].data if batch.micro_batches else None
         if any_idle:
             donor = self._world.gather(bool(batch.micro_batches)).index(True)
-            gift = map_leaves(lambda leaf: leaf.to("cpu"), own) if self._world.rank == donor else None
+            gift = moved(own, "cpu") if self._world.rank == donor else None
             gift = self._world.broadcast(gift, donor)
             # The donor's own batch too, since some objects' `to` moves them in place.
-            own = map_leaves(lambda leaf: leaf.to(self._world.device), own if batch.micro_batches else gift)
+            own = moved(own if batch.micro_batches else gift, self._world.device)
         batch.filler = own

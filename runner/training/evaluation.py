@@ -6,7 +6,6 @@ from contextlib import closing, contextmanager
 import torch
 
 from runner.backends.base import Backend
-from runner.backends.modules import Modes
 from runner.clock import Clock
 from runner.data.feed import Feed
 from runner.errors import InputError
@@ -15,6 +14,7 @@ from runner.metrics.outputs import read_output, terms_of
 from runner.metrics.whole_set import WholeSetMetrics
 from runner.seeds import Purpose, derive, seed_pass
 from runner.training.agreement import Agreement
+from runner.training.modes import Modes
 
 _PENDING_TERMS = 4096
 

@@ -5,21 +5,22 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import nn
 from torch.optim import Optimizer
 
 from runner.backends.base import Backend, Forward
 from runner.config.schema import Config
 from runner.data.batch import Batch
-from runner.errors import InputError, suggest
+from runner.errors import InputError
 from runner.metrics.journal import Journal
 from runner.metrics.means import Term
 from runner.metrics.outputs import loss_of, read_output, terms_of
 from runner.metrics.pass_timer import PassTimer
-from runner.optim.gate import Gate, Verdict, divide_gradients, gradient_norm
+from runner.optim.gate import Gate, Verdict
+from runner.optim.stepping import divide_gradients, gradient_norm
 from runner.progress import Progress
 from runner.seeds import Purpose, derive, mix, seed_pass
 from runner.task import own_update
+from runner.training.compiler import Compiler
 from runner.training.ema import Ema
 
 
@@ -35,7 +36,8 @@ class Step:
 
         It gets what `forward` gets: accumulation, precision, synchronised gradients, clipping and logging.
         """
-        self._updater.minimize(self._batch, loss, self._updater.name_of(optimizer), self._count)
+        name = "" if optimizer is None else self._updater.optimizers.name_of(optimizer)
+        self._updater.minimize(self._batch, loss, name, self._count)
         self._count += 1
         self._updater.seed_between(self._count)
 
@@ -43,18 +45,19 @@ class Step:
 class Updater:
     def __init__(self, backend: Backend, config: Config, progress: Progress, journal: Journal, ema: Ema) -> None:
         self._backend, self._config, self._progress, self._journal, self._ema = backend, config, progress, journal, ema
-        self._device, self._optimizers = backend.world.device, backend.optimizers.by_name
+        self._device, self.optimizers = backend.world.device, backend.optimizers
         self._own_update = own_update(backend.task)
         self._key = derive(config.seed, Purpose.FORWARD)
-        self._compiled: dict[Any, Forward] = {}
+        self._compile = Compiler(config.train.compile)
         self._frozen = {name: each for name, each in backend.parameters.items() if not each.requires_grad}
+        # By optimizer, and under "" for all of them at once. So are the gates.
         self._held = {
             name: [backend.parameters[each] for each in names]
-            for name, names in backend.optimizers.parameter_names.items()
+            for name, names in self.optimizers.parameter_names.items()
         }
-        self._all_held = [parameter for held in self._held.values() for parameter in held]
-        self._needs_closure = any(_needs_closure(optimizer) for optimizer in self._optimizers.values())
-        self.gates: dict[str, Gate] = {name: Gate(config, self._device) for name in ("", *self._optimizers)}
+        self._held[""] = [parameter for held in self._held.values() for parameter in held]
+        self._needs_closure = any(_needs_closure(optimizer) for optimizer in self.optimizers.by_name.values())
+        self._gates: dict[str, Gate] = {name: Gate(config, self._device) for name in ("", *self.optimizers.by_name)}
         self.timer = PassTimer(self._device)
         self.outputs: dict[str, Any] = {}  # of this process's latest pass
         self.inspect_gradients: Callable[[torch.Tensor | None], None] | None = None  # called with the loss scale
@@ -76,10 +79,10 @@ class Updater:
         seed_pass(derive(self._config.seed, Purpose.UPDATE, self._progress.step, count), self._device)
 
     def minimize(self, batch: Batch, function: Forward, name: str = "", count: int = 0) -> None:
-        backend, gate = self._backend, self.gates[name]
-        optimizers = [self._optimizers[name]] if name else list(self._optimizers.values())
+        backend, gate = self._backend, self._gates[name]
+        optimizers = [self.optimizers.by_name[name]] if name else list(self.optimizers.by_name.values())
         key = mix(mix(self._key, self._progress.step), count)
-        function = self._compile(function) if self._config.train.compile else function
+        function = self._compile(function)
         buffers = backend.buffers.snapshot()
         terms = self._accumulate(batch, function, name, key)
         if self.inspect_gradients:
@@ -93,7 +96,7 @@ class Updater:
 
     def _accumulate(self, batch: Batch, function: Forward, name: str, key: int) -> list[Term]:
         """Leave the gradient of the global batch's weighted mean loss in the parameters."""
-        backend, scale = self._backend, self.gates[name].loss_scale
+        backend, scale = self._backend, self._gates[name].loss_scale
         only = self._held[name] if name else None
         passes = batch.rounds if backend.needs_equal_passes else len(batch.micro_batches)
         terms: list[Term] = []
@@ -116,13 +119,13 @@ class Updater:
             with backend.buffers.preserved():
                 outputs = read_output(backend.forward(function, batch.filler, last=number == passes))
                 backend.backward(loss_of(outputs) * 0, only)
-        backend.reduce(only or self._all_held)
+        backend.reduce(self._held[name])
         return terms
 
     def _search(self, accumulate: Callable[[], list[Term]], optimizers: Sequence[Optimizer], name: str) -> Verdict:
         """The step of an optimizer such as LBFGS, which evaluates the batch several times."""
-        held: list[nn.Parameter] = self._held[name] if name else self._all_held
-        verdict = self.gates[name].decide(gradient_norm([p.grad for p in held if p.grad is not None], self._device))
+        held = self._held[name]
+        verdict = self._gates[name].decide(gradient_norm(held, self._device))
 
         def closure() -> Any:
             self._backend.task.zero_grad()
@@ -137,26 +140,6 @@ class Updater:
         self._backend.task.zero_grad()
         return verdict
 
-    def name_of(self, optimizer: str | int | Optimizer | None) -> str:
-        for index, (name, each) in enumerate(self._optimizers.items()):
-            if optimizer in (name, index, each):
-                return name
-        if optimizer is None:
-            return ""
-        raise InputError(
-            f"step.minimize: there is no optimizer {optimizer}. {suggest(str(optimizer), self._optimizers)}"
-        )
-
-    def _compile(self, function: Forward) -> Forward:
-        # A lambda is a new object in each step, so it is left to torch's own cache, which goes by its code.
-        if function not in self._compiled:
-            mode = self._config.train.compile
-            compiled: Forward = torch.compile(function, mode=mode if isinstance(mode, str) else None)
-            if inspect.isfunction(function):
-                return compiled
-            self._compiled[function] = compiled
-        return self._compiled[function]
-
     def _check_still_frozen(self) -> None:
         for name, parameter in self._frozen.items():
             if parameter.requires_grad:
@@ -166,11 +149,11 @@ class Updater:
                 )
 
     def state_dict(self) -> dict[str, Any]:
-        return {name: gate.state_dict() for name, gate in self.gates.items()}
+        return {name: gate.state_dict() for name, gate in self._gates.items()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        for name in self.gates.keys() & state.keys():
-            self.gates[name].load_state_dict(state[name])
+        for name in self._gates.keys() & state.keys():
+            self._gates[name].load_state_dict(state[name])
 
 
 def _needs_closure(optimizer: Optimizer) -> bool:

@@ -19,7 +19,7 @@ from safetensors.torch import load_file
 
 import runner
 from runner.checkpoint import format, values
-from runner.checkpoint.weights import open_weights, save_weights
+from runner.checkpoint.weight_files import open_weights, save_weights
 from tests.support import toys
 from tests.support.runs import assert_close, assert_same_run, contents, curve, history, saved_steps, summary
 from tests.support.toys import interrupt_at

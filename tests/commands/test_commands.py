@@ -69,11 +69,11 @@ class Drifting(runner.tasks.Supervised):
     ],
 )
 def test_verify_finds_the_first_difference(override, expected, fit_on, monkeypatch, capsys):
-    def in_started_processes(arguments, layout, output):
-        fit_on(layout.processes, arguments[1])
+    def in_started_processes(config, layout, output):
+        fit_on(layout.processes, config)
         return Exit.DONE, ""
 
-    monkeypatch.setattr(trial, "launch", in_started_processes)
+    monkeypatch.setattr(trial, "launch_config", in_started_processes)
     assert not verify(load_config(toys.noisy(), [override.replace("HERE", __name__)]), steps=6, processes=2)
     assert re.search(f"resumed: DIFFERS.*{expected}", capsys.readouterr().out)
 

@@ -9,13 +9,13 @@ import yaml
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from runner.config import text
+from runner.assembly.check import check_code, load_checked
 from runner.config.load import load_config
 from runner.config.reference import json_schema, reference
 from runner.config.schema import Config
 from runner.config.targets import build
+from runner.config.writing import dump
 from runner.errors import InputError
-from runner.session.check import check_code
 from tests.support.commands import ROOT
 
 CLEAN = """\
@@ -58,7 +58,7 @@ def load(content, *overrides, check=None):
     ],
 )
 def test_other_spellings_give_the_same_config(variant):
-    assert text.dump(load(variant).plain()) == text.dump(load(CLEAN).plain())
+    assert dump(load(variant).plain()) == dump(load(CLEAN).plain())
 
 
 @pytest.mark.parametrize("typed", ["no", "off", "007", "1e3", "12:00:00", "true"])
@@ -77,7 +77,7 @@ def takes(language: str, augment, bias=True, width: int = 0):
 
 def test_a_targets_signature_decides_what_no_and_1e4_mean():
     config = load(CLEAN, f"task={{_target_: {__name__}.takes, language: no, augment: off, bias: no, width: 1e4}}")
-    for each in (config, load(text.dump(config.plain()))):
+    for each in (config, load(dump(config.plain()))):
         assert repr(build(each.task)) == repr(("no", False, False, 10000))
     assert build(config.task | {"language": "7", "width": "7"})[::3] == ("7", 7)
 
@@ -94,7 +94,7 @@ def test_paths_expand_home_and_variables(monkeypatch):
         "$SCRATCH/",
         "5$",
     ]
-    assert load(text.dump(config.plain())) == config
+    assert load(dump(config.plain())) == config
 
 
 def test_overrides_in_every_form_reach_into_lists():
@@ -222,14 +222,14 @@ arguments = st.recursive(
 def test_any_config_survives_config_yaml(argument, steps, limit, setup):
     given = {"task": {"_target_": "a.b", "path": argument}, "train": {"steps": steps}, "data": {"limit_val": limit}}
     config = load_config(given | {"slurm": {"setup": setup}})
-    dumped = text.dump(config.plain())
+    dumped = dump(config.plain())
     assert repr(load(dumped).plain()) == repr(config.plain())
     assert yaml.safe_load(dumped) == config.plain()
 
 
 @pytest.mark.parametrize("name", ["gpt", "gpt-zero2", "gpt-124m"])
 def test_the_bundled_configs_are_sound(name):
-    assert load_config(name, check=check_code).name == name
+    assert load_checked(name).name == name
 
 
 def test_a_config_object_is_taken_too():

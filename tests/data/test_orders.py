@@ -13,9 +13,10 @@ from hypothesis import strategies as st
 from torch.utils.data import Dataset, Subset, TensorDataset, default_collate
 
 import runner
-from runner.data.batch import Dealer, map_leaves
+from runner.data.batch import Dealer
+from runner.data.computed import ComputedOrder
 from runner.data.fetch import GatherFetcher, fetcher_for
-from runner.data.orders import ComputedOrder
+from runner.data.nested import map_leaves
 from runner.data.permutation import permute
 from runner.progress import Cursor
 from runner.seeds import Purpose, derive, mix, seed_host

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from runner.config.load import load_config
-from runner.launcher.submit import batch_script
+from runner.launcher.script import batch_script
 from tests.support import toys
 from tests.support.cluster import Cluster
 from tests.support.commands import ROOT, lockstep, run, wait_until

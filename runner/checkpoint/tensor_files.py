@@ -1,16 +1,18 @@
 """Named tensors in a series of safetensors files, written and read one file at a time."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable
 from pathlib import Path
+from typing import Any
 
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
+from runner.checkpoint.entries import Entries
 from runner.folder.files import sync
 
 
-def write_shards(
+def write_tensors(
     tensors: Iterable[tuple[str, Tensor]], path_of: Callable[[int], Path], shard_bytes: int
 ) -> dict[Path, list[str]]:
     """Write and sync the files, and return the names in each. At most one file's tensors are held at a time."""
@@ -45,24 +47,15 @@ def write_shards(
     return written
 
 
-class Shards(Mapping[str, Tensor]):
+def read_tensors(paths: Iterable[Path]) -> Entries:
     """A file is mapped only while a tensor from it is in use, so reading all of them takes the memory of one."""
+    homes: dict[str, Path] = {}
+    for path in paths:
+        with safe_open(path, "pt") as file:
+            homes.update(dict.fromkeys(file.keys(), path))
 
-    def __init__(self, paths: Iterable[Path]) -> None:
-        self._paths: dict[str, Path] = {}
-        for path in paths:
-            with safe_open(path, "pt") as file:
-                self._paths.update(dict.fromkeys(file.keys(), path))
+    def read(name: str) -> Any:
+        with safe_open(homes[name], "pt") as file:
+            return file.get_tensor(name)
 
-    def __getitem__(self, name: str) -> Tensor:
-        with safe_open(self._paths[name], "pt") as file:
-            return file.get_tensor(name)  # type: ignore[no-any-return]
-
-    def __contains__(self, name: object) -> bool:
-        return name in self._paths
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._paths)
-
-    def __len__(self) -> int:
-        return len(self._paths)
+    return Entries(homes, read)

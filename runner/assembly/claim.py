@@ -9,16 +9,14 @@ from contextlib import suppress
 from pathlib import Path
 from types import TracebackType
 
-from runner import console
+from runner import console, environment
 from runner.backends.world import World
-from runner.channel import JOB_VARIABLE, job_tokens, restart_count
 from runner.checkpoint.format import Checkpoint
 from runner.checkpoint.store import Store, verified
-from runner.config import text
-from runner.config.load import run_dir_of
+from runner.config.load import run_dir_of, write_config
 from runner.config.schema import Config
 from runner.errors import InputError
-from runner.folder.files import RunFolder, read_lines, write_atomically
+from runner.folder.files import RunFolder, read_lines
 from runner.folder.lock import RunLock
 
 _VISIBLE_WITHIN_SECONDS = 10
@@ -27,7 +25,8 @@ _VISIBLE_WITHIN_SECONDS = 10
 class Claim:
     def __init__(self, config: Config, world: World) -> None:
         self.folder = RunFolder(run_dir_of(config))
-        self.tokens = job_tokens(os.environ[JOB_VARIABLE]) if JOB_VARIABLE in os.environ else [secrets.token_hex(8)]
+        job = environment.job()
+        self.tokens = environment.job_tokens(job) if job else [secrets.token_hex(8)]  # that a stop request may name
         self.checkpoint: Checkpoint | None = None
         self._config, self._world, self._store = config, world, Store(self.folder)
         self._lock: RunLock | None = None
@@ -47,34 +46,32 @@ class Claim:
     def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
         if self._lock:
             self._lock.release()
-            trained = self.folder.checkpoint_steps() or (
-                self.folder.summary.exists() and not isinstance(error, InputError)
-            )
-            if error and self._created and not trained:
+            if error and self._created and not self._is_worth_keeping(error):
                 shutil.rmtree(self.folder.path, ignore_errors=True)
                 with suppress(OSError):
                     for parent in self._created[1:]:
                         parent.rmdir()
+
+    def _is_worth_keeping(self, error: BaseException) -> bool:
+        """A run that crashed has a story to tell. One that was refused has none."""
+        crashed = self.folder.summary.exists() and not isinstance(error, InputError)
+        return crashed or bool(self.folder.checkpoint_steps())
 
     def commit(self, config: Config, step: int) -> None:
         """The launch is accepted."""
         if self._lock:
             self._lock.announce(self.tokens[0])
             self._store.set_aside_after(step)
-            write_atomically(self.folder.config, text.dump(config.plain()))
+            write_config(config, self.folder.config)
 
     def _take(self) -> None:
         path = self.folder.path
-        try:
+        with self.folder.writing():
             self._created = [each for each in (path, *path.parents) if not each.exists()]
             path.mkdir(parents=True, exist_ok=True)
             self._lock = RunLock(self.folder)
             if self.folder.read_summary().get("status") != "finished":  # which must stay just as it is
                 self._lock.announce(self.tokens[0])
-        except OSError as error:
-            raise InputError(
-                f"The run folder {path} cannot be written: {error.strerror}. Give another run_dir."
-            ) from None
 
     def _check_shared(self) -> None:
         world = self._world
@@ -98,28 +95,32 @@ class Claim:
     def _find_checkpoint(self) -> Path | None:
         folder, resume = self.folder, self._config.train.resume
         self._store.recover()
-        has_checkpoints = bool(folder.checkpoint_steps())
         if resume.lower() == "never":
-            restarted = restart_count() or (
-                JOB_VARIABLE in os.environ and int(os.environ.get("SLURM_RESTART_COUNT", "0"))
-            )
-            if not restarted and (has_checkpoints or folder.metrics.exists()):
-                raise InputError(
-                    f"{folder.path} already holds a run, and train.resume is never. "
-                    "Give a new run_dir, or set train.resume=auto to continue it."
-                )
+            self._check_unused()
         elif resume.lower() != "auto":
-            # A named checkpoint is gone back to once. Else every requeue would undo the work since.
-            if has_checkpoints and any(line.get("resume") == resume for line in read_lines(folder.history)):
-                console.say(f"This run has already gone back to {resume}, so it continues from its newest checkpoint.")
-                return self._store.newest_whole()
-            path = verified(Path(resume).absolute())
-            if has_checkpoints and path.resolve().parent != folder.checkpoints.resolve():
-                raise InputError(
-                    f"{folder.path} has checkpoints of its own. Give a new run_dir to go on from {resume}."
-                )
-            return path
+            return self._go_back_to(resume)
         newest = self._store.newest_whole()
         if newest is None and folder.read_summary().get("status") == "finished":
             raise InputError(f"{folder.path} holds a finished run whose checkpoints are gone. Give a new run_dir.")
         return newest
+
+    def _check_unused(self) -> None:
+        folder = self.folder
+        is_same_command = environment.restart_count() or (environment.job() and environment.requeue_count())
+        if not is_same_command and (folder.checkpoint_steps() or folder.metrics.exists()):
+            raise InputError(
+                f"{folder.path} already holds a run, and train.resume is never. "
+                "Give a new run_dir, or set train.resume=auto to continue it."
+            )
+
+    def _go_back_to(self, named: str) -> Path | None:
+        """A named checkpoint is gone back to once. Else every requeue would undo the work since."""
+        folder = self.folder
+        has_checkpoints = bool(folder.checkpoint_steps())
+        if has_checkpoints and any(line.get("resume") == named for line in read_lines(folder.history)):
+            console.say(f"This run has already gone back to {named}, so it continues from its newest checkpoint.")
+            return self._store.newest_whole()
+        path = verified(Path(named).absolute())
+        if has_checkpoints and path.resolve().parent != folder.checkpoints.resolve():
+            raise InputError(f"{folder.path} has checkpoints of its own. Give a new run_dir to go on from {named}.")
+        return path

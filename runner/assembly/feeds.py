@@ -1,17 +1,16 @@
 """The feeds of a run, all cut by the same rule."""
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 import torch
 
+from runner.assembly.objects import Objects
 from runner.backends.world import World
 from runner.config.schema import Config
 from runner.data.batch import Dealer
 from runner.data.feed import Feed
-from runner.data.sources import batch_size_of, make_source
-from runner.session.objects import Objects
+from runner.data.sources import SourceMaker, batch_size_of
 
 _UNCUT = 2**31
 
@@ -26,10 +25,8 @@ def with_micro_batch_size(config: Config, objects: Objects, world: World, earlie
 class Feeds:
     def __init__(self, config: Config, objects: Objects, world: World) -> None:
         self._config, self._objects, self._world = config, objects, world
-        weigh: Any = getattr(objects.task, "weight", None)
-        self.weigh: Callable[[Any], Any] | None = (
-            weigh if callable(weigh) and not isinstance(weigh, torch.nn.Module) else None
-        )
+        weigh = getattr(objects.task, "weight", None)  # on a plain layer, this is a parameter
+        self._weigh = weigh if callable(weigh) and not isinstance(weigh, torch.nn.Module) else None
         self.batch_size = batch_size_of(objects.train, config)
         self.dealer = Dealer(config.data.micro_batch_size or _UNCUT, world.rank, world.size)
 
@@ -41,5 +38,5 @@ class Feeds:
         return {name: self._make(data, f"data.{split}.{name}".rstrip(".")) for name, data in sets.items()}
 
     def _make(self, data: Any, name: str) -> Feed:
-        source = make_source(data, name, self._config, self.dealer, self.batch_size, self._objects.collate)
-        return Feed(source, self.weigh, self._world.device)
+        source = SourceMaker(name, self._config, self.dealer).make(data, self.batch_size, self._objects.collate)
+        return Feed(source, self._weigh, self._world.device)

@@ -4,27 +4,34 @@ from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from pathlib import Path
 from types import MappingProxyType
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from runner.assembly.parts import Parts
 from runner.checkpoint.state import Stateful
 from runner.config.schema import Config
 from runner.events import Handler
-from runner.session.parts import Parts
-from runner.trackers.base import Trackers
 from runner.training.agreement import Request
+
+
+class Media(Protocol):
+    """Where what is not a number is logged."""
+
+    def log_text(self, name: str, text: str, step: int) -> None: ...
+
+    def log_image(self, name: str, image: Any, step: int) -> None: ...
 
 
 class Run:
     """Handlers run on every process. Unless noted, they see the same values on each."""
 
-    __slots__ = ("_parts", "_trackers", "exception", "status")
+    __slots__ = ("_media", "_parts", "exception", "status")
 
-    def __init__(self, parts: Parts, trackers: Trackers) -> None:
-        self._parts, self._trackers = parts, trackers
+    def __init__(self, parts: Parts, media: Media) -> None:
+        self._parts, self._media = parts, media
         self.status = "running"  # during after_run, finished or interrupted
         self.exception: BaseException | None = None  # during on_exception
 
@@ -42,7 +49,7 @@ class Run:
 
     @property
     def optimizers(self) -> Mapping[str, Optimizer]:
-        return MappingProxyType(self._parts.backend.optimizers.by_name)
+        return MappingProxyType(self._parts.optimizers.by_name)
 
     @property
     def device(self) -> torch.device:
@@ -106,11 +113,11 @@ class Run:
         self._parts.journal.log(values)
 
     def log_text(self, name: str, text: str) -> None:
-        self._trackers.call("log_text", name, text, self.step)
+        self._media.log_text(name, text, self.step)
 
     def log_image(self, name: str, image: Any) -> None:
         """`image` is a tensor or array of H by W, H by W by C or C by H by W, of bytes or of floats from 0 to 1."""
-        self._trackers.log_image(name, image, self.step)
+        self._media.log_image(name, image, self.step)
 
     def stop(self) -> None:
         """End the run as finished before the next step. Any one process may ask."""

@@ -1,20 +1,33 @@
 """Checks of the code that a config names. They import it, and call none of it."""
 
 import inspect
+from collections.abc import Sequence
 from typing import Any
 
-from runner.config.schema import Config
-from runner.config.targets import Problems, check_arguments, check_targets, locate, surroundings
+from runner.assembly.objects import Given, collate_node, named_nodes
+from runner.config.arguments import check_arguments, check_targets
+from runner.config.document import Problems
+from runner.config.load import ConfigSource, load_config
+from runner.config.schema import WANDB_TEXT_KEYS, Config
+from runner.config.targets import locate, surroundings
 from runner.errors import InputError
-from runner.optim.optimizers import check_optimizer
-from runner.optim.schedules import check_schedule
-from runner.session.objects import Given, collate_node, named_sets
-from runner.trackers.wandb import TEXT_ARGUMENTS
+from runner.launch_settings.reconcile import reconcile
+from runner.optim.check import check_optimizers
 
 
-def check_code(config: Config, given: Given | None = None) -> list[Any]:
+def load_checked(source: ConfigSource, overrides: Sequence[str] = (), given: Given | None = None) -> Config:
+    """The config, less the entries that `given` stands in for. All of its mistakes are raised together."""
+    objects = given or Given()
+    return objects.taken_out_of(
+        load_config(source, overrides, lambda each: check_code(objects.taken_out_of(each), given))
+    )
+
+
+def check_code(config: Config, given: Given | None = None) -> Problems:
     with surroundings(config):
-        return [*_check_objects(config, given or Given()), *_check_optimizers(config)]
+        found = [*_check_objects(config, given or Given()), *check_optimizers(config)]
+        found += [*_check_launch_settings(config), *_check_wandb(config.log.wandb.arguments)]
+    return iter(found)
 
 
 def _check_objects(config: Config, given: Given) -> Problems:
@@ -24,7 +37,7 @@ def _check_objects(config: Config, given: Given) -> Problems:
         if node is None and stand_in is None:
             yield path, f"{'.'.join(path)} is not set. Give it a _target_, or pass it to runner.fit."
     for split in ("val", "test"):
-        for name, node in named_sets(getattr(data, split), from_config=True).items():
+        for name, node in named_nodes(getattr(data, split)).items():
             nodes["data", split, *([name] if name else [])] = node
     nodes |= {("callbacks", index): node for index, node in enumerate(config.callbacks)}
     try:
@@ -35,22 +48,18 @@ def _check_objects(config: Config, given: Given) -> Problems:
         if node is not None and not (isinstance(node, dict) and "_target_" in node):
             yield path, f"{'.'.join(map(str, path))} has no _target_. Add the import path of a class or a function."
         yield from check_targets(node, path)
-    if arguments := config.log.wandb.arguments:
-        yield from _check_wandb(arguments)
 
 
-def _check_optimizers(config: Config) -> Problems:
-    yield from check_optimizer(config.optimizer, ("optimizer",))
-    yield from check_schedule(config.schedule, ("schedule",))
-    for name, section in config.optimizers.items():
-        yield from check_optimizer(section, ("optimizers", name))
-        if section.schedule:
-            yield from check_schedule(section.schedule, ("optimizers", name, "schedule"))
+def _check_launch_settings(config: Config) -> Problems:
+    try:
+        reconcile(config, processes=None)
+    except InputError as error:
+        yield ("train", "deepspeed"), str(error)
 
 
 def _check_wandb(arguments: dict[str, Any]) -> Problems:
     if "dir" in arguments:
         yield ("log", "wandb", "dir"), "W&B's files belong to the run folder, where a resume reads them. Remove dir."
-    if not arguments.keys() <= {*TEXT_ARGUMENTS, "tags"}:  # importing wandb takes a second
+    if not arguments.keys() <= {*WANDB_TEXT_KEYS, "tags"}:  # importing wandb takes a second
         init = locate("wandb.init")
         yield from check_arguments(inspect.unwrap(init), arguments, ("log", "wandb"))

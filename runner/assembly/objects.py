@@ -52,8 +52,12 @@ def build_objects(config: Config, given: Given, world: World, with_training_data
         return build(getattr(config.data, key)) if own is None else own
 
     def sets(key: str) -> dict[str, Any]:
-        node = getattr(config.data, key)
-        return {"": data(key)} if node and "_target_" in node else named_sets(data(key), from_config=False)
+        built = data(key)
+        if "_target_" in (getattr(config.data, key) or ()):  # one set, even if that is a mapping
+            return {"": built}
+        if isinstance(built, Mapping):
+            return {str(name): each for name, each in built.items()}
+        return {} if built is None else {"": built}
 
     with _rank_zero_first(world):
         train = data("train") if with_training_data else None
@@ -84,11 +88,9 @@ def build_task(config: Config, world: World | None = None) -> nn.Module:
         raise
 
 
-def named_sets(value: Any, from_config: bool) -> dict[str, Any]:
-    if value is None:
-        return {}
-    several = isinstance(value, Mapping) and not (from_config and "_target_" in value)
-    return {str(name): each for name, each in value.items()} if several else {"": value}
+def named_nodes(node: dict[str, Any] | None) -> dict[str, Any]:
+    """The entries of `data.val` or `data.test` by name. A single one's is empty."""
+    return {"": node} if node and "_target_" in node else node or {}
 
 
 def collate_node(node: dict[str, Any] | str | None) -> dict[str, Any] | None:

@@ -1,55 +1,25 @@
-"""YAML in and out. Scalars are read as people mean them, which is not as YAML 1.1 has it.
-
-There `1e-3` is text, `no` is false, `12:00:00` is 43200, `010` is 8, and of two equal keys the last wins.
-"""
+"""From YAML or JSON text to a `Document`, within limits. Where PyYAML would let a mistake pass, it is noted."""
 
 import json
 import os
 import re
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import yaml
 
-from runner.config.values import TRUTH, Word
+from runner.config.document import Document, KeyPath, dotted
+from runner.config.scalars import DECIMAL_COMMA, INTEGER, TEXT_TAG, UNTAGGED, unquoted
 from runner.errors import InputError
 
 MAX_BYTES = 256 * 1024
 MAX_DEPTH = 40
 MAX_VALUES = 100_000  # with aliases expanded
 
-KeyPath = tuple[str | int, ...]
 
-_UNTAGGED = "!untagged"
-_TEXT = "tag:yaml.org,2002:str"
-_INTEGER = re.compile(r"[-+]?[0-9]{1,100}(_[0-9]{1,100}){0,20}")
-_REAL = re.compile(r"[-+]?([0-9]+(_[0-9]+)*(\.([0-9]+(_[0-9]+)*)?)?|\.[0-9]+)([eE][-+]?[0-9]+)?")
-_DECIMAL_COMMA = re.compile(r"[-+]?[0-9]+,[0-9]+([eE][-+]?[0-9]+)?")
-_CONSTANTS = {"": None, "~": None, "null": None, "true": True, "false": False}
-_CONSTANTS_REAL = {".inf": "inf", "+.inf": "inf", "-.inf": "-inf", ".nan": "nan"}
 _VARIABLE = re.compile(r"\$\{(\w+)\}|\$([A-Za-z_]\w*)")
 _STARTS_AS_PATH = re.compile(r"~/|\$\{\w+\}|\$[A-Za-z_]\w*/")
 _PATH_KEY = re.compile(r"(^|_)(path|dir|file|folder|root)s?$|^(resume|init_from|deepspeed)$")
-
-
-@dataclass
-class Document:
-    """Parsed data, and for each key where it stood and how it was spelled."""
-
-    data: Any = None
-    places: dict[KeyPath, str] = field(default_factory=dict)
-    spellings: dict[KeyPath, str] = field(default_factory=dict)
-    problems: list[str] = field(default_factory=list)
-
-    def place(self, path: KeyPath) -> str:
-        while path and path not in self.places:
-            path = path[:-1]
-        return self.places.get(path, "config")
-
-
-def dotted(path: KeyPath) -> str:
-    return ".".join(map(str, path))
 
 
 def read_file(path: Path, shown_as: str) -> Document:
@@ -90,32 +60,13 @@ def parse_scalar(text: str, source: str, at: KeyPath) -> Document:
     """Read `text` as one unquoted value, in which `#` and `:` mean nothing."""
     reader = _Reader(source, numbered=False)
     reader.document.places[at] = source
-    reader.document.data = reader.value(yaml.ScalarNode(_UNTAGGED, text), at)
+    reader.document.data = reader.value(yaml.ScalarNode(UNTAGGED, text), at)
     return reader.document
-
-
-def dump(data: Any) -> str:
-    """YAML that reads back as `data`, here and in any other YAML reader."""
-    return yaml.dump(data, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=2**31)
-
-
-def unquoted(text: str) -> Any:
-    """What `text` means when it stands without quotes."""
-    lower = text.lower()
-    if lower in _CONSTANTS:
-        return _CONSTANTS[lower]
-    if lower in TRUTH:
-        return Word(text)
-    if _INTEGER.fullmatch(text):
-        return int(text)
-    if _REAL.fullmatch(text) or lower in _CONSTANTS_REAL:
-        return float(_CONSTANTS_REAL.get(lower, text))
-    return text
 
 
 class _Loader(yaml.SafeLoader):
     def resolve(self, kind: Any, value: Any, implicit: Any) -> Any:
-        return _UNTAGGED
+        return UNTAGGED
 
     def fetch_more_tokens(self) -> None:
         if self.flow_level + len(self.indents) > MAX_DEPTH:
@@ -152,7 +103,7 @@ class _Reader:
                 f"{self.place(node)}: with its aliases expanded, a config may have {MAX_VALUES:,} values "
                 f"in {MAX_DEPTH} levels. Look for an alias that repeats or contains itself."
             )
-        if node.tag not in (_UNTAGGED, _TEXT):
+        if node.tag not in (UNTAGGED, TEXT_TAG):
             self._problem(node, f"the tag {node.tag} is not supported. Use a _target_ to build an object.")
         if isinstance(node, yaml.MappingNode):
             return self._mapping(node, path, depth)
@@ -177,7 +128,7 @@ class _Reader:
                     else:
                         self._problem(key_node, "<< merges mappings only. Give it the alias of one.")
             else:
-                is_number = not key_node.style and _INTEGER.fullmatch(key_node.value)
+                is_number = not key_node.style and INTEGER.fullmatch(key_node.value)
                 key = int(key_node.value) if is_number else key_node.value
                 if key in own:
                     first = self.document.places[(*path, key)]
@@ -188,11 +139,11 @@ class _Reader:
 
     def _scalar(self, node: yaml.ScalarNode, path: KeyPath) -> Any:
         text: str = node.value
-        if node.tag == _TEXT or node.style not in (None, '"'):
+        if node.tag == TEXT_TAG or node.style not in (None, '"'):
             return text
         if node.style is None:
             self.document.spellings[path] = text
-            if _DECIMAL_COMMA.fullmatch(text):
+            if DECIMAL_COMMA.fullmatch(text):
                 self._problem(
                     node,
                     f"{dotted(path)} is {text}. For a number, write {text.replace(',', '.')} with a point, "
@@ -219,26 +170,3 @@ class _Reader:
 
     def _problem(self, node: yaml.Node, message: str) -> None:
         self.document.problems.append(f"{self.place(node)}: {message}")
-
-
-class _Dumper(yaml.SafeDumper):
-    def ignore_aliases(self, data: Any) -> bool:
-        return True
-
-    def represent_text(self, text: str) -> yaml.Node:
-        if isinstance(text, Word):
-            return self.represent_scalar("tag:yaml.org,2002:bool", str(text))
-        if not text.isprintable():
-            return self.represent_scalar(_TEXT, text, style='"')
-        literal = unquoted(text) is not text or _DECIMAL_COMMA.fullmatch(text) or "$" in text or text[0] in "~<"
-        return self.represent_scalar(_TEXT, text, style="'" if literal else None)
-
-    def resolve(self, kind: Any, value: Any, implicit: Any) -> Any:
-        # Variables are expanded inside double quotes, so text that needs those quotes is tagged as text.
-        if kind is yaml.ScalarNode and not value.isprintable() and ("$" in value or value.startswith("~")):
-            return _UNTAGGED
-        return yaml.SafeDumper.resolve(self, kind, value, implicit)
-
-
-_Dumper.add_multi_representer(str, _Dumper.represent_text)
-_Dumper.add_representer(str, _Dumper.represent_text)

@@ -1,88 +1,21 @@
-"""Which samples each batch holds. An order yields batches, pass after pass, from any cursor on."""
+"""The order of a stream, which is its own, and how to find a place in it again."""
 
 import copy
 import itertools
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any
 
-import numpy as np
-
-from runner.data.batch import Batch, Dealer, MicroBatch, count_samples
-from runner.data.permutation import permute
+from runner.data.batch import Batch, MicroBatch
+from runner.data.nested import count_samples
+from runner.data.order import Order
 from runner.errors import InputError
+from runner.iterators import drain
 from runner.progress import Cursor
 from runner.seeds import Purpose, derive, mix, seed_host
 
-_BLOCK = 2**15  # positions shuffled at a time: enough to hide NumPy's cost per call
 _END = object()
-
-
-@dataclass(kw_only=True)
-class Order:
-    name: str  # the config key, for messages
-    seed: int
-    dealer: Dealer
-    batch_size: int  # items per batch
-    length: int | None = None  # items per pass, where known
-    drop_last: bool = False
-    limit: int | None = None  # most items per pass
-
-    def steps_left(self, offset: int = 0) -> int | None:
-        """The batches that remain in a pass after `offset` items."""
-        if self.length is None:
-            return None
-        end = self.length if self.limit is None else min(self.length, self.limit)
-        whole, rest = divmod(max(0, end - offset), self.batch_size)
-        return whole + bool(rest and not self.drop_last)
-
-    def batches(self, cursor: Cursor, once: bool = False) -> Iterator[Batch]:
-        raise NotImplementedError
-
-    def empty(self) -> InputError:
-        if self.drop_last and self.length != 0:
-            return InputError(
-                f"{self.name} has fewer samples than one batch. Lower data.batch_size, or unset data.drop_last."
-            )
-        return InputError(f"{self.name} is empty. Check the paths and filters that it was built with.")
-
-
-@dataclass(kw_only=True)
-class ComputedOrder(Order):
-    """For a map-style dataset. A process works out only its own indices, and a resume reads no earlier one."""
-
-    shuffle: bool
-
-    def batches(self, cursor: Cursor, once: bool = False) -> Iterator[Batch]:
-        offset = cursor.offset
-        for pass_index in [0] if once else itertools.count(cursor.pass_index):
-            while left := self.steps_left(offset):
-                for batch in self._block(pass_index, offset, left):
-                    offset = batch.cursor.offset
-                    yield batch
-            offset = 0
-
-    def _block(self, pass_index: int, offset: int, left: int) -> Iterator[Batch]:
-        assert self.length is not None
-        size = min(self.batch_size, self.length - offset)
-        spans = list(self.dealer.own(size))
-        own = np.concatenate([np.arange(start, end) for _, start, end in spans] or [np.arange(0)])
-        count = max(1, min(left, (self.length - offset) // size, _BLOCK // max(1, len(own)), 512))
-        indices = (offset + size * np.arange(count)[:, None] + own).ravel()
-        if self.shuffle:
-            indices = permute(indices, self.length, derive(self.seed, Purpose.SHUFFLE, pass_index))
-        rounds, taken = self.dealer.rounds(size), 0
-        for number in range(count):
-            micro_batches = []
-            for index, start, end in spans:
-                micro_batches.append(
-                    MicroBatch(index, offset + start, indices[taken : taken + end - start], end - start)
-                )
-                taken += end - start
-            offset += size
-            yield Batch(micro_batches, size, rounds, pass_index, Cursor(pass_index, offset), number == left - 1)
 
 
 @dataclass(kw_only=True)
@@ -90,7 +23,6 @@ class StreamedOrder(Order):
     """For anything that can only be iterated. Every process reads all of it, and keeps its own part."""
 
     stream: Iterable[Any]
-    yields: Literal["samples", "batches", "index lists"]
     replay: bool | None = None
 
     @cached_property
@@ -103,7 +35,10 @@ class StreamedOrder(Order):
         holders = self.stream, getattr(self.stream, "sampler", None)  # a BatchSampler hides its sampler's
         return next((method for each in holders if (method := getattr(each, "set_epoch", None))), None)
 
-    def state(self, ran_out: bool = False) -> Any:
+    def start(self) -> Cursor:
+        return Cursor(state=self._state())
+
+    def _state(self, ran_out: bool = False) -> Any:
         """A stream that has run out may already have moved on to its next pass, which its state then describes."""
         stream: Any = self.stream
         return {"stream": copy.deepcopy(stream.state_dict()), "ran_out": ran_out} if self.stateful else None
@@ -120,7 +55,7 @@ class StreamedOrder(Order):
                 if self.yields == "index lists":
                     items, start = list(items[0]), start << 32
                 samples, rounds = len(items), self.dealer.rounds(len(items))
-                micro_batches = cut(items, start, self.dealer)
+                micro_batches = self.dealer.cut(items, start)
             yield Batch(micro_batches, samples, rounds, after.pass_index, after, ends_pass)
 
     def groups(self, cursor: Cursor, once: bool = False) -> Iterator[tuple[list[Any], Cursor, bool]]:
@@ -128,7 +63,7 @@ class StreamedOrder(Order):
         cursor = cursor if self.stateful else cursor._replace(state=None)
         if cursor.state is None and not self._set_epoch:
             for earlier in range(cursor.pass_index):  # the stream may count its passes, or have its own generator
-                deque(self._groups_of_pass(Cursor(earlier)), maxlen=0)
+                drain(self._groups_of_pass(Cursor(earlier)))
         if cursor.state and cursor.state["ran_out"]:
             cursor = Cursor(cursor.pass_index + 1, 0, cursor.state)
         while True:
@@ -159,7 +94,7 @@ class StreamedOrder(Order):
             if not group or (self.drop_last and len(group) < self.batch_size):
                 return
             offset += len(group)
-            yield group, Cursor(cursor.pass_index, offset, self.state(ran_out=len(group) < wanted))
+            yield group, Cursor(cursor.pass_index, offset, self._state(ran_out=len(group) < wanted))
 
     def _items(self, cursor: Cursor) -> Iterator[Any]:
         key = derive(self.seed, Purpose.STREAM, cursor.pass_index)
@@ -179,7 +114,7 @@ class StreamedOrder(Order):
                 yield item
 
         items = seeded(cursor.offset if restored else 0)
-        deque(itertools.islice(items, 0 if restored else cursor.offset), maxlen=0)
+        drain(itertools.islice(items, 0 if restored else cursor.offset))
         return items
 
 
@@ -189,10 +124,3 @@ def _shuffles_in_a_buffer(stream: Any) -> bool:
         return False
     parts = [part for value in vars(stream).values() for part in (value if isinstance(value, list) else [value])]
     return "BufferShuffled" in type(stream).__name__ or any(map(_shuffles_in_a_buffer, parts))
-
-
-def cut(items: Sequence[Any], position: int, dealer: Dealer, first_index: int = 0) -> list[MicroBatch]:
-    return [
-        MicroBatch(first_index + index, position + start, items[start:end], end - start)
-        for index, start, end in dealer.own(len(items))
-    ]

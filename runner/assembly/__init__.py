@@ -1,0 +1,1 @@
+"""From a config to the parts of a run: check it, claim the folder, build the parts and restore them."""

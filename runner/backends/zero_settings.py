@@ -1,0 +1,39 @@
+"""What DeepSpeed is told: that it trains in fp32, and does not clip.
+
+Autocast, loss scaling and clipping are the same code as under the other strategies, because DeepSpeed's own would
+change the arithmetic.
+"""
+
+import copy
+from typing import Any
+
+import torch
+
+from runner.config.schema import TrainSection
+
+# In elements. DeepSpeed's own buckets are 2 GB each, and its stage 3 keeps a billion parameters gathered.
+_BUCKET = 2**23
+
+
+def engine_settings(train: TrainSection, device: torch.device) -> dict[str, Any]:
+    assert not isinstance(train.deepspeed, str)
+    own = _without_auto(copy.deepcopy(train.deepspeed or {}))
+    zero: dict[str, Any] = {"stage": int(train.strategy[-1]), "reduce_bucket_size": _BUCKET}
+    if train.strategy == "zero3":
+        limits = ("prefetch_bucket_size", "max_live_parameters", "max_reuse_distance")
+        zero |= {f"stage3_{limit}": _BUCKET for limit in limits} | {"sub_group_size": _BUCKET}
+    for what in {"none": (), "optimizer": ("optimizer",), "all": ("optimizer", "param")}[train.offload]:
+        zero[f"offload_{what}"] = {"device": "cpu", "pin_memory": device.type == "cuda"}
+    return own | {
+        "zero_optimization": zero | own.get("zero_optimization", {}),
+        "train_micro_batch_size_per_gpu": 1,  # required, and unused: the loop owns the accumulation window
+        "gradient_accumulation_steps": 2,  # at 1, an offloaded gradient is overwritten, not added to
+        "gradient_clipping": 0,  # DeepSpeed clips at 1.0 unless told 0
+        "zero_allow_untested_optimizer": True,
+        "zero_force_ds_cpu_optimizer": False,
+    }
+
+
+def _without_auto(settings: dict[str, Any]) -> dict[str, Any]:
+    kept = {key: value for key, value in settings.items() if value != "auto"}
+    return {key: _without_auto(value) if isinstance(value, dict) else value for key, value in kept.items()}

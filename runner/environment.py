@@ -1,0 +1,41 @@
+"""What torch elastic and `lockstep job` tell a process through its environment."""
+
+import os
+
+JOB_VARIABLE = "LOCKSTEP_JOB"
+
+
+def rank() -> int:
+    return _number("RANK")
+
+
+def local_rank() -> int:
+    return _number("LOCAL_RANK")
+
+
+def restart_count() -> int:
+    """How often torch elastic has restarted this launch's processes."""
+    return _number("TORCHELASTIC_RESTART_COUNT")
+
+
+def may_restart() -> bool:
+    """Whether torch elastic would start this process again if it failed."""
+    return _number("TORCHELASTIC_MAX_RESTARTS") > 0
+
+
+def job() -> str | None:
+    """The id of the SLURM job that `lockstep job` looks after, if this process belongs to one."""
+    return os.environ.get(JOB_VARIABLE)
+
+
+def requeue_count() -> int:
+    return _number("SLURM_RESTART_COUNT")
+
+
+def job_tokens(job: str) -> list[str]:
+    """What a stop request names to stop a SLURM job for good, and to stop only this start of it."""
+    return [job, f"{job} start {requeue_count()}"]
+
+
+def _number(variable: str) -> int:
+    return int(os.environ.get(variable, "0"))

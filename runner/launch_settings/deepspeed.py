@@ -1,0 +1,83 @@
+"""A DeepSpeed JSON: what the config has keys for is taken out of it, and the rest goes to DeepSpeed."""
+
+import copy
+import math
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from runner.config.reading import read_file
+from runner.errors import InputError
+from runner.launch_settings.told import PASSES, PRECISIONS, Told, told_offload, told_stage
+
+_OURS = {
+    "gradient_clipping": "train.clip_grad_norm",
+    "train_batch_size": "data.batch_size",
+    "train_micro_batch_size_per_gpu": "data.micro_batch_size",
+    "gradient_accumulation_steps": PASSES,
+}
+
+
+class DeepSpeedJson(NamedTuple):
+    source: str
+    told: list[Told]
+    rest: dict[str, Any]
+
+
+def read_json(given: str | dict[str, Any]) -> DeepSpeedJson:
+    """`given` is the file's path, or its content."""
+    source, rest = (given, _read(given)) if isinstance(given, str) else ("train.deepspeed", copy.deepcopy(given))
+    for section, ours in (("optimizer", "optimizer"), ("scheduler", "schedule")):
+        if section in rest:
+            raise InputError(
+                f"{source} has a section {section}. Move it to the config's {ours}, which all strategies share."
+            )
+    told = [*_take_zero(rest, source), *_take_precision(rest, source)]
+    for theirs, ours in _OURS.items():
+        value = rest.pop(theirs, "auto")
+        if value == "auto":
+            continue
+        is_clip = theirs == "gradient_clipping"  # where 0 means none
+        if not isinstance(value, int | float) or not (
+            0 <= value < math.inf if is_clip else value >= 1 and value % 1 == 0
+        ):
+            raise InputError(
+                f"{theirs} in {source} cannot be {value!r}. Give a {'norm' if is_clip else 'count'}, or auto."
+            )
+        told.append(Told(ours, (value or None) if is_clip else int(value), f"{theirs} in {source}"))
+    return DeepSpeedJson(source, told, rest)
+
+
+def _read(path: str) -> dict[str, Any]:
+    document = read_file(Path(path), path)
+    if document.problems or not isinstance(document.data, dict):
+        raise InputError("\n".join(document.problems) or f"{path}: a DeepSpeed config is a JSON object.")
+    return document.data
+
+
+def _take_zero(settings: dict[str, Any], source: str) -> list[Told]:
+    zero = _section(settings, "zero_optimization", source)
+    stage = zero.pop("stage", "auto")
+    if stage not in ("auto", 0, 1, 2, 3):
+        raise InputError(f"zero_optimization.stage in {source} cannot be {stage!r}. Give 0, 1, 2, 3 or auto.")
+    told = [] if stage == "auto" else [told_stage(stage, f"zero_optimization.stage in {source}")]
+    optimizer, parameters = (_section(zero, f"offload_{what}", source).get("device") for what in ("optimizer", "param"))
+    return told + told_offload(optimizer, parameters, f"the offload device in {source}")
+
+
+def _take_precision(settings: dict[str, Any], source: str) -> list[Told]:
+    told = []
+    for name in (*PRECISIONS, "torch_autocast"):
+        section = _section(settings, name, source)
+        settings.pop(name, None)
+        if section.get("enabled") is True:
+            told.append(
+                Told("train.precision", PRECISIONS.get(section.get("dtype", name), "fp16"), f"{name} in {source}")
+            )
+    return told
+
+
+def _section(settings: dict[str, Any], name: str, source: str) -> dict[str, Any]:
+    section = settings.get(name) or {}
+    if not isinstance(section, dict):
+        raise InputError(f"{name} in {source} cannot be {section!r}. Give a section of keys.")
+    return section

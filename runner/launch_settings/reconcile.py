@@ -1,0 +1,82 @@
+"""Settings from outside are honoured where the config is silent, and refused where it differs."""
+
+import math
+
+from runner.config.schema import Config
+from runner.errors import InputError
+from runner.launch_settings import accelerate
+from runner.launch_settings.deepspeed import DeepSpeedJson, read_json
+from runner.launch_settings.told import PASSES, Told
+
+_UNSET = (None, "auto", "none", False)
+_OFFLOADS_UNDER = {"optimizer": ("zero1", "zero2", "zero3"), "all": ("zero3",)}
+
+
+def reconcile(config: Config, processes: int | None) -> Config:
+    """The config with no `auto` left in its strategy and precision. `processes` is None ahead of a launch."""
+    json = _deepspeed_json(config)
+    told = accelerate.settings() + (json.told if json else [])
+    for each in told:
+        if each.key != PASSES:
+            config = _adopt(config, each)
+    if processes and (passes := [each for each in told if each.key == PASSES]):
+        config = _adopt_passes(config, passes[-1], processes)
+
+    asked_by = json.source if json else "accelerate" if accelerate.uses_deepspeed() else None
+    if any(each[:2] == ("train.strategy", "ddp") for each in told):  # stage 0, which needs no DeepSpeed
+        json = asked_by = None
+    return config.replacing(
+        {
+            "train.strategy": _strategy(config, asked_by),
+            "train.precision": "fp32" if config.train.precision == "auto" else config.train.precision,
+            "train.deepspeed": json.rest if json else None,
+        }
+    )
+
+
+def _deepspeed_json(config: Config) -> DeepSpeedJson | None:
+    own, file = config.train.deepspeed, accelerate.deepspeed_file()
+    if own is not None and file:
+        raise InputError(f"The config has train.deepspeed, and accelerate was given {file}. Drop one of them.")
+    given = file or own
+    return None if given is None else read_json(given)
+
+
+def _strategy(config: Config, deepspeed_asked_by: str | None) -> str:
+    strategy, offload = config.train.strategy, config.train.offload
+    if strategy == "auto":
+        strategy = "zero2" if deepspeed_asked_by else "ddp"
+    if deepspeed_asked_by and not strategy.startswith("zero"):
+        raise InputError(
+            f"The config has train.strategy={strategy}, but {deepspeed_asked_by} asks for DeepSpeed. Drop one of them."
+        )
+    if offload != "none" and strategy not in _OFFLOADS_UNDER[offload]:
+        choices = " or ".join(_OFFLOADS_UNDER[offload])
+        raise InputError(f"train.offload={offload} does not work under {strategy}. Set train.strategy to {choices}.")
+    return strategy
+
+
+def _adopt(config: Config, told: Told) -> Config:
+    section, key = told.key.split(".")
+    current = getattr(getattr(config, section), key)
+    if current in _UNSET:
+        return config.replacing({told.key: told.value})
+    if current == told.value or (current, told.value) == ("tf32", "fp32") or told.value is True:
+        return config
+    raise InputError(
+        f"The config has {told.key}={current}, but {told.by} means {told.value}. Make them agree, or drop one."
+    )
+
+
+def _adopt_passes(config: Config, told: Told, processes: int) -> Config:
+    batch_size, micro_batch_size = config.data.batch_size, config.data.micro_batch_size
+    if batch_size is None:
+        return config
+    if micro_batch_size is None:
+        return config.replacing({"data.micro_batch_size": math.ceil(batch_size / processes / told.value)})
+    if (ours := math.ceil(math.ceil(batch_size / micro_batch_size) / processes)) != told.value:
+        raise InputError(
+            f"The config has data.batch_size={batch_size} and data.micro_batch_size={micro_batch_size}, which is "
+            f"{ours} passes per step on {processes} processes, but {told.by} is {told.value}. Set that to auto."
+        )
+    return config

@@ -1,0 +1,29 @@
+"""Training mode and eval mode."""
+
+from torch import nn
+
+
+class Modes:
+    """Switches between training and evaluation, and keeps frozen parts, such as a teacher, in eval mode.
+
+    A part is frozen when none of its parameters needs a gradient, and it is either a direct child of the task or
+    arrived in eval mode. So the dropout in a LoRA model's frozen blocks stays on.
+    """
+
+    def __init__(self, task: nn.Module) -> None:
+        self._task = task
+        children = set(task.children())
+        self._frozen = [
+            module
+            for module in task.modules()
+            if (module in children or not module.training)
+            and {parameter.requires_grad for parameter in module.parameters()} == {False}
+        ]
+
+    def train(self) -> None:
+        self._task.train()
+        for module in self._frozen:
+            module.eval()
+
+    def eval(self) -> None:
+        self._task.eval()
