@@ -35,6 +35,18 @@ def autocast(workload: Workload) -> Any:
     return torch.autocast(DEVICE.type, torch.bfloat16) if workload.bf16 else contextlib.nullcontext()
 
 
+def finish_step(optimizer: Any, schedule: Any) -> None:
+    optimizer.step()
+    schedule.step()
+    optimizer.zero_grad()
+
+
+def report(step: int, loss: torch.Tensor, tick: Tick) -> None:
+    if step % LOG_EVERY == 0:
+        print(loss.item())
+    tick()
+
+
 def textbook(workload: Workload, task: nn.Module, tick: Tick) -> None:
     optimizer, schedule = optimizer_and_schedule(workload, task.to(DEVICE))
     batches, count = iter(loader(workload)), accumulation(workload)
@@ -44,12 +56,8 @@ def textbook(workload: Workload, task: nn.Module, tick: Tick) -> None:
                 loss = task(to_device(batch))
             (loss / count if count > 1 else loss).backward()
         nn.utils.clip_grad_norm_(task.parameters(), 1.0)
-        optimizer.step()
-        schedule.step()
-        optimizer.zero_grad()
-        if step % LOG_EVERY == 0:
-            print(loss.item())
-        tick()
+        finish_step(optimizer, schedule)
+        report(step, loss, tick)
 
 
 def _gathered(workload: Workload, rank: int, processes: int) -> Iterator[Any]:
@@ -68,11 +76,8 @@ def tuned(workload: Workload, task: nn.Module, tick: Tick) -> None:
     optimizer, schedule = optimizer_and_schedule(workload, task.to(DEVICE), fused=True)
     model: Any = nn.parallel.DistributedDataParallel(task, gradient_as_bucket_view=True) if processes > 1 else task
     forward = torch.compile(model) if workload.compile else model
-    batches, count, parameters = (
-        _gathered(workload, rank, processes),
-        accumulation(workload, processes),
-        list(task.parameters()),
-    )
+    batches, count = _gathered(workload, rank, processes), accumulation(workload, processes)
+    parameters = list(task.parameters())
     for step in range(1, workload.steps + 1):
         for number, batch in enumerate(itertools.islice(batches, count), 1):
             with model.no_sync() if processes > 1 and number < count else contextlib.nullcontext():
@@ -80,12 +85,8 @@ def tuned(workload: Workload, task: nn.Module, tick: Tick) -> None:
                     loss = forward(batch)
                 (loss / count if count > 1 else loss).backward()
         nn.utils.clip_grad_norm_(parameters, 1.0, foreach=True)
-        optimizer.step()
-        schedule.step()
-        optimizer.zero_grad()
-        if step % LOG_EVERY == 0:
-            print(loss.item())
-        tick()
+        finish_step(optimizer, schedule)
+        report(step, loss, tick)
 
 
 def by_hand_with_deepspeed(workload: Workload, task: nn.Module, tick: Tick) -> None:
@@ -107,9 +108,7 @@ def by_hand_with_deepspeed(workload: Workload, task: nn.Module, tick: Tick) -> N
         for batch in itertools.islice(batches, count):
             engine.backward(loss := engine(batch))
             engine.step()
-        if step % LOG_EVERY == 0:
-            print(loss.item())
-        tick()
+        report(step, loss, tick)
     engine.destroy()
 
 

@@ -9,7 +9,7 @@ from torch import nn
 from torch.utils.data import default_collate
 
 from benchmarks.harness import DEVICE, LOG_EVERY, Tick, Workload, to_device
-from benchmarks.loops import accumulation, autocast, loader, optimizer_and_schedule
+from benchmarks.loops import accumulation, autocast, finish_step, loader, optimizer_and_schedule
 
 
 def lightning(workload: Workload, task: nn.Module, tick: Tick) -> None:
@@ -131,9 +131,7 @@ def ignite(workload: Workload, task: nn.Module, tick: Tick) -> None:
         (loss / count if count > 1 else loss).backward()
         if engine.state.iteration % count == 0:
             nn.utils.clip_grad_norm_(task.parameters(), 1.0)
-            optimizer.step()
-            schedule.step()
-            optimizer.zero_grad()
+            finish_step(optimizer, schedule)
             tick()
         return loss.detach()
 

@@ -166,3 +166,13 @@ class Scorer(runner.Callback):
 def test_a_monitor_that_only_rank_zero_logs_holds_for_all(fit_on):
     result = fit_on(2, toys.noisy(eval={"monitor": "score", "patience": 1}), callbacks=[Scorer()])
     assert (result.step, result.best["step"]) == (8, 4)
+
+
+class Profiler(Tally):
+    """Named as a built-in callback is."""
+
+
+def test_a_callbacks_state_does_not_depend_on_which_built_in_ones_are_on():
+    runner.fit(toys.noisy(), callbacks=[Profiler(), toys.interrupt_at(5)])
+    runner.fit(toys.noisy(), overrides=["log.profile.start=99"], callbacks=[own := Profiler()])
+    assert own.steps == list(range(1, 13))

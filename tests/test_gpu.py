@@ -69,7 +69,7 @@ def test_nothing_waits_for_the_gpu_between_log_lines(precision):
 
 @pytest.mark.parametrize("mode", ["true", "reduce-overhead"])
 def test_compiled_training_follows_eager_training(mode):
-    overrides = ["train.device=cuda", "task.model.dropout=0", "data.drop_last=true", "data.micro_batch_size=16"]
+    overrides = ["train.device=cuda", "data.drop_last=true", "data.micro_batch_size=16"]
     eager = runner.fit(toys.noisy(name="eager"), overrides=overrides)
     compiled = runner.fit(toys.noisy(), overrides=[*overrides, f"train.compile={mode}"])
     assert curve(compiled.run_dir) == pytest.approx(curve(eager.run_dir), rel=1e-3)

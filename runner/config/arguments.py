@@ -6,6 +6,7 @@ from typing import Any
 
 from runner.config.document import KeyPath, Problems, dotted
 from runner.config.problems import FOREIGN_KEYS
+from runner.config.schema import HELD_OUT
 from runner.config.targets import arguments_of, locate, signature_of
 from runner.errors import InputError, suggest
 
@@ -40,6 +41,8 @@ def check_arguments(
     unknown = [key for key in arguments if key not in names and not (takes_any and isinstance(key, str))]
     for key in unknown:
         advice = FOREIGN_KEYS.get(key) or suggest(str(key), names)
+        if path in HELD_OUT and isinstance(arguments[key], dict):
+            advice += f" To put sets by name in the place of {name}, add {dotted(path)}._target_: null."
         yield (*path, key), f"{name} takes no argument {key}. {advice}"
     for each in named:
         if whole and not unknown and each.default is each.empty and each.name not in arguments:

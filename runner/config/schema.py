@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
 
 from runner.config.values import (
     Count,
@@ -17,9 +17,12 @@ from runner.config.values import (
     any_case,
     flag_or_word,
     spelled_as,
+    without_null_target,
 )
 
 Target = dict[str, Any]
+Sets = Annotated[Target, AfterValidator(without_null_target)]
+HELD_OUT = (("data", "val"), ("data", "test"))
 WANDB_TEXT_KEYS = ("project", "entity", "name", "group", "notes", "job_type", "id")  # even when typed as numbers
 
 # Only for their spelling: any class that torch has is accepted.
@@ -55,9 +58,9 @@ class OpenSection(Section):
 class DataSection(Section):
     train: Target | None = None
     """A `_target_` that gives a map-style dataset, a stream, a DataLoader or ready-made batches."""
-    val: Target | None = None
+    val: Sets | None = None
     """The same for validation, or several under their names."""
-    test: Target | None = None
+    test: Sets | None = None
     """The same for a final test on the best checkpoint."""
     collate: Target | str | None = None
     """A function's import path, or a `_target_`. Default: torch's `default_collate`."""

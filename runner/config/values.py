@@ -67,6 +67,11 @@ def _nodes(value: int | str) -> int | str:
     return value if dash else int(low)
 
 
+def without_null_target(node: dict[str, Any]) -> dict[str, Any]:
+    """`_target_: null` has done its work once the layers are merged: it put aside the target of an earlier one."""
+    return {key: value for key, value in node.items() if key != "_target_" or value is not None}
+
+
 def spelled_as(names: str) -> AfterValidator:
     """Give a name its usual letter case, if it is one of these."""
     usual = {name.lower(): name for name in names.split()}

@@ -8,6 +8,8 @@ from collections.abc import Iterable
 
 from runner.errors import InputError, RunError
 
+_PAUSES = (1, 4, 15)  # in seconds, between tries
+
 
 def call(command: str, *arguments: str, script: str | None = None) -> str:
     try:
@@ -25,7 +27,7 @@ def call(command: str, *arguments: str, script: str | None = None) -> str:
 
 def insist(command: str, *arguments: str) -> str:
     """A busy controller often fails to answer once."""
-    for pause in (1, 4, 15):
+    for pause in _PAUSES:
         try:
             return call(command, *arguments)
         except RunError as error:

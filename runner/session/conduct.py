@@ -48,7 +48,10 @@ def conduct(config: Config, given: Given, debug: bool, started_ago: float = 0.0)
             parts = Parts(config, given, world, claim, clock, stack)
             restore(parts)
             if summary := world.on_main(lambda: _summary_if_finished(parts)):
-                console.say(f"{parts.folder.path} finished at step {parts.progress.step}. There is nothing to do.")
+                console.say(
+                    f"{parts.folder.path} finished at step {parts.progress.step}. There is nothing to do. "
+                    "For a new run, give another name."
+                )
                 parts.journal.latest = summary["metrics"]
                 return _result(parts, "finished")
             run = attach_listeners(parts, given, debug, stack)

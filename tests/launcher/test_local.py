@@ -4,16 +4,15 @@ import json
 import os
 import signal
 import socket
-import sys
-from pathlib import Path
 
 import psutil
 import pytest
 
 from benchmarks.chaos import survive
 from tests.support import toys
-from tests.support.commands import LOCKSTEP, lockstep, ranks_of, run, started, wait_until
+from tests.support.commands import lockstep, ranks_of, started, wait_until
 from tests.support.runs import (
+    RUN,
     assert_close,
     assert_same_run,
     history,
@@ -23,8 +22,6 @@ from tests.support.runs import (
     weights,
     written,
 )
-
-RUN = Path("runs/config")
 
 
 def steps_logged():
@@ -74,38 +71,6 @@ def test_random_kills_leave_the_unbroken_runs_weights(tmp_path):
     assert report.victims.keys() == {"rank", "launcher"}
 
 
-def test_a_hung_rank_is_named_and_a_restart_takes_over(fit_on):
-    config = toys.noisy(checkpoint={"every_steps": 2, "background": False})
-    hanging = config | {"callbacks": toys.fault(step=5, rank=1, kind="hang"), "guard": {"hang_seconds": 3}}
-    lockstep("run", written(hanging), "--processes=2", "--max-restarts=1")
-    (hang,) = history(RUN, "hang")
-    assert f"after step 5. Rank 1 on {socket.gethostname()} is behind." in hang["message"]
-    stacks = [path.read_text() for path in sorted(RUN.glob("hangs/*/rank-*.txt"))]
-    assert ["time.sleep(3600)" in stack for stack in stacks] == [False, True]
-    assert [start["step"] for start in history(RUN, "start")] == [0, 4]
-    assert_same_run(RUN, fit_on(2, config).run_dir)
-
-
-def test_failures_are_told_once_and_last():
-    file = written(toys.noisy(callbacks=toys.fault(step=2, rank=1)))
-    output = lockstep("run", file, "--processes=2", "--max-restarts=1", "data.train.count=0", code=2)
-    assert output == "error: data.train is empty. Check the paths and filters that it was built with.\n"
-    assert not Path("runs").exists()
-
-    output = lockstep("run", file, "--processes=2", code=1)
-    assert output.endswith("ZeroDivisionError: the user's own bug\n") and output.count("Traceback") == 1
-    assert "Rank 1 failed" in output and summary(RUN)["error"].startswith("ZeroDivisionError")
-
-
-def test_a_killed_run_is_not_shown_as_running():
-    with started("run", written(toys.noisy(callbacks=toys.fault(seconds=1))), "--processes=1") as launcher:
-        wait_until((RUN / "summary.json").exists)
-        ranks_of(launcher)[0].kill()
-        output = launcher.communicate(timeout=60)[0]
-    assert launcher.returncode == 1 and "Rank 0 was killed by SIGKILL" in output
-    assert lockstep("status").splitlines()[1].split()[:2] == [str(RUN), "died"]
-
-
 def test_two_machines_train_and_notice_a_folder_that_is_not_shared():
     file = written(toys.language())
 
@@ -127,26 +92,3 @@ def test_two_machines_train_and_notice_a_folder_that_is_not_shared():
     assert (codes, output.count("is not visible on")) == ([2, 2], 1), output
     assert both(RUN)[1:] == (0, 0)
     assert_close(weights(RUN), toys.plain_language()[0].state_dict())
-
-
-def test_a_sweep_runs_in_turn():
-    lockstep(
-        "run",
-        written(toys.noisy()),
-        "--processes=1",
-        "--sweep",
-        "optimizer.betas=[0.8,0.9],[0.5,0.9]",
-        "--train.steps",
-        4,
-    )
-    rows = json.loads(lockstep("status", RUN, "--json"))
-    assert [(row["state"], row["step"]) for row in rows] == [("finished", 4)] * 2
-    assert rows[0]["best"] != rows[1]["best"]
-
-
-def test_bad_input_gives_one_message_and_help_needs_no_torch():
-    output = lockstep("run", "gpt", "trian.steps=1", "task.modle=1", code=2, env=os.environ | {"PATH": "/usr/bin"})
-    assert len(output.splitlines()) == 2 and "Did you mean train?" in output and "Did you mean model?" in output
-    for arguments, code in [(["--help"], 0), (["status", "."], 2)]:
-        imported = run(sys.executable, "-X", "importtime", LOCKSTEP, *arguments, code=code)
-        assert "typer" in imported and "torch" not in imported.replace("PyTorch", "")

@@ -10,6 +10,8 @@ import pytest
 
 from tests.support.commands import LOCKSTEP, run, wait_until
 
+AWKWARD = "a b'c\"d $(touch gotcha) `touch gotcha` 100%j #x"
+
 
 class Cluster:
     def __init__(self):

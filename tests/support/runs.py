@@ -7,6 +7,8 @@ import torch
 import yaml
 from safetensors.torch import load_file
 
+RUN = Path("runs/config")  # where the config that `written` makes is trained
+
 
 def weights(run_dir):
     return load_file(Path(run_dir, "model.safetensors"))

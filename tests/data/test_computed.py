@@ -1,25 +1,17 @@
-"""Which samples go where: the permutation, the cut, and what is seeded."""
+"""Which samples of a map-style dataset go where."""
 
-import collections
 import itertools
-import random
-from dataclasses import dataclass
 
-import numpy as np
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from torch.utils.data import Dataset, Subset, TensorDataset, default_collate
+from torch.utils.data import TensorDataset
 
 import runner
 from runner.data.batch import Dealer
 from runner.data.computed import ComputedOrder
-from runner.data.fetch import GatherFetcher, fetcher_for
-from runner.data.nested import map_leaves
-from runner.data.permutation import permute
 from runner.progress import Cursor
-from runner.seeds import Purpose, derive, mix, seed_host
 from tests.support import toys
 
 
@@ -27,28 +19,6 @@ def order(length, batch_size, dealer, **options):
     return ComputedOrder(
         name="data", seed=0, dealer=dealer, batch_size=batch_size, length=length, shuffle=True, **options
     )
-
-
-@given(st.integers(1, 3000), st.integers(0, 2**64 - 1))
-def test_the_shuffle_is_a_permutation(length, key):
-    assert sorted(permute(np.arange(length), length, key)) == list(range(length))
-
-
-def test_the_shuffle_is_even():
-    counts = collections.Counter(tuple(permute(np.arange(4), 4, mix(0, key))) for key in range(1200))
-    assert len(counts) == 24
-    assert sum((count - 50) ** 2 / 50 for count in counts.values()) < 49.7  # chi-squared at 0.001
-
-
-def test_the_shuffle_and_the_seeds_never_change():
-    """A resumed run depends on both. SplitMix64's first output from state 0 is a published value."""
-    assert mix(0, 0) == 0xE220A8397B1DCDAF
-    assert permute(np.arange(4), 10**9, derive(0, Purpose.SHUFFLE, 0)).tolist() == [
-        990832227,
-        844292748,
-        336223067,
-        560586243,
-    ]
 
 
 @given(st.integers(1, 60), st.integers(1, 20), st.integers(1, 9), st.integers(1, 5), st.booleans(), st.integers(0, 9))
@@ -94,49 +64,6 @@ def test_each_sample_is_read_once_an_epoch_and_a_resume_reads_no_earlier_one(on)
     second = [index for own in on(2, reads) for index in own]
     assert sorted(first) == sorted(second) == list(range(21))
     assert first != second
-
-
-class RarelyRandom(Dataset):
-    def __getitem__(self, index):
-        draws = {17: random.random, 23: np.random.rand, 31: lambda: torch.rand(()).item()}
-        return draws.get(index, float)()
-
-
-def test_seeding_only_what_is_used_gives_what_seeding_everything_gives():
-    sequential = ComputedOrder(name="data", seed=5, dealer=Dealer(4), batch_size=4, length=40, shuffle=False)
-    fetcher, expected = fetcher_for(RarelyRandom(), 5, list), []
-    actual = [
-        value for batch in sequential.batches(Cursor(), once=True) for value in fetcher[batch].micro_batches[0].data
-    ]
-    for index in range(40):
-        seed_host(derive(5, Purpose.SAMPLE, 0, index))
-        expected.append(RarelyRandom()[index])
-    assert actual == expected
-    assert len(set(actual)) == 4
-
-
-def test_a_gather_gives_what_collating_gives():
-    data = Subset(Subset(toys.points(20), range(3, 18)), [9, -1, 1, 4, 7])
-    batch = next(order(5, 4, Dealer(4)).batches(Cursor()))
-    expected = default_collate([data[index] for index in batch.micro_batches[0].data])
-    fetcher = fetcher_for(data, 0, default_collate)
-    assert isinstance(fetcher, GatherFetcher)
-    torch.testing.assert_close(fetcher[batch].micro_batches[0].data, expected)
-
-
-def test_nested_containers_and_objects_are_moved():
-    class Graph:
-        def to(self, device):
-            return device
-
-    @dataclass
-    class Pair:
-        left: object
-        right: str
-
-    Point = collections.namedtuple("Point", "x")
-    moved = map_leaves(lambda leaf: leaf.to("meta"), {"a": [Point(torch.ones(1)), Pair(Graph(), "text")], "b": 3})
-    assert moved["a"][0].x.is_meta and moved["a"][1] == Pair("meta", "text") and moved["b"] == 3
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,32 @@
+"""Speed, FLOPs and goodput."""
+
+import time
+
+import pytest
+
+import runner
+from tests.support import toys
+from tests.support.runs import assert_close, json_lines, summary, weights
+
+
+def test_throughput_flops_and_time_are_accounted_for():
+    config = toys.language(log={"every_steps": 3, "peak_tflops": 1e-6, "wandb": {"mode": "disabled"}})
+    result = runner.fit(config)
+    line = json_lines(result.run_dir / "metrics.jsonl")[-2]
+    tokens = int((toys.Sentences(23).labels != -100).sum())
+    assert line["perf/tokens_per_second"] / line["perf/samples_per_second"] == pytest.approx(tokens / 23, rel=1e-3)
+    # Two FLOPs for each weight of three 7 by 7 layers and the head, at 18 positions, times three with backward.
+    per_token = 3 * 2 * (3 * 49 + 77) * 18 / int((toys.Sentences(23).labels[:3] != -100).sum())
+    assert line["perf/mfu"] == pytest.approx(per_token * line["perf/tokens_per_second"] / 1e6, rel=1e-3)
+    assert 0 < line["perf/data_wait"] < 1 and line["perf/peak_memory_mb"] > 50
+    assert_close(weights(result.run_dir), weights(runner.fit(toys.language(name="uncounted")).run_dir), 0)
+
+
+def test_goodput_leaves_out_the_steps_that_were_lost():
+    config = toys.noisy(checkpoint={"every_steps": 4})
+    pause = runner.on("before_step", lambda run: time.sleep(1.1), once=5)
+    with pytest.raises(ZeroDivisionError):
+        runner.fit(config | {"callbacks": toys.fault(step=6)}, callbacks=[pause])
+    done = summary(runner.fit(config).run_dir)
+    assert done["seconds"]["lost"] > 1
+    assert done["goodput"] == pytest.approx(done["seconds"]["steps"] / sum(done["seconds"].values()), abs=0.01)

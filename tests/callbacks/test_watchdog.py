@@ -1,0 +1,34 @@
+"""Hangs, and what only looks like one."""
+
+import socket
+
+from tests.support import toys
+from tests.support.commands import lockstep, run
+from tests.support.runs import (
+    RUN,
+    assert_same_run,
+    history,
+    written,
+)
+
+
+def test_a_long_first_step_validation_or_save_is_no_hang():
+    script = (
+        "import time, runner\nfrom tests.support import toys\n"
+        "events = 'before_step', 'before_eval', 'before_save'\n"
+        "slow = [runner.on(event, lambda run: time.sleep(3), once=1) for event in events]\n"
+        "runner.fit(toys.noisy(guard={'hang_seconds': 2}), callbacks=slow)\n"
+    )
+    assert "Finished" in run("python", "-c", script)
+
+
+def test_a_hung_rank_is_named_and_a_restart_takes_over(fit_on):
+    config = toys.noisy(checkpoint={"every_steps": 2, "background": False})
+    hanging = config | {"callbacks": toys.fault(step=5, rank=1, kind="hang"), "guard": {"hang_seconds": 3}}
+    lockstep("run", written(hanging), "--processes=2", "--max-restarts=1")
+    (hang,) = history(RUN, "hang")
+    assert f"after step 5. Rank 1 on {socket.gethostname()} is behind." in hang["message"]
+    stacks = [path.read_text() for path in sorted(RUN.glob("hangs/*/rank-*.txt"))]
+    assert ["time.sleep(3600)" in stack for stack in stacks] == [False, True]
+    assert [start["step"] for start in history(RUN, "start")] == [0, 4]
+    assert_same_run(RUN, fit_on(2, config).run_dir)

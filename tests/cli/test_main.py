@@ -1,0 +1,14 @@
+"""The `lockstep` command itself."""
+
+import os
+import sys
+
+from tests.support.commands import LOCKSTEP, lockstep, run
+
+
+def test_bad_input_gives_one_message_and_help_needs_no_torch():
+    output = lockstep("run", "gpt", "trian.steps=1", "task.modle=1", code=2, env=os.environ | {"PATH": "/usr/bin"})
+    assert len(output.splitlines()) == 2 and "Did you mean train?" in output and "Did you mean model?" in output
+    for arguments, code in [(["--help"], 0), (["status", "."], 2)]:
+        imported = run(sys.executable, "-X", "importtime", LOCKSTEP, *arguments, code=code)
+        assert "typer" in imported and "torch" not in imported.replace("PyTorch", "")

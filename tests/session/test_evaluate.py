@@ -1,0 +1,20 @@
+"""`lockstep eval`."""
+
+import json
+
+import pytest
+
+import runner
+from tests.support import toys
+from tests.support.commands import lockstep
+from tests.support.runs import contents
+
+
+def test_eval_gives_the_runs_own_figures_in_another_layout():
+    result = runner.fit(toys.language(), overrides=["train.ema_decay=0.5", "eval.mode=max"])
+    before = contents("runs")
+    best = json.loads(lockstep("eval", result.run_dir, "--processes=2", "train.strategy=fsdp").splitlines()[-1])
+    assert (best["step"], best["val/loss"]) == (3, pytest.approx(result.best["value"]))
+    assert contents("runs") == before
+    with pytest.raises(runner.InputError, match=r"There is no checkpoint at .*step-00000005"):
+        runner.load_task(result.run_dir, "5")
