@@ -8,17 +8,13 @@ from typing import Any
 from torch import nn
 
 from runner.assembly.check import load_checked
-from runner.assembly.objects import Given, build_task
+from runner.assembly.objects import Given
+from runner.assembly.trained import trained_task
 from runner.checkpoint import store
-from runner.checkpoint.format import Checkpoint
-from runner.checkpoint.weight_files import weights_in
-from runner.checkpoint.weights import load_weights
 from runner.config.load import ConfigSource, load_run_config
-from runner.config.targets import surroundings
 from runner.events import Handler
 from runner.folder.files import RunFolder
 from runner.result import Result
-from runner.seeds import generators_restored
 from runner.session.conduct import conduct
 
 
@@ -53,11 +49,7 @@ def load_task(run_dir: str | os.PathLike[str], checkpoint: str = "last", task: n
     The weights are the moving average if the run kept one. Pass `task` if the run's config does not name it.
     """
     folder = RunFolder.existing(Path(run_dir))
-    config, path = load_run_config(folder.config), store.choose(folder, checkpoint)
-    with surroundings(config), generators_restored():
-        task = build_task(config) if task is None else task
-    load_weights(task, weights_in(Checkpoint(path)), path)
-    return task.eval()
+    return trained_task(load_run_config(folder.config), store.choose(folder, checkpoint), task)
 
 
 def on(

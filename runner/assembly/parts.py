@@ -57,6 +57,7 @@ class Parts:
         objects = build_objects(config, given, self.world)
         self.task = objects.task
         self.config = with_micro_batch_size(config, objects, self.world, self._earlier.get("micro_batch_size"))
+        self.micro_batch_size_is_default = config.data.micro_batch_size != self.config.data.micro_batch_size
         self.feeds = Feeds(self.config, objects, self.world)
         self.feed = TrainingFeed(self.feeds.training(), self.config, self.clock)
         self.val_feeds, self.test_feeds = self.feeds.held_out("val"), self.feeds.held_out("test")

@@ -1,13 +1,14 @@
 """The plan, then a progress bar on a terminal and plain lines elsewhere."""
 
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from time import monotonic
 from typing import Any
 
 from runner import console
 from runner.events import Callback
 from runner.run import Run
+from runner.training.validation import Validation
 
 _BAR_SECONDS, _LINE_SECONDS = 0.2, 2.0
 
@@ -15,14 +16,16 @@ _BAR_SECONDS, _LINE_SECONDS = 0.2, 2.0
 class ConsoleOutput(Callback):
     main_only = True
 
-    def __init__(self, plan: str, plain: bool) -> None:
-        self._plan, self._every_line = plan, plain
-        self._wants_bar = sys.stdout.isatty() and not plain  # a bar would draw over a debugger's prompt
+    def __init__(self, plan: str, cautions: Sequence[str], validation: Validation, debug: bool) -> None:
+        self._plan, self._cautions, self._validation, self._debug = plan, cautions, validation, debug
+        self._wants_bar = sys.stdout.isatty() and not debug  # a bar would draw over a debugger's prompt
         self._bar: Any = None
         self._due_at = 0.0
 
     def before_run(self, run: Run) -> None:
         console.say(self._plan)
+        for caution in self._cautions:
+            console.warn(caution)
         if self._wants_bar:
             from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
@@ -38,7 +41,7 @@ class ConsoleOutput(Callback):
         if "train/loss" not in line:
             values = [f"{name} {value:.4g}" for name, value in line.items() if name not in ("step", "epoch")]
             console.say("  ".join([place, *values]))
-        elif not self._bar and (self._every_line or monotonic() >= self._due_at or run.step == run.total_steps):
+        elif not self._bar and (self._debug or monotonic() >= self._due_at or run.step == run.total_steps):
             self._due_at = monotonic() + _LINE_SECONDS
             console.say(f"{place}  {_describe(line, run)}")
 
@@ -47,10 +50,17 @@ class ConsoleOutput(Callback):
             self._due_at = 0.0
             self._draw(run)
         self.close()
-        if run.status == "finished":
-            console.say(f"Finished at step {run.step}. The run is in {run.run_dir}.")
-        else:
-            console.say(f"Interrupted and saved at step {run.step}. Run the same command to continue.")
+        console.say(self._last_words(run))
+
+    def _last_words(self, run: Run) -> str:
+        if run.status != "finished":
+            return f"Interrupted and saved at step {run.step}. Run the same command to continue."
+        text = f"Finished at step {run.step}."
+        if self._debug:
+            return text
+        if best := self._validation.best():
+            text += f" The best {best['metric']} was {best['value']:.4g}, at step {best['step']}."
+        return f"{text} The run is in {run.run_dir}."
 
     def close(self) -> None:
         if self._bar:

@@ -91,7 +91,11 @@ def choose(folder: RunFolder, which: str) -> Path:
     """The checkpoint that a user means by `best`, `last`, a step, a name or a path."""
     if which not in ("best", "last"):
         named = folder.checkpoint(int(which)) if which.isdecimal() else folder.checkpoints / which
-        return verified(named if named.exists() or which.isdecimal() else Path(which).absolute())
+        path = named if named.exists() or which.isdecimal() else Path(which).absolute()
+        if not path.exists():
+            choices = ", ".join(["best", "last", *map(str, folder.checkpoint_steps())])
+            raise InputError(f"There is no checkpoint at {path}. Choose from: {choices}.")
+        return verified(path)
     last = Store(folder).newest_whole()
     if last is None:
         raise InputError(f"{folder.path} has no checkpoint yet. Let the run save one first.")

@@ -14,7 +14,7 @@ from runner.folder.search import find_runs
 
 RunDir = Annotated[Path, Argument(metavar="RUN_DIR")]
 Runs = Annotated[Path, Argument(metavar="RUN_DIR", help="A run, or a folder of runs.")]
-Which = Annotated[str, Option(help="best, last, a step, or a checkpoint's name or path.")]
+Which = Annotated[str, Option(metavar="WHICH", help="best, last, a step, or a checkpoint's name or path.")]
 
 
 def status(
@@ -46,14 +46,19 @@ def export(
     checkpoint: Which = "best",
     output: Annotated[Path | None, Option(help="A folder. Default: RUN_DIR/export.")] = None,
 ) -> None:
-    """Write the inner model as safetensors, or as a folder for from_pretrained."""
+    """Write a checkpoint's model without the task around it.
+
+    That is a safetensors file, or for a Hugging Face model a folder for from_pretrained.
+    """
     from runner.commands.export import export
 
     print(f"Wrote {export(run_dir, checkpoint, output)}")
 
 
 def report(
-    paths: Annotated[list[Path], Argument(metavar="RUN_DIR...", help="Runs, or folders of runs.")],
+    paths: Annotated[
+        list[Path] | None, Argument(metavar="RUN_DIR", help="Runs, or folders of runs. Default: runs.")
+    ] = None,
     output: Annotated[
         Path | None, Option(dir_okay=False, help="Default: report.html in the folder, or here for several.")
     ] = None,
@@ -61,6 +66,7 @@ def report(
     """Write one self-contained HTML page about the runs."""
     from runner.report.runs import report
 
+    paths = paths or [Path("runs")]
     folders = [run for path in paths for run in find_runs(path) if run.is_run()]
     if not folders:
         raise InputError("The run is still starting. Try again once it has made a step.")

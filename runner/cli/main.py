@@ -2,6 +2,7 @@
 
 import io
 import sys
+from typing import Any
 
 import typer
 
@@ -16,14 +17,17 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-_WITH_OVERRIDES = {"allow_extra_args": True, "ignore_unknown_options": True}
+_WITH_OVERRIDES: dict[str, Any] = {
+    "context_settings": {"allow_extra_args": True, "ignore_unknown_options": True},
+    "epilog": "Further words override the config: key=value, --key=value or --key value, as in train.steps=100.",
+}
 
 for _command in (starting.run, starting.check, starting.submit, starting.verify, starting.find_lr):
-    app.command(context_settings=_WITH_OVERRIDES)(_command)
-app.command("eval", context_settings=_WITH_OVERRIDES)(inspecting.evaluate)
+    app.command(**_WITH_OVERRIDES)(_command)
+app.command("eval", **_WITH_OVERRIDES)(inspecting.evaluate)
 for _plain in (inspecting.status, inspecting.stop, inspecting.export, inspecting.report, starting.init):
     app.command()(_plain)
-app.command(context_settings=_WITH_OVERRIDES)(starting.job)
+app.command(**_WITH_OVERRIDES)(starting.job)
 
 
 def main() -> None:

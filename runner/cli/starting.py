@@ -11,9 +11,11 @@ from typer import Argument, Context, Option
 from runner import environment
 from runner.errors import Exit, InputError
 
-ConfigName = Annotated[str, Argument(metavar="CONFIG", help="A YAML file or a bundled name, then any key=value.")]
-Processes = Annotated[int | None, Option(min=1, help="Processes on each machine. Default: its GPUs, else 1.")]
-Sweeps = Annotated[list[str] | None, Option("--sweep", help="key=value,value: one run for each combination.")]
+ConfigName = Annotated[str, Argument(metavar="CONFIG", help="A YAML file, or a bundled name such as gpt.")]
+Processes = Annotated[
+    int | None, Option(min=1, metavar="N", help="Processes on each machine. Default: its GPUs, else 1.")
+]
+Sweeps = Annotated[list[str] | None, Option("--sweep", metavar="KEY=A,B", help="One run for each combination.")]
 
 
 def run(
@@ -21,12 +23,14 @@ def run(
     config: ConfigName,
     processes: Processes = None,
     debug: Annotated[bool, Option("--debug", help="A few steps in this process, in a temporary folder.")] = False,
-    max_restarts: Annotated[int, Option(min=0, help="How often to carry on after a process dies.")] = 0,
+    max_restarts: Annotated[int, Option(min=0, metavar="N", help="How often to carry on after a process dies.")] = 0,
     sweeps: Sweeps = None,
-    machines: Annotated[int, Option(min=1, help="How many machines run this command.")] = 1,
-    machine_rank: Annotated[int, Option(min=0, help="Which of them this is.")] = 0,
-    address: Annotated[str | None, Option(help="The name or IP address of machine 0.")] = None,
-    port: Annotated[int | None, Option(min=1, max=65535, help="A free port there. Default: 29500.")] = None,
+    machines: Annotated[int, Option(min=1, metavar="N", help="How many machines run this command.")] = 1,
+    machine_rank: Annotated[int, Option(min=0, metavar="N", help="Which of them this is.")] = 0,
+    address: Annotated[str | None, Option(metavar="HOST", help="The name or IP address of machine 0.")] = None,
+    port: Annotated[
+        int | None, Option(min=1, max=65535, metavar="N", help="A free port there. Default: 29500.")
+    ] = None,
 ) -> None:
     """Train, or continue the run."""
     from runner.commands.run import run
@@ -60,7 +64,10 @@ def submit(
     dry_run: Annotated[bool, Option("--dry-run", help="Print the batch script, and submit nothing.")] = False,
     sweeps: Sweeps = None,
 ) -> None:
-    """Submit a SLURM job that requeues itself until the run is finished."""
+    """Submit a SLURM job.
+
+    It requeues itself until the run is finished.
+    """
     from runner.assembly.check import check_code
     from runner.launcher.script import batch_script, home_of
     from runner.launcher.submit import submit
@@ -78,7 +85,10 @@ def submit(
 
 
 def job(context: Context, config: ConfigName, processes: Processes = None) -> None:
-    """Inside a batch script of your own: run on the job's nodes, and requeue as `submit` does."""
+    """Run inside a batch script of your own.
+
+    It starts the job's nodes, and requeues as `submit` does.
+    """
     from runner.launcher.job import run_job
 
     raise typer.Exit(run_job(config, context.args, processes))
@@ -87,10 +97,13 @@ def job(context: Context, config: ConfigName, processes: Processes = None) -> No
 def verify(
     context: Context,
     config: ConfigName,
-    steps: Annotated[int, Option(min=2, help="Steps in each trial.")] = 6,
-    processes: Annotated[int, Option(min=1, help="Processes in the other layout.")] = 2,
+    steps: Annotated[int, Option(min=2, metavar="N", help="Steps in each trial.")] = 6,
+    processes: Annotated[int, Option(min=1, metavar="N", help="Processes in the other layout.")] = 2,
 ) -> None:
-    """Test that a task gives the same model straight through, resumed, and in another layout."""
+    """Test that a config keeps the promise.
+
+    It must give the same model straight through, resumed, and in another layout.
+    """
     from runner.assembly.check import load_checked
     from runner.commands.verify import verify
 
@@ -101,9 +114,9 @@ def verify(
 def find_lr(
     context: Context,
     config: ConfigName,
-    lowest: float = 1e-6,
-    highest: float = 10.0,
-    steps: Annotated[int, Option(min=20)] = 100,
+    lowest: Annotated[float, Option(metavar="RATE", help="The first step's rate.")] = 1e-6,
+    highest: Annotated[float, Option(metavar="RATE", help="The last step's.")] = 10.0,
+    steps: Annotated[int, Option(min=20, metavar="N", help="Steps between the two.")] = 100,
     processes: Processes = None,
     output: Annotated[Path, Option(help="The plot.", dir_okay=False)] = Path("find-lr.html"),
 ) -> None:

@@ -4,7 +4,8 @@ from pathlib import Path
 
 from torch import nn
 
-from runner.api import load_task
+from runner import console
+from runner.assembly.trained import trained_task
 from runner.checkpoint import store
 from runner.checkpoint.entries import within
 from runner.checkpoint.format import Checkpoint
@@ -21,15 +22,16 @@ def export(run_dir: Path, checkpoint: str, output: Path | None) -> Path:
     output = (output or folder.path / "export").absolute()
     if output.resolve() == folder.path.resolve() or output.is_file():
         raise InputError(f"The export cannot go to {output}. Give a folder of its own.")
-    config = load_run_config(folder.config)
+    config, source = load_run_config(folder.config), store.choose(folder, checkpoint)
+    console.say(f"Exporting {source.name}.")
     if config.task is None:  # it was handed to `fit`, so there are only the tensors to go by
-        saved = Checkpoint(store.choose(folder, checkpoint))
+        saved = Checkpoint(source)
         weights = weights_in(saved)
         tied = {name: weights[first] for name, first in saved["about"]["tied"].items() if first in weights}
         whole = {**weights, **tied}
         save_weights((within(whole, "model.") or whole).items(), output)
         return output
-    task = load_task(run_dir, checkpoint)
+    task = trained_task(config, source)
     model = getattr(task, "model", None)
     with surroundings(config):
         if callable(own := getattr(task, "export", None)):

@@ -26,18 +26,25 @@ class Difference(NamedTuple):
     what: str
 
 
-def first_difference(expected: Trace, actual: Trace, tolerance: float) -> Difference | None:
+def first_difference(expected: Trace, actual: Trace, tolerance: float, same_cut: bool = True) -> Difference | None:
     for step in sorted(expected.digests):
-        if expected.digests[step] != actual.digests.get(step):
+        if same_cut and expected.digests[step] != actual.digests.get(step):
             return Difference(step, "data", "the batch")
         for name in ("train/loss", "train/grad_norm", "train/lr"):
             one, other = expected.values.get((step, name)), actual.values.get((step, name))
             if one != other and (one is None or other is None or abs(one - other) > tolerance * max(1, abs(one))):
                 return Difference(step, "task", f"{name} ({one} against {other})")
+    # Buffers are rank zero's, which in another layout saw other micro-batches.
+    excused = expected.checkpoint["about"]["buffers"] if tolerance else ()
     for name in within(expected.checkpoint, "model/"):
-        if (gap := _gap(name, expected.checkpoint, actual.checkpoint, tolerance)) > tolerance:
+        if name not in excused and (gap := _gap(name, expected.checkpoint, actual.checkpoint, tolerance)) > tolerance:
             return Difference(expected.step, "task", f"the tensor {name} (by {gap:.3g})")
     return None
+
+
+def differing_buffers(expected: Trace, actual: Trace, tolerance: float) -> list[str]:
+    saved = [name for name in expected.checkpoint["about"]["buffers"] if f"model/{name}" in expected.checkpoint]
+    return [name for name in saved if _gap(name, expected.checkpoint, actual.checkpoint, tolerance) > tolerance]
 
 
 def _gap(name: str, expected: Checkpoint, actual: Checkpoint, tolerance: float) -> float:
@@ -46,8 +53,6 @@ def _gap(name: str, expected: Checkpoint, actual: Checkpoint, tolerance: float) 
         return 0.0
     gaps = (one.double() - other.double()).abs().nan_to_num()
     if tolerance:
-        if name in expected["about"]["buffers"]:  # rank zero's, which saw other micro-batches
-            return 0.0
         # Where the true gradient is zero, Adam blows round-off up to a whole step, to no effect on the model.
         for optimizer in expected["about"]["optimizers"]:
             if (key := f"optimizer/{optimizer}/{name}/exp_avg_sq") in expected:

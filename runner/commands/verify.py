@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from runner import console
-from runner.commands.traces import Difference, Trace, first_difference
+from runner.commands.traces import Difference, Trace, differing_buffers, first_difference
 from runner.commands.trial import run_trial
 from runner.config.schema import Config
 
@@ -29,13 +29,17 @@ _CAUSES = {
         "The task depends on the rank, or on the passes that its process made before, as through a counter or a "
         "buffer that its forward both reads and writes."
     ),
+    ("size", "task"): (
+        "Dropout, BatchNorm, a random collate function or a loss that compares samples sees one micro-batch at a time. "
+        "Set data.micro_batch_size. If the task has none of these, its weight() is not what its loss is a mean over."
+    ),
 }
 
 
 def verify(config: Config, steps: int, processes: int) -> bool:
     gpus = torch.cuda.device_count() if config.train.device != "cpu" else 0
     others = min(processes, gpus) if gpus else processes
-    # Dropout and BatchNorm follow the micro-batch size, so all trials have the same.
+    # These trials share a micro-batch size, so that a difference has one cause. The last tells whether it matters.
     size = config.data.micro_batch_size or (config.data.batch_size and math.ceil(config.data.batch_size / processes))
     common = {"train.deterministic": True, "data.limit_val": 2, "data.micro_batch_size": size, "data.workers": 0}
 
@@ -57,11 +61,25 @@ def verify(config: Config, steps: int, processes: int) -> bool:
         about = straight.checkpoint["about"]
         layout: dict[str, Any] = {"data.workers": 1, "data.micro_batch_size": about["micro_batch_size"]}
         tolerance = 1e-4 if about["config"]["train"]["precision"] == "fp32" else 2e-2
-        moved = first_difference(straight, trial("moved", others, **layout), tolerance)
+        elsewhere = trial("moved", others, **layout)
+        moved = first_difference(straight, elsewhere, tolerance)
         _report(
             f"on {console.counted(others, 'process')} with a loader worker", moved, "layout" if repeats else "repeat"
         )
-    return not resumed and not moved
+        if not moved and (buffers := differing_buffers(straight, elsewhere, tolerance)):
+            console.say(
+                f"  But for {buffers[0]}: buffers are rank zero's, so they and validation follow the process count."
+            )
+        if resumed or moved:
+            return False
+
+        # Left unset, the size is a process's share, so a run on other processes would have another.
+        if config.data.micro_batch_size or processes == 1 or (own := about["micro_batch_size"]) in (None, 1):
+            return True
+        resized: dict[str, Any] = {"data.micro_batch_size": None if size else math.ceil(own / processes)}
+        recut = first_difference(straight, trial("recut", 1, **resized), tolerance, same_cut=False)
+        _report("with the micro-batch size of another process count", recut, "size")
+        return not recut
 
 
 def _report(trial: str, difference: Difference | None, kind: str) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from runner.config.document import KeyPath, Problems, dotted
-from runner.config.problems import FOREIGN_KEYS
+from runner.config.foreign import FOREIGN_KEYS
 from runner.config.schema import HELD_OUT
 from runner.config.targets import arguments_of, locate, signature_of
 from runner.errors import InputError, suggest

@@ -1,5 +1,6 @@
 """A config before it is validated, which knows where each of its keys came from."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -21,6 +22,15 @@ class Document:
         while path and path not in self.places:
             path = path[:-1]
         return self.places.get(path, "config")
+
+    def report(self) -> str:
+        """The problems, each once, in the order of their files' lines."""
+
+        def where(problem: str) -> tuple[str, int]:
+            match = re.match(r"(.*?):(\d+): ", problem)
+            return (match[1], int(match[2])) if match else ("", 0)
+
+        return "\n".join(sorted(dict.fromkeys(self.problems), key=where))
 
 
 def dotted(path: KeyPath) -> str:

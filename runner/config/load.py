@@ -36,8 +36,9 @@ def load_config(source: ConfigSource, overrides: Sequence[str] = (), check: Chec
     config, is_whole = _validate(document)
     config = _resolve(config, stem, folders)
     found = [*(problems.contradictions(config) if is_whole else ()), *(check(config) if check else ())]
-    if messages := document.problems + [f"{document.place(path)}: {message}" for path, message in found]:
-        raise InputError("\n".join(dict.fromkeys(messages)))
+    document.problems += [f"{document.place(path)}: {message}" for path, message in found]
+    if document.problems:
+        raise InputError(document.report())
     return config
 
 

@@ -1,52 +1,29 @@
 """What is wrong with a config, in the words of the person who wrote it."""
 
+import re
 from collections.abc import Iterator
 from typing import Any, get_args
 
 from pydantic import BaseModel, ValidationError
 
 from runner.config.document import Document, KeyPath, Problems, dotted
+from runner.config.foreign import FOREIGN_KEYS, FOREIGN_VALUES
 from runner.config.schema import Config
 from runner.config.values import slurm_seconds
 from runner.errors import suggest
 
-_ACCUMULATION = "Set data.batch_size (samples per update) and data.micro_batch_size; accumulation follows from them."
-_OURS = {
-    "train.epochs": "max_epochs num_train_epochs num_epochs n_epochs",
-    "train.steps": "max_steps max_iters num_training_steps",
-    "optimizer.lr": "learning_rate lr",
-    "optimizer.weight_decay": "weight_decay",
-    "data.micro_batch_size": "per_device_train_batch_size per_device_eval_batch_size train_micro_batch_size_per_gpu",
-    "data.batch_size": "train_batch_size global_batch_size",
-    "data.workers": "num_workers dataloader_num_workers",
-    "train.clip_grad_norm": "max_grad_norm gradient_clip_val gradient_clipping",
-    "train.precision": "bf16 fp16 mixed_precision",
-    "train.activation_checkpointing": "gradient_checkpointing",
-    "schedule": "scheduler lr_scheduler lr_scheduler_type",
-    "schedule.warmup": "warmup_steps warmup_ratio",
-    "log.every_steps": "logging_steps log_every_n_steps",
-    "eval.every_steps": "eval_steps val_check_interval",
-    "checkpoint.every_steps": "save_steps",
-    "checkpoint.keep": "save_total_limit",
-    "run_dir": "output_dir default_root_dir",
-}
-FOREIGN_KEYS = {theirs: f"Here it is {ours}." for ours, names in _OURS.items() for theirs in names.split()} | {
-    "gradient_accumulation_steps": _ACCUMULATION,
-    "accumulate_grad_batches": _ACCUMULATION,
-}
-
 
 def describe(error: ValidationError, document: Document) -> list[str]:
     by_path: dict[KeyPath, list[str]] = {}
-    messages = []
+    messages: list[str] = []
     for item in error.errors():
         path = path_in(document.data, item["loc"])
         if item["type"] in ("extra_forbidden", "invalid_key"):
-            messages.append(f"{document.place(path)}: unknown key {dotted(path)}. {_advice(path)}")
+            messages += _unknown(path, document)
         elif item["type"] == "missing":
             messages.append(f"{document.place(path)}: {dotted(path)} needs the key {item['loc'][-1]}. Add it.")
         else:
-            by_path.setdefault(path, []).append(_expectation(dict(item)))
+            by_path.setdefault(path, []).append(_expectation(dict(item), path))
     for path, expectations in by_path.items():
         shown = repr(value_at(document.data, path))[:80]
         advice = " Or: ".join(dict.fromkeys(expectations))
@@ -91,11 +68,21 @@ def value_at(data: Any, path: KeyPath) -> Any:
     return data
 
 
-def _expectation(error: dict[str, Any]) -> str:
+def _unknown(path: KeyPath, document: Document) -> Iterator[str]:
+    yield f"{document.place(path)}: unknown key {dotted(path)}. {_advice(path)}"
+    section = value_at(document.data, path)
+    for key in section if isinstance(section, dict) and "_target_" not in section else ():
+        if key in FOREIGN_KEYS:  # or each of them would take another round
+            yield f"{document.place((*path, key))}: unknown key {dotted((*path, key))}. {FOREIGN_KEYS[key]}"
+
+
+def _expectation(error: dict[str, Any], path: KeyPath) -> str:
     if error["type"] == "literal_error":
-        return suggest(str(error["input"]), error["ctx"]["expected"].replace(" or ", ", ").replace("'", "").split(", "))
+        typed, choices = str(error["input"]), re.findall(r"'(.*?)'", error["ctx"]["expected"])
+        return f"Here it is {ours}." if (ours := FOREIGN_VALUES.get(typed)) in choices else suggest(typed, choices)
     if error["type"] in ("model_type", "dict_type"):
-        return "Give a section of keys, such as {name: ...} or {_target_: ...}."
+        keys = [other[-1] for other in all_keys(Config) if other[:-1] == path] or ["_target_"]
+        return f"Give a section of keys, such as {{{keys[0]}: ...}}."
     text: str = error["msg"].removeprefix("Value error, ").replace("Input should", "It should")
     return f"{text[0].upper()}{text[1:]}."
 

@@ -50,7 +50,7 @@ def read_json(given: str | dict[str, Any]) -> DeepSpeedJson:
 def _read(path: str) -> dict[str, Any]:
     document = read_file(Path(path), path)
     if document.problems or not isinstance(document.data, dict):
-        raise InputError("\n".join(document.problems) or f"{path}: a DeepSpeed config is a JSON object.")
+        raise InputError(document.report() or f"{path}: a DeepSpeed config is a JSON object.")
     return document.data
 
 

@@ -38,6 +38,10 @@ class Curved:
             if momentum is not None:
                 group[self._momentum_key] = (momentum, *group["betas"][1:]) if "betas" in group else momentum
 
+    def description(self) -> str:
+        name = next(name for name, kind in CURVES.items() if type(self.curve) is kind)
+        return f"{name} up to lr {self._peaks[0]:g}"
+
     def restore_peaks(self) -> None:
         for group, peak in zip(self._groups, self._peaks, strict=True):
             group["lr"] = peak
@@ -87,6 +91,9 @@ class Schedules:
         """Leave a handed-in optimizer fit for another run."""
         for curved in self._curved:
             curved.restore_peaks()
+
+    def descriptions(self) -> list[str]:
+        return [each.description() for each in self._curved] + [type(each.scheduler).__name__ for each in self._stepped]
 
     def can_stretch(self, step: int, old_total: int | None, new_total: int | None) -> bool:
         """Whether the first `step` updates have the same rates under both lengths."""

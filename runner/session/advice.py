@@ -1,4 +1,4 @@
-"""Notes on torch's errors whose cure is in the config."""
+"""Notes on errors that have a known cure."""
 
 import torch
 
@@ -13,5 +13,7 @@ def add_advice(error: Exception, config: Config) -> None:
             f"or move train.strategy (now {config.train.strategy}) towards zero3 or fsdp. None of these changes the "
             "batches or the schedule: run the command again with it, and the run resumes from its last checkpoint."
         )
+    elif isinstance(error, AttributeError) and text.endswith(("attribute 'log'", "attribute 'log_dict'")):
+        error.add_note('To log a value, return it from forward, as in {"loss": loss, "accuracy": accuracy}.')
     elif "Expected more than 1 value per channel" in text:
         error.add_note("BatchNorm got a micro-batch of one sample. Set data.drop_last, or raise data.micro_batch_size.")

@@ -24,6 +24,7 @@ from runner.errors import InputError
 from runner.events import Callback, Event, Handler
 from runner.run import Run
 from runner.seeds import Purpose, derive, mix, seed_pass
+from runner.session.cautions import cautions
 from runner.session.plan import describe_plan
 from runner.trackers.base import Tracker, Trackers
 from runner.trackers.tensorboard import TensorBoard
@@ -90,7 +91,8 @@ def _built_in(parts: Parts, trackers: Trackers, debug: bool, stack: ExitStack) -
     yield stack.enter_context(closing(MetricsFile(folder)))
     yield History(folder, world)
     yield Summary(folder, parts.validation, parts.skips, account, parts.agreement)
-    yield stack.enter_context(closing(ConsoleOutput(describe_plan(parts, debug), plain=debug)))
+    output = ConsoleOutput(describe_plan(parts, debug), list(cautions(parts)), parts.validation, debug)
+    yield stack.enter_context(closing(output))
     yield trackers
     if guard.hang_seconds:
         yield stack.enter_context(closing(Watchdog(guard, folder, world, clock)))

@@ -17,6 +17,7 @@ def describe_plan(parts: Parts, debug: bool) -> str:
         "layout": _layout(parts),
         "parameters": _parameters(parts),
         "batch": _batch(parts),
+        "optimizer": _optimizers(parts),
         "steps": _steps(parts),
     }
     return "\n".join(f"{name:<{_INDENT}}{value}" for name, value in rows.items())
@@ -34,6 +35,11 @@ def _parameters(parts: Parts) -> str:
     trainable = sum(backend.shape(each).numel() for each in backend.parameters.values() if each.requires_grad)
     text = f"{backend.parameter_count:,}"
     return f"{text}, {trainable:,} trainable" if trainable < backend.parameter_count else text
+
+
+def _optimizers(parts: Parts) -> str:
+    kinds = [type(each).__name__ for each in parts.optimizers.by_name.values()]
+    return f"{' and '.join(kinds)}; {' and '.join(parts.schedules.descriptions())}"
 
 
 def _steps(parts: Parts) -> str:

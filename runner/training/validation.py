@@ -9,7 +9,7 @@ from runner import console
 from runner.clock import Clock
 from runner.config.schema import Config
 from runner.data.feed import Feed
-from runner.errors import InputError, suggest
+from runner.errors import InputError
 from runner.events import Event, Events
 from runner.metrics.journal import Journal
 from runner.progress import Progress
@@ -81,7 +81,7 @@ class Validation:
             return known[name]
         if not self.record.step and self._feeds:
             return None
-        raise UnknownMetric(f"No metric is called {name}. There are: {', '.join(known)}. {suggest(name, known)}")
+        raise UnknownMetric(f"No metric is called {name}. There are: {', '.join(known)}. Monitor one of those.")
 
     def _rank(self, value: float | None, loss: float | None) -> None:
         record, progress = self.record, self._progress

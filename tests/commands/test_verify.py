@@ -17,12 +17,22 @@ from tests.support.commands import lockstep
 from tests.support.runs import written
 
 
+@pytest.fixture
+def in_started_processes(fit_on, monkeypatch):
+    def launch(config, layout, output):
+        fit_on(layout.processes, config)
+        return Exit.DONE, ""
+
+    monkeypatch.setattr(trial, "launch_config", launch)
+
+
 def test_verify_passes_a_sound_task():
     output = lockstep("verify", written(toys.noisy()))
     assert output.splitlines() == [
         "straight through: 6 steps",
         "stopped at step 3 and resumed: agrees",
         "on 2 processes with a loader worker: agrees",
+        "  But for model.1.running_mean: buffers are rank zero's, so they and validation follow the process count.",
     ]
     assert not Path("runs").exists()
 
@@ -65,11 +75,26 @@ class Drifting(runner.tasks.Supervised):
         ("task={_target_: HERE.Drifting, model: {_target_: tests.support.toys.net}}", "first in the tensor noise"),
     ],
 )
-def test_verify_finds_the_first_difference(override, expected, fit_on, monkeypatch, capsys):
-    def in_started_processes(config, layout, output):
-        fit_on(layout.processes, config)
-        return Exit.DONE, ""
-
-    monkeypatch.setattr(trial, "launch_config", in_started_processes)
+def test_verify_finds_the_first_difference(override, expected, in_started_processes, capsys):
     assert not verify(load_config(toys.noisy(), [override.replace("HERE", __name__)]), steps=6, processes=2)
     assert re.search(f"resumed: DIFFERS.*{expected}", capsys.readouterr().out)
+
+
+class Unweighted(toys.Language):
+    def forward(self, batch):
+        return super().forward(batch)["loss"]
+
+    def weight(self, batch):
+        return len(batch["labels"])
+
+
+@pytest.mark.parametrize(
+    ("override", "agrees"),
+    [("task.dropout=0", True), ("task.dropout=0.2", False), ("task._target_=HERE.Unweighted", False)],
+)
+def test_verify_tells_whether_the_default_micro_batch_size_matters(override, agrees, in_started_processes, capsys):
+    config = load_config(toys.language(), ["data.micro_batch_size=null", override.replace("HERE", __name__)])
+    assert verify(config, steps=2, processes=2) == agrees
+    output = capsys.readouterr().out
+    assert f"another process count: {'agrees' if agrees else 'DIFFERS at step 1'}" in output
+    assert agrees or "Set data.micro_batch_size" in output

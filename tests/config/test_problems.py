@@ -38,6 +38,9 @@ from tests.support.configs import CLEAN, load
         (CLEAN + "max_epochs: 4\n", "Here it is train.epochs"),
         (CLEAN + "epochs: 4\n", "Did you mean train.epochs?"),
         (CLEAN + "  learning_rate: 4\n", "my.yaml:11: AdamW takes no argument learning_rate. Here it is optimizer.lr"),
+        (CLEAN.replace("bf16", "32"), "train.precision cannot be 32. Here it is fp32."),
+        (CLEAN + "log: {wandb: true}\n", "Give a section of keys, such as {mode: ...}"),
+        (CLEAN + "trainer:\n  devices: 2\n", "my.yaml:12: unknown key trainer.devices. Here it is --processes"),
         (CLEAN + "per_device_train_batch_size: 4\n", "Here it is data.micro_batch_size"),
         (CLEAN + "slurm: {nodes: 2-8}\n", "my.yaml:11: on a range of nodes the model is the same only with data.micro"),
         (CLEAN + 'slurm: {account: "a\\n#SBATCH --x"}\n', "Give one line of text"),
@@ -56,5 +59,5 @@ def test_several_mistakes_are_reported_together():
     content = CLEAN.replace("bf16", "int4").replace("shuffle", "shufle").replace(" eps", " epsi") + "seed: 1\nseed: 2\n"
     with pytest.raises(InputError) as caught:
         load(content, "log.every_step=1", check=check_code)
-    places = sorted(line.partition(": ")[0] for line in str(caught.value).splitlines())
-    assert places == ["command line", "my.yaml:1", "my.yaml:12", "my.yaml:5", "my.yaml:8"]
+    places = [line.partition(": ")[0] for line in str(caught.value).splitlines()]
+    assert places == ["command line", "my.yaml:1", "my.yaml:5", "my.yaml:8", "my.yaml:12"]

@@ -16,5 +16,7 @@ def test_eval_gives_the_runs_own_figures_in_another_layout():
     best = json.loads(lockstep("eval", result.run_dir, "--processes=2", "train.strategy=fsdp").splitlines()[-1])
     assert (best["step"], best["val/loss"]) == (3, pytest.approx(result.best["value"]))
     assert contents("runs") == before
-    with pytest.raises(runner.InputError, match=r"There is no checkpoint at .*step-00000005"):
+    with pytest.raises(
+        runner.InputError, match=r"There is no checkpoint at .*step-00000005. Choose from: best, last, 3, 12"
+    ):
         runner.load_task(result.run_dir, "5")

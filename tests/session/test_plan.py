@@ -20,7 +20,9 @@ def test_the_plan_the_record_and_the_profile(fit_on, capsys):
         "2 processes on CPU, ddp, fp32",
         "273, 217 trainable",
         "11 samples in 4 micro-batches of up to 3",
+        "AdamW; one_cycle up to lr 0.01",
         "12, 3 an epoch",
+        f"The best val/loss was {result.best_loss:.4g}, at step 12.",
     ):
         assert output.count(text) == 1
     (start,) = history(result.run_dir, "start")
