@@ -9,14 +9,10 @@ if not __package__ and not sys.flags.safe_path:
 import argparse
 import os
 import signal
-import time
 from contextlib import nullcontext
 
-import psutil
-
-from runner import console, environment
+from runner import environment, garbage
 from runner.channel import Channel
-from runner.errors import Exit
 from runner.signals import signal_when_parent_dies
 from runner.stopping import catching_signals
 
@@ -38,24 +34,12 @@ def main(arguments: list[str] | None = None) -> None:
         signal_when_parent_dies(signal.SIGHUP)
     # Before torch is imported, so that an early stop request is not lost.
     with nullcontext() if options.debug else catching_signals():
-        from runner.session.process import run_and_exit
+        with garbage.importing():
+            import torch._dynamo  # noqa: F401  # or the first optimizer would import it
 
-        run_and_exit(lambda: _work(options, overrides))
+            from runner.session.process import run_and_exit, work
 
-
-def _work(options: argparse.Namespace, overrides: list[str]) -> Exit:
-    from runner.assembly.check import load_checked
-    from runner.assembly.objects import Given
-    from runner.session.conduct import conduct
-    from runner.session.evaluate import evaluate
-
-    if options.evaluate:
-        return evaluate(options.config, options.evaluate, overrides)
-    if options.config is None:
-        console.say("No --config was given, so this trains the bundled gpt.")
-    config = load_checked(options.config or "gpt", overrides)
-    result = conduct(config, Given(), options.debug, started_ago=time.time() - psutil.Process().create_time())
-    return Exit.DONE if result.status == "finished" else Exit.INTERRUPTED
+        run_and_exit(lambda: work(options.config, overrides, options.debug, options.evaluate))
 
 
 if __name__ == "__main__":

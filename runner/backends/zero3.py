@@ -43,7 +43,7 @@ class Zero3(Zero):
         return zero_internals.shard(parameter)
 
     def weights_changed(self) -> None:
-        self._engine.empty_partition_cache()
+        zero_internals.release_gathered(self._engine)
 
     def _write_state(self, parameter: nn.Parameter, key: str, whole: Tensor) -> None:
         # The setter for whole tensors fails on the last rank when the size does not divide.

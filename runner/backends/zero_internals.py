@@ -40,6 +40,11 @@ def shard(parameter: nn.Parameter) -> Tensor:
     return parameter.ds_tensor.data  # type: ignore[attr-defined, no-any-return]
 
 
+def release_gathered(engine: Any) -> None:
+    """Drop stage 3's whole copies of weights. The engine's own method also runs a full garbage collection."""
+    engine.optimizer.empty_partition_cache()
+
+
 def whole_shape(parameter: nn.Parameter) -> torch.Size:
     return getattr(parameter, "ds_shape", parameter.shape)
 

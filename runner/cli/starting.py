@@ -52,10 +52,10 @@ def run(
 
 def check(context: Context, config: ConfigName) -> None:
     """Check a config's keys and targets, and print it resolved."""
-    from runner.assembly.check import load_checked
+    from runner.commands.check import checked
     from runner.config.writing import dump
 
-    print(dump(load_checked(config, context.args).plain()), end="")
+    print(dump(checked(config, context.args).plain()), end="")
 
 
 def submit(
@@ -68,7 +68,7 @@ def submit(
 
     It requeues itself until the run is finished.
     """
-    from runner.assembly.check import check_code
+    from runner.commands.check import check_code
     from runner.launcher.script import batch_script, home_of
     from runner.launcher.submit import submit
     from runner.launcher.sweep import expand
@@ -104,10 +104,10 @@ def verify(
 
     It must give the same model straight through, resumed, and in another layout.
     """
-    from runner.assembly.check import load_checked
+    from runner.commands.check import checked
     from runner.commands.verify import verify
 
-    agrees = verify(load_checked(config, context.args), steps, processes)
+    agrees = verify(checked(config, context.args), steps, processes)
     raise typer.Exit(Exit.DONE if agrees else Exit.FAILED)
 
 
@@ -121,11 +121,11 @@ def find_lr(
     output: Annotated[Path, Option(help="The plot.", dir_okay=False)] = Path("find-lr.html"),
 ) -> None:
     """Suggest a peak learning rate from a range test. The run folder is not touched."""
-    from runner.assembly.check import load_checked
+    from runner.commands.check import checked
     from runner.commands.find_lr import find_lr
 
     output.parent.mkdir(parents=True, exist_ok=True)
-    rate = find_lr(load_checked(config, context.args), lowest, highest, steps, processes, output)
+    rate = find_lr(checked(config, context.args), lowest, highest, steps, processes, output)
     print(f"Suggested peak: optimizer.lr={rate:g}\nPlot: {output}")
 
 

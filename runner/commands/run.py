@@ -4,6 +4,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+from runner.commands.check import check_code
 from runner.errors import Exit, InputError
 from runner.folder.files import RunFolder
 from runner.launcher.local import Layout, launch, launch_config
@@ -15,8 +16,6 @@ def run(source: str, overrides: Sequence[str], sweeps: Sequence[str], layout: La
     try:
         configs = expand(source, overrides, sweeps)
     except InputError:  # only now is torch worth importing here, to report the targets' mistakes with the rest
-        from runner.assembly.check import check_code
-
         expand(source, overrides, sweeps, check_code)
         raise
     if not sweeps:  # the processes read the user's own file, so that a message can name its lines

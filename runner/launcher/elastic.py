@@ -7,7 +7,7 @@ import signal
 import sys
 from pathlib import Path
 
-from runner import bundled
+from runner import bundled, garbage
 from runner.channel import Channel
 from runner.errors import Exit
 from runner.launcher.local import Layout
@@ -28,9 +28,10 @@ def accelerate_flags(layout: Layout, processes: int, cores: int) -> list[str]:
 
 
 def main() -> None:
-    import torch
-    from accelerate.commands.launch import launch_command, launch_command_parser
-    from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
+    with garbage.importing():
+        import torch
+        from accelerate.commands.launch import launch_command, launch_command_parser
+        from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
     layout, channel = Layout(**json.loads(sys.argv[1])), Channel.inherited()
     assert channel is not None

@@ -30,7 +30,7 @@ def steps_logged():
 
 def test_every_way_of_stopping_saves_and_resumes_exactly(fit_on):
     config = toys.noisy(log={"every_steps": 1, "wandb": {"mode": "disabled"}})
-    config["train"]["epochs"], config["data"]["workers"] = 100, 1
+    config["train"]["epochs"], config["eval"] = 100, {"every_steps": 50}
     unbroken = fit_on(2, config, "name=unbroken")
     file = written(config | {"callbacks": toys.fault(seconds=0.2, until="hurry")})
 
@@ -52,7 +52,9 @@ def test_every_way_of_stopping_saves_and_resumes_exactly(fit_on):
 
     for stop in (term_to_all, by_command, usr1_to_one_rank, ctrl_c):
         before = steps_logged()
-        with started("run", file, "--processes=2", "--max-restarts=1", start_new_session=True) as launcher:
+        with started(
+            "run", file, "--processes=2", "--max-restarts=1", "data.workers=1", start_new_session=True
+        ) as launcher:
             wait_until(lambda before=before: steps_logged() > before)
             stop(launcher)
             output = launcher.communicate(timeout=120)[0]
