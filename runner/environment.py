@@ -13,6 +13,15 @@ def local_rank() -> int:
     return _number("LOCAL_RANK")
 
 
+def world_size() -> int:
+    return _number("WORLD_SIZE") or 1
+
+
+def local_world_size() -> int | None:
+    """The processes on this machine, if the launcher says."""
+    return _number("LOCAL_WORLD_SIZE") or None
+
+
 def restart_count() -> int:
     """How often torch elastic has restarted this launch's processes."""
     return _number("TORCHELASTIC_RESTART_COUNT")

@@ -76,9 +76,11 @@ def seed_as_by_hand(seed: int) -> None:
 def generators_restored() -> Iterator[None]:
     """Leave the caller's random numbers as they were."""
     states = torch.get_rng_state(), np.random.get_state(), random.getstate()
+    on_gpus = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
     try:
         yield
     finally:
+        torch.cuda.set_rng_state_all(on_gpus)
         torch.set_rng_state(states[0])
         np.random.set_state(states[1])
         random.setstate(states[2])

@@ -37,7 +37,8 @@ def main(arguments: list[str] | None = None) -> None:
         with garbage.importing():
             import torch._dynamo  # noqa: F401  # or the first optimizer would import it
 
-            from runner.session.process import run_and_exit, work
+            from runner.session.process import run_and_exit
+            from runner.session.work import work
 
         run_and_exit(lambda: work(options.config, overrides, options.debug, options.evaluate))
 

@@ -176,3 +176,23 @@ def test_a_callbacks_state_does_not_depend_on_which_built_in_ones_are_on():
     runner.fit(toys.noisy(), callbacks=[Profiler(), toys.interrupt_at(5)])
     runner.fit(toys.noisy(), overrides=["log.profile.start=99"], callbacks=[own := Profiler()])
     assert own.steps == list(range(1, 13))
+
+
+def test_every_process_gives_a_callback_its_own_state(on):
+    def train(stop):
+        first, second = Tally(), Tally()
+        first.main_only, first.steps = True, ["the first's"]
+        runner.fit(toys.noisy(), callbacks=[first, second, toys.interrupt_at(stop)])
+        return second.steps
+
+    on(2, lambda: train(5))
+    assert on(2, lambda: train(99)) == [list(range(1, 13))] * 2
+
+
+def test_state_that_was_numbered_after_a_built_in_namesake_is_found():
+    earlier = Tally()
+    keep = runner.on("before_run", lambda run: run._parts.state.keep("callbacks/Profiler-2", earlier))
+    runner.fit(toys.noisy(), callbacks=[keep, runner.on("after_step", earlier.after_step), toys.interrupt_at(5)])
+    for stop in (8, 99):
+        runner.fit(toys.noisy(), callbacks=[own := Profiler(), toys.interrupt_at(stop)])
+    assert own.steps == list(range(1, 13))

@@ -67,6 +67,13 @@ def test_nothing_waits_for_the_gpu_between_log_lines(precision):
     assert result.step == 10
 
 
+def test_fit_leaves_the_callers_cuda_generator_alone():
+    torch.rand(1, device="cuda")
+    before = torch.cuda.get_rng_state()
+    runner.fit(toys.noisy(), overrides=CUDA)
+    assert torch.equal(torch.cuda.get_rng_state(), before)
+
+
 @pytest.mark.parametrize("mode", ["true", "reduce-overhead"])
 def test_compiled_training_follows_eager_training(mode):
     overrides = ["train.device=cuda", "data.drop_last=true", "data.micro_batch_size=16"]

@@ -1,6 +1,5 @@
 """Taking a run folder, and finding the checkpoint to go on from. Only its lock changes until `commit`."""
 
-import os
 import secrets
 import shutil
 import socket
@@ -75,7 +74,7 @@ class Claim:
 
     def _check_shared(self) -> None:
         world = self._world
-        if int(os.environ.get("LOCAL_WORLD_SIZE", world.size)) == world.size or world.size == 1:
+        if environment.local_world_size() in (None, world.size) or world.size == 1:
             return
         probe = self.folder.path / f".probe-{world.broadcast(secrets.token_hex(8))}"
         world.on_main(probe.touch)

@@ -2,7 +2,6 @@
 
 import atexit
 import functools
-import os
 from collections.abc import Callable, Mapping
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -96,7 +95,7 @@ class World:
 
 
 def process_count() -> int:
-    return dist.get_world_size() if dist.is_initialized() else int(os.environ.get("WORLD_SIZE", "1"))
+    return dist.get_world_size() if dist.is_initialized() else environment.world_size()
 
 
 def first_to_fail() -> bool:

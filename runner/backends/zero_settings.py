@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from runner.config.schema import TrainSection
+from runner.launch_settings.told import OFFLOAD_SECTIONS
 
 # In elements. DeepSpeed's own buckets are 2 GB each, and its stage 3 keeps a billion parameters gathered.
 _BUCKET = 2**23
@@ -22,10 +23,11 @@ def engine_settings(train: TrainSection, device: torch.device) -> dict[str, Any]
     if train.strategy == "zero3":
         limits = ("prefetch_bucket_size", "max_live_parameters", "max_reuse_distance")
         zero |= {f"stage3_{limit}": _BUCKET for limit in limits} | {"sub_group_size": _BUCKET}
-    for what in {"none": (), "optimizer": ("optimizer",), "all": ("optimizer", "param")}[train.offload]:
-        zero[f"offload_{what}"] = {"device": "cpu", "pin_memory": device.type == "cuda"}
+    zero |= own.get("zero_optimization") or {}
+    for section in OFFLOAD_SECTIONS[train.offload]:
+        zero[section] = {"device": "cpu", "pin_memory": device.type == "cuda"} | (zero.get(section) or {})
     return own | {
-        "zero_optimization": zero | own.get("zero_optimization", {}),
+        "zero_optimization": zero,
         "train_micro_batch_size_per_gpu": 1,  # required, and unused: the loop owns the accumulation window
         "gradient_accumulation_steps": 2,  # at 1, an offloaded gradient is overwritten, not added to
         "gradient_clipping": 0,  # DeepSpeed clips at 1.0 unless told 0

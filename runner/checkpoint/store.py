@@ -92,9 +92,9 @@ def choose(folder: RunFolder, which: str) -> Path:
     if which not in ("best", "last"):
         named = folder.checkpoint(int(which)) if which.isdecimal() else folder.checkpoints / which
         path = named if named.exists() or which.isdecimal() else Path(which).absolute()
-        if not path.exists():
+        if not which or not path.exists():
             choices = ", ".join(["best", "last", *map(str, folder.checkpoint_steps())])
-            raise InputError(f"There is no checkpoint at {path}. Choose from: {choices}.")
+            raise InputError(f"There is no checkpoint at {path if which else 'an empty path'}. Choose from: {choices}.")
         return verified(path)
     last = Store(folder).newest_whole()
     if last is None:

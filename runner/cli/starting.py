@@ -68,14 +68,14 @@ def submit(
 
     It requeues itself until the run is finished.
     """
-    from runner.commands.check import check_code
+    from runner.commands.check import import_and_check
     from runner.launcher.script import batch_script, home_of
     from runner.launcher.submit import submit
     from runner.launcher.sweep import expand
 
     # With an interpreter of its own, the job may import what this one cannot.
     elsewhere = expand(config, context.args, sweeps or ())[0].slurm.python
-    configs = expand(config, context.args, sweeps or (), None if elsewhere else check_code)
+    configs = expand(config, context.args, sweeps or (), None if elsewhere else import_and_check)
     if dry_run:
         print(batch_script(configs, bool(sweeps)), end="")
         return

@@ -8,12 +8,13 @@ from runner.config.load import load_config
 from runner.config.schema import Config
 
 
-def check_code(config: Config) -> Problems:
+def import_and_check(config: Config) -> Problems:
     with garbage.importing():
-        from runner.assembly import check
+        from runner.assembly.check import check_code
 
-        return check.check_code(config)
+    return check_code(config)
 
 
 def checked(source: str, overrides: Sequence[str]) -> Config:
-    return load_config(source, overrides, check_code)
+    """A mistake in the file's syntax is reported before torch is imported."""
+    return load_config(source, overrides, import_and_check)

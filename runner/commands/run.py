@@ -4,7 +4,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from runner.commands.check import check_code
+from runner.commands.check import import_and_check
 from runner.errors import Exit, InputError
 from runner.folder.files import RunFolder
 from runner.launcher.local import Layout, launch, launch_config
@@ -16,7 +16,7 @@ def run(source: str, overrides: Sequence[str], sweeps: Sequence[str], layout: La
     try:
         configs = expand(source, overrides, sweeps)
     except InputError:  # only now is torch worth importing here, to report the targets' mistakes with the rest
-        expand(source, overrides, sweeps, check_code)
+        expand(source, overrides, sweeps, import_and_check)
         raise
     if not sweeps:  # the processes read the user's own file, so that a message can name its lines
         return _told(*launch(["--config", source, *overrides], layout))

@@ -42,7 +42,7 @@ def check_arguments(
     for key in unknown:
         advice = FOREIGN_KEYS.get(key) or suggest(str(key), names)
         if path in HELD_OUT and isinstance(arguments[key], dict):
-            advice += f" To put sets by name in the place of {name}, add {dotted(path)}._target_: null."
+            advice += f" If it is a set's name, add {dotted(path)}._target_: null beside it, so that nothing is merged."
         yield (*path, key), f"{name} takes no argument {key}. {advice}"
     for each in named:
         if whole and not unknown and each.default is each.empty and each.name not in arguments:

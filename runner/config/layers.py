@@ -7,7 +7,6 @@ from typing import Any
 from runner import bundled
 from runner.config.document import Document, KeyPath, dotted
 from runner.config.reading import MAX_DEPTH, parse, parse_scalar, read_file
-from runner.config.schema import HELD_OUT
 from runner.errors import InputError, suggest
 
 
@@ -118,10 +117,5 @@ def _changes_kind(base: dict[Any, Any], top: dict[Any, Any], path: KeyPath) -> b
     """Whether `top` names another target or schedule, for which the keys in `base` were not meant."""
     if path[-1:] == ("schedule",) and (kind := top.get("_target_", top.get("name"))):
         return str(kind).lower() != str(base.get("_target_", base.get("name", "one_cycle"))).lower()
-    if "_target_" not in top:
-        return False
-    if base.get("_target_"):
-        return bool(top["_target_"] != base["_target_"])
-    # Else the base has arguments that were waiting for a target, unless they are sets by name.
-    are_sets = path in HELD_OUT and all(isinstance(each, dict) and "_target_" in each for each in base.values() if each)
-    return are_sets and top["_target_"] is not None
+    # A base with no target has arguments that were waiting for one.
+    return "_target_" in top and top["_target_"] != base.get("_target_", top["_target_"])

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
 
 from runner.config.values import (
+    Amount,
     Count,
     Limit,
     Line,
@@ -217,8 +218,8 @@ class LogSection(Section):
     """Write TensorBoard event files."""
     histograms_every_steps: Count | None = None
     """Send histograms of parameters and gradients to the trackers."""
-    peak_tflops: Positive | None = None
-    """One device's peak, for model FLOP utilisation. Default: looked up by the GPU's name."""
+    peak_tflops: Amount | None = None
+    """One device's peak, for model FLOP utilisation; 0 leaves that out. Default: looked up by the GPU's name."""
     profile: ProfileSection = Field(default_factory=ProfileSection)
 
 

@@ -82,6 +82,7 @@ any_case = BeforeValidator(_lower)
 flag_or_word = BeforeValidator(_flag_or_word)
 Whole = Annotated[int, Field(ge=0), BeforeValidator(_not_a_flag)]
 Count = Annotated[int, Field(ge=1), BeforeValidator(_not_a_flag)]
+Amount = Annotated[float, Field(ge=0), BeforeValidator(_not_a_flag)]
 Positive = Annotated[float, Field(gt=0), BeforeValidator(_not_a_flag)]
 Limit = Annotated[int | float, PlainValidator(_limit), WithJsonSchema({"type": "number", "exclusiveMinimum": 0})]
 Line = Annotated[str, AfterValidator(_one_line)]

@@ -1,5 +1,6 @@
 """Batches as users make them: tensors within containers and objects of any kind."""
 
+import copy
 import dataclasses
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -31,6 +32,12 @@ def map_leaves(function: Callable[[Any], Any], data: Any) -> Any:
 
 def moved(data: Any, device: torch.device | str) -> Any:
     return map_leaves(lambda leaf: leaf.to(device), data)
+
+
+def copied(data: Any) -> Any:
+    """For an extra pass over a micro-batch, since a `forward` may change what it is given."""
+    # deepcopy would copy all of the storage that a tensor is a view of.
+    return map_leaves(lambda leaf: leaf.clone() if isinstance(leaf, Tensor) else copy.deepcopy(leaf), data)
 
 
 def tensors_in(data: Any) -> Iterator[Tensor]:

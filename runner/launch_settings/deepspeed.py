@@ -15,6 +15,7 @@ _OURS = {
     "train_micro_batch_size_per_gpu": "data.micro_batch_size",
     "gradient_accumulation_steps": PASSES,
 }
+_DTYPES = PRECISIONS | {"half": "fp16"}
 
 
 class DeepSpeedJson(NamedTuple):
@@ -59,7 +60,7 @@ def _take_zero(settings: dict[str, Any], source: str) -> list[Told]:
     stage = zero.pop("stage", "auto")
     if stage not in ("auto", 0, 1, 2, 3):
         raise InputError(f"zero_optimization.stage in {source} cannot be {stage!r}. Give 0, 1, 2, 3 or auto.")
-    told = [] if stage == "auto" else [told_stage(stage, f"zero_optimization.stage in {source}")]
+    told = [] if stage == "auto" else [told_stage(int(stage), f"zero_optimization.stage in {source}")]
     optimizer, parameters = (_section(zero, f"offload_{what}", source).get("device") for what in ("optimizer", "param"))
     return told + told_offload(optimizer, parameters, f"the offload device in {source}")
 
@@ -69,10 +70,16 @@ def _take_precision(settings: dict[str, Any], source: str) -> list[Told]:
     for name in (*PRECISIONS, "torch_autocast"):
         section = _section(settings, name, source)
         settings.pop(name, None)
-        if section.get("enabled") is True:
-            told.append(
-                Told("train.precision", PRECISIONS.get(section.get("dtype", name), "fp16"), f"{name} in {source}")
-            )
+        enabled = section.get("enabled", "auto")
+        if enabled not in (True, False, "auto"):
+            raise InputError(f"{name}.enabled in {source} cannot be {enabled!r}. Give true, false or auto.")
+        if enabled in (False, "auto"):
+            continue
+        dtype = (section.get("dtype") or "fp16") if name == "torch_autocast" else name
+        precision = _DTYPES.get(str(dtype).lower().removeprefix("torch."))
+        if precision is None:
+            raise InputError(f"{name}.dtype in {source} cannot be {dtype!r}. Give bfloat16 or float16.")
+        told.append(Told("train.precision", precision, f"{name} in {source}"))
     return told
 
 

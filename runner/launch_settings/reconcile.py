@@ -6,7 +6,7 @@ from runner.config.schema import Config
 from runner.errors import InputError
 from runner.launch_settings import accelerate
 from runner.launch_settings.deepspeed import DeepSpeedJson, read_json
-from runner.launch_settings.told import PASSES, Told
+from runner.launch_settings.told import OFFLOAD_SECTIONS, PASSES, Told
 
 _UNSET = (None, "auto", "none", False)
 _OFFLOADS_UNDER = {"optimizer": ("zero1", "zero2", "zero3"), "all": ("zero3",)}
@@ -21,6 +21,8 @@ def reconcile(config: Config, processes: int | None) -> Config:
             config = _adopt(config, each)
     if processes and (passes := [each for each in told if each.key == PASSES]):
         config = _adopt_passes(config, passes[-1], processes)
+    if json:
+        _check_offload(config.train.offload, json)
 
     asked_by = json.source if json else "accelerate" if accelerate.uses_deepspeed() else None
     if any(each[:2] == ("train.strategy", "ddp") for each in told):  # stage 0, which needs no DeepSpeed
@@ -40,6 +42,17 @@ def _deepspeed_json(config: Config) -> DeepSpeedJson | None:
         raise InputError(f"The config has train.deepspeed, and accelerate was given {file}. Drop one of them.")
     given = file or own
     return None if given is None else read_json(given)
+
+
+def _check_offload(offload: str, json: DeepSpeedJson) -> None:
+    if any(each.key == "train.offload" for each in json.told):  # the choice is the JSON's own, or agrees with it
+        return
+    for section in OFFLOAD_SECTIONS[offload]:
+        if ((json.rest.get("zero_optimization") or {}).get(section) or {}).get("device") == "none":
+            raise InputError(
+                f"The config has train.offload={offload}, but {section} in {json.source} has the device none. "
+                "Make them agree, or drop one."
+            )
 
 
 def _strategy(config: Config, deepspeed_asked_by: str | None) -> str:

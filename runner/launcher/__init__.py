@@ -1,1 +1,1 @@
-"""Starting processes, here or through SLURM. Nothing here imports torch."""
+"""Starting processes, here or through SLURM. Only `elastic`, a process of its own, imports torch."""

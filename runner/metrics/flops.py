@@ -4,7 +4,9 @@ from typing import Any
 
 import torch
 
+from runner import console
 from runner.backends.base import Backend
+from runner.data.nested import copied
 
 # Dense TFLOP/s as NVIDIA gives them, for bf16 or fp16, tf32 and fp32. The first name that matches counts.
 _PEAKS = {
@@ -22,9 +24,11 @@ _PEAKS = {
 def peak_flops(backend: Backend) -> float:
     """One device's peak, or 0 when it is not known."""
     config, device = backend.config, backend.world.device
+    if config.log.peak_tflops is not None:
+        return 1e12 * config.log.peak_tflops
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else ""
     column = {"tf32": 1, "fp32": 2}.get(config.train.precision, 0)
-    return 1e12 * (config.log.peak_tflops or next((row[column] for key, row in _PEAKS.items() if key in name), 0))
+    return 1e12 * next((row[column] for key, row in _PEAKS.items() if key in name), 0)
 
 
 def count_flops(backend: Backend, data: Any) -> int:
@@ -36,6 +40,14 @@ def count_flops(backend: Backend, data: Any) -> int:
 
     uncounted = {torch.ops.aten._scaled_dot_product_flash_attention_for_cpu: attention}
     counter = FlopCounterMode(display=False, custom_mapping=uncounted)
-    with counter, torch.no_grad(), backend.buffers.preserved():
-        backend.forward(backend.task, data)
+    try:
+        with counter, torch.no_grad(), backend.buffers.preserved():
+            backend.forward(backend.task, copied(data))
+    except Exception as error:  # such as from a forward that takes gradients itself
+        advice = "Set log.peak_tflops=0 to do without the pass that counts FLOPs, which has no gradients."
+        if backend.shards_weights:  # the strategy is left in the middle of a pass
+            error.add_note(advice)
+            raise
+        console.warn(f"perf/mfu is left out after {error!r}. {advice}")
+        return 0
     return 3 * int(counter.get_total_flops())

@@ -58,19 +58,26 @@ def attach_listeners(parts: Parts, given: Given, debug: bool, stack: ExitStack) 
 
 
 def _attach(parts: Parts, callback: Any, kept: Counter[str], draws: bool) -> None:
-    """A callback's state is saved under its class's name, and numbered only among others with state."""
     if not isinstance(callback, Callback):
         raise InputError(
             f"callbacks: {callback!r} is not a runner.Callback or a runner.Tracker. "
             "For a plain function, use runner.on(event, function)."
         )
-    if callback.main_only and not parts.world.is_main:
-        return
-    parts.events.attach(callback, draws)
-    if hasattr(callback, "state_dict"):
-        kept[name := type(callback).__name__] += 1
-        key = f"callbacks/{name}" if kept[name] == 1 else f"callbacks/{name}-{kept[name]}"
-        parts.state.keep(key, cast(Stateful, callback))
+    # Also on a process that leaves the callback out, so that all give the later ones the same names.
+    name = _state_name(parts, type(callback).__name__, kept) if hasattr(callback, "state_dict") else None
+    if parts.world.is_main or not callback.main_only:
+        parts.events.attach(callback, draws)
+        if name:
+            parts.state.keep(name, cast(Stateful, callback))
+
+
+def _state_name(parts: Parts, class_name: str, kept: Counter[str]) -> str:
+    """The class's name, with a number from the second callback of that name that has state."""
+    name, saved = f"callbacks/{class_name}", parts.checkpoint or ()
+    kept[name] += 1
+    # In some checkpoints a built-in namesake without state took the first number.
+    number = kept[name] + (f"state/{name}-2" in saved and f"state/{name}" not in saved)
+    return name if number == 1 else f"{name}-{number}"
 
 
 def _trackers(parts: Parts, trackers: list[Tracker]) -> Trackers:

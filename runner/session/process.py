@@ -1,4 +1,4 @@
-"""A process that a launcher started: what it does, how it ends, and which one of several gets to say why."""
+"""A process that a launcher started: how it ends, and which one of several gets to say why."""
 
 import json
 import os
@@ -6,34 +6,16 @@ import signal
 import sys
 import time
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
 from typing import NoReturn
 
-import psutil
-
-from runner import console, environment
-from runner.assembly.check import load_checked
-from runner.assembly.objects import Given
+from runner import environment
 from runner.backends.world import first_to_fail, process_count
 from runner.channel import Channel
 from runner.errors import Exit, RunError
-from runner.session.conduct import conduct
-from runner.session.evaluate import evaluate
 
 _WAIT_FOR_FIRST_SECONDS = 5
-
-
-def work(source: str | None, overrides: Sequence[str], debug: bool, checkpoint: str | None) -> Exit:
-    """Train or, given a `checkpoint`, evaluate it."""
-    if source is None:
-        console.say("No --config was given, so this trains the bundled gpt.")
-        source = "gpt"
-    if checkpoint:
-        return evaluate(source, checkpoint, overrides)
-    config = load_checked(source, overrides)
-    result = conduct(config, Given(), debug, started_ago=time.time() - psutil.Process().create_time())
-    return Exit.DONE if result.status == "finished" else Exit.INTERRUPTED
 
 
 def run_and_exit(function: Callable[[], Exit]) -> NoReturn:

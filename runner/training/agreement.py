@@ -4,7 +4,7 @@ from enum import Enum, auto
 
 from runner.backends.base import Backend
 from runner.data.batch import Batch
-from runner.data.nested import moved
+from runner.data.nested import copied, moved
 from runner.progress import Progress
 from runner.stopping import StopRequests
 
@@ -72,4 +72,5 @@ class Agreement:
             gift = self._world.broadcast(gift, donor)
             # The donor's own batch too, since some objects' `to` moves them in place.
             own = moved(own if batch.micro_batches else gift, self._world.device)
-        batch.filler = own
+        if len(batch.micro_batches) < batch.rounds:
+            batch.filler = copied(own)

@@ -8,6 +8,7 @@ import torch
 from runner.backends.base import Backend
 from runner.clock import Clock
 from runner.data.feed import Feed
+from runner.data.nested import copied
 from runner.errors import InputError
 from runner.metrics.means import Means, read_terms
 from runner.metrics.outputs import read_output, terms_of
@@ -58,7 +59,7 @@ class Evaluator:
                     pending += terms_of(outputs, micro.weight)
                 if backend.shards_weights and batch.weight:
                     for _ in range(batch.rounds - len(batch.micro_batches)):
-                        backend.forward(backend.task, batch.filler)
+                        backend.forward(backend.task, copied(batch.filler))
                 if len(pending) > _PENDING_TERMS:
                     local.add(read_terms(pending))
                     pending = []

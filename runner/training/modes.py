@@ -13,17 +13,18 @@ class Modes:
     def __init__(self, task: nn.Module) -> None:
         self._task = task
         children = set(task.children())
+        # By name, since SyncBatchNorm takes the place of the modules that it converts.
         self._frozen = [
-            module
-            for module in task.modules()
+            name
+            for name, module in task.named_modules()
             if (module in children or not module.training)
             and {parameter.requires_grad for parameter in module.parameters()} == {False}
         ]
 
     def train(self) -> None:
         self._task.train()
-        for module in self._frozen:
-            module.eval()
+        for name in self._frozen:
+            self._task.get_submodule(name).eval()
 
     def eval(self) -> None:
         self._task.eval()

@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 from runner.backends.base import Backend, Forward
 from runner.config.schema import Config
 from runner.data.batch import Batch
+from runner.data.nested import copied
 from runner.errors import InputError
 from runner.metrics.journal import Journal
 from runner.metrics.means import Term
@@ -117,7 +118,7 @@ class Updater:
             terms += own
         for number in range(len(batch.micro_batches) + 1, passes + 1):
             with backend.buffers.preserved():
-                outputs = read_output(backend.forward(function, batch.filler, last=number == passes))
+                outputs = read_output(backend.forward(function, copied(batch.filler), last=number == passes))
                 backend.backward(loss_of(outputs) * 0, only)
         backend.reduce(self._held[name])
         return terms

@@ -8,7 +8,7 @@ from torch import nn
 
 import runner
 from tests.support import toys
-from tests.support.runs import assert_close, curve, history, weights
+from tests.support.runs import assert_close, curve, history, json_lines, weights
 
 SHARDED = ["zero1", "zero2", "zero3", "fsdp"]
 LAYOUTS = [("ddp", 1), ("ddp", 2), ("ddp", 3), *((each, count) for each in SHARDED for count in (1, 2, 3))]
@@ -41,6 +41,14 @@ def test_weights_and_metrics_match_plain_torch(fit_on, strategy, processes):
 )
 def test_other_cuts_and_offload_match_plain_torch(fit_on, processes, overrides):
     assert_close(weights(fit_on(processes, toys.language(), *overrides).run_dir), toys.plain_language()[0].state_dict())
+
+
+@pytest.mark.parametrize(("processes", "strategy"), [(1, "ddp"), (3, "zero2"), (3, "fsdp")])
+def test_fillers_and_the_flop_count_leave_the_batch_alone(fit_on, processes, strategy):
+    overrides = "task._target_=tests.support.toys.Consuming", f"train.strategy={strategy}", "log.peak_tflops=1"
+    result = fit_on(processes, toys.language(), *overrides)
+    assert_close(weights(result.run_dir), toys.plain_language()[0].state_dict())
+    assert json_lines(result.run_dir / "metrics.jsonl")[0]["perf/mfu"] > 0
 
 
 def test_shuffling_augmentation_and_dropout_ignore_processes_and_workers(fit_on):

@@ -3,6 +3,7 @@
 import time
 
 import pytest
+import torch
 
 import runner
 from tests.support import toys
@@ -20,6 +21,24 @@ def test_throughput_flops_and_time_are_accounted_for():
     assert line["perf/mfu"] == pytest.approx(per_token * line["perf/tokens_per_second"] / 1e6, rel=1e-3)
     assert 0 < line["perf/data_wait"] < 1 and line["perf/peak_memory_mb"] > 50
     assert_close(weights(result.run_dir), weights(runner.fit(toys.language(name="uncounted")).run_dir), 0)
+
+
+class Penalised(runner.Task):
+    def __init__(self):
+        super().__init__()
+        self.model = toys.net()
+
+    def forward(self, batch):
+        x = batch[0].requires_grad_()
+        return torch.autograd.grad(self.model(x).sum(), x, create_graph=True)[0].square().mean()
+
+
+@pytest.mark.parametrize(("peak", "warns"), [(1, True), (0, False)])
+def test_a_forward_that_needs_gradients_trains_without_mfu(peak, warns, capsys):
+    config = toys.bare(data={"batch_size": 8}, train={"steps": 2})
+    result = runner.fit(config, overrides=[f"log.peak_tflops={peak}"], task=Penalised(), train=toys.points(16))
+    assert result.step == 2 and "perf/mfu" not in json_lines(result.run_dir / "metrics.jsonl")[-1]
+    assert ("perf/mfu is left out" in capsys.readouterr().err) == warns
 
 
 def test_goodput_leaves_out_the_steps_that_were_lost():

@@ -1,5 +1,6 @@
 """`extends` and overrides."""
 
+import json
 from pathlib import Path
 
 import pytest
@@ -41,3 +42,11 @@ def test_named_sets_and_a_single_one_replace_each_other():
     assert load(several, check=check_code).data.val == {"a": one}
     assert load(CLEAN, f"data.val={{{named}}}", "data.val._target_=null").data.val == {"a": one}
     assert load(several, "data.val.count=3", f"data.val._target_={one['_target_']}").data.val == one
+
+
+@pytest.mark.parametrize("waiting", [{"train": False}, {"transform": {"_target_": "my.Crop"}}])
+def test_arguments_that_wait_for_a_target_are_kept(waiting):
+    Path("base.yaml").write_text(CLEAN)
+    Path("waiting.yaml").write_text(json.dumps({"extends": "base.yaml", "data": {"test": waiting}}))
+    config = load("extends: waiting.yaml\ndata: {test: {_target_: my.Digits}}")
+    assert config.data.test == waiting | {"_target_": "my.Digits"}

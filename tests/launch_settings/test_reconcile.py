@@ -4,9 +4,11 @@ import json
 from pathlib import Path
 
 import pytest
+import torch
 
 import runner
 from runner.assembly.check import load_checked
+from runner.backends.zero_settings import engine_settings
 from runner.config.load import load_config
 from runner.launch_settings.reconcile import reconcile
 from tests.support import toys
@@ -75,6 +77,11 @@ def test_each_launch_file_means_its_strategy(name, expected, monkeypatch):
         ({}, ["train.deepspeed={fp16: {enabled: true}}", "train.precision=bf16"], "precision=bf16, but fp16 in"),
         ({}, ["train.deepspeed={optimizer: {type: Adam}}"], "Move it to the config's optimizer"),
         ({}, ["train.offload=optimizer"], "does not work under ddp"),
+        (
+            {},
+            ["train.offload=optimizer", "train.deepspeed={zero_optimization: {offload_optimizer: {device: none}}}"],
+            "train.offload=optimizer, but offload_optimizer in train.deepspeed has the device none",
+        ),
     ],
 )
 def test_a_contradiction_names_both_sides(variables, overrides, message, monkeypatch):
@@ -94,6 +101,9 @@ def test_a_contradiction_names_both_sides(variables, overrides, message, monkeyp
         ('{"zero_optimization": true}', "zero_optimization in ds.json cannot be True"),
         ('{"fp16": "auto"}', "fp16 in ds.json cannot be 'auto'"),
         ('{"gradient_clipping": 0}', "clip_grad_norm=0.5, but gradient_clipping in ds.json"),
+        ('{"fp16": {"enabled": "yes please"}}', "fp16.enabled in ds.json cannot be 'yes please'"),
+        ('{"torch_autocast": {"enabled": true, "dtype": "fp8"}}', "torch_autocast.dtype in ds.json cannot be 'fp8'"),
+        ('{"zero_optimization": {"offload_param": {"device": "gpu"}}}', "offload device in ds.json cannot be 'gpu'"),
         ("[]", "ds.json: a DeepSpeed config is a JSON object"),
     ],
 )
@@ -110,3 +120,17 @@ def test_a_runs_own_config_needs_no_reconciling(stage):
     config = reconcile(load_config(given), 2)
     assert (config.train.clip_grad_norm, config.data.micro_batch_size) == (None, 2)
     assert reconcile(config, 3) == config
+
+
+@pytest.mark.parametrize(("dtype", "precision"), [("torch.bfloat16", "bf16"), ("BF16", "bf16"), ("half", "fp16")])
+def test_deepspeeds_spellings_are_understood(dtype, precision):
+    settings = {"zero_optimization": {"stage": 1.0}, "torch_autocast": {"enabled": True, "dtype": dtype}}
+    train = reconcile(load_config(toys.bare(train={"steps": 1, "deepspeed": settings})), 2).train
+    assert (train.strategy, train.precision) == ("zero1", precision)
+
+
+@pytest.mark.parametrize("section", [{"pin_memory": True}, {"pin_memory": True, "device": "auto"}])
+def test_an_offload_section_without_a_device_keeps_the_configs(section):
+    train = {"steps": 1, "offload": "optimizer", "deepspeed": {"zero_optimization": {"offload_optimizer": section}}}
+    settings = engine_settings(reconcile(load_config(toys.bare(train=train)), 2).train, torch.device("cpu"))
+    assert settings["zero_optimization"]["offload_optimizer"] == {"device": "cpu", "pin_memory": True}

@@ -15,6 +15,7 @@ def test_eval_gives_the_runs_own_figures_in_another_layout():
     before = contents("runs")
     best = json.loads(lockstep("eval", result.run_dir, "--processes=2", "train.strategy=fsdp").splitlines()[-1])
     assert (best["step"], best["val/loss"]) == (3, pytest.approx(result.best["value"]))
+    assert "Choose from: best, last" in lockstep("eval", result.run_dir, "--checkpoint=", code=2)
     assert contents("runs") == before
     with pytest.raises(
         runner.InputError, match=r"There is no checkpoint at .*step-00000005. Choose from: best, last, 3, 12"

@@ -61,6 +61,16 @@ class Language(runner.Task):
         return (batch["labels"] != -100).sum()
 
 
+class Consuming(Language):
+    """Uses its batch up, as `batch.pop("labels")` and `x.div_(255)` do."""
+
+    def forward(self, batch):
+        whole = {"tokens": batch["tokens"].clone(), "labels": batch["labels"].clone()}
+        batch["tokens"].zero_()
+        batch.pop("labels")
+        return super().forward(whole)
+
+
 def language(**changes):
     """23 samples in batches of 11: micro-batches of 3, 3, 3 and 2, and a last batch of one sample."""
     return {

@@ -7,6 +7,7 @@ import torch
 from torch.nn import functional
 
 import runner
+from runner.training.modes import Modes
 from tests.support import toys
 from tests.support.runs import assert_close
 
@@ -40,3 +41,12 @@ def test_a_part_that_no_optimizer_holds_counts_as_frozen():
         toys.bare(data={"batch_size": 8}, train={"steps": 2}), task=task, train=toys.points(16), optimizer=optimizer
     )
     assert task.teacher[1].num_batches_tracked == 0 and task.teacher[0].weight.requires_grad
+
+
+def test_a_frozen_batchnorm_stays_in_eval_mode_when_it_is_replaced():
+    task = toys.supervised(batchnorm=True)
+    task.model[1].requires_grad_(False).eval()
+    modes = Modes(task)
+    torch.nn.SyncBatchNorm.convert_sync_batchnorm(task)
+    modes.train()
+    assert task.model[0].training and not task.model[1].training
