@@ -88,5 +88,7 @@ if __name__ == "__main__":
     if sys.argv[1:]:
         measure(sys.argv[1] == "true")
     else:
+        # Else glibc keeps freed gradients at some saves and not at others, which would count as a save's memory.
+        os.environ["MALLOC_MMAP_THRESHOLD_"] = "131072"
         for setting in ("true", "false"):
             subprocess.run([sys.executable, "-m", "benchmarks.checkpoints", setting], check=True)

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from benchmarks import harness, loops
 from benchmarks.harness import DEVICE, compare
 
-ROUNDS = 11
+ROUNDS = 31
 
 if __name__ == "__main__" and "RANK" not in os.environ:
     if torch.cuda.device_count() == 1:

@@ -1,7 +1,9 @@
 """Rank zero's side of a save: a quick copy and a background write, or a stream in the foreground."""
 
+import mmap
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 
 import torch
 from torch import Tensor
@@ -12,6 +14,8 @@ from runner.checkpoint.store import Store
 from runner.folder.files import RunFolder
 from runner.iterators import drain
 from runner.memory import available_memory
+
+_HUGE_PAGE = 2**21
 
 
 class Writer:
@@ -56,7 +60,7 @@ class Writer:
         for name, tensor in tensors:
             copy = old.pop(name, None)
             if copy is None or (copy.shape, copy.dtype) != (tensor.shape, tensor.dtype):
-                copy = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=tensor.is_cuda)
+                copy = _room_for(tensor)
             self._copies[name] = copy.copy_(tensor.detach(), non_blocking=tensor.is_cuda)
             yield name, copy
 
@@ -68,3 +72,13 @@ class Writer:
         except Exception as error:
             self._error = error
         self._on_end()
+
+
+def _room_for(tensor: Tensor) -> Tensor:
+    """Huge pages spare most of the first copy's page faults."""
+    if tensor.is_cuda or tensor.nbytes < _HUGE_PAGE:
+        return torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=tensor.is_cuda)
+    pages = mmap.mmap(-1, tensor.nbytes, flags=mmap.MAP_PRIVATE)
+    with suppress(AttributeError, OSError):  # not every kernel has them
+        pages.madvise(mmap.MADV_HUGEPAGE)
+    return torch.frombuffer(pages, dtype=tensor.dtype).view(tensor.shape)

@@ -14,6 +14,13 @@ from runner.run import Run
 from runner.task import Task
 
 
+def _attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    if q.device.type != "cpu" or not torch.is_autocast_enabled("cpu"):
+        return functional.scaled_dot_product_attention(q, k, v, is_causal=True)
+    with torch.autocast("cpu", enabled=False):  # the CPU kernel's backward pass takes four times as long in bf16
+        return functional.scaled_dot_product_attention(q.float(), k.float(), v.float(), is_causal=True)
+
+
 class Block(nn.Module):
     def __init__(self, width: int, heads: int, dropout: float) -> None:
         super().__init__()
@@ -27,8 +34,7 @@ class Block(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         q, k, v = self.qkv(self.attention_norm(x)).unflatten(-1, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
-        attended = functional.scaled_dot_product_attention(q, k, v, is_causal=True)
-        x = x + self.dropout(self.attention_out(attended.transpose(1, 2).flatten(2)))
+        x = x + self.dropout(self.attention_out(_attend(q, k, v).transpose(1, 2).flatten(2)))
         return x + self.dropout(self.mlp_out(functional.gelu(self.mlp_in(self.mlp_norm(x)))))  # type: ignore[no-any-return]
 
 

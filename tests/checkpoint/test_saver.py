@@ -6,6 +6,7 @@ import threading
 from pathlib import Path
 
 import pytest
+import torch
 
 import runner
 from runner.checkpoint import format
@@ -25,12 +26,13 @@ def test_training_goes_on_during_a_background_save(monkeypatch):
     trained, write = threading.Event(), format.write
     monkeypatch.setattr(format, "write", lambda *arguments: trained.wait(60) and write(*arguments))
     config = toys.noisy(checkpoint={"every_steps": 7, "keep_best": 0})
-    seen = {}
+    seen, task = {}, toys.supervised()
+    task.register_buffer("large", torch.rand(1025, 1024).bfloat16().T)  # its copy gets huge pages
     at_7 = runner.on(
         "after_step", lambda run: seen.update({k: v.clone() for k, v in run.task.state_dict().items()}), once=7
     )
     at_10 = runner.on("after_step", lambda run: (seen.update(saved=saved_steps(run.run_dir)), trained.set()), once=10)
-    runner.fit(config, callbacks=[at_7, at_10])
+    runner.fit(config, task=task, callbacks=[at_7, at_10])
     assert seen.pop("saved") == []
     assert_close(open_weights(Path("runs/run/checkpoints/step-00000007")), seen, 0)
 
