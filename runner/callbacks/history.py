@@ -8,6 +8,8 @@ import subprocess
 import sys
 from importlib import metadata
 
+import torch
+
 from runner import environment
 from runner.backends.world import World
 from runner.events import Callback
@@ -46,8 +48,8 @@ class History(Callback):
 
 
 def _versions() -> dict[str, str]:
-    versions = {}
-    for name in ("lockstep", "torch", "accelerate", "deepspeed", "numpy", "transformers"):
+    versions = {"torch": str(torch.__version__)}  # the package's metadata leaves out the CUDA version
+    for name in ("lockstep", "accelerate", "deepspeed", "numpy", "transformers"):
         try:
             versions[name] = metadata.version(name)
         except metadata.PackageNotFoundError:
