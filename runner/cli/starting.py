@@ -55,7 +55,8 @@ def check(context: Context, config: ConfigName) -> None:
     from runner.commands.check import checked
     from runner.config.writing import dump
 
-    print(dump(checked(config, context.args).plain()), end="")
+    print(dump(checked(config, context.args).plain()), end="", flush=True)
+    print(f"# No mistake was found in {config!r}. `lockstep run --debug` tries the code.", file=sys.stderr)
 
 
 def submit(

@@ -43,7 +43,8 @@ def contradictions(config: Config) -> Problems:
     if isinstance(slurm.nodes, str) and not (data.micro_batch_size or data.batches_per_step):
         yield ("slurm", "nodes"), "on a range of nodes the model is the same only with data.micro_batch_size. Set it."
     if slurm.time and 0 < slurm_seconds(slurm.time) <= slurm.warning_seconds:
-        yield ("slurm", "time"), f"slurm.time is within slurm.warning_seconds ({slurm.warning_seconds}). Change one."
+        cause = f"SLURM reads {slurm.time} as {slurm_seconds(slurm.time)} seconds, within slurm.warning_seconds"
+        yield ("slurm", "time"), f"{cause} ({slurm.warning_seconds}). Change one of them; an hour is 1:00:00."
     if slurm.gpus_per_node and (slurm.processes_per_node or 0) > slurm.gpus_per_node:
         yield ("slurm", "processes_per_node"), "there are more processes than GPUs. Lower it, or set gpus_per_node."
     for key in ("sbatch_options", "srun_options"):

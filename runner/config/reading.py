@@ -64,6 +64,16 @@ def parse_scalar(text: str, source: str, at: KeyPath) -> Document:
     return reader.document
 
 
+def _slip_in_braces(key: yaml.ScalarNode, item: yaml.Node) -> str | None:
+    """What to write for `{lr:0.1}`, `{lr=0.1}` or `{lr: 0,1}`, which are all valid YAML."""
+    if key.style or not isinstance(item, yaml.ScalarNode) or item.value or item.style:
+        return None
+    after_key = str(key.end_mark.buffer)[key.end_mark.index : item.start_mark.index]
+    if key.value[:1].isdigit() and ":" not in after_key:
+        return "Write a number with a point, and no comma between thousands."
+    return "Write key: value, with a colon and a space." if re.search(r"[:=\s]", key.value) else None
+
+
 class _Loader(yaml.SafeLoader):
     def resolve(self, kind: Any, value: Any, implicit: Any) -> Any:
         return UNTAGGED
@@ -127,6 +137,8 @@ class _Reader:
                         merged.update(values)
                     else:
                         self._problem(key_node, "<< merges mappings only. Give it the alias of one.")
+            elif node.flow_style and (way_out := _slip_in_braces(key_node, item)):
+                self._problem(key_node, f"{key_node.value} is read as a key with no value. {way_out}")
             else:
                 is_number = not key_node.style and INTEGER.fullmatch(key_node.value)
                 key = int(key_node.value) if is_number else key_node.value

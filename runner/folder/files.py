@@ -71,7 +71,8 @@ class RunFolder:
     def existing(cls, path: Path) -> "RunFolder":
         folder = cls(path.absolute())
         if not folder.is_run():
-            raise InputError(f"{path} is not a run folder. Give the run_dir of a run, such as runs/gpt.")
+            example = by_name if cls(by_name := "runs" / path).is_run() else "runs/gpt"
+            raise InputError(f"{path} is not a run folder. Give the run_dir of a run, such as {example}.")
         return folder
 
     def is_run(self) -> bool:

@@ -35,6 +35,15 @@ from tests.support.configs import CLEAN, load
         ),
         (CLEAN + "run_dir: $NOT_SET_ANYWHERE/x\n", "my.yaml:11: run_dir uses $NOT_SET_ANYWHERE, which is not set"),
         (CLEAN + "gradient_accumulation_steps: 4\n", "data.micro_batch_size; accumulation follows"),
+        *(
+            (CLEAN + f"schedule: {{{typo}}}\n", f"my.yaml:11: {typo} is read as a key with no value")
+            for typo in ("warmup:5", "warmup=5", "warmup 5")
+        ),
+        (
+            CLEAN + "schedule: {pct_start: 0,3 }\n",
+            "my.yaml:11: 3 is read as a key with no value. Write a number with a",
+        ),
+        (CLEAN + "slurm: {time: 1:00}\n", "my.yaml:11: SLURM reads 1:00 as 60 seconds"),
         (CLEAN + "max_epochs: 4\n", "Here it is train.epochs"),
         (CLEAN + "epochs: 4\n", "Did you mean train.epochs?"),
         (CLEAN + "  learning_rate: 4\n", "my.yaml:11: AdamW takes no argument learning_rate. Here it is optimizer.lr"),
