@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from runner.config.reading import read_file
 from runner.errors import InputError
-from runner.launch_settings.told import PASSES, PRECISIONS, Told, told_offload, told_stage
+from runner.launch_settings.told import OFFLOAD_SECTIONS, PASSES, PRECISIONS, Told, told_offload, told_stage
 
 _OURS = {
     "gradient_clipping": "train.clip_grad_norm",
@@ -48,6 +48,10 @@ def read_json(given: str | dict[str, Any]) -> DeepSpeedJson:
     return DeepSpeedJson(source, told, rest)
 
 
+def offload_device(settings: dict[str, Any], section: str, source: str) -> Any:
+    return _section(_section(settings, "zero_optimization", source), section, source).get("device")
+
+
 def _read(path: str) -> dict[str, Any]:
     document = read_file(Path(path), path)
     if document.problems or not isinstance(document.data, dict):
@@ -61,7 +65,7 @@ def _take_zero(settings: dict[str, Any], source: str) -> list[Told]:
     if stage not in ("auto", 0, 1, 2, 3):
         raise InputError(f"zero_optimization.stage in {source} cannot be {stage!r}. Give 0, 1, 2, 3 or auto.")
     told = [] if stage == "auto" else [told_stage(int(stage), f"zero_optimization.stage in {source}")]
-    optimizer, parameters = (_section(zero, f"offload_{what}", source).get("device") for what in ("optimizer", "param"))
+    optimizer, parameters = (offload_device(settings, section, source) for section in OFFLOAD_SECTIONS["all"])
     return told + told_offload(optimizer, parameters, f"the offload device in {source}")
 
 

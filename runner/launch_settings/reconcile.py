@@ -5,7 +5,7 @@ import math
 from runner.config.schema import Config
 from runner.errors import InputError
 from runner.launch_settings import accelerate
-from runner.launch_settings.deepspeed import DeepSpeedJson, read_json
+from runner.launch_settings.deepspeed import DeepSpeedJson, offload_device, read_json
 from runner.launch_settings.told import OFFLOAD_SECTIONS, PASSES, Told
 
 _UNSET = (None, "auto", "none", False)
@@ -48,7 +48,7 @@ def _check_offload(offload: str, json: DeepSpeedJson) -> None:
     if any(each.key == "train.offload" for each in json.told):  # the choice is the JSON's own, or agrees with it
         return
     for section in OFFLOAD_SECTIONS[offload]:
-        if ((json.rest.get("zero_optimization") or {}).get(section) or {}).get("device") == "none":
+        if offload_device(json.rest, section, json.source) == "none":
             raise InputError(
                 f"The config has train.offload={offload}, but {section} in {json.source} has the device none. "
                 "Make them agree, or drop one."
