@@ -11,22 +11,23 @@ from torch import Tensor
 from runner.errors import InputError
 
 
-def map_leaves(function: Callable[[Any], Any], data: Any) -> Any:
-    """Apply `function` to each tensor, and each object with `.to()`, in nested containers."""
-    if isinstance(data, Tensor) or callable(getattr(data, "to", None)):
+def map_leaves(function: Callable[[Any], Any], data: Any, leaf_type: type = Tensor) -> Any:
+    """Apply `function` to each `leaf_type`, and each object with `.to()`, in nested containers."""
+    if isinstance(data, leaf_type) or callable(getattr(data, "to", None)):
         return function(data)
     if isinstance(data, list | tuple):
-        items = [map_leaves(function, item) for item in data]
+        items = [map_leaves(function, item, leaf_type) for item in data]
         return type(data)(*items) if hasattr(data, "_fields") else type(data)(items)
     if isinstance(data, Mapping):
-        mapped = {key: map_leaves(function, item) for key, item in data.items()}
+        mapped = {key: map_leaves(function, item, leaf_type) for key, item in data.items()}
         try:
             return type(data)(mapped)  # type: ignore[call-arg]
         except TypeError:
             return mapped
     if dataclasses.is_dataclass(data) and not isinstance(data, type):
         names = [field.name for field in dataclasses.fields(data) if field.init]
-        return dataclasses.replace(data, **{name: map_leaves(function, getattr(data, name)) for name in names})
+        fields = {name: map_leaves(function, getattr(data, name), leaf_type) for name in names}
+        return dataclasses.replace(data, **fields)
     return data
 
 

@@ -11,6 +11,7 @@ from runner import console
 from runner.config.arguments import check_arguments
 from runner.errors import InputError
 from runner.hf.hub import library, pretrained
+from runner.hf.lazy_logits import lazy_logits
 from runner.task import IGNORED, Task
 
 Inputs = Mapping[str, Tensor]
@@ -64,7 +65,9 @@ class CausalLM(_Pretrained):
     _auto_class, _peft_task = "AutoModelForCausalLM", "CAUSAL_LM"
 
     def forward(self, batch: Inputs) -> Any:
-        return self.model(**{**batch, "labels": self._labels(batch)}, use_cache=False).loss
+        is_peft = hasattr(self.model, "get_base_model")
+        with lazy_logits(self.model.get_base_model() if is_peft else self.model):
+            return self.model(**{**batch, "labels": self._labels(batch)}, use_cache=False).loss
 
     def weight(self, batch: Inputs) -> Tensor:
         return (self._labels(batch)[:, 1:] != IGNORED).sum()  # nothing predicts the first token

@@ -10,6 +10,7 @@ from torch.nn import functional
 
 from runner import console
 from runner.datasets import Text
+from runner.losses import linear_cross_entropy
 from runner.run import Run
 from runner.task import Task
 
@@ -55,9 +56,11 @@ class GPT(nn.Module):
             if parameter.ndim == 2:  # every sublayer adds to the residual stream, so their outputs start smaller
                 nn.init.normal_(parameter, std=0.02 / math.sqrt(2 * layers) if "_out." in name else 0.02)
 
-    def forward(self, tokens: Tensor) -> Tensor:
+    def forward(self, tokens: Tensor, targets: Tensor | None = None) -> Tensor:
+        """The logits or, given `targets`, their mean cross-entropy, for which the whole logits are never held."""
         x = self.tokens(tokens) + self.positions(torch.arange(tokens.shape[1], device=tokens.device))
-        return self.head(self.norm(self.blocks(x)))  # type: ignore[no-any-return]
+        hidden = self.norm(self.blocks(x))
+        return self.head(hidden) if targets is None else linear_cross_entropy(hidden, self.head, targets)
 
     def sample(self, tokens: Tensor, count: int, temperature: float = 0.8) -> Tensor:
         generator = torch.Generator(tokens.device).manual_seed(0)
@@ -76,6 +79,8 @@ class LanguageModel(Task):
 
     def forward(self, batch: dict[str, Tensor]) -> Tensor:
         tokens = batch["input_ids"]
+        if type(self.model).forward is GPT.forward:
+            return self.model(tokens[:, :-1], tokens[:, 1:])  # type: ignore[no-any-return]
         return functional.cross_entropy(self.model(tokens[:, :-1]).flatten(0, 1), tokens[:, 1:].flatten())
 
     def weight(self, batch: dict[str, Tensor]) -> int:

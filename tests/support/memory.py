@@ -1,0 +1,31 @@
+"""What this process holds, as glibc and Linux count it."""
+
+import ctypes
+import re
+from contextlib import contextmanager
+from pathlib import Path
+
+
+class _Heap(ctypes.Structure):
+    _fields_ = [(f"field{number}", ctypes.c_size_t) for number in range(10)]
+
+
+def allocated_bytes():
+    """What malloc has handed out and not got back: mallinfo2's hblkhd and uordblks."""
+    read = ctypes.CDLL(None).mallinfo2
+    read.restype = _Heap
+    heap = read()
+    return heap.field4 + heap.field7
+
+
+@contextmanager
+def added_peak_mb():
+    """Yields a list, which afterwards holds how far the resident memory rose."""
+
+    def status(name):
+        return int(re.search(rf"{name}:\s+(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
+
+    Path("/proc/self/clear_refs").write_text("5")
+    before, result = status("VmRSS"), []
+    yield result
+    result.append(status("VmHWM") - before)
