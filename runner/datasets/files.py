@@ -1,9 +1,11 @@
 """Finding a dataset's files, reading their lines, and caching what is made from them."""
 
+import functools
 import hashlib
 import json
 import os
 import secrets
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -11,6 +13,28 @@ from typing import Any
 from runner.errors import InputError, RunError
 
 Paths = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
+
+
+def read_at(path: Path, version: int, offset: int, size: int) -> bytes:
+    """Bytes of a file that stays open between calls. `version` tells a file from one that later has its name."""
+    data = os.pread(_opened(path, version).fileno(), size, offset)
+    if len(data) < size:
+        raise RunError(f"{path} has become shorter while it was being read. Put the whole file back.")
+    return data
+
+
+class _Descriptor:
+    def __init__(self, path: Path) -> None:
+        self._number = os.open(path, os.O_RDONLY)
+        weakref.finalize(self, os.close, self._number)
+
+    def fileno(self) -> int:
+        return self._number
+
+
+@functools.lru_cache(maxsize=128)  # a corpus of thousands of files must not use up the process's descriptors
+def _opened(path: Path, version: int) -> _Descriptor:
+    return _Descriptor(path)
 
 
 def list_files(paths: Paths, pattern: str) -> list[Path]:

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch.utils.data import Dataset
 
+from runner.datasets.files import read_at
 from runner.errors import InputError
 
 _DTYPES = {"uint8": "u1", "uint16": "<u2", "uint32": "<u4"}
@@ -51,6 +52,7 @@ class TokenFile(Dataset[dict[str, torch.Tensor]]):
         if length < 2:
             raise InputError(f"A window of {length} tokens has nothing to predict. Give a length of 2 or more.")
         total = self._path.stat().st_size // self._dtype.itemsize
+        self._version = self._path.stat().st_ino  # which no other file can get while this one is open
         self._first = int(total * start)
         self._count = max(0, (int(total * end) - self._first - 1) // (length - 1))
 
@@ -58,7 +60,7 @@ class TokenFile(Dataset[dict[str, torch.Tensor]]):
         return self._count
 
     def __getitem__(self, index: int) -> dict[str, torch.Tensor]:
-        # A map of this window alone: one of the whole file would keep every page that was ever read.
+        # A read, not a map: that would keep every page that was ever used among the process's own.
         offset = (self._first + range(self._count)[index] * (self._length - 1)) * self._dtype.itemsize
-        window = np.memmap(self._path, self._dtype, "r", offset, (self._length,))
-        return {"input_ids": torch.from_numpy(np.array(window, dtype=np.int64))}
+        window = read_at(self._path, self._version, offset, self._length * self._dtype.itemsize)
+        return {"input_ids": torch.from_numpy(np.frombuffer(window, self._dtype).astype(np.int64))}

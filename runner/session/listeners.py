@@ -97,7 +97,7 @@ def _built_in(parts: Parts, trackers: Trackers, debug: bool, stack: ExitStack) -
     yield throughput
     yield stack.enter_context(closing(MetricsFile(folder)))
     yield History(folder, world)
-    yield Summary(folder, parts.validation, parts.skips, account, parts.agreement)
+    yield stack.enter_context(closing(Summary(folder, parts.validation, parts.skips, account, parts.agreement)))
     output = ConsoleOutput(describe_plan(parts, debug), list(cautions(parts)), parts.validation, debug)
     yield stack.enter_context(closing(output))
     yield trackers

@@ -1,6 +1,7 @@
 """Text, token and JSON Lines files."""
 
 import os
+import pickle
 import time
 import tracemalloc
 from pathlib import Path
@@ -83,3 +84,15 @@ def prepared_once():
 def test_rank_zero_prepares_and_the_others_find_its_cache(fit_on):
     fit_on(3, toys.noisy(), f"data.train={{_target_: {__name__}.prepared_once}}", "train.steps=1")
     assert Path("preparations").read_text() == "0"
+
+
+def test_a_token_file_is_opened_once_and_not_mistaken_for_an_earlier_one(monkeypatch):
+    write_tokens([range(100)], "tokens.bin")
+    opened, real = [], os.open
+    monkeypatch.setattr(os, "open", lambda path, *more: opened.append(path) or real(path, *more))
+    data = pickle.loads(pickle.dumps(TokenFile("tokens.bin", 4)))
+    assert [data[index]["input_ids"].tolist() for index in (0, 32, 1)] == [[0, 1, 2, 3], [96, 97, 98, 99], [3, 4, 5, 6]]
+    assert len(opened) == 1
+    write_tokens([range(7, 50)], "new.bin")
+    Path("new.bin").replace("tokens.bin")
+    assert TokenFile("tokens.bin", 4)[0]["input_ids"].tolist() == [7, 8, 9, 10]
