@@ -22,6 +22,11 @@ def local_world_size() -> int | None:
     return _number("LOCAL_WORLD_SIZE") or None
 
 
+def shares_gpu() -> bool:
+    """Whether all processes are to use the first GPU, over gloo. That is slow, and meant for tests."""
+    return os.environ.get("LOCKSTEP_SHARE_GPU") == "1"
+
+
 def restart_count() -> int:
     """How often torch elastic has restarted this launch's processes."""
     return _number("TORCHELASTIC_RESTART_COUNT")

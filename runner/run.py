@@ -91,7 +91,10 @@ class Run:
     def batch(self) -> list[Any]:
         """This process's micro-batches of the current step."""
         batch = self._parts.loop.batch
-        return [micro.data for micro in batch.micro_batches] if batch else []
+        if batch is None:
+            return []
+        batch.keep_on_device(self._parts.backend.transfer)
+        return [micro.data for micro in batch.micro_batches]
 
     @property
     def outputs(self) -> Mapping[str, Any]:

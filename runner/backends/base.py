@@ -1,15 +1,20 @@
 """The backend for one device, which is also the interface that the other strategies fill in."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from runner.backends.blocks import ReplacedForwards, checkpoint_activations
 from runner.backends.buffers import Buffers
+from runner.backends.compiler import Compiler
+from runner.backends.half_weights import HalvedFrozenWeights, casts_not_saved
 from runner.backends.world import World
 from runner.config.schema import Config
+from runner.data.transfer import transfer_to
 from runner.optim.elementwise import is_elementwise_state
 from runner.optim.fused_adam import FusedAdam
 from runner.optim.gate import Gate, Verdict
@@ -28,13 +33,16 @@ class Passes(nn.Module):
     def __init__(self, task: nn.Module, config: Config, device: torch.device) -> None:
         super().__init__()
         self.task = task
-        self._dtype, self._device_type = _AUTOCAST.get(config.train.precision), device.type
+        self.dtype, self._device_type = _AUTOCAST.get(config.train.precision), device.type
+        self.caches_casts = config.train.strategy not in ("zero3", "fsdp")  # the cache lasts for the whole pass
+        self.saves_no_casts = False  # for sharded weights that reach autocast in fp32
 
     def forward(self, function: Forward, data: Any) -> Any:
-        if self._dtype is None:
+        if self.dtype is None:
             output = function(data)
         else:
-            with torch.autocast(self._device_type, self._dtype):
+            sparing = casts_not_saved() if self.saves_no_casts else nullcontext()
+            with torch.autocast(self._device_type, self.dtype, cache_enabled=self.caches_casts), sparing:
                 output = function(data)
         # The sharded strategies hook the tensors that they find in the output, and do not look into objects.
         return {"loss": output.loss} if torch.is_grad_enabled() and hasattr(output, "loss") else output
@@ -58,7 +66,16 @@ class Backend:
             for buffer in task.buffers():
                 if buffer.layout == torch.strided:
                     buffer.data = world.from_rank_zero(buffer)
-        self._wrap()
+        self.transfer = transfer_to(world.device)
+        with ExitStack() as self._undo:
+            forwards = self._undo.enter_context(closing(ReplacedForwards()))
+            self.compiler = self._undo.enter_context(closing(Compiler(task, config.train, forwards)))
+            checkpoint_activations(task, config.train.activation_checkpointing, forwards)
+            self.compiler.attach([each for each in task.parameters() if each.requires_grad], forwards)
+            if self.passes.dtype and not self.shards_weights and not getattr(task, "save_frozen", True):
+                self._undo.callback(HalvedFrozenWeights(task, self.passes.dtype, world.device).close)
+            self._wrap()
+            self._undo = self._undo.pop_all()
 
     def _wrap(self) -> None:
         self.task.to(self.world.device)
@@ -68,6 +85,7 @@ class Backend:
 
     def close(self) -> None:
         """Let go of the task."""
+        self._undo.close()
 
     # An update
 

@@ -1,5 +1,6 @@
 """A task's buffers are rank zero's, and a pass that does not count leaves them as they were."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -50,6 +51,8 @@ class Buffers:
     def _write(self, flat: Tensor) -> None:
         # Through .data, since a graph that is still to be run backward may hold a buffer.
         buffers = [getattr(*slot).data for slot in self._slots]
-        pieces = flat.split([buffer.nbytes for buffer in buffers])
-        for buffer, piece in zip(buffers, pieces, strict=True):
-            buffer.copy_(piece.view(buffer.dtype).view(buffer.shape))
+        by_type = defaultdict(list)  # one kernel copies all of a type
+        for buffer, piece in zip(buffers, flat.split([buffer.nbytes for buffer in buffers]), strict=True):
+            by_type[buffer.dtype].append((buffer, piece.view(buffer.dtype).view(buffer.shape)))
+        for pairs in by_type.values():
+            torch._foreach_copy_([buffer for buffer, _ in pairs], [piece for _, piece in pairs])

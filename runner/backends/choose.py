@@ -5,7 +5,6 @@ from torch import nn
 
 from runner.backends.base import Backend
 from runner.backends.ddp import Ddp
-from runner.backends.recompute import checkpoint_activations
 from runner.backends.world import World
 from runner.backends.zero import Zero
 from runner.backends.zero3 import Zero3
@@ -18,7 +17,6 @@ from runner.task import own_update
 
 def make_backend(task: nn.Module, optimizers: Optimizers, config: Config, world: World) -> Backend:
     train = config.train
-    checkpoint_activations(task, train.activation_checkpointing)
     synchronised = train.sync_batchnorm and world.size > 1
     if synchronised:
         if world.device.type != "cuda":

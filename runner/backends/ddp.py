@@ -33,7 +33,10 @@ class Ddp(Backend):
         self._ddp = DistributedDataParallel(self.passes, gradient_as_bucket_view=True, init_sync=False, **options)
 
         self._armed = False
-        self._arrived: set[int] = set()
+        self._arrived: set[int] = set()  # in the latest pass
+        self._used: set[int] = set()  # in any pass since the last reduction
+        self._views: list[Tensor | None] = []  # of the buckets, for each parameter whose gradient has been in one
+        self._zeroed: set[int] | None = None  # the gradients that began as zeros in their buckets
         self._accumulators = [torch.autograd.graph.get_gradient_edge(each).node for each in self._trainable]
         self._hooks = [node.register_hook(partial(self._note, index)) for index, node in enumerate(self._accumulators)]
         self._fix_buckets()
@@ -47,28 +50,49 @@ class Ddp(Backend):
         for parameter in (*reversed(self._trainable), self._usage):
             parameter.backward(self._zeros(parameter))
         self.passes.zero_grad()
+        self._used.clear()
 
     def close(self) -> None:
         for hook in self._hooks:
             hook.remove()
         del self._ddp
+        super().close()
 
     def forward(self, function: Forward, data: Any, last: bool = False) -> Any:
         if not torch.is_grad_enabled():
             return super().forward(function, data)
+        if not last and self._zeroed is None:
+            self._accumulate_in_buckets()
         self._armed = last
         self._arrived.clear()
         with nullcontext() if last else self._ddp.no_sync():
             return self._ddp(function, data)
 
+    def _accumulate_in_buckets(self) -> None:
+        """Gradients that begin as None would be a second copy, beside the buckets, until the last pass."""
+        empty = {
+            index: view
+            for index, view in enumerate(self._views)
+            if view is not None and self._trainable[index].grad is None
+        }
+        self._zeroed = set(empty)
+        if empty:
+            torch._foreach_zero_(list(empty.values()))
+        for index, view in empty.items():
+            self._trainable[index].grad = view
+
     def reduce(self, parameters: Sequence[nn.Parameter]) -> None:
         if not self._armed:  # this process had nothing to do
             self.forward(lambda _: None, None, last=True)
         self._armed = False
-        used = [parameter.grad is not None for parameter in self._trainable]
+        untouched = (self._zeroed or set()) - self._used
+        used = [each.grad is not None and index not in untouched for index, each in enumerate(self._trainable)]
         late = [parameter for index, parameter in enumerate(self._trainable) if index not in self._arrived]
         usage = self._all_used if all(used) else torch.tensor(used, dtype=torch.float32).to(self.world.device)
         torch.autograd.backward([*late, self._usage], [*map(self._zeros, late), usage.clone()])
+        self._views = [None if id(each) in self.optimizers.sparse else each.grad for each in self._trainable]
+        self._zeroed = None
+        self._used.clear()
         if not all(used):
             self._drop_unused(used, {id(parameter) for parameter in parameters})
         self._usage.grad = None
@@ -82,8 +106,10 @@ class Ddp(Backend):
             if not used:
                 parameter.grad = None
 
-    def _note(self, index: int, *_: Any) -> None:
+    def _note(self, index: int, _: Any, gradients: tuple[Tensor | None, ...]) -> None:
         self._arrived.add(index)
+        if gradients[0] is not None:
+            self._used.add(index)
 
     def _zeros(self, parameter: nn.Parameter) -> Tensor:
         zeros = torch.zeros_like(parameter)

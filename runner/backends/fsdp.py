@@ -1,18 +1,20 @@
 """torch's FSDP2: weights, gradients and the optimizer's state are sharded, and gathered block by block."""
 
-from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, cast
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import FSDPModule, fully_shard
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
+from runner import console
 from runner.backends.base import Backend, Forward, placed
+from runner.backends.blocks import blocks_of
+from runner.backends.half_weights import Fp32Views, gatherable_in_half, is_small
 from runner.errors import InputError
 from runner.optim.elementwise import is_elementwise_state
 from runner.optim.gate import Gate, Verdict
@@ -20,29 +22,24 @@ from runner.task import plain_name
 
 
 class Fsdp(Backend):
-    """The optimizers step each parameter's local shard as a plain tensor, just as they do on one device."""
+    """The optimizers step each parameter's local shard as a plain tensor, just as they do on one device.
+
+    FSDP gathers a whole block in one type. So under bf16 and fp16, the small parameters that autocast leaves in fp32,
+    such as a norm's, are replicated and not sharded. So are scalars, at any precision.
+    """
 
     shards_weights = True
     needs_equal_passes = True
     communicates_in_backward = True
 
     def _wrap(self) -> None:
-        if scalars := [name for name, parameter in self.parameters.items() if parameter.ndim == 0]:
-            raise InputError(f"fsdp cannot shard the scalar parameter {scalars[0]}. Give it shape (1,), or use zero3.")
         names = {id(parameter): name for name, parameter in self.parameters.items()}
-        mesh = init_device_mesh(self.world.device.type, (self.world.size,))
-        for unit in (*_blocks(self.task), self.passes):
-            unsharded = [parameter for parameter in unit.parameters() if not isinstance(parameter, DTensor)]
-            for parameter in unsharded:
-                parameter.data = self.world.from_rank_zero(parameter)
-            sharded = fully_shard(unit, mesh=mesh, reshard_after_forward=True)
-            for parameter in unsharded:
-                parameter.data = parameter.new_empty(0)  # the optimizers still refer to it
-        if hasattr(sharded, "set_reduce_scatter_unused_params"):  # newer than torch 2.11
-            sharded.set_reduce_scatter_unused_params(True)
-
+        self._shard_modules()
         self.parameters = {plain_name(name): parameter for name, parameter in self.task.named_parameters()}
-        self._shards = {name: nn.Parameter(self.local(parameter)) for name, parameter in self.parameters.items()}
+        self._shards = {
+            name: nn.Parameter(self.local(parameter)) if isinstance(parameter, DTensor) else parameter
+            for name, parameter in self.parameters.items()
+        }
         for optimizer in self.optimizers.by_name.values():
             for group in optimizer.param_groups:
                 held = [names[id(parameter)] for parameter in group["params"]]
@@ -52,76 +49,130 @@ class Fsdp(Backend):
                     if state:  # Adagrad makes its state at once
                         self._write_state(optimizer, name, state)
 
+    def _shard_modules(self) -> None:
+        dtype, world = self.passes.dtype, self.world
+        halved = gatherable_in_half(self.task) if dtype else set()
+        self._replicated = {
+            each
+            for each in self.parameters.values()
+            if each.dtype == torch.float32 and each not in halved and (is_small(each) if dtype else not each.ndim)
+        }
+        if scalars := [name for name, each in self.parameters.items() if not (each.ndim or each in self._replicated)]:
+            raise InputError(f"fsdp cannot shard the scalar parameter {scalars[0]}. Give it shape (1,), or use fp32.")
+        self._undo.callback(Fp32Views(self.task, halved, world.device).close)
+        for parameter in self.parameters.values():
+            if parameter in self._replicated:
+                parameter.data = world.from_rank_zero(parameter)
+
+        mesh = DeviceMesh.from_group(cast(dist.ProcessGroup, dist.group.WORLD), world.device.type)
+        self._units: list[FSDPModule] = []
+        for unit in (*blocks_of(self.task), self.passes):
+            own = [each for each in unit.parameters() if not isinstance(each, DTensor) and each not in self._replicated]
+            if not own and unit is not self.passes:
+                continue
+            for parameter in own:
+                parameter.data = world.from_rank_zero(parameter)
+            # The backward pass begins with what is outside the blocks, so freeing that would only gather it twice.
+            options = {"reshard_after_forward": unit is not self.passes, "mp_policy": self._policy(own, halved)}
+            self._units.append(fully_shard(unit, mesh=mesh, ignored_params=self._replicated, **options))  # type: ignore[call-overload]
+            for parameter in own:
+                parameter.data = parameter.new_empty(0)  # the optimizers still refer to it
+        if hasattr(FSDPModule, "set_reduce_scatter_unused_params"):  # newer than torch 2.11
+            self._units[-1].set_reduce_scatter_unused_params(True)
+
+    def _policy(self, parameters: list[nn.Parameter], halved: set[nn.Parameter]) -> MixedPrecisionPolicy:
+        """The type in which one block's `parameters` are gathered. Gradients are always summed in their own."""
+        dtype = self.passes.dtype
+        others = {each for each in parameters if each not in halved and each.dtype != dtype}
+        if dtype and halved.intersection(parameters) and not others:
+            return MixedPrecisionPolicy(dtype, torch.float32, cast_forward_inputs=False)
+        in_fp32 = next((name for name, each in self.parameters.items() if each in others), None)
+        if dtype and in_fp32 and not self.passes.saves_no_casts:
+            if self.compiler.enabled and not self.config.train.activation_checkpointing:
+                console.warn(
+                    f"{in_fp32} is not the weight of a layer that is known to run in 16 bits, so its block is gathered "
+                    "in fp32, and compiled code keeps a 16-bit copy of the block until the backward pass. To spare "
+                    "that memory, make it an nn.Linear, or name the block in train.activation_checkpointing."
+                )
+            self.passes.saves_no_casts = not self.compiler.enabled
+        return MixedPrecisionPolicy()
+
     def forward(self, function: Forward, data: Any, last: bool = False) -> Any:
-        return self.passes(function, data)
+        output = self.passes(function, data)
+        if not torch.is_grad_enabled():  # no backward pass will free what is gathered
+            self.weights_changed()
+        return output
+
+    def reduce(self, parameters: Sequence[nn.Parameter]) -> None:
+        """Average the replicated parameters' gradients. One that no process used keeps none, as in plain torch."""
+        held = [each for each in parameters if each in self._replicated]
+        if not held or self.world.size == 1:
+            return
+        used = [each.grad is not None for each in held]
+        gradients = [torch.zeros_like(each) if each.grad is None else each.grad for each in held]
+        usage = torch.ones(len(held), device=self.world.device) if all(used) else gradients[0].new_tensor(used)
+        flat = torch.cat([*(each.flatten() for each in gradients), usage])
+        dist.all_reduce(flat.div_(self.world.size))
+        *pieces, usage = flat.split([*(each.numel() for each in held), len(held)])
+        for parameter, piece, is_used in zip(held, pieces, used if all(used) else usage.tolist(), strict=True):
+            parameter.grad = piece.view_as(parameter) if is_used else None
 
     def step(self, optimizers: Sequence[Optimizer], gate: Gate) -> Verdict:
         for name, parameter in self.parameters.items():
-            if parameter.grad is not None:
+            if isinstance(parameter.grad, DTensor):
                 shard = self._shards[name]
-                shard.data, shard.grad = self.local(parameter), cast(DTensor, parameter.grad).to_local()
+                shard.data, shard.grad = self.local(parameter), parameter.grad.to_local()
                 parameter.grad = None
         return super().step(optimizers, gate)
 
     def _norm(self, parameters: Sequence[Tensor]) -> Tensor:
-        square = super()._norm(parameters).square()
+        counted = [each for each in parameters if self.world.is_main or each not in self._replicated]
+        square = super()._norm(counted).square()
         dist.all_reduce(square)
         return square.sqrt()
 
     def read(self, parameter: nn.Parameter) -> Tensor:
-        return cast(DTensor, parameter.detach()).full_tensor()
+        return self._whole(self.local(parameter), parameter)
 
     def write(self, parameter: nn.Parameter, whole: Tensor) -> None:
-        self.local(parameter).copy_(self._own_part(whole))
+        self.local(parameter).copy_(self._own_part(whole, parameter))
 
     def read_gradient(self, parameter: nn.Parameter) -> Tensor | None:
-        return None if parameter.grad is None else cast(DTensor, parameter.grad).full_tensor()
+        return None if parameter.grad is None else self._whole(self.local(parameter.grad), parameter)
 
-    def local(self, parameter: nn.Parameter) -> Tensor:
-        return cast(DTensor, parameter.detach()).to_local()
+    def local(self, parameter: Tensor) -> Tensor:
+        tensor = parameter.detach()
+        return tensor.to_local() if isinstance(tensor, DTensor) else tensor
 
     def weights_changed(self) -> None:
-        for module in self.passes.modules():
-            if isinstance(module, FSDPModule):
-                module.reshard()
+        for unit in self._units:
+            unit.reshard()
 
     def read_optimizer(self, optimizer_name: str, name: str) -> Iterator[tuple[str, Any]]:
-        like, shard = cast(DTensor, self.parameters[name]), self._shards[name]
+        shard = self._shards[name]
         for key, value in self.optimizers.by_name[optimizer_name].state.get(shard, {}).items():
-            if is_elementwise_state(key, value, shard.shape):
-                spread = DTensor.from_local(
-                    value, like.device_mesh, like.placements, shape=like.shape, stride=like.stride()
-                )
-                yield key, spread.full_tensor()
-            else:
-                yield key, value
+            is_sharded = is_elementwise_state(key, value, shard.shape)
+            yield key, self._whole(value, self.parameters[name]) if is_sharded else value
 
     def write_optimizer(self, optimizer_name: str, name: str, state: Mapping[str, Any]) -> None:
         self._write_state(self.optimizers.by_name[optimizer_name], name, state)
 
     def _write_state(self, optimizer: Optimizer, name: str, state: Mapping[str, Any]) -> None:
-        shard, shape = self._shards[name], self.parameters[name].shape
-        own = {key: self._own_part(value) for key, value in state.items() if is_elementwise_state(key, value, shape)}
+        shard, like = self._shards[name], self.parameters[name]
+        sharded = [key for key, value in state.items() if is_elementwise_state(key, value, like.shape)]
+        own = {key: self._own_part(state[key], like) for key in sharded}
         optimizer.state[shard] = placed({**state, **own}, shard, optimizer)
 
-    def _own_part(self, whole: Tensor) -> Tensor:
+    def _own_part(self, whole: Tensor, like: Tensor) -> Tensor:
+        if not isinstance(like, DTensor):
+            return whole
         parts = torch.chunk(whole, self.world.size)
         return parts[self.world.rank] if self.world.rank < len(parts) else whole[:0]
 
-
-def _blocks(task: nn.Module) -> list[nn.Module]:
-    """What is gathered one at a time: the members of the outermost lists of layers, unless their weights are tied."""
-    uses = Counter(id(parameter) for _, parameter in task.named_parameters(remove_duplicate=False))
-
-    def within(module: nn.Module) -> Iterator[nn.Module]:
-        for child in module.children():
-            own = Counter(id(parameter) for _, parameter in child.named_parameters(remove_duplicate=False))
-            is_layer = (
-                isinstance(module, nn.ModuleList | nn.Sequential) and type(child).forward is not nn.Module.forward
-            )
-            if is_layer and own and all(uses[key] == count for key, count in own.items()):
-                yield child
-            else:
-                yield from within(child)
-
-    return list(within(task))
+    def _whole(self, part: Tensor, like: Tensor) -> Tensor:
+        """The tensor of which each process has a `part`, cut as the parameter `like` is. Collective."""
+        if not isinstance(like, DTensor):
+            return part
+        padded = part.new_empty(-(-len(like) // self.world.size), *like.shape[1:])
+        padded[: len(part)] = part
+        return self.world.concatenated(padded)[: len(like)]

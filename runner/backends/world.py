@@ -2,9 +2,9 @@
 
 import atexit
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -14,6 +14,39 @@ from runner.config.schema import Config
 from runner.errors import InputError, RunError
 
 T = TypeVar("T")
+_MOST_FOR_A_RING = 2  # processes. gloo's all-reduce takes 2(N - 1) hops in series
+_TEAM = 4  # a message takes less time than a hop, so teams of four beat pairs
+_SUM_TAG = 7411  # so that a message of the user's own is never taken for one of these
+
+
+class Round(NamedTuple):
+    """One hop of a sum over the processes, as one of them takes part in it."""
+
+    targets: Sequence[int]  # that are sent this process's totals
+    terms: Sequence[int]  # whose totals, added in this order, become this process's. It may be among them
+
+
+def rounds(rank: int, size: int) -> Iterator[Round]:
+    """One process's part in a sum that takes logarithmically many hops, in each of which small teams swap totals.
+
+    A team adds the same numbers in the same order, so all processes end with the same bits. Those beyond the largest
+    power of two hand their values to a partner first, and get the result from it last.
+    """
+    teamed = 1 << (size.bit_length() - 1)
+    if rank >= teamed:
+        yield Round([rank - teamed], [rank - teamed])
+        return
+    extra = [rank + teamed] if rank + teamed < size else []
+    if extra:
+        yield Round([], [rank, *extra])
+    stride = 1
+    while stride < teamed:
+        span = min(stride * _TEAM, teamed)
+        team = range(rank - rank % span + rank % stride, rank - rank % span + span, stride)
+        yield Round([other for other in team if other != rank], team)
+        stride = span
+    if extra:
+        yield Round(extra, [rank])
 
 
 class World:
@@ -35,7 +68,7 @@ class World:
         # A process that waits for a slow save must outlast the watchdog, which knows more than a timeout does.
         timeout = timedelta(seconds=2 * max(config.guard.grace_seconds, config.guard.hang_seconds or 0, 900))
         if not dist.is_initialized():
-            backend = "nccl" if device.type == "cuda" else "gloo"
+            backend = "nccl" if device.type == "cuda" and not environment.shares_gpu() else "gloo"
             dist.init_process_group(backend, store=_store(), rank=environment.rank(), world_size=size, timeout=timeout)
             atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
         world = cls(device, dist.get_rank(), dist.get_world_size())
@@ -47,8 +80,21 @@ class World:
         if self.size == 1:
             return values
         totals = torch.tensor(values, dtype=torch.float64)
-        dist.all_reduce(totals, group=self._host_group)
+        if self.size <= _MOST_FOR_A_RING:
+            dist.all_reduce(totals, group=self._host_group)
+        else:
+            for hop in rounds(self.rank, self.size):
+                totals = self._swap(totals, hop)
         return totals.numpy().tolist()  # type: ignore[no-any-return]
+
+    def _swap(self, totals: torch.Tensor, hop: Round) -> torch.Tensor:
+        group: Any = self._host_group or dist.group.WORLD
+        terms = [totals if rank == self.rank else torch.empty_like(totals) for rank in hop.terms]
+        sources = [(term, rank) for term, rank in zip(terms, hop.terms, strict=True) if rank != self.rank]
+        works = [group.recv([term], rank, _SUM_TAG) for term, rank in sources]
+        for work in [*works, *(group.send([totals], rank, _SUM_TAG) for rank in hop.targets)]:
+            work.wait()
+        return functools.reduce(torch.add, terms)
 
     def sum_named(self, values: Mapping[str, float]) -> dict[str, float]:
         """Sums by name, where a process may lack any name. It takes one collective, unless a name is new."""
@@ -78,6 +124,12 @@ class World:
         copy = tensor.detach().to(self.device, copy=True, memory_format=torch.contiguous_format)
         dist.broadcast(copy.view(-1).view(torch.uint8), 0)
         return copy
+
+    def concatenated(self, part: torch.Tensor) -> torch.Tensor:
+        """All processes' parts, which have one shape and are on their devices, joined along the first dimension."""
+        parts = part.new_empty(self.size, *part.shape)
+        dist.all_gather(list(parts), part)
+        return parts.flatten(0, 1)
 
     def on_main(self, function: Callable[[], T]) -> T:
         """Call `function` on rank zero. Every process gets its result, or raises its `RunError`."""
@@ -118,7 +170,7 @@ def _store() -> Any:
 def _choose_device(config: Config) -> torch.device:
     if config.train.device == "cpu" or (config.train.device == "auto" and not torch.cuda.is_available()):
         return torch.device("cpu")
-    index = environment.local_rank()
+    index = 0 if environment.shares_gpu() else environment.local_rank()
     if index >= (visible := torch.cuda.device_count()):
         raise InputError(
             f"Each process needs a GPU of its own, and this machine shows {visible}. "

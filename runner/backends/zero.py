@@ -25,7 +25,7 @@ class Zero(Backend):
         self._deepspeed = zero_internals.import_deepspeed(self.world.device)
         self._deepspeed.init_distributed(dist.get_backend())
         (self._optimizer,) = self.optimizers.by_name.values()
-        settings = engine_settings(self.config.train, self.world.device)
+        settings = engine_settings(self.config.train, self.world.device, self.task)
         self._partition(settings)
         self._engine, *_ = self._deepspeed.initialize(model=self.passes, optimizer=self._optimizer, config=settings)
         zero_internals.keep_optimizer(self._engine, self._optimizer)
@@ -45,6 +45,7 @@ class Zero(Backend):
         for hook in self._hooks:
             hook.remove()
         self._engine.destroy()
+        super().close()
 
     def forward(self, function: Forward, data: Any, last: bool = False) -> Any:
         if torch.is_grad_enabled():

@@ -3,10 +3,10 @@
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 
 from runner.backends import zero_internals
+from runner.backends.half_weights import gatherable_in_half
 from runner.backends.zero import Zero
 from runner.errors import InputError
 
@@ -14,9 +14,19 @@ from runner.errors import InputError
 class Zero3(Zero):
     shards_weights = True
 
+    def _wrap(self) -> None:
+        super()._wrap()
+        if self.passes.dtype:
+            for parameter in self._halved:
+                zero_internals.gather_in(self.passes.dtype, parameter)
+
     def _partition(self, settings: dict[str, Any]) -> None:
         if self.config.train.compile:
             raise InputError("train.compile does not work under zero3. Use fsdp, or turn it off.")
+        self.passes.saves_no_casts = True
+        self._halved = gatherable_in_half(self.task)
+        # DeepSpeed puts a function of its own in this one's place, for the whole process, and never takes it back.
+        self._undo.callback(setattr, nn.functional, "linear", nn.functional.linear)
         # One parameter at a time. The engine alone would first move the whole model to the device.
         remote = "cpu" if self.config.train.offload == "all" else None
         self._deepspeed.zero.Init(self.passes, config_dict_or_path=settings, dtype=torch.float32, remote_device=remote)
@@ -27,11 +37,8 @@ class Zero3(Zero):
         return zero_internals.whole_shape(parameter)
 
     def read(self, parameter: nn.Parameter) -> Tensor:
-        shard = self.local(parameter).to(self.world.device)
-        parts = shard.new_empty(self.world.size, shard.numel())
-        dist.all_gather(list(parts), shard)
         shape = self.shape(parameter)
-        return parts.view(-1)[: shape.numel()].view(shape)
+        return self.world.concatenated(self.local(parameter).to(self.world.device))[: shape.numel()].view(shape)
 
     def write(self, parameter: nn.Parameter, whole: Tensor) -> None:
         own = self._own_part(parameter, whole)

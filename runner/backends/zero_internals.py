@@ -40,6 +40,21 @@ def shard(parameter: nn.Parameter) -> Tensor:
     return parameter.ds_tensor.data  # type: ignore[attr-defined, no-any-return]
 
 
+def gather_in(dtype: torch.dtype, parameter: Any) -> None:
+    """Have stage 3 send this parameter in 16 bits. The module still gets it as fp32, and its gradient is summed so."""
+    if parameter.ds_persist:  # a small one, which is gathered once after each step
+        return
+    parameter.comm_dtype, all_gather = dtype, parameter.all_gather
+
+    def rounded(*args: Any, **kwargs: Any) -> None:
+        """The first use of a weight outside its own module gathers it in fp32. A resume must not change its value."""
+        all_gather(*args, **kwargs)
+        if torch.is_autocast_enabled(parameter.device.type):
+            parameter.data.copy_(parameter.data.to(dtype))
+
+    parameter.all_gather = rounded
+
+
 def release_gathered(engine: Any) -> None:
     """Drop stage 3's whole copies of weights. The engine's own method also runs a full garbage collection."""
     engine.optimizer.empty_partition_cache()

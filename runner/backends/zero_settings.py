@@ -8,21 +8,24 @@ import copy
 from typing import Any
 
 import torch
+from torch import nn
 
 from runner.config.schema import TrainSection
 from runner.launch_settings.told import OFFLOAD_SECTIONS
 
 # In elements. DeepSpeed's own buckets are 2 GB each, and its stage 3 keeps a billion parameters gathered.
 _BUCKET = 2**23
+_KEPT = 100_000  # stage 3 keeps a parameter of up to this many elements gathered, as it does by default
 
 
-def engine_settings(train: TrainSection, device: torch.device) -> dict[str, Any]:
+def engine_settings(train: TrainSection, device: torch.device, task: nn.Module) -> dict[str, Any]:
     assert not isinstance(train.deepspeed, str)
     own = _without_auto(copy.deepcopy(train.deepspeed or {}))
-    zero: dict[str, Any] = {"stage": int(train.strategy[-1]), "reduce_bucket_size": _BUCKET}
+    zero: dict[str, Any] = {"stage": int(train.strategy[-1]), "reduce_bucket_size": _BUCKET, "overlap_comm": True}
     if train.strategy == "zero3":
-        limits = ("prefetch_bucket_size", "max_live_parameters", "max_reuse_distance")
-        zero |= {f"stage3_{limit}": _BUCKET for limit in limits} | {"sub_group_size": _BUCKET}
+        zero |= _gather_limits(task) | {"sub_group_size": _BUCKET}
+        # Its own linear function would round differently under autocast, where `casts_not_saved` does the same job.
+        zero["memory_efficient_linear"] = train.precision in ("fp32", "tf32")
     zero |= own.get("zero_optimization") or {}
     for section in OFFLOAD_SECTIONS[train.offload]:
         zero[section] = {"device": "cpu", "pin_memory": device.type == "cuda"} | (zero.get(section) or {})
@@ -33,6 +36,18 @@ def engine_settings(train: TrainSection, device: torch.device) -> dict[str, Any]
         "gradient_clipping": 0,  # DeepSpeed clips at 1.0 unless told 0
         "zero_allow_untested_optimizer": True,
         "zero_force_ds_cpu_optimizer": False,
+    }
+
+
+def _gather_limits(task: nn.Module) -> dict[str, int]:
+    """Stage 3 prefetches only what its limit leaves beside the weights in use, and the small ones that it keeps."""
+    largest = max(sum(each.numel() for each in module.parameters(recurse=False)) for module in task.modules())
+    kept = sum(each.numel() for each in task.parameters() if each.numel() <= _KEPT)
+    return {
+        "stage3_param_persistence_threshold": _KEPT,
+        "stage3_prefetch_bucket_size": _BUCKET,
+        "stage3_max_live_parameters": kept + largest + 2 * _BUCKET,
+        "stage3_max_reuse_distance": _BUCKET,
     }
 
 

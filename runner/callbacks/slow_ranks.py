@@ -43,7 +43,8 @@ class SlowRanks(Callback):
         waited, seconds = self._clock.waited_for_data, self._clock.seconds("steps")
         waiting, step_seconds = (waited - self._waited) / self._every, (seconds - self._seconds) / self._every
         self._waited, self._seconds = waited, seconds
-        computing, passes = self._timer.take_mean(), max(1, len(run.batch))
+        computing, count = self._timer.take_mean()
+        passes = max(1, round(count / self._every))
         own = None if computing is None else _Pace(socket.gethostname(), passes, waiting / passes, computing)
         busy = {rank: pace for rank, pace in enumerate(self._world.gather(own)) if pace}
         if run.is_main and len(busy) > 1:

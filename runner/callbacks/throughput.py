@@ -16,7 +16,8 @@ class Throughput(Callback):
     def __init__(self, backend: Backend, loop: Loop, account: TimeAccount) -> None:
         self._backend, self._loop, self._account = backend, loop, account
         self._last = self._reading()
-        self._peak = peak_flops(backend)
+        stated, precision = backend.config.log.peak_tflops, backend.config.train.precision
+        self._peak = peak_flops(backend.world.device, precision) if stated is None else 1e12 * stated
         self._flops_per_weight = 0.0
 
     def before_run(self, run: Run) -> None:
@@ -53,6 +54,7 @@ class Throughput(Callback):
         self._counter.remove()
         if batch.micro_batches:
             micro = batch.micro_batches[0]
-            self._flops_per_weight = count_flops(self._backend, micro.data) / micro.weight
+            data = self._backend.transfer.to_device(micro.data)
+            self._flops_per_weight = count_flops(self._backend, data) / micro.weight
         elif self._backend.needs_equal_passes:
             count_flops(self._backend, batch.filler)

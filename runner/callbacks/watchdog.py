@@ -30,6 +30,7 @@ _WAITING_IN = (
     "torch/cuda/",
     "deepspeed/",
     "metrics/means",
+    "backends/world",
 )
 
 

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from runner.data.transfer import Transfer, pinned
 from runner.progress import Cursor
 
 
@@ -25,6 +26,24 @@ class Batch:
     ends_pass: bool = False
     weight: float = 0.0  # of all processes, once they have agreed on it
     filler: Any = None  # data with labels, for a process that has none but must run a pass
+    on_device: bool = False  # whether all micro-batches have been moved. Else each is copied for its own pass
+
+    def pin_memory(self) -> "Batch":
+        """Called by a DataLoader's pinning thread."""
+        for micro in self.micro_batches:
+            micro.data = pinned(micro.data)
+        return self
+
+    def inputs(self, transfer: Transfer) -> Iterator[Any]:
+        """What the task is called with for each micro-batch, on the device."""
+        items = [micro.data for micro in self.micro_batches]
+        return iter(items) if self.on_device else transfer.one_by_one(items)
+
+    def keep_on_device(self, transfer: Transfer) -> None:
+        """For code that may change the micro-batches, or that reads them more than once."""
+        for micro in self.micro_batches if not self.on_device else ():
+            micro.data = transfer.to_device(micro.data)
+        self.on_device = True
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""The batches that the loop and the evaluation get: weighed, and on the device."""
+"""The batches that the loop and the evaluation get: fetched and weighed."""
 
 import math
 from collections.abc import Callable, Generator
@@ -10,19 +10,18 @@ import torch
 from runner.data import workers
 from runner.data.batch import Batch
 from runner.data.sources import Source
-from runner.data.transfer import copy_to_gpu
 from runner.errors import InputError
 
 
 class Feed:
     def __init__(self, source: Source, weigh: Callable[[Any], Any] | None, device: torch.device) -> None:
         self.source, self._weigh = source, weigh
-        self._copies = torch.cuda.Stream(device) if device.type == "cuda" else None
+        self.pins = device.type == "cuda"
         # Each evaluation starts a stream from the same state, also when the last one stopped short of its end.
         self._start = source.order.start()
 
     def one_pass(self) -> Generator[Batch, None, None]:
-        with closing(workers.read(self.source, self._start, once=True)) as batches:
+        with closing(workers.read(self.source, self._start, once=True, pins=self.pins)) as batches:
             yield from map(self.prepare, batches)
 
     def prepare(self, batch: Batch) -> Batch:
@@ -31,8 +30,6 @@ class Feed:
                 micro.weight = _as_weight(self._weigh(micro.data))
             # A mean over no labels has NaN gradients, even at weight zero.
             batch.micro_batches = [micro for micro in batch.micro_batches if micro.weight]
-        if self._copies:
-            copy_to_gpu(batch, self._copies)
         return batch
 
 

@@ -43,7 +43,7 @@ class TrainingFeed:
         return bool((steps and progress.step >= steps) or (epochs and progress.epoch + progress.epoch_done >= epochs))
 
     def starting_at(self, progress: Progress) -> Generator[Batch, None, None]:
-        with closing(workers.read(self._feed.source, progress.cursor, once=False)) as batches:
+        with closing(workers.read(self._feed.source, progress.cursor, once=False, pins=self._feed.pins)) as batches:
             while not self.exhausted(progress) and not progress.stopped_early:
                 asked = perf_counter()
                 batch = self._feed.prepare(next(batches))

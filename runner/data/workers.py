@@ -17,12 +17,13 @@ from runner.progress import Cursor
 from runner.signals import STOP_SIGNALS, signal_when_parent_dies
 
 
-def read(source: Source, cursor: Cursor, once: bool) -> Generator[Batch, None, None]:
+def read(source: Source, cursor: Cursor, once: bool, pins: bool) -> Generator[Batch, None, None]:
+    """With `pins`, what the workers deliver is put in page-locked memory ahead of its use."""
     if not source.workers:
         yield from _Whole(source, cursor, once).batches()
         return
     options: dict[str, Any] = {"batch_size": None, "collate_fn": uncollated, "num_workers": source.workers}
-    options["worker_init_fn"] = partial(_init_worker, source.init_worker)
+    options |= {"worker_init_fn": partial(_init_worker, source.init_worker), "pin_memory": pins}
     before = set(multiprocessing.active_children())
     # Workers inherit the blocked signals, so a stop request that reaches them cannot kill them before the save.
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)

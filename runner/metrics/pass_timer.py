@@ -11,9 +11,10 @@ class PassTimer:
         self._on_gpu = device.type == "cuda"
         self._started: float | torch.cuda.Event | None = None
         self._unread: deque[tuple[torch.cuda.Event, torch.cuda.Event]] = deque(maxlen=256)
-        self._seconds, self._passes = 0.0, 0
+        self._seconds, self._passes, self._begun = 0.0, 0, 0
 
     def start(self) -> None:
+        self._begun += 1
         self._started = _recorded() if self._on_gpu else perf_counter()
 
     def stop(self) -> None:
@@ -24,15 +25,15 @@ class PassTimer:
         elif started is not None:
             self._unread.append((started, _recorded()))
 
-    def take_mean(self) -> float | None:
-        """Seconds per pass since the last call. It does not wait for the GPU."""
+    def take_mean(self) -> tuple[float | None, int]:
+        """Seconds per pass since the last call, and how many passes were begun. It does not wait for the GPU."""
         while self._unread and self._unread[0][1].query():
             start, end = self._unread.popleft()
             self._seconds += start.elapsed_time(end) / 1000
             self._passes += 1
         mean = self._seconds / self._passes if self._passes else None
-        self._seconds, self._passes = 0.0, 0
-        return mean
+        begun, self._seconds, self._passes, self._begun = self._begun, 0.0, 0, 0
+        return mean, begun
 
 
 def _recorded() -> torch.cuda.Event:

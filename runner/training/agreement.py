@@ -50,9 +50,12 @@ class Agreement:
         own = batch.micro_batches if batch else []
         weight, idle, asked = sum([micro.weight for micro in own]), not own, self._asked.copy()
         self._asked -= asked
+        main_is_busy = bool(own) and self._world.is_main
         if self._world.size > 1:
-            weight, idle_count, *counts = self._world.sum([weight, idle, *(request in asked for request in Request)])
-            idle, asked = idle_count > 0, {request for request, count in zip(Request, counts, strict=True) if count}
+            flags = [idle, main_is_busy, *(request in asked for request in Request)]
+            weight, *counts = self._world.sum([weight, *flags])
+            idle, main_is_busy = counts[0] > 0, counts[1] > 0
+            asked = {request for request, count in zip(Request, counts[2:], strict=True) if count}
         self._agreed |= asked
         if self.take(Request.FINISH):
             self._progress.stopped_early = True
@@ -62,15 +65,13 @@ class Agreement:
                 raise Interrupted
             batch.weight = weight
             if self._backend.needs_equal_passes and weight:
-                self._provide_filler(batch, idle)
+                self._provide_filler(batch, idle, main_is_busy)
 
-    def _provide_filler(self, batch: Batch, any_idle: bool) -> None:
+    def _provide_filler(self, batch: Batch, any_idle: bool, main_is_busy: bool) -> None:
         own = batch.micro_batches[0].data if batch.micro_batches else None
         if any_idle:
-            donor = self._world.gather(bool(batch.micro_batches)).index(True)
-            gift = moved(own, "cpu") if self._world.rank == donor else None
-            gift = self._world.broadcast(gift, donor)
-            # The donor's own batch too, since some objects' `to` moves them in place.
-            own = moved(own if batch.micro_batches else gift, self._world.device)
+            donor = 0 if main_is_busy else self._world.gather(bool(batch.micro_batches)).index(True)
+            gift = self._world.broadcast(moved(copied(own), "cpu") if self._world.rank == donor else None, donor)
+            own = own if batch.micro_batches else gift
         if len(batch.micro_batches) < batch.rounds:
-            batch.filler = copied(own)
+            batch.filler = self._backend.transfer.to_device(copied(own))

@@ -52,9 +52,9 @@ class Evaluator:
             for batch in batches:
                 self._clock.beat()
                 self._agreement.reach(batch)
-                for micro in batch.micro_batches:
+                for micro, data in zip(batch.micro_batches, batch.inputs(backend.transfer), strict=True):
                     seed_pass(derive(backend.config.seed, Purpose.EVALUATION, micro.position), backend.world.device)
-                    outputs = read_output(backend.forward(backend.task, micro.data))
+                    outputs = read_output(backend.forward(backend.task, data))
                     self._whole_set.update(outputs)
                     pending += terms_of(outputs, micro.weight)
                 if backend.shards_weights and batch.weight:

@@ -21,7 +21,6 @@ from runner.optim.stepping import divide_gradients, gradient_norm
 from runner.progress import Progress
 from runner.seeds import Purpose, derive, mix, seed_pass
 from runner.task import own_update
-from runner.training.compiler import Compiler
 from runner.training.ema import Ema
 
 
@@ -49,7 +48,6 @@ class Updater:
         self._device, self.optimizers = backend.world.device, backend.optimizers
         self._own_update = own_update(backend.task)
         self._key = derive(config.seed, Purpose.FORWARD)
-        self._compile = Compiler(config.train.compile)
         self._frozen = {name: each for name, each in backend.parameters.items() if not each.requires_grad}
         # By optimizer, and under "" for all of them at once. So are the gates.
         self._held = {
@@ -68,6 +66,8 @@ class Updater:
             self._check_still_frozen()
         if not batch.weight:  # every label is masked
             return
+        if self._own_update or self._needs_closure:
+            batch.keep_on_device(self._backend.transfer)
         if self._own_update:
             self.seed_between(0)
             self._own_update(Step(self, batch, self._progress.step + 1))
@@ -83,7 +83,6 @@ class Updater:
         backend, gate = self._backend, self._gates[name]
         optimizers = [self.optimizers.by_name[name]] if name else list(self.optimizers.by_name.values())
         key = mix(mix(self._key, self._progress.step), count)
-        function = self._compile(function)
         buffers = backend.buffers.snapshot()
         terms = self._accumulate(batch, function, name, key)
         if self.inspect_gradients:
@@ -101,15 +100,17 @@ class Updater:
         only = self._held[name] if name else None
         passes = batch.rounds if backend.needs_equal_passes else len(batch.micro_batches)
         terms: list[Term] = []
-        for number, micro in enumerate(batch.micro_batches, 1):
+        inputs = batch.inputs(backend.transfer)
+        for number, (micro, data) in enumerate(zip(batch.micro_batches, inputs, strict=True), 1):
             seed_pass(mix(key, micro.index), self._device)
             self.timer.start()
-            outputs = read_output(backend.forward(function, micro.data, last=number == passes))
+            outputs = read_output(backend.forward(backend.compiler.compiled(function), data, last=number == passes))
             if backend.communicates_in_backward:
                 self.timer.stop()
             share = micro.weight / batch.weight
             # The strategies average over the processes, and the shares already sum to one.
             loss, factor = loss_of(outputs), share * backend.world.size
+            backend.compiler.warn_if_mostly_eager(loss)
             loss = loss if factor == 1 else loss * factor
             backend.backward(loss if scale is None else loss * scale, only)
             self.timer.stop()
@@ -118,7 +119,8 @@ class Updater:
             terms += own
         for number in range(len(batch.micro_batches) + 1, passes + 1):
             with backend.buffers.preserved():
-                outputs = read_output(backend.forward(function, copied(batch.filler), last=number == passes))
+                compiled = backend.compiler.compiled(function)
+                outputs = read_output(backend.forward(compiled, copied(batch.filler), last=number == passes))
                 backend.backward(loss_of(outputs) * 0, only)
         backend.reduce(self._held[name])
         return terms

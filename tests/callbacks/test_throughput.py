@@ -7,6 +7,7 @@ import torch
 
 import runner
 from tests.support import toys
+from tests.support.language_models import causal_lm, token_rows
 from tests.support.runs import assert_close, json_lines, summary, weights
 
 
@@ -39,6 +40,30 @@ def test_a_forward_that_needs_gradients_trains_without_mfu(peak, warns, capsys):
     result = runner.fit(config, overrides=[f"log.peak_tflops={peak}"], task=Penalised(), train=toys.points(16))
     assert result.step == 2 and "perf/mfu" not in json_lines(result.run_dir / "metrics.jsonl")[-1]
     assert ("perf/mfu is left out" in capsys.readouterr().err) == warns
+
+
+class FailsWithoutGradients(toys.Language):
+    def __init__(self):
+        super().__init__()
+        self.blocks[1].linear.register_forward_hook(lambda module, inputs, output: output.retain_grad())
+
+
+@pytest.mark.parametrize("strategy", ["zero3", "fsdp"])
+def test_a_count_that_fails_inside_a_sharded_block_does_not_end_the_run(fit_on, capsys, strategy):
+    config = toys.language(task={"_target_": f"{__name__}.FailsWithoutGradients"})
+    result = fit_on(2, config, f"train.strategy={strategy}", "log.peak_tflops=1", "data.val=null")
+    assert "perf/mfu is left out" in capsys.readouterr().out
+    assert_close(weights(result.run_dir), toys.plain_language()[0].state_dict())
+
+
+def test_grouped_query_attention_is_counted_under_fsdp(fit_on):
+    config = toys.bare(data={"batch_size": 2}, train={"steps": 2, "strategy": "fsdp"}, log={"peak_tflops": 1e-6})
+    result = fit_on(2, config, task=causal_lm(layers=2, words=64), train=token_rows(4, length=8))
+    line = json_lines(result.run_dir / "metrics.jsonl")[-1]
+    # For each position: two layers of q and o, k and v, the MLP and attention to 8 keys, and then the output layer.
+    forward = 2 * (2 * (2 * 32 * 32 + 2 * 32 * 16 + 3 * 32 * 64 + 2 * 8 * 32) + 32 * 64)
+    per_token = line["perf/mfu"] * 2 * 1e6 / line["perf/tokens_per_second"]
+    assert per_token == pytest.approx(3 * forward * 8 / 7, rel=1e-3)
 
 
 def test_goodput_leaves_out_the_steps_that_were_lost():

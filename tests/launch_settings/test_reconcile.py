@@ -132,5 +132,5 @@ def test_deepspeeds_spellings_are_understood(dtype, precision):
 @pytest.mark.parametrize("section", [{"pin_memory": True}, {"pin_memory": True, "device": "auto"}])
 def test_an_offload_section_without_a_device_keeps_the_configs(section):
     train = {"steps": 1, "offload": "optimizer", "deepspeed": {"zero_optimization": {"offload_optimizer": section}}}
-    settings = engine_settings(reconcile(load_config(toys.bare(train=train)), 2).train, torch.device("cpu"))
+    settings = engine_settings(reconcile(load_config(toys.bare(train=train)), 2).train, torch.device("cpu"), toys.net())
     assert settings["zero_optimization"]["offload_optimizer"] == {"device": "cpu", "pin_memory": True}
