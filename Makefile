@@ -1,7 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
+FOLDER ?= runs/gpu-check
 
-.PHONY: setup demo test lint docs bench
+.PHONY: setup demo test lint docs bench gpu-check
 
 setup: .venv/installed
 
@@ -28,3 +29,7 @@ docs: setup
 bench: setup
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[bench]'
 	$(BIN)/python -m benchmarks $(ARGS)
+
+gpu-check: setup
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[bench]'
+	$(BIN)/python -m benchmarks.gpu_check $(FOLDER) $(ARGS)

@@ -18,7 +18,7 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 import runner
-from benchmarks.harness import print_table
+from benchmarks.harness import DEVICE, print_table
 
 WIDTH, LAYERS, SAVES = 2048, 21, 5
 
@@ -36,6 +36,8 @@ class Stopwatch(runner.Callback):
         if run.step % 2 == 0:
             while any(thread.name == "lockstep-save" for thread in threading.enumerate()):
                 time.sleep(0.05)
+            if DEVICE.type == "cuda":
+                torch.cuda.synchronize()
             start = time.perf_counter()
             with Path(run.run_dir, "plain.pt").open("wb") as file:
                 torch.save([run.task.state_dict(), run.optimizers["main"].state_dict()], file)
@@ -60,11 +62,15 @@ class Stopwatch(runner.Callback):
             time.sleep(0.005)
 
 
-def measure(background: bool) -> None:
-    model = nn.Sequential(*(nn.Linear(WIDTH, WIDTH) for _ in range(LAYERS)))
-    data, watch = TensorDataset(torch.randn(64, WIDTH), torch.randn(64, WIDTH)), Stopwatch()
+def measure(background: bool, width: int = WIDTH) -> dict[str, float]:
+    """Print the table, and return its figures."""
+    model = nn.Sequential(*(nn.Linear(width, width) for _ in range(LAYERS)))
+    data, watch = TensorDataset(torch.randn(64, width), torch.randn(64, width)), Stopwatch()
     threading.Thread(target=watch.watch_memory, daemon=True).start()
-    with tempfile.TemporaryDirectory(dir=".") as folder, contextlib.redirect_stdout(io.StringIO()):
+    with (
+        tempfile.TemporaryDirectory(dir=".", prefix=".checkpoints-") as folder,
+        contextlib.redirect_stdout(io.StringIO()),
+    ):
         config = {
             "run_dir": folder,
             "data": {"batch_size": 2},
@@ -74,14 +80,16 @@ def measure(background: bool) -> None:
         }
         runner.fit(config, task=runner.tasks.Supervised(model, "mse"), train=data, callbacks=[watch])
     theirs, later = statistics.median(watch.theirs), statistics.median(watch.ours[1:])
+    state_mb = 12 * sum(each.numel() for each in model.parameters()) / 2**20
     rows = [
-        ["State", f"{12 * sum(each.numel() for each in model.parameters()) / 2**20:.0f} MB"],
+        ["State", f"{state_mb:.0f} MB"],
         ["`torch.save` and fsync", f"{theirs:.2f} s"],
         ["Stall of the first save", f"{watch.ours[0]:.2f} s ({watch.ours[0] / theirs:.2f} of it)"],
         ["Stall of later saves", f"{later:.2f} s ({later / theirs:.2f} of it)"],
         ["Most memory beyond that before the first save", f"{(watch.peak - watch.before) / 2**20:.0f} MB"],
     ]
     print_table(f"checkpoint.background={background}", ["What", "Measured"], rows)
+    return {"state_mb": state_mb, "torch_save_seconds": theirs, "first_stall": watch.ours[0], "later_stall": later}
 
 
 if __name__ == "__main__":

@@ -81,17 +81,10 @@ def small_gpt(**changes: Any) -> Workload:
     )
 
 
-def large_gpt() -> Workload:
-    """The bundled `gpt-124m`, at a quarter of its batch."""
-
-    def task() -> nn.Module:
-        return gpt.LanguageModel(gpt.GPT(1024, 768, 12, 12, vocabulary=50304), sample_bytes=0)
-
-    return Workload(task, gpt.corpus("train", 1024), 128, 30, 16, 6e-4, bf16=True, compile=True)
-
-
 def to_device(batch: Any) -> Any:
-    return batch if DEVICE.type == "cpu" else map_leaves(lambda leaf: leaf.to(DEVICE, non_blocking=True), batch)
+    if DEVICE.type == "cpu":
+        return batch
+    return map_leaves(lambda leaf: leaf.pin_memory().to(DEVICE, non_blocking=True) if leaf.is_cpu else leaf, batch)
 
 
 class _Terminal(io.StringIO):
@@ -116,7 +109,8 @@ def measure(workload: Workload, contender: Contender) -> tuple[float, float]:
         contender(workload, task, tick)
     if len(times) != workload.steps:
         raise RuntimeError(f"{contender} took {len(times)} steps, not {workload.steps}")
-    sample = default_collate([workload.data[index] for index in range(0, 16 * workload.batch_size, 8)][:256])
+    count = min(256, 2 * (workload.micro_batch_size or workload.batch_size))
+    sample = default_collate([workload.data[8 * index] for index in range(count)])
     with torch.no_grad():
         loss = float(task.to(DEVICE)(to_device(sample)))
     return (times[-1] - times[workload.warmup - 1]) / (workload.steps - workload.warmup), loss

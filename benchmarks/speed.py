@@ -53,13 +53,6 @@ def main() -> None:
         field["Lockstep, bf16"] = with_settings(lockstep, bf16=True)
     compare("The bundled GPT", gpt, field, 3)
     compare("The bundled GPT, against the hand-tuned loop", gpt, pair, 2 * options.rounds)
-    if DEVICE.type == "cuda":
-        compare(
-            "gpt-124m, compiled, in bf16",
-            harness.large_gpt(),
-            pair | {name: PEERS[name] for name in ("Lightning", "HF Trainer")},
-            3,
-        )
 
 
 if __name__ == "__main__":

@@ -31,7 +31,7 @@ def closed_world(tmp_path_factory):
             "LOCKSTEP_CACHE": home / "cache",
             "OMP_NUM_THREADS": 1,
             "GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0",
-            "PYTHONPATH": Path(__file__).parents[1],
+            "PYTHONPATH": os.pathsep.join(filter(None, [str(Path(__file__).parents[1]), os.getenv("PYTHONPATH")])),
             "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
         }
         for name, value in settings.items():

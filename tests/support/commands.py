@@ -10,6 +10,7 @@ import psutil
 
 ROOT = Path(__file__).parents[2]
 LOCKSTEP = str(Path(sys.executable).with_name("lockstep"))
+ACCELERATE = sys.executable, "-m", "accelerate.commands.launch", "--main_process_port=0"
 
 
 def run(*command, code=0, **options):
@@ -26,7 +27,7 @@ def lockstep(*arguments, **options):
 
 
 def accelerate(*arguments, **options):
-    return run("accelerate", "launch", "--main_process_port=0", *arguments, **options)
+    return run(*ACCELERATE, *arguments, **options)
 
 
 @contextlib.contextmanager

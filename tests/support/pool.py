@@ -15,7 +15,7 @@ import cloudpickle
 
 import runner
 from runner import bundled
-from tests.support.commands import end_family
+from tests.support.commands import ACCELERATE, end_family
 
 
 class Pools:
@@ -61,7 +61,7 @@ class Pools:
 def _start(processes):
     with tempfile.TemporaryDirectory() as folder, Listener(f"{folder}/socket", backlog=processes) as listener:
         flags = ["--config_file", bundled.folder("launch") / "ddp.yaml", f"--num_processes={processes}"]
-        command = ["accelerate", "launch", *flags, "--main_process_port=0", "-m", __name__, listener.address]
+        command = [*ACCELERATE, *flags, "-m", __name__, listener.address]
         launcher = subprocess.Popen(command, cwd=Path(__file__).parents[2])
         connections = [listener.accept() for _ in range(processes)]
     return launcher, sorted(connections, key=lambda connection: connection.recv())
