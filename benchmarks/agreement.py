@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 
 from benchmarks import harness
-from runner.backends.world import Round, World, rounds
+from runner.distributed.world import Round, World, rounds
 
 STEP_SECONDS = 0.2
 NETWORK_SECONDS = 2 * 25e-6  # assumed for a hop between nodes, beyond loopback's time: gloo asks, and then sends

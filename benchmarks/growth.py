@@ -16,10 +16,10 @@ from torch.utils.data import Dataset, TensorDataset, default_collate
 
 import runner
 from benchmarks.harness import print_table
-from runner.data.batch import Dealer
-from runner.data.computed import ComputedOrder
+from runner.data.batch import BatchSplitter
 from runner.data.fetch import fetcher_for
-from runner.progress import Cursor
+from runner.data.samplers import IndexSampler
+from runner.runtime.progress import Cursor
 
 
 class Billion(Dataset[tuple[torch.Tensor, int]]):
@@ -62,8 +62,13 @@ def memory_over_steps() -> list[list[object]]:
 
 def batches(ranks: int, cursor: Cursor) -> Any:
     """What the last of so many ranks does to get its 64 samples of each batch."""
-    order = ComputedOrder(
-        name="data", seed=0, dealer=Dealer(32, ranks - 1, ranks), batch_size=64 * ranks, length=10**9, shuffle=True
+    order = IndexSampler(
+        name="data",
+        seed=0,
+        splitter=BatchSplitter(32, ranks - 1, ranks),
+        batch_size=64 * ranks,
+        length=10**9,
+        shuffle=True,
     )
     return map(fetcher_for(Billion(), 0, default_collate).__getitem__, order.batches(cursor))
 
@@ -79,7 +84,7 @@ def seconds_to_resume(step: int) -> float:
     """The run is moved to `step` by setting its counters, since only they differ from step 10's."""
 
     def jump(run: Any) -> None:
-        progress = run._parts.progress
+        progress = run._trainer.progress
         progress.step, progress.cursor = step, Cursor(0, 8 * step)
         run.interrupt()
 

@@ -16,9 +16,9 @@ import torch
 from torch import nn
 from torch.utils.data import Dataset, TensorDataset, default_collate
 
-from runner import bundled
 from runner.data.nested import map_leaves
 from runner.recipes import gpt
+from runner.runtime import bundled
 
 DEVICE = (
     torch.device("cuda", int(os.environ.get("LOCAL_RANK", "0"))) if torch.cuda.is_available() else torch.device("cpu")

@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader, TensorDataset, default_collate
 
 import runner
 from benchmarks.harness import DEVICE, LOG_EVERY, Tick, Workload, to_device
-from runner.events import Handler
+from runner.trainer.events import Handler
 
 
 def loader(workload: Workload) -> DataLoader[Any]:
@@ -90,7 +90,7 @@ def tuned(workload: Workload, task: nn.Module, tick: Tick) -> None:
 
 
 def by_hand_with_deepspeed(workload: Workload, task: nn.Module, tick: Tick) -> None:
-    from runner.backends.zero_internals import import_deepspeed
+    from runner.distributed.deepspeed_internals import import_deepspeed
 
     count = accumulation(workload, dist.get_world_size())
     optimizer, schedule = optimizer_and_schedule(workload, task.to(DEVICE), fused=True)

@@ -13,7 +13,7 @@ import torch
 
 import runner
 from benchmarks.harness import DEVICE, accelerate, print_table
-from runner.backends.zero_internals import import_deepspeed
+from runner.distributed.deepspeed_internals import import_deepspeed
 
 WIDTH, LAYERS = 1024, 12
 PARAMETERS = 12 * WIDTH**2 * LAYERS

@@ -8,10 +8,10 @@ import torch
 import transformers
 
 import runner
-from runner.commands.export import export
+from runner.cli.commands.export import export
 from runner.config.load import load_config
-from runner.config.targets import build, surroundings
-from runner.folder.files import RunFolder, read_lines
+from runner.config.targets import build, in_project
+from runner.runtime.run_folder import RunFolder, read_lines
 
 STEPS = 20
 NO_DROPOUT = {"resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0}
@@ -36,7 +36,7 @@ def main() -> None:
         result = runner.fit(config)
         ours = [line["train/loss"] for line in read_lines(RunFolder(result.run_dir).metrics)]
 
-        with surroundings(config):
+        with in_project(config):
             data = build(config.data.train)
         arguments = transformers.TrainingArguments(
             f"{folder}/theirs",

@@ -8,34 +8,34 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from runner.api import fit, load_task, on
     from runner.config.schema import Config
-    from runner.data.shards import Shards
-    from runner.errors import InputError, RunError
-    from runner.events import Callback, Event
-    from runner.optim.schedulers import Schedule
-    from runner.result import Result
-    from runner.run import Run
-    from runner.task import Task
-    from runner.trackers.base import Tracker
-    from runner.training.update import Step
+    from runner.data.streams import Shards
+    from runner.optim.schedules import Schedule
+    from runner.runtime.errors import InputError, RunError
+    from runner.tasks.task import Task
+    from runner.trainer.api import fit, load_task, on
+    from runner.trainer.events import Callback, Event
+    from runner.trainer.result import Result
+    from runner.trainer.run import Run
+    from runner.trainer.step import Step
+    from runner.trainer.trackers.tracker import Tracker
 
 _HOMES = {
-    "Callback": "events",
+    "Callback": "trainer.events",
     "Config": "config.schema",
-    "Event": "events",
-    "InputError": "errors",
-    "Result": "result",
-    "Run": "run",
-    "RunError": "errors",
-    "Schedule": "optim.schedulers",
-    "Shards": "data.shards",
-    "Step": "training.update",
-    "Task": "task",
-    "Tracker": "trackers.base",
-    "fit": "api",
-    "load_task": "api",
-    "on": "api",
+    "Event": "trainer.events",
+    "InputError": "runtime.errors",
+    "Result": "trainer.result",
+    "Run": "trainer.run",
+    "RunError": "runtime.errors",
+    "Schedule": "optim.schedules",
+    "Shards": "data.streams",
+    "Step": "trainer.step",
+    "Task": "tasks.task",
+    "Tracker": "trainer.trackers.tracker",
+    "fit": "trainer.api",
+    "load_task": "trainer.api",
+    "on": "trainer.api",
 }
 __all__ = [
     "Callback",

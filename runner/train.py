@@ -2,6 +2,8 @@
 
 import sys
 
+from runner.runtime.process import fast_imports
+
 if not __package__ and not sys.flags.safe_path:
     # Run by path, this folder is first on sys.path, where its `datasets` would shadow the library of that name.
     sys.path[0] = sys.path[0].rpartition("/")[0]
@@ -11,13 +13,13 @@ import os
 import signal
 from contextlib import nullcontext
 
-from runner import environment, garbage
-from runner.channel import Channel
-from runner.signals import signal_when_parent_dies
-from runner.stopping import catching_signals
+from runner.runtime import environment
+from runner.runtime.launcher_folder import LauncherFolder
+from runner.runtime.stopping import catching_signals, signal_when_parent_dies
 
 
 def main(arguments: list[str] | None = None) -> None:
+    """Train or evaluate as the command line says, and exit."""
     parser = argparse.ArgumentParser(usage=__doc__, allow_abbrev=False)
     parser.add_argument("--config", help="a YAML file, or a bundled name")
     parser.add_argument("--debug", action="store_true", help="a few steps on one device, in a temporary folder")
@@ -28,19 +30,19 @@ def main(arguments: list[str] | None = None) -> None:
         if environment.rank() > 0:
             return
         os.environ.pop("WORLD_SIZE", None)
-    if channel := Channel.inherited():
-        if environment.restart_count() and (outcome := channel.outcome()) and outcome.final:
+    if launcher := LauncherFolder.inherited():
+        if environment.restart_count() and (outcome := launcher.outcome()) and outcome.final:
             return
         signal_when_parent_dies(signal.SIGHUP)
     # Before torch is imported, so that an early stop request is not lost.
     with nullcontext() if options.debug else catching_signals():
-        with garbage.importing():
-            import torch._dynamo  # noqa: F401  # or the first optimizer would import it
+        with fast_imports():
+            from runner.runtime.torch_internals import import_compiler
+            from runner.trainer.launched import run_and_exit, train_or_evaluate
 
-            from runner.session.process import run_and_exit
-            from runner.session.work import work
+            import_compiler()
 
-        run_and_exit(lambda: work(options.config, overrides, options.debug, options.evaluate))
+        run_and_exit(lambda: train_or_evaluate(options.config, overrides, options.debug, options.evaluate))
 
 
 if __name__ == "__main__":

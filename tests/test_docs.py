@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 import typer
 
-from runner.assembly.check import load_checked
 from runner.cli.main import app
+from runner.trainer.setup.check import load_checked
 from tests.support.commands import ROOT
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]

@@ -20,7 +20,7 @@ import psutil
 import torch
 
 from benchmarks.gpu_check.stages import GPUS, ROOT, STAGES
-from runner.folder.files import write_atomically
+from runner.runtime.run_folder import write_atomically
 
 STAGE_SECONDS, TOTAL_SECONDS = 8 * 60 - 10, 25 * 60 - 20  # less the time that ending a stage takes
 _LEAST_SECONDS = 120  # kept for each stage that is still to come

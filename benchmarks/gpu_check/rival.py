@@ -13,7 +13,7 @@ from benchmarks.loops import tuned
 from benchmarks.peers import PEERS
 from runner.config.load import load_config
 from runner.config.targets import build
-from runner.memory import peak_memory
+from runner.runtime.process import peak_memory
 
 
 def main(name: str) -> None:

@@ -18,8 +18,8 @@ import torch
 
 from benchmarks import harness
 from benchmarks.harness import DEVICE
-from runner.folder.files import read_lines, write_atomically
-from runner.metrics.flops import peak_flops
+from runner.runtime.run_folder import read_lines, write_atomically
+from runner.trainer.metrics.flops import peak_flops
 
 ROOT = Path(__file__).resolve().parents[2]
 GPUS = torch.cuda.device_count()

@@ -1,1 +1,1 @@
-"""Checkpoints: one format for every strategy. docs/checkpoints.md describes it."""
+"""Checkpoints on disk, in one format for every strategy. docs/checkpoints.md describes it."""

@@ -9,11 +9,10 @@ from typing import Any
 
 from torch import Tensor
 
-from runner.checkpoint.entries import Entries
-from runner.checkpoint.tensor_files import read_tensors, write_tensors
+from runner.checkpoint.tensor_files import LazyEntries, read_tensors, write_tensors
 from runner.checkpoint.values import pack, unpack
-from runner.errors import InputError
-from runner.folder.files import sync
+from runner.runtime.errors import InputError
+from runner.runtime.run_folder import sync
 
 FORMAT_VERSION = 1
 MANIFEST, VALUES = "manifest.json", "values.json"
@@ -42,6 +41,7 @@ class Contents:
 
 
 def write(folder: Path, step: int, contents: Contents, shard_bytes: int) -> None:
+    """Write a checkpoint's files into `folder`, the manifest last, and sync them."""
     shards = write_tensors(contents.tensors, lambda number: folder / f"tensors-{number:05}.safetensors", shard_bytes)
     (folder / VALUES).write_text(json.dumps(contents.values, allow_nan=False))
     files = {path.name: _describe(path) for path in (*shards, folder / VALUES)}
@@ -61,7 +61,9 @@ def verify(folder: Path) -> None:
             raise Damaged(f"{name} is missing") from None
 
 
-class Checkpoint(Entries):
+class Checkpoint(LazyEntries):
+    """The entries of the checkpoint in `folder`. A tensor is read only when it is asked for."""
+
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         tensors = read_tensors(folder / name for name in _files(folder) if name != VALUES)

@@ -4,13 +4,15 @@ import shutil
 from collections.abc import Sequence
 from pathlib import Path
 
-from runner import console
 from runner.checkpoint import format
-from runner.errors import InputError, RunError
-from runner.folder.files import RunFolder, sync
+from runner.runtime import console
+from runner.runtime.errors import InputError, RunError
+from runner.runtime.run_folder import RunFolder, sync
 
 
-class Store:
+class CheckpointStore:
+    """Writes, finds and prunes the checkpoints of one run folder."""
+
     def __init__(self, folder: RunFolder) -> None:
         self._folder = folder
 
@@ -78,6 +80,7 @@ class Store:
 
 
 def verified(path: Path) -> Path:
+    """`path`, which a user has named, if it is a whole checkpoint."""
     if not path.is_dir():
         raise InputError(f"There is no checkpoint at {path}. Give a folder such as runs/gpt/checkpoints/step-00000100.")
     try:
@@ -96,7 +99,7 @@ def choose(folder: RunFolder, which: str) -> Path:
             choices = ", ".join(["best", "last", *map(str, folder.checkpoint_steps())])
             raise InputError(f"There is no checkpoint at {path if which else 'an empty path'}. Choose from: {choices}.")
         return verified(path)
-    last = Store(folder).newest_whole()
+    last = CheckpointStore(folder).newest_whole()
     if last is None:
         raise InputError(f"{folder.path} has no checkpoint yet. Let the run save one first.")
     ranking = format.Checkpoint(last)["state/validation"]["ranking"] if which == "best" else []

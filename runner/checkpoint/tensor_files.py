@@ -1,6 +1,6 @@
-"""Named tensors in a series of safetensors files, written and read one file at a time."""
+"""Named tensors in a series of safetensors files, written one file at a time and read only when asked for."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -8,8 +8,34 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from runner.checkpoint.entries import Entries
-from runner.folder.files import sync
+from runner.runtime.run_folder import sync
+
+
+class LazyEntries(Mapping[str, Any]):
+    """A mapping with these `names`, whose values are `read` when they are asked for."""
+
+    def __init__(self, names: Iterable[str], read: Callable[[str], Any]) -> None:
+        self._names, self._read = dict.fromkeys(names), read
+
+    def __getitem__(self, name: str) -> Any:
+        return self._read(name)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._names
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names)
+
+    def __len__(self) -> int:
+        return len(self._names)
+
+
+def within(whole: Mapping[str, Any], *prefixes: str) -> LazyEntries:
+    """The entries whose names start with one of some prefixes, without it. An earlier prefix wins."""
+    full = {
+        name.removeprefix(prefix): name for prefix in reversed(prefixes) for name in whole if name.startswith(prefix)
+    }
+    return LazyEntries(full, lambda name: whole[full[name]])
 
 
 def write_tensors(
@@ -47,7 +73,7 @@ def write_tensors(
     return written
 
 
-def read_tensors(paths: Iterable[Path]) -> Entries:
+def read_tensors(paths: Iterable[Path]) -> LazyEntries:
     """A file is mapped only while a tensor from it is in use, so reading all of them takes the memory of one."""
     homes: dict[str, Path] = {}
     for path in paths:
@@ -58,4 +84,4 @@ def read_tensors(paths: Iterable[Path]) -> Entries:
         with safe_open(homes[name], "pt") as file:
             return file.get_tensor(name)
 
-    return Entries(homes, read)
+    return LazyEntries(homes, read)

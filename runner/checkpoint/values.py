@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from runner.errors import InputError
+from runner.runtime.errors import InputError
 
 _SEQUENCES: dict[str, type] = {"tuple": tuple, "set": set, "frozenset": frozenset}
 _MAPPINGS: dict[str, type] = {"counter": Counter, "ordered": OrderedDict, "dict": dict}
@@ -54,6 +54,7 @@ def pack(value: Any, name: str, tensors: dict[str, Tensor]) -> Any:
 
 
 def unpack(packed: Any, read_tensor: Callable[[str], Tensor]) -> Any:
+    """The value that `pack` made this JSON of."""
     if isinstance(packed, list):
         return [unpack(item, read_tensor) for item in packed]
     if not isinstance(packed, dict):

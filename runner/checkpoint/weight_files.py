@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from collections import deque
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -10,11 +11,9 @@ from safetensors import SafetensorError
 from torch import Tensor
 
 from runner.checkpoint import format, store
-from runner.checkpoint.entries import within
-from runner.checkpoint.tensor_files import read_tensors, write_tensors
-from runner.errors import InputError
-from runner.folder.files import RunFolder, sync
-from runner.iterators import drain
+from runner.checkpoint.tensor_files import read_tensors, within, write_tensors
+from runner.runtime.errors import InputError
+from runner.runtime.run_folder import RunFolder, sync
 
 _WEIGHTS = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
@@ -42,7 +41,7 @@ def open_weights(path: Path) -> Mapping[str, Any]:
 
 
 def save_weights(entries: Iterable[tuple[str, Any]], folder: Path, shard_bytes: int = _SHARD_BYTES) -> None:
-    """Write one file, or shards with an index as Hugging Face's loaders read them. `entries` is always drained."""
+    """Write one file, or shards with an index as Hugging Face's loaders read them. `entries` is always read whole."""
     tensors = ((name, value) for name, value in entries if isinstance(value, Tensor))
     partial = folder / ".partial-weights"
     try:
@@ -53,7 +52,7 @@ def save_weights(entries: Iterable[tuple[str, Any]], folder: Path, shard_bytes: 
             stale.unlink(missing_ok=True)
         sync(folder)
     finally:
-        drain(tensors)
+        deque(tensors, maxlen=0)
         shutil.rmtree(partial, ignore_errors=True)
 
 

@@ -2,34 +2,44 @@
 
 import mmap
 import threading
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 
 import torch
 from torch import Tensor
 
-from runner.backends.base import Backend
 from runner.checkpoint.format import Contents
-from runner.checkpoint.store import Store
-from runner.folder.files import RunFolder
-from runner.iterators import drain
-from runner.memory import available_memory
+from runner.checkpoint.store import CheckpointStore
+from runner.config.schema import CheckpointSection
+from runner.runtime.process import available_memory
+from runner.runtime.run_folder import RunFolder
 
 _HUGE_PAGE = 2**21
 
 
-class Writer:
-    def __init__(self, backend: Backend, folder: RunFolder, on_end: Callable[[], None]) -> None:
-        self._config, self._folder, self._store, self._on_end = backend.config.checkpoint, folder, Store(folder), on_end
-        state_bytes = backend.parameter_count * 4 * (3 + bool(backend.config.train.ema_decay))
-        self._state_bytes, self._sharded = state_bytes, backend.shards_weights
+class CheckpointWriter:
+    """Writes one checkpoint at a time, and then prunes the older ones.
+
+    Args:
+        settings: The config's `checkpoint`.
+        folder: The run folder.
+        copy_bytes: The size of a copy of the state, or None if by default it is never held whole.
+        on_end: Called when a write has ended, well or not, from the thread that made it.
+    """
+
+    def __init__(
+        self, settings: CheckpointSection, folder: RunFolder, copy_bytes: int | None, on_end: Callable[[], None]
+    ) -> None:
+        self._config, self._folder, self._store = settings, folder, CheckpointStore(folder)
+        self._copy_bytes, self._on_end = copy_bytes, on_end
         self._copies: dict[str, Tensor] = {}  # kept between saves: touching new memory is most of a copy's time
         self._thread: threading.Thread | None = None
         self._error: Exception | None = None
 
-    def start(self, step: int, contents: Contents, ranked_steps: Sequence[int], may_run_on: bool) -> None:
+    def start(self, step: int, contents: Contents, ranked_steps: Sequence[int], may_overlap: bool) -> None:
         """Read `contents` to its end, whatever happens: the other processes are taking part in that."""
-        if may_run_on and self._in_background():
+        if may_overlap and self._in_background():
             contents.tensors = list(self._copied(contents.tensors))
             if torch.cuda.is_initialized():
                 torch.cuda.current_stream().synchronize()
@@ -39,7 +49,7 @@ class Writer:
             self._thread.start()
         else:
             self._write(step, contents, ranked_steps)
-            drain(contents.tensors)
+            deque(contents.tensors, maxlen=0)
 
     def wait(self) -> str | None:
         """Return what went wrong, if anything did."""
@@ -53,7 +63,7 @@ class Writer:
     def _in_background(self) -> bool:
         if self._config.background != "auto":
             return bool(self._config.background)
-        return not self._sharded and (bool(self._copies) or 2 * self._state_bytes < available_memory())
+        return self._copy_bytes is not None and (bool(self._copies) or 2 * self._copy_bytes < available_memory())
 
     def _copied(self, tensors: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
         old, self._copies = self._copies, {}

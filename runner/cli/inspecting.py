@@ -7,10 +7,9 @@ from typing import Annotated
 import typer
 from typer import Argument, Context, Option
 
+from runner.cli.commands.status import describe, find_runs, table
 from runner.cli.starting import Processes
-from runner.commands.status import describe, table
-from runner.errors import InputError
-from runner.folder.search import find_runs
+from runner.runtime.errors import InputError
 
 RunDir = Annotated[Path, Argument(metavar="RUN_DIR")]
 Runs = Annotated[Path, Argument(metavar="RUN_DIR", help="A run, or a folder of runs.")]
@@ -27,7 +26,7 @@ def status(
 
 def stop(path: Runs) -> None:
     """Ask runs to save and stop. A SLURM job is not requeued."""
-    from runner.commands.stop import stop
+    from runner.cli.commands.stop import stop
 
     for run in find_runs(path):
         print(stop(run))
@@ -35,8 +34,8 @@ def stop(path: Runs) -> None:
 
 def evaluate(context: Context, run_dir: RunDir, checkpoint: Which = "best", processes: Processes = None) -> None:
     """Print a checkpoint's validation and test metrics as JSON."""
-    from runner.commands.run import evaluate
-    from runner.launcher.local import Layout
+    from runner.cli.commands.run import evaluate
+    from runner.cli.launcher.local import Layout
 
     raise typer.Exit(evaluate(run_dir, checkpoint, context.args, Layout(processes)))
 
@@ -50,7 +49,7 @@ def export(
 
     That is a safetensors file, or for a Hugging Face model a folder for from_pretrained.
     """
-    from runner.commands.export import export
+    from runner.cli.commands.export import export
 
     print(f"Wrote {export(run_dir, checkpoint, output)}")
 
@@ -64,7 +63,7 @@ def report(
     ] = None,
 ) -> None:
     """Write one self-contained HTML page about the runs."""
-    from runner.report.runs import report
+    from runner.cli.report.runs import report
 
     paths = paths or [Path("runs")]
     folders = [run for path in paths for run in find_runs(path) if run.is_run()]

@@ -7,7 +7,7 @@ from typing import Any
 import typer
 
 from runner.cli import inspecting, starting
-from runner.errors import Exit, RunError
+from runner.runtime.errors import Exit, RunError
 
 app = typer.Typer(
     help="Train a PyTorch model on one device or a SLURM cluster, and get the same model.\n\n"
@@ -31,6 +31,7 @@ app.command(**_WITH_OVERRIDES)(starting.job)
 
 
 def main() -> None:
+    """Run the command, and show Lockstep's own errors without a traceback."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:

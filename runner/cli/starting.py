@@ -8,8 +8,8 @@ from typing import Annotated
 import typer
 from typer import Argument, Context, Option
 
-from runner import environment
-from runner.errors import Exit, InputError
+from runner.runtime import environment
+from runner.runtime.errors import Exit, InputError
 
 ConfigName = Annotated[str, Argument(metavar="CONFIG", help="A YAML file, or a bundled name such as gpt.")]
 Processes = Annotated[
@@ -33,8 +33,8 @@ def run(
     ] = None,
 ) -> None:
     """Train, or continue the run."""
-    from runner.commands.run import run
-    from runner.launcher.local import Layout
+    from runner.cli.commands.run import run
+    from runner.cli.launcher.local import Layout
 
     if environment.job():  # every node of a job gets the same command
         machine_rank = int(os.environ["SLURM_NODEID"])
@@ -52,8 +52,8 @@ def run(
 
 def check(context: Context, config: ConfigName) -> None:
     """Check a config's keys and targets, and print it resolved."""
-    from runner.commands.check import checked
-    from runner.config.writing import dump
+    from runner.cli.commands.run import checked
+    from runner.config.document import dump
 
     print(dump(checked(config, context.args).plain()), end="", flush=True)
     print(f"# No mistake was found in {config!r}. `lockstep run --debug` tries the code.", file=sys.stderr)
@@ -69,10 +69,9 @@ def submit(
 
     It requeues itself until the run is finished.
     """
-    from runner.commands.check import import_and_check
-    from runner.launcher.script import batch_script, home_of
-    from runner.launcher.submit import submit
-    from runner.launcher.sweep import expand
+    from runner.cli.commands.run import import_and_check
+    from runner.cli.launcher.submit import batch_script, home_of, submit
+    from runner.cli.launcher.sweep import expand
 
     # With an interpreter of its own, the job may import what this one cannot.
     elsewhere = expand(config, context.args, sweeps or ())[0].slurm.python
@@ -90,7 +89,7 @@ def job(context: Context, config: ConfigName, processes: Processes = None) -> No
 
     It starts the job's nodes, and requeues as `submit` does.
     """
-    from runner.launcher.job import run_job
+    from runner.cli.launcher.job import run_job
 
     raise typer.Exit(run_job(config, context.args, processes))
 
@@ -105,8 +104,8 @@ def verify(
 
     It must give the same model straight through, resumed, and in another layout.
     """
-    from runner.commands.check import checked
-    from runner.commands.verify import verify
+    from runner.cli.commands.run import checked
+    from runner.cli.commands.verify import verify
 
     agrees = verify(checked(config, context.args), steps, processes)
     raise typer.Exit(Exit.DONE if agrees else Exit.FAILED)
@@ -122,8 +121,8 @@ def find_lr(
     output: Annotated[Path, Option(help="The plot.", dir_okay=False)] = Path("find-lr.html"),
 ) -> None:
     """Suggest a peak learning rate from a range test. The run folder is not touched."""
-    from runner.commands.check import checked
-    from runner.commands.find_lr import find_lr
+    from runner.cli.commands.find_lr import find_lr
+    from runner.cli.commands.run import checked
 
     output.parent.mkdir(parents=True, exist_ok=True)
     rate = find_lr(checked(config, context.args), lowest, highest, steps, processes, output)
@@ -132,7 +131,7 @@ def find_lr(
 
 def init(folder: Annotated[Path, Argument(help="Default: the working folder.")] = Path()) -> None:
     """Write a small working project: a task, a config and a test."""
-    from runner.commands.init import init
+    from runner.cli.commands.init import init
 
     print(*(f"Wrote {path}" for path in init(folder)), sep="\n")
     print(f"Try it: lockstep run {folder / 'project.yaml'} --debug")

@@ -1,1 +1,1 @@
-"""The config: its schema, its text form, and the code it names. Nothing here imports torch."""
+"""The config: its schema, its text form, and the code that it names. Nothing here imports torch."""

@@ -1,28 +1,46 @@
-"""Whether a run may continue under another config."""
+"""A config as dotted keys, and whether a run may continue under another one."""
 
+import json
+import re
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from runner.config.flat import flatten
-from runner.config.schema import Config
-from runner.errors import InputError
+from runner.config.schema import Config, Effect, keys_marked
+from runner.runtime.errors import InputError
 
-_LEARNED = (
-    *("seed", "task", "optimizer", "optimizers", "schedule", "guard.spike_factor", "guard.spike_window"),
-    *("data.train", "data.collate", "data.batch_size", "data.batches_per_step"),
-    *("data.shuffle", "data.drop_last", "data.limit_train"),
-    *("train.steps_per_epoch", "train.clip_grad_norm", "train.precision", "train.ema_decay", "train.sync_batchnorm"),
-)
-_LENGTH = ("train.steps", "train.epochs")
+
+def flatten(value: Any, prefix: str = "") -> dict[str, Any]:
+    """Nested dicts as one dict with dotted keys. Lists stay whole."""
+    if not isinstance(value, dict) or not value:
+        return {prefix: value}
+    flat: dict[str, Any] = {}
+    for key, item in value.items():
+        flat.update(flatten(item, f"{prefix}.{key}" if prefix else str(key)))
+    return flat
+
+
+def shareable(config: Config) -> dict[str, Any]:
+    """The flattened config for a tracker, less the places where people keep secrets."""
+    secret = re.compile(r"^slurm\.setup$|(\.|_)(token|password|secret|api_key)$")
+    return {key: value for key, value in flatten(config.plain()).items() if not secret.search(key)}
+
+
+def shown(value: Any) -> str:
+    """A value as a user would write it."""
+    return value if isinstance(value, str) else json.dumps(value)
+
+
+_LEARNED, _LENGTH = keys_marked(Effect.LEARNED), keys_marked(Effect.LENGTH)
 
 
 def under(key: str, parents: Iterable[str]) -> bool:
+    """Whether a dotted key is one of `parents`, or lies within one."""
     return any(key == parent or key.startswith(f"{parent}.") for parent in parents)
 
 
 def definition(config: Config, facts: dict[str, Any]) -> dict[str, Any]:
-    """All that decides what is learned: those keys of the config, and facts about the objects it was built into."""
+    """What a resume compares: the keys that change what is learned or the length, with `facts` as more such keys."""
     flat = flatten(config.plain()) | facts
     return {key: value for key, value in flat.items() if under(key, _LEARNED + _LENGTH) and value not in (None, {}, [])}
 

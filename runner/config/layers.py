@@ -4,10 +4,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from runner import bundled
-from runner.config.document import Document, KeyPath, dotted
-from runner.config.reading import MAX_DEPTH, parse, parse_scalar, read_file
-from runner.errors import InputError, suggest
+from runner.config.document import MAX_DEPTH, Document, KeyPath, dotted, parse, parse_scalar, read_file
+from runner.runtime import bundled
+from runner.runtime.errors import InputError, suggest
 
 
 def find(name: str, folder: Path, place: str = "") -> Path:
@@ -30,6 +29,7 @@ def read_layers(path: Path, chain: tuple[Path, ...] = ()) -> tuple[Document, lis
 
 
 def extend(document: Document, folder: Path, chain: tuple[Path, ...] = ()) -> tuple[Document, list[Path]]:
+    """The document merged over those it extends, which are looked for from `folder`, and their folders."""
     document.data = {} if document.data is None else document.data
     if not isinstance(document.data, dict):
         raise InputError(f"{document.place(())}: a config is a mapping, with lines such as `seed: 0`.")
@@ -64,6 +64,7 @@ def split_overrides(words: Sequence[str]) -> list[tuple[str, str]]:
 
 
 def override(document: Document, words: Sequence[str]) -> None:
+    """Apply the command line's `words` to the document."""
     # A new kind clears its section, so it goes before the keys that are meant for it.
     pairs = sorted(split_overrides(words), key=lambda pair: not pair[0].endswith(("_target_", "schedule.name")))
     for key, text in pairs:

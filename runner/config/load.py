@@ -1,6 +1,9 @@
-"""From what the user gave to a resolved `Config`."""
+"""From what the user gave to a resolved `Config`, and to that of debug mode."""
 
+import atexit
 import os
+import shutil
+import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -8,14 +11,12 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from runner import bundled
 from runner.config import layers, problems
-from runner.config.document import Document, KeyPath, Problems, dotted
-from runner.config.reading import MAX_DEPTH
+from runner.config.document import MAX_DEPTH, Document, KeyPath, Problems, dotted, dump
 from runner.config.schema import Config
-from runner.config.writing import dump
-from runner.errors import InputError
-from runner.folder.files import write_atomically
+from runner.runtime import bundled
+from runner.runtime.errors import InputError
+from runner.runtime.run_folder import write_atomically
 
 ConfigSource = str | os.PathLike[str] | Mapping[str, Any] | Config
 Check = Callable[[Config], Problems]
@@ -48,10 +49,12 @@ def load_run_config(path: Path, overrides: Sequence[str] = (), check: Check | No
 
 
 def write_config(config: Config, path: Path) -> None:
+    """Write a config as YAML that loads as the same config."""
     write_atomically(path, dump(config.plain()))
 
 
 def run_dir_of(config: Config) -> Path:
+    """The run folder of a config that has been loaded."""
     assert config.run_dir, "the config is not resolved"
     return Path(config.run_dir)
 
@@ -118,4 +121,32 @@ def _plain(value: Any, path: KeyPath) -> Any:
     raise InputError(
         f"config: {dotted(path)} is a {type(value).__name__}, but a config holds plain values. "
         "Name it with a _target_, or pass it to runner.fit as an argument."
+    )
+
+
+_VALIDATION_BATCHES = 2
+
+
+def for_debugging(config: Config) -> Config:
+    """The config cut down to a few steps on one device, in a folder that lasts until the interpreter exits."""
+    folder = tempfile.mkdtemp(prefix="lockstep-debug-")
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    train = config.train
+    return config.replacing(
+        {
+            "run_dir": folder,
+            "data.workers": 0,
+            "data.limit_val": _VALIDATION_BATCHES,
+            "data.limit_test": _VALIDATION_BATCHES,
+            "train.steps": min(train.steps or train.debug_steps, train.debug_steps),
+            "train.strategy": "ddp",
+            "train.deepspeed": None,
+            "train.offload": "none",
+            "train.sync_batchnorm": False,
+            "train.compile": False,
+            "train.resume": "auto",
+            "log.every_steps": 1,
+            "log.wandb.mode": "disabled",
+            "guard.hang_seconds": None,
+        }
     )

@@ -8,23 +8,26 @@ from typing import get_args
 
 from pydantic import BaseModel
 
-from runner.config.flat import shown
-from runner.config.schema import Config
+from runner.config.compare import shown, under
+from runner.config.schema import Config, Effect, keys_marked
 
 _INTRODUCTION = """# Config reference
 
 Every key, with its default. [config.md](config.md) says how configs are written and combined.
+Keys marked * change what is learned, so a resume refuses another value unless `train.allow_changes` names them.
 This page and [config.schema.json](config.schema.json) are made from `runner/config/schema.py` by `make docs`.
 """
 
 
 def json_schema() -> str:
+    """The JSON Schema that editors check a config with."""
     schema = Config.model_json_schema()
     schema["properties"]["extends"] = {"type": "string", "description": "A path from this file, or a bundled name."}
     return json.dumps({"$schema": "https://json-schema.org/draft/2020-12/schema", **schema}, indent=2) + "\n"
 
 
 def reference() -> str:
+    """The reference page, as Markdown."""
     return "\n".join([_INTRODUCTION, *_sections("Top level", "", Config, set())])
 
 
@@ -40,7 +43,8 @@ def _sections(title: str, prefix: str, model: type[BaseModel], seen: set[type]) 
             default = "required" if field.is_required() else f"`{shown(field.get_default(call_default_factory=True))}`"
             choices = [each for each in get_args(field.annotation) if isinstance(each, str)]
             listing = f"One of {', '.join(f'`{each}`' for each in choices)}. " if choices else ""
-            rows.append(f"| `{prefix}{key}` | {default} | {listing}{field.description} |")
+            star = " *" if under(f"{prefix}{key}", keys_marked(Effect.LEARNED)) else ""
+            rows.append(f"| `{prefix}{key}`{star} | {default} | {listing}{field.description} |")
         for kind in (field.annotation, *get_args(field.annotation)):
             if isinstance(kind, type) and issubclass(kind, BaseModel):
                 slot = {"dict": ".NAME", "list": ".N"}.get(getattr(field.annotation, "__name__", ""), "")

@@ -1,4 +1,4 @@
-"""`_target_`: finding the code that a config names, and calling it."""
+"""`_target_`: finding the code that a config names, checking its arguments, and calling it."""
 
 import functools
 import importlib
@@ -9,13 +9,14 @@ from contextlib import chdir, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
-from runner.config.scalars import TRUTH, Word, unquoted
-from runner.config.schema import Config
-from runner.errors import InputError, suggest
+from runner.config.document import TRUTH, KeyPath, Problems, Word, dotted, unquoted
+from runner.config.problems import FOREIGN_KEYS
+from runner.config.schema import HELD_OUT, Config
+from runner.runtime.errors import InputError, suggest
 
 
 @contextmanager
-def surroundings(config: Config) -> Iterator[None]:
+def in_project(config: Config) -> Iterator[None]:
     """Work in the folder, and import from the folders, that the config was written for."""
     added = [path for path in config.import_paths if path not in sys.path]
     sys.path[:0] = added
@@ -74,6 +75,7 @@ def build(node: Any) -> Any:
 
 
 def build_arguments(function: Callable[..., Any], arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """Build keyword arguments for `function`, each as the type that its parameter calls for."""
     parameters = signature_of(function) or {}
     return {
         key: _build_as(value, _kinds(parameters[key]) if key in parameters else set())
@@ -97,10 +99,12 @@ def _build_as(value: Any, kinds: set[str]) -> Any:
 
 
 def arguments_of(node: dict[str, Any]) -> dict[str, Any]:
+    """The keyword arguments in a `_target_`'s section."""
     return {key: value for key, value in node.items() if key not in ("_target_", "_args_", "_partial_")}
 
 
 def signature_of(function: Callable[..., Any]) -> Mapping[str, inspect.Parameter] | None:
+    """A function's parameters, where Python knows them."""
     try:
         return inspect.signature(function).parameters
     except (TypeError, ValueError):  # written in C
@@ -113,3 +117,43 @@ def _kinds(parameter: inspect.Parameter) -> set[str]:
         return {type(parameter.default).__name__}
     words = "".join(char if char.isalnum() else " " for char in str(parameter.annotation)).split()
     return {"str" if word == "Literal" else word for word in words}
+
+
+_BY_NAME = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
+
+
+def check_targets(node: Any, path: KeyPath) -> Problems:
+    """What is wrong with the `_target_`s in a node, found without calling any."""
+    if isinstance(node, dict) and "_target_" in node:
+        try:
+            function = locate(node["_target_"])
+        except InputError as error:
+            yield (*path, "_target_"), str(error)
+        else:
+            supplied = len(node.get("_args_") or [])
+            yield from check_arguments(function, arguments_of(node), path, supplied, not node.get("_partial_"))
+    if isinstance(node, dict | list):
+        for key, item in node.items() if isinstance(node, dict) else enumerate(node):
+            yield from check_targets(item, (*path, key))
+
+
+def check_arguments(
+    function: Callable[..., Any], arguments: Mapping[str, Any], path: KeyPath, supplied: int = 0, whole: bool = True
+) -> Problems:
+    """Check a call in which the first `supplied` arguments come by position."""
+    parameters = signature_of(function)
+    if parameters is None:
+        return
+    name = getattr(function, "__name__", repr(function))
+    named = [each for each in list(parameters.values())[supplied:] if each.kind in _BY_NAME]
+    names = [each.name for each in named]
+    takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
+    unknown = [key for key in arguments if key not in names and not (takes_any and isinstance(key, str))]
+    for key in unknown:
+        advice = FOREIGN_KEYS.get(key) or suggest(str(key), names)
+        if path in HELD_OUT and isinstance(arguments[key], dict):
+            advice += f" If it is a set's name, add {dotted(path)}._target_: null beside it, so that nothing is merged."
+        yield (*path, key), f"{name} takes no argument {key}. {advice}"
+    for each in named:
+        if whole and not unknown and each.default is each.empty and each.name not in arguments:
+            yield path, f"{name} needs the argument {each.name}. Add {dotted((*path, each.name))}."

@@ -11,7 +11,7 @@ from pydantic import (
     WithJsonSchema,
 )
 
-from runner.config.scalars import TRUTH
+from runner.config.document import TRUTH
 
 
 def _listed(value: Any) -> Any:
@@ -47,6 +47,7 @@ def _one_line(text: str) -> str:
 
 
 def slurm_seconds(text: str) -> int:
+    """A time limit in one of SLURM's forms, in seconds."""
     match = re.fullmatch(r"(?:([0-9]+)-)?([0-9]+(?::[0-9]+){0,2})", text)
     if not match:
         raise ValueError("give minutes, hours:minutes:seconds or days-hours:minutes:seconds")

@@ -1,32 +1,34 @@
-"""One global batch as one process sees it, and the rule that cuts and deals it."""
+"""One global batch as one process sees it, and the rule that splits it among the processes."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from runner.data.transfer import Transfer, pinned
-from runner.progress import Cursor
+from runner.runtime.progress import Cursor
 
 
 @dataclass(slots=True)
 class MicroBatch:
+    """The samples of one call of the task's `forward`."""
+
     index: int  # in the global batch
-    position: int  # of its first sample, in the pass
+    position: int  # of its first sample, in the data epoch
     data: Any  # at first indices or samples; after fetching, what the task is called with
     weight: float  # at first its samples; then what the task says
 
 
 @dataclass(slots=True)
 class Batch:
+    """One process's part of a global batch."""
+
     micro_batches: list[MicroBatch]  # this process's
     samples: int  # of all processes
     rounds: int  # the most micro-batches that any process has
-    pass_index: int
+    data_epoch: int
     cursor: Cursor  # just after it
-    ends_pass: bool = False
-    weight: float = 0.0  # of all processes, once they have agreed on it
-    filler: Any = None  # data with labels, for a process that has none but must run a pass
-    on_device: bool = False  # whether all micro-batches have been moved. Else each is copied for its own pass
+    ends_data_epoch: bool = False
+    on_device: bool = False  # whether all micro-batches have been moved. Else each is copied when its turn comes
 
     def pin_memory(self) -> "Batch":
         """Called by a DataLoader's pinning thread."""
@@ -46,9 +48,18 @@ class Batch:
         self.on_device = True
 
 
+class SyncedBatch(NamedTuple):
+    """A batch, with what the processes have told each other about it. Only such a batch can be run."""
+
+    local: Batch
+    weight: float  # of all processes' micro-batches
+    any_idle: bool  # whether some process has no micro-batch
+    main_is_busy: bool  # whether rank zero has one
+
+
 @dataclass(frozen=True)
-class Dealer:
-    """Cuts a batch into consecutive micro-batches of near-equal size, and deals them out in turn."""
+class BatchSplitter:
+    """Cuts a batch into consecutive micro-batches of near-equal size, and gives them to the processes in turn."""
 
     micro_batch_size: int
     rank: int = 0
@@ -69,7 +80,7 @@ class Dealer:
             yield index, start, start + size + (index < larger)
 
     def cut(self, samples: Sequence[Any], position: int, first_index: int = 0) -> list[MicroBatch]:
-        """This process's micro-batches of `samples`, the first of which is at `position` in the pass."""
+        """This process's micro-batches of `samples`, the first of which is at `position` in the data epoch."""
         return [
             MicroBatch(first_index + index, position + start, samples[start:end], end - start)
             for index, start, end in self.own(len(samples))

@@ -8,7 +8,7 @@ import torch
 from torch.utils.data import Dataset, Subset, TensorDataset, default_collate
 
 from runner.data.batch import Batch, MicroBatch
-from runner.seeds import GENERATORS, HostGenerator, Purpose, derive, mix, seed_host
+from runner.runtime.seeds import GENERATORS, HostGenerator, Purpose, derive, mix, seed_host
 
 Collate = Callable[[list[Any]], Any]
 _CANARY = 0x5DEECE66D_2545F49
@@ -22,18 +22,18 @@ class Fetcher(Dataset[Batch]):
 
     def __getitem__(self, batch: Batch) -> Batch:
         for micro in batch.micro_batches:
-            micro.data = self._fetch(micro, batch.pass_index)
+            micro.data = self._fetch(micro, batch.data_epoch)
         return batch
 
-    def _fetch(self, micro: MicroBatch, pass_index: int) -> Any:
+    def _fetch(self, micro: MicroBatch, data_epoch: int) -> Any:
         if self._collate is None:
             return micro.data
-        samples = self._samples(micro, pass_index)
+        samples = self._samples(micro, data_epoch)
         if self._collate is not default_collate:
-            seed_host(derive(self._seed, Purpose.COLLATE, pass_index, micro.position))
+            seed_host(derive(self._seed, Purpose.COLLATE, data_epoch, micro.position))
         return self._collate(samples)
 
-    def _samples(self, micro: MicroBatch, pass_index: int) -> list[Any]:
+    def _samples(self, micro: MicroBatch, data_epoch: int) -> list[Any]:
         return micro.data  # type: ignore[no-any-return]
 
 
@@ -49,9 +49,9 @@ class IndexFetcher(Fetcher):
         self._dataset = dataset
         self._idle: dict[int, float] | None = None  # by generator, its first draw after the canary seed
 
-    def _samples(self, micro: MicroBatch, pass_index: int) -> list[Any]:
+    def _samples(self, micro: MicroBatch, data_epoch: int) -> list[Any]:
         indices = micro.data.tolist() if isinstance(micro.data, np.ndarray) else micro.data
-        key = derive(self._seed, Purpose.SAMPLE, pass_index)
+        key = derive(self._seed, Purpose.SAMPLE, data_epoch)
         if self._idle is None:
             return self._read_and_watch(indices, key, micro.position)
         for number in self._idle:
@@ -60,7 +60,7 @@ class IndexFetcher(Fetcher):
         still_idle = {number: draw for number, draw in self._idle.items() if GENERATORS[number].draw() == draw}
         if len(still_idle) < len(self._idle):
             self._idle = still_idle
-            return self._samples(micro, pass_index)
+            return self._samples(micro, data_epoch)
         return samples
 
     def _read(self, indices: Sequence[int], key: int, first: int) -> list[Any]:
@@ -102,7 +102,7 @@ class GatherFetcher(Fetcher):
     def __init__(self, tensors: Sequence[torch.Tensor], rows: torch.Tensor | None) -> None:
         self._tensors, self._rows = tensors, rows
 
-    def _fetch(self, micro: MicroBatch, pass_index: int) -> Any:
+    def _fetch(self, micro: MicroBatch, data_epoch: int) -> Any:
         rows = torch.from_numpy(np.asarray(micro.data))
         if self._rows is not None:
             rows = self._rows[rows]
@@ -110,6 +110,7 @@ class GatherFetcher(Fetcher):
 
 
 def fetcher_for(dataset: Any, seed: int, collate: Collate) -> Fetcher:
+    """The quickest fetcher that gives this map-style dataset's micro-batches."""
     base, rows = dataset, None
     while type(base) is Subset:
         own = torch.as_tensor(base.indices, dtype=torch.int64) % max(1, len(base.dataset))  # type: ignore[arg-type]

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from runner.errors import InputError
+from runner.runtime.errors import InputError
 
 
 def map_leaves(function: Callable[[Any], Any], data: Any, leaf_type: type = Tensor) -> Any:
@@ -32,16 +32,18 @@ def map_leaves(function: Callable[[Any], Any], data: Any, leaf_type: type = Tens
 
 
 def moved(data: Any, device: torch.device | str) -> Any:
+    """A micro-batch on another device."""
     return map_leaves(lambda leaf: leaf.to(device), data)
 
 
 def copied(data: Any) -> Any:
-    """For an extra pass over a micro-batch, since a `forward` may change what it is given."""
+    """A copy, for an extra forward call on a micro-batch, since a `forward` may change what it is given."""
     # deepcopy would copy all of the storage that a tensor is a view of.
     return map_leaves(lambda leaf: leaf.clone() if isinstance(leaf, Tensor) else copy.deepcopy(leaf), data)
 
 
 def tensors_in(data: Any) -> Iterator[Tensor]:
+    """Each tensor in a micro-batch, in order."""
     if isinstance(data, Tensor):
         yield data
     elif isinstance(data, Mapping | list | tuple):

@@ -7,53 +7,53 @@ from typing import Any
 
 from torch.utils import data as torch_data
 
-from runner.config.schema import Config
-from runner.data.batch import Dealer
-from runner.data.computed import ComputedOrder
+from runner.config.schema import DataSection
+from runner.data.batch import BatchSplitter
 from runner.data.fetch import Collate, Fetcher, fetcher_for, uncollated
-from runner.data.order import Order, Yield
-from runner.data.shards import ShardedOrder, Shards
-from runner.data.streamed import StreamedOrder
-from runner.errors import InputError
-from runner.seeds import Purpose, derive
+from runner.data.samplers import IndexSampler, Sampler, Yield
+from runner.data.streams import ENDLESS_SHARDS, Shards, ShardSampler, StreamSampler
+from runner.runtime.errors import InputError
+from runner.runtime.seeds import Purpose, derive
 
 
 @dataclass
 class Source:
-    order: Order
+    """One set of data: what picks each batch's samples, what fetches them, and how many workers share that."""
+
+    sampler: Sampler
     fetcher: Fetcher
     workers: int
     init_worker: Callable[[int], None] | None = None
 
 
-def batch_size_of(data: Any, config: Config) -> int | None:
+def batch_size_of(data: Any, settings: DataSection) -> int | None:
     """The samples in a training batch, where it is fixed."""
     if not isinstance(data, torch_data.DataLoader):
-        return config.data.batch_size
+        return settings.batch_size
     size = data.batch_size or getattr(data.batch_sampler, "batch_size", None)
-    if config.data.batch_size not in (None, size):
+    if settings.batch_size not in (None, size):
         raise InputError(
-            f"data.batch_size is {config.data.batch_size}, but the DataLoader's is {size}. "
+            f"data.batch_size is {settings.batch_size}, but the DataLoader's is {size}. "
             "A DataLoader's batch is the global batch: remove data.batch_size."
         )
     return size
 
 
-class SourceMaker:
-    """For one set: `name` is `data.train`, or the key of a validation or test set."""
+class SourceBuilder:
+    """Makes the source of one set. `name` is its config key: `data.train`, or that of a validation or test set."""
 
-    def __init__(self, name: str, config: Config, dealer: Dealer) -> None:
-        self._name, self._dealer, self._data, self._train = name, dealer, config.data, config.train
+    def __init__(self, name: str, settings: DataSection, seed: int, splitter: BatchSplitter) -> None:
+        self._name, self._splitter, self._data = name, splitter, settings
         self._split = name.split(".")[1]
         self._is_training = self._split == "train"
-        self._seed = config.seed if self._is_training else derive(config.seed, Purpose.EVALUATION)
-        self._workers = config.data.workers
+        self._seed = seed if self._is_training else derive(seed, Purpose.EVALUATION)
+        self._workers = settings.workers
 
-    def make(self, data: Any, batch_size: int | None, collate: Collate | None) -> Source:
+    def build(self, data: Any, batch_size: int | None, collate: Collate | None) -> Source:
         source = self._by_kind(data, batch_size, collate)
-        self._apply_limit(source.order)
-        if source.order.steps_left() == 0:
-            raise source.order.empty()
+        self._apply_limit(source.sampler)
+        if source.sampler.steps_left() == 0:
+            raise source.sampler.empty()
         return source
 
     def _by_kind(self, data: Any, batch_size: int | None, collate: Collate | None) -> Source:
@@ -88,23 +88,23 @@ class SourceMaker:
         return not hasattr(data, "__getitem__") or (batch_size is None and isinstance(data, list | tuple))
 
     def _from_batches(self, batches: Any, collate: Collate | None) -> Source:
-        count = (self._data.batches_per_step or 1) if self._is_training else self._dealer.processes
+        count = (self._data.batches_per_step or 1) if self._is_training else self._splitter.processes
         return self._in_one_reader(self._streamed(batches, "batches", count), collate)
 
     def _from_samples(self, data: Any, batch_size: int, collate: Collate, shuffle: bool, drop_last: bool) -> Source:
         if isinstance(data, Shards) and self._is_training:
-            if not (self._train.steps or self._train.steps_per_epoch) or self._data.limit_train:
-                raise InputError(
-                    "Shards never end. Set train.steps or train.steps_per_epoch, and not data.limit_train."
-                )
-            sharded = self._order(ShardedOrder, batch_size=batch_size, shards=data, replay=self._data.replay)
+            if self._data.limit_train:
+                raise InputError(ENDLESS_SHARDS)
+            sharded = self._sampler(ShardSampler, batch_size=batch_size, shards=data, replay=self._data.replay)
             return self._in_one_reader(sharded, collate)
         if isinstance(data, torch_data.IterableDataset):
             return self._in_one_reader(self._streamed(data, "samples", batch_size, drop_last), collate)
         if (length := _length(data)) is None:
             raise InputError(f"{self._name} has no length. Give it a __len__, or make it an IterableDataset.")
-        order = self._order(ComputedOrder, batch_size=batch_size, drop_last=drop_last, length=length, shuffle=shuffle)
-        return Source(order, fetcher_for(data, self._seed, collate), self._workers)
+        sampler = self._sampler(
+            IndexSampler, batch_size=batch_size, drop_last=drop_last, length=length, shuffle=shuffle
+        )
+        return Source(sampler, fetcher_for(data, self._seed, collate), self._workers)
 
     def _from_loader(self, loader: torch_data.DataLoader[Any]) -> Source:
         sampler = getattr(loader.batch_sampler, "sampler", loader.sampler)
@@ -126,36 +126,36 @@ class SourceMaker:
             shuffle = isinstance(sampler, torch_data.RandomSampler)
             source = self._from_samples(dataset, loader.batch_size, collate, shuffle, loader.drop_last)
         else:
-            order = self._streamed(loader.batch_sampler, "index lists", 1)
-            source = Source(order, fetcher_for(dataset, self._seed, collate), self._workers)
+            sampler = self._streamed(loader.batch_sampler, "index lists", 1)
+            source = Source(sampler, fetcher_for(dataset, self._seed, collate), self._workers)
         source.init_worker = loader.worker_init_fn
         return source
 
-    def _streamed(self, stream: Any, yields: Yield, batch_size: int, drop_last: bool = False) -> Order:
+    def _streamed(self, stream: Any, yields: Yield, batch_size: int, drop_last: bool = False) -> Sampler:
         own = {"stream": stream, "length": _length(stream), "yields": yields, "replay": self._data.replay}
-        return self._order(StreamedOrder, batch_size=batch_size, drop_last=drop_last, **own)
+        return self._sampler(StreamSampler, batch_size=batch_size, drop_last=drop_last, **own)
 
-    def _order(self, kind: type[Order], **fields: Any) -> Order:
-        return kind(name=self._name, seed=self._seed, dealer=self._dealer, **fields)
+    def _sampler(self, kind: type[Sampler], **fields: Any) -> Sampler:
+        return kind(name=self._name, seed=self._seed, splitter=self._splitter, **fields)
 
-    def _in_one_reader(self, order: Order, collate: Collate | None) -> Source:
+    def _in_one_reader(self, sampler: Sampler, collate: Collate | None) -> Source:
         # Several workers would each read their own part, in an order that follows their number.
-        return Source(order, Fetcher(self._seed, collate), min(1, self._workers))
+        return Source(sampler, Fetcher(self._seed, collate), min(1, self._workers))
 
-    def _apply_limit(self, order: Order) -> None:
+    def _apply_limit(self, sampler: Sampler) -> None:
         key = f"limit_{self._split}"
         limit = getattr(self._data, key)
         # Held-out ready-made batches are grouped by the process count, which must not decide how many are used.
-        one_by_one = order.yields == "batches" and not self._is_training
+        one_by_one = sampler.yields == "batches" and not self._is_training
         if isinstance(limit, float):
-            if (count := order.length if one_by_one else order.steps_left()) is None:
+            if (count := sampler.length if one_by_one else sampler.steps_left()) is None:
                 raise InputError(f"data.{key} is a fraction, but {self._name} has no length. Give a count.")
             limit = max(1, math.floor(limit * count + 1e-9))
-        order.limit = limit and limit * (1 if one_by_one else order.batch_size)
+        sampler.limit = limit and limit * (1 if one_by_one else sampler.batch_size)
 
 
 def _is_plain(sampler: Any, dataset: Any) -> bool:
-    """Whether a sampler is what `shuffle=True` or `shuffle=False` makes, which the computed order can stand in for."""
+    """Whether a sampler is what `shuffle=True` or `shuffle=False` makes, which `IndexSampler` can stand in for."""
     if type(sampler) is torch_data.RandomSampler and (sampler.replacement or sampler.generator is not None):
         return False
     return type(sampler) in (torch_data.RandomSampler, torch_data.SequentialSampler) and len(sampler) == len(dataset)

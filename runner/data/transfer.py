@@ -57,6 +57,7 @@ class CudaTransfer(Transfer):
 
 
 def transfer_to(device: torch.device) -> Transfer:
+    """What copies micro-batches to this device."""
     return CudaTransfer(device) if device.type == "cuda" else Transfer()
 
 

@@ -10,13 +10,13 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from runner.errors import InputError, RunError
+from runner.runtime.errors import InputError, RunError
 
 Paths = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 
 
 def read_at(path: Path, version: int, offset: int, size: int) -> bytes:
-    """Bytes of a file that stays open between calls. `version` tells a file from one that later has its name."""
+    """Bytes of a file that stays open between calls. Give another `version` for a new file of the same name."""
     data = os.pread(_opened(path, version).fileno(), size, offset)
     if len(data) < size:
         raise RunError(f"{path} has become shorter while it was being read. Put the whole file back.")

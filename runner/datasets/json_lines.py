@@ -14,7 +14,13 @@ _ENTRY = struct.Struct("<IQ")  # a record's file and offset
 
 
 class JsonLines(Dataset[Any]):
-    """One sample for each line. All lines are checked first: each must be JSON, and have the given `fields`."""
+    """One sample for each line of JSON Lines files. All lines are checked before training.
+
+    Args:
+        path: A file, a folder, or a list of them.
+        fields: The fields that every line must have.
+        pattern: Which files of a folder to read.
+    """
 
     def __init__(self, path: Paths, fields: Sequence[str] = (), pattern: str = "**/*.jsonl") -> None:
         self._files = list_files(path, pattern)

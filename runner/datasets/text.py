@@ -6,17 +6,23 @@ from typing import Literal
 
 from runner.datasets.files import Paths, cached, json_records, list_files, text_lines
 from runner.datasets.tokens import TokenFile, write_tokens
-from runner.errors import InputError
 from runner.hf.hub import pretrained
+from runner.runtime.errors import InputError
 
 _CHUNK = 2**18  # characters, or bytes, tokenised at a time
 
 
 class Text(TokenFile):
-    """Text and JSON Lines files, tokenised once and cut into windows of `length` tokens.
+    """Text and JSON Lines files, tokenised once and cut into windows, as `TokenFile` gives them.
 
-    With no `tokenizer` (a Hugging Face name or folder), the tokens are bytes. In a `.jsonl` file the text is under
-    `field`. The `val` split is a `holdout` share: of whole files where there are ten or more, else of the text's end.
+    Args:
+        path: A file, a folder, or a list of them.
+        length: The tokens in a window.
+        split: `train`, `val` or `all`.
+        tokenizer: A name on the Hugging Face Hub, or a folder. Default: the tokens are bytes.
+        holdout: The share of `val`: of whole files where there are ten or more, else of the text's end.
+        pattern: Which files of a folder to read.
+        field: Where the text is in the lines of a `.jsonl` file.
     """
 
     def __init__(

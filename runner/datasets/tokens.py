@@ -9,7 +9,7 @@ import torch
 from torch.utils.data import Dataset
 
 from runner.datasets.files import read_at
-from runner.errors import InputError
+from runner.runtime.errors import InputError
 
 _DTYPES = {"uint8": "u1", "uint16": "<u2", "uint32": "<u4"}
 
@@ -21,7 +21,13 @@ def _dtype(name: str) -> np.dtype[np.unsignedinteger]:
 
 
 def write_tokens(documents: Iterable[Sequence[int]], path: str | os.PathLike[str], dtype: str = "uint16") -> int:
-    """Write the documents' tokens one after another, and return how many there were."""
+    """Write a token file, and return how many tokens it has.
+
+    Args:
+        documents: Sequences of tokens. They are written one after another, with nothing between them.
+        path: The file to write.
+        dtype: `uint8`, `uint16` or `uint32`.
+    """
     kind, count = _dtype(dtype), 0
     with Path(path).open("wb") as file:
         for document in documents:
@@ -36,9 +42,14 @@ def write_tokens(documents: Iterable[Sequence[int]], path: str | os.PathLike[str
 
 
 class TokenFile(Dataset[dict[str, torch.Tensor]]):
-    """Windows of `length` tokens as `{"input_ids": ...}`. They overlap by one, so each token is predicted once.
+    """Windows of a token file, as `{"input_ids": ...}`. They overlap by one, so each token is predicted once.
 
-    `start` and `end` are fractions of the file, to hold a part of it out.
+    Args:
+        path: A file that `write_tokens` made, or one like it.
+        length: The tokens in a window.
+        dtype: `uint8`, `uint16` or `uint32`.
+        start: Where to begin, as a fraction of the file, to hold a part of it out.
+        end: Where to stop, likewise.
     """
 
     def __init__(

@@ -6,16 +6,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from runner.errors import InputError, suggest
 from runner.hf.hub import pretrained
-from runner.task import IGNORED
+from runner.runtime.errors import InputError, suggest
+from runner.tasks.task import IGNORED
 
 
 class Collator:
-    """Tokenises the `text` field of each sample (or a pair of fields), and pads to the longest in the micro-batch.
+    """Tokenises samples, and pads them to the longest in the micro-batch. Those with `input_ids` are only padded.
 
-    `label` names a field with a class: a number, or one of `classes`. `target` names a field with the text to
-    produce from it, for sequence to sequence. Samples that already have `input_ids` are only padded.
+    Args:
+        tokenizer: A name on the Hub, a folder or a tokenizer.
+        text: The field with the text, or a pair of fields.
+        label: The field with the class: a number, or one of `classes`.
+        classes: The classes' names, in order.
+        target: The field with the text to produce, for sequence to sequence.
+        max_length: Longer samples are cut to this many tokens. Default: the tokenizer's limit.
     """
 
     def __init__(

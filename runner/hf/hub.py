@@ -2,16 +2,18 @@
 
 from typing import Any
 
-from runner.errors import InputError, RunError, require
+from runner.runtime.errors import InputError, RunError, require
 
 _INSTALL = "'.[hf]' in Lockstep's folder"
 
 
 def library(name: str) -> Any:
+    """Import one of Hugging Face's libraries, or say how to install it."""
     return require(name, "This config", _INSTALL)
 
 
 def pretrained(auto_class: str, name: str, **options: Any) -> Any:
+    """`from_pretrained` of one of transformers' auto classes, with its failures as one line."""
     transformers = library("transformers")
     transformers.utils.logging.disable_progress_bar()
     try:

@@ -14,8 +14,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from runner.data.nested import map_leaves
-from runner.losses import linear_cross_entropy
-from runner.task import IGNORED
+from runner.tasks.losses import linear_cross_entropy
+from runner.tasks.task import IGNORED
 
 _LOSS_ARGUMENTS = {"num_items_in_batch", "ignore_index", "shift_labels"}  # that would make it another loss
 

@@ -7,21 +7,18 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from runner import console
-from runner.config.arguments import check_arguments
-from runner.errors import InputError
+from runner.config.targets import check_arguments
 from runner.hf.hub import library, pretrained
 from runner.hf.lazy_logits import lazy_logits
-from runner.task import IGNORED, Task
+from runner.runtime import console
+from runner.runtime.errors import InputError
+from runner.tasks.task import IGNORED, Task
 
 Inputs = Mapping[str, Tensor]
 
 
 class _Pretrained(Task):
-    """`model` is a name on the Hub, a folder or a model. Other keywords go to `from_pretrained`.
-
-    `lora` holds the arguments of peft's `LoraConfig`. `tokenizer` is the one to export, by default the model's.
-    """
+    """What the tasks share: loading a model, LoRA and the export."""
 
     _auto_class: str
     _peft_task: str
@@ -51,7 +48,7 @@ class _Pretrained(Task):
         self.train()  # pretrained models arrive in eval mode
 
     def export(self, folder: Path) -> None:
-        """Write a folder that `from_pretrained` loads. LoRA is merged into the weights."""
+        """Write the model and its tokenizer to `folder`, for `from_pretrained`. LoRA is merged into the weights."""
         (self.model if self.save_frozen else self.model.merge_and_unload()).save_pretrained(folder)
         if self._tokenizer:
             pretrained("AutoTokenizer", self._tokenizer).save_pretrained(folder)
@@ -60,16 +57,25 @@ class _Pretrained(Task):
 
 
 class CausalLM(_Pretrained):
-    """Next-token prediction. Without `labels` in the batch, every token that is not padding is predicted."""
+    """Next-token prediction. Without `labels` in the batch, every token that is not padding is predicted.
+
+    Args:
+        model: A name on the Hub, a folder or a model.
+        lora: The arguments of peft's `LoraConfig`, to train adapters in place of the weights.
+        tokenizer: The name or folder of the one to export. Default: the model's.
+        options: Passed to `from_pretrained`.
+    """
 
     _auto_class, _peft_task = "AutoModelForCausalLM", "CAUSAL_LM"
 
     def forward(self, batch: Inputs) -> Any:
+        """The mean loss of the tokens that are predicted in `batch`."""
         is_peft = hasattr(self.model, "get_base_model")
         with lazy_logits(self.model.get_base_model() if is_peft else self.model):
             return self.model(**{**batch, "labels": self._labels(batch)}, use_cache=False).loss
 
     def weight(self, batch: Inputs) -> Tensor:
+        """How many tokens are predicted in `batch`."""
         return (self._labels(batch)[:, 1:] != IGNORED).sum()  # nothing predicts the first token
 
     @staticmethod
@@ -80,21 +86,40 @@ class CausalLM(_Pretrained):
 
 
 class Seq2Seq(_Pretrained):
+    """Text to text with an encoder and a decoder, such as T5.
+
+    Args:
+        model: A name on the Hub, a folder or a model.
+        lora: The arguments of peft's `LoraConfig`, to train adapters in place of the weights.
+        tokenizer: The name or folder of the one to export. Default: the model's.
+        options: Passed to `from_pretrained`.
+    """
+
     _auto_class, _peft_task = "AutoModelForSeq2SeqLM", "SEQ_2_SEQ_LM"
 
     def forward(self, batch: Inputs) -> Any:
+        """The mean loss of the target tokens in `batch`."""
         return self.model(**batch, use_cache=False).loss
 
     def weight(self, batch: Inputs) -> Tensor:
+        """How many target tokens `batch` has."""
         return (_labels(batch, "target") != IGNORED).sum()
 
 
 class Classifier(_Pretrained):
-    """Sequence classification, with its accuracy. Give `num_labels` for a new head."""
+    """Sequence classification, with its accuracy.
+
+    Args:
+        model: A name on the Hub, a folder or a model.
+        lora: The arguments of peft's `LoraConfig`, to train adapters in place of the weights.
+        tokenizer: The name or folder of the one to export. Default: the model's.
+        options: Passed to `from_pretrained`. Give `num_labels` for a new head.
+    """
 
     _auto_class, _peft_task = "AutoModelForSequenceClassification", "SEQ_CLS"
 
     def forward(self, batch: Inputs) -> dict[str, Tensor]:
+        """The loss of `batch` and, where its labels are classes, the accuracy."""
         labels, output = _labels(batch, "label"), self.model(**batch)
         if labels.is_floating_point():  # regression, or several labels at once
             return {"loss": output.loss}

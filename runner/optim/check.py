@@ -5,18 +5,19 @@ from typing import Any
 import torch
 from pydantic import ValidationError
 
-from runner.config.arguments import check_arguments
 from runner.config.document import KeyPath, Problems, dotted
 from runner.config.schema import Config, OptimizerSection, ScheduleSection
-from runner.errors import InputError, suggest
+from runner.config.targets import check_arguments
 from runner.optim.curves import Curve
 from runner.optim.optimizers import optimizer_arguments, optimizer_class
 from runner.optim.schedules import curve_class, scheduler_class
+from runner.runtime.errors import InputError, suggest
 
 _SET_ELSEWHERE = {"max_lr": "The peak is optimizer.lr.", "total_steps": "It spans the run's steps."}
 
 
 def check_optimizers(config: Config) -> Problems:
+    """The mistakes in the config's `optimizer`, `optimizers` and `schedule`."""
     yield from _check_optimizer(config.optimizer, ("optimizer",))
     yield from _check_schedule(config.schedule, ("schedule",))
     for name, section in config.optimizers.items():

@@ -25,6 +25,8 @@ def _cosine(start: float, end: float, part: float) -> float:
 
 
 class Curve(BaseModel):
+    """A learning rate for each step. Its fields are the keys of its section in the config."""
+
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
 
     def rate(self, peak: float, step: int, total: int) -> float:
@@ -40,6 +42,8 @@ class Curve(BaseModel):
 
 
 class Constant(Curve):
+    """A linear warm-up, and then the peak."""
+
     warmup: Span = 0
 
     def rate(self, peak: float, step: int, total: int) -> float:
@@ -57,6 +61,8 @@ class Constant(Curve):
 
 
 class Linear(Constant):
+    """A warm-up, and then a straight line down."""
+
     final_fraction: Fraction = 0.0
 
     def _after_warmup(self, peak: float, step: int, warmup: int, total: int) -> float:
@@ -67,11 +73,15 @@ class Linear(Constant):
 
 
 class Cosine(Linear):
+    """A warm-up, and then half a cosine down."""
+
     def _after_warmup(self, peak: float, step: int, warmup: int, total: int) -> float:
         return _cosine(peak, peak * self.final_fraction, (step - warmup) / max(1, total - warmup))
 
 
 class WarmupStableDecay(Linear):
+    """A warm-up, the peak, and a straight line down at the end."""
+
     decay: Span = 0.2
 
     def _after_warmup(self, peak: float, step: int, warmup: int, total: int) -> float:

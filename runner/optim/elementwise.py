@@ -1,14 +1,14 @@
-"""What may be sharded: optimizers, and pieces of their state, that treat each element alone."""
+"""Optimizers and pieces of their state that treat each element alone, and so may be sharded with the weights."""
 
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from runner.optim.groups import settings_of
+from runner.optim.optimizers import settings_of
 
 
 def is_elementwise(optimizer: Optimizer) -> bool:
@@ -36,3 +36,19 @@ def is_elementwise(optimizer: Optimizer) -> bool:
 def is_elementwise_state(key: str, value: Any, shape: Sequence[int]) -> bool:
     """Whether a piece of optimizer state has one value for each element, and so is sharded with its parameter."""
     return isinstance(value, Tensor) and value.shape == tuple(shape) and key not in ("step", "mu_product", "eta", "mu")
+
+
+def placed(state: Mapping[str, Any], parameter: Tensor, optimizer: Optimizer) -> dict[str, Any]:
+    """A copy of a parameter's optimizer state, with each piece on the device where torch keeps it."""
+    return {key: _placed(key, value, parameter, optimizer) for key, value in state.items()}
+
+
+def _placed(key: str, value: Any, parameter: Tensor, optimizer: Optimizer) -> Any:
+    if isinstance(value, list):
+        return [_placed(key, item, parameter, optimizer) for item in value]
+    if not isinstance(value, Tensor):
+        return value
+    if is_elementwise_state(key, value, parameter.shape):  # a fused kernel takes it to have the parameter's strides
+        return torch.empty_like(parameter, dtype=value.dtype).copy_(value)
+    on_host = key == "step" and not (optimizer.defaults.get("fused") or optimizer.defaults.get("capturable"))
+    return value.to("cpu" if on_host else parameter.device, copy=True)

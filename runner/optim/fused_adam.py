@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 from torch.optim import Adam, AdamW, Optimizer
 
-from runner.optim.groups import parameters_of
+from runner.optim.optimizers import parameters_of
+from runner.runtime.torch_internals import fused_adam_kernel, has_step_hooks
 
 
 class _Group:
@@ -21,6 +22,8 @@ class _Group:
 
 
 class FusedAdam:
+    """Steps a fused `Adam` or `AdamW` through its kernel, whenever that gives the same result."""
+
     def __init__(self, optimizer: Optimizer) -> None:
         self._optimizer = optimizer
         self._groups: list[_Group] = []
@@ -34,7 +37,7 @@ class FusedAdam:
         applied = torch.logical_not(skipped)
         for group, held, own in zip(optimizer.param_groups, self._groups, gradients, strict=True):
             held.all_steps.add_(applied)
-            kernel = torch._fused_adamw_ if group["decoupled_weight_decay"] else torch._fused_adam_
+            kernel = fused_adam_kernel(group["decoupled_weight_decay"])
             with torch.no_grad():
                 kernel(
                     *(group["params"], own, held.means, held.squares, [], held.steps),
@@ -52,9 +55,7 @@ class FusedAdam:
 
     def _is_ready(self) -> bool:
         optimizer, groups = self._optimizer, self._optimizer.param_groups
-        watched = (
-            optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks or "step" in vars(optimizer)
-        )
+        watched = has_step_hooks(optimizer) or "step" in vars(optimizer)
         if type(optimizer) not in (Adam, AdamW) or watched:
             return False
         if self._groups and optimizer.state[groups[0]["params"][0]].get("step") is self._groups[0].steps[0]:

@@ -1,7 +1,8 @@
-"""Optimizers, built from the config or handed in."""
+"""Optimizers, built from the config or handed in, and their parameter groups."""
 
 import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from fnmatch import fnmatchcase
 from typing import Any
 
 import torch
@@ -9,34 +10,45 @@ from torch import nn
 from torch.optim import Optimizer
 
 from runner.config.document import KeyPath, dotted
-from runner.config.schema import Config, OptimizerSection
-from runner.config.targets import build_arguments, locate
-from runner.errors import InputError, suggest
-from runner.optim.groups import IMPLEMENTATION_KEYS, make_groups, matching, parameters_of
-from runner.task import plain_name
+from runner.config.schema import NamedOptimizerSection, OptimizerSection
+from runner.config.targets import build, build_arguments, locate
+from runner.runtime.errors import InputError, suggest
+from runner.runtime.torch_internals import plain_name
 
 MAIN = "main"  # the name of a run's only optimizer
+# Keys of a group that say how its update is computed, not what it is.
+IMPLEMENTATION_KEYS = ("params", "param_names", "fused", "foreach", "capturable", "differentiable")
 GivenOptimizers = Optimizer | Sequence[Optimizer] | Mapping[str, Optimizer]
 
 
 class Optimizers:
-    """A run's optimizers by name. Parameters that none of them holds are frozen."""
+    """A run's optimizers by name. Parameters that none of them holds are frozen.
 
-    def __init__(self, task: nn.Module, config: Config, given: GivenOptimizers | None) -> None:
+    Args:
+        task: Whose parameters they update.
+        single: The config's `optimizer`.
+        named: The config's `optimizers`, which takes its place.
+        given: What was handed to `fit`, which takes the place of both.
+    """
+
+    def __init__(
+        self,
+        task: nn.Module,
+        single: OptimizerSection,
+        named: Mapping[str, NamedOptimizerSection],
+        given: GivenOptimizers | None,
+    ) -> None:
         trainable = {plain_name(name): each for name, each in task.named_parameters() if each.requires_grad}
         if not trainable:
             raise InputError(f"The task {type(task).__name__} has no parameters to train. Register them in __init__.")
-        embeddings = [each for each in task.modules() if isinstance(each, nn.Embedding | nn.EmbeddingBag)]
-        self.sparse = {id(each.weight) for each in embeddings if each.sparse and each.weight.requires_grad}
-        self.by_name = self._build_all(trainable, config) if given is None else _adopt(given, task)
-
-        names = {id(parameter): name for name, parameter in trainable.items()}
-        self.parameter_names = {
-            name: [names[id(parameter)] for parameter in parameters_of(optimizer)]
-            for name, optimizer in self.by_name.items()
-        }
-        held = {name for own in self.parameter_names.values() for name in own}
-        self._left_out = [parameter.requires_grad_(False) for name, parameter in trainable.items() if name not in held]
+        self._has_sparse = bool(sparse_parameters(task))
+        if given is not None:
+            self.by_name = _adopt(given, task)
+        else:
+            self.by_name = self._build_named(named, trainable) or {MAIN: self._build(single, trainable, ("optimizer",))}
+        self.sections = {name: named.get(name, single) for name in self.by_name}
+        held = set(parameters_of(*self.by_name.values()))
+        self._left_out = [parameter.requires_grad_(False) for parameter in trainable.values() if parameter not in held]
 
     def close(self) -> None:
         """Leave the task as trainable as it came."""
@@ -49,15 +61,15 @@ class Optimizers:
                 return name
         raise InputError(f"There is no optimizer {optimizer}. {suggest(str(optimizer), self.by_name)}")
 
-    def _build_all(self, trainable: dict[str, nn.Parameter], config: Config) -> dict[str, Optimizer]:
-        if not config.optimizers:
-            return {MAIN: self._build(config.optimizer, trainable, ("optimizer",))}
+    def _build_named(
+        self, sections: Mapping[str, NamedOptimizerSection], trainable: dict[str, nn.Parameter]
+    ) -> dict[str, Optimizer]:
         built, unclaimed = {}, dict(trainable)
-        for name, section in config.optimizers.items():
+        for name, section in sections.items():
             own = {key: trainable[key] for key in matching(section.params, trainable, ("optimizers", name, "params"))}
             built[name] = self._build(section, own, ("optimizers", name))
             unclaimed = {key: parameter for key, parameter in unclaimed.items() if key not in own}
-        if unclaimed:
+        if built and unclaimed:
             raise InputError(
                 f"optimizers: none has {next(iter(unclaimed))} in its params. Add it to one, or freeze it."
             )
@@ -66,7 +78,7 @@ class Optimizers:
     def _build(self, section: OptimizerSection, parameters: dict[str, nn.Parameter], path: KeyPath) -> Optimizer:
         kind = optimizer_class(section)
         arguments = optimizer_arguments(kind, section.arguments)
-        can_fuse = kind in (torch.optim.AdamW, torch.optim.Adam, torch.optim.SGD) and not self.sparse
+        can_fuse = kind in (torch.optim.AdamW, torch.optim.Adam, torch.optim.SGD) and not self._has_sparse
         if can_fuse and not arguments.keys() & {*IMPLEMENTATION_KEYS, "dampening"}:
             arguments["fused"] = all(parameter.is_floating_point() for parameter in parameters.values()) or None
         try:
@@ -78,13 +90,21 @@ class Optimizers:
         return optimizer
 
 
+def sparse_parameters(task: nn.Module) -> set[nn.Parameter]:
+    """The trainable parameters whose gradients are sparse."""
+    embeddings = [each for each in task.modules() if isinstance(each, nn.Embedding | nn.EmbeddingBag)]
+    return {each.weight for each in embeddings if each.sparse and each.weight.requires_grad}  # type: ignore[misc]
+
+
 def optimizer_class(section: OptimizerSection) -> Callable[..., Any]:
+    """The class, or other callable, that a section names."""
     if section.target:
         return locate(section.target)
     return class_by_name(section.name, torch.optim, Optimizer, "optimizer")
 
 
 def optimizer_arguments(kind: Callable[..., Any], arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """A section's arguments, built for this kind of optimizer."""
     built = build_arguments(kind, arguments)
     if isinstance(built.get("betas"), list):  # torch refuses a whole number among them
         built["betas"] = tuple(map(float, built["betas"]))
@@ -92,6 +112,7 @@ def optimizer_arguments(kind: Callable[..., Any], arguments: Mapping[str, Any]) 
 
 
 def class_by_name(name: str, module: Any, base: type, what: str, others: Iterable[str] = ()) -> Callable[..., Any]:
+    """The subclass of `base` in `module` with this name, in any letter case."""
     members = inspect.getmembers(module, lambda each: inspect.isclass(each) and issubclass(each, base))
     classes = {key: kind for key, kind in members if kind is not base and not key.startswith("_")}
     for key, kind in classes.items():
@@ -112,3 +133,42 @@ def _adopt(given: GivenOptimizers, task: nn.Module) -> dict[str, Optimizer]:
                 raise InputError(f"The optimizer {name} holds a parameter that is not the task's. Add it to the task.")
             group["params"] = [parameter for parameter in group["params"] if parameter.requires_grad]
     return by_name
+
+
+def parameters_of(*optimizers: Optimizer) -> list[nn.Parameter]:
+    """The parameters in all groups of these optimizers."""
+    return [each for optimizer in optimizers for group in optimizer.param_groups for each in group["params"]]
+
+
+def settings_of(group: dict[str, Any]) -> dict[str, Any]:
+    """A parameter group's settings that decide its update."""
+    return {key: value for key, value in group.items() if key not in IMPLEMENTATION_KEYS}
+
+
+def matching(patterns: list[str], names: Iterable[str], path: KeyPath) -> list[str]:
+    """The names that a pattern matches: as a whole, or as some of their dotted parts."""
+    matched: set[str] = set()
+    for pattern in patterns:
+        found = [name for name in names if fnmatchcase(f".{name}.", f"*.{pattern}.*")]
+        if not found:
+            raise InputError(f"{dotted(path)}: {pattern} matches no trainable parameter. {suggest(pattern, names)}")
+        matched.update(found)
+    return [name for name in names if name in matched]
+
+
+def make_groups(section: OptimizerSection, parameters: dict[str, nn.Parameter], path: KeyPath) -> list[dict[str, Any]]:
+    """The parameter groups that a section's `groups` and `no_decay` describe."""
+    undecayed = set(matching(section.no_decay, parameters, (*path, "no_decay")))
+    rest = dict.fromkeys(parameters)
+    members: list[tuple[list[str], dict[str, Any]]] = []
+    for index, group in enumerate(section.groups):
+        names = [name for name in matching(group.params, parameters, (*path, "groups", index)) if name in rest]
+        members.append((names, build(group.arguments)))
+        rest = {name: None for name in rest if name not in names}
+    members.insert(0, (list(rest), {}))
+    groups = [
+        {"params": [parameters[name] for name in names if (name in undecayed) == bool(extra)], **options, **extra}
+        for names, options in members
+        for extra in ({}, {"weight_decay": 0.0})
+    ]
+    return [group for group in groups if group["params"]]

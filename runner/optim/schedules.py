@@ -1,23 +1,98 @@
-"""What moves each optimizer's learning rate: a built-in curve, or a scheduler that is stepped."""
+"""What moves each optimizer's learning rate: a built-in curve, or a scheduler such as torch's, which is stepped."""
 
 import inspect
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from torch.optim import Optimizer, lr_scheduler
 
-from runner.config.schema import Config, OptimizerSection, ScheduleSection
-from runner.config.targets import build_arguments, locate
-from runner.errors import InputError
+from runner.config.schema import EvalSection, NamedOptimizerSection, OptimizerSection, ScheduleSection
+from runner.config.targets import build_arguments, check_arguments, locate
 from runner.optim.curves import CURVES, Curve, OneCycle
-from runner.optim.groups import settings_of
-from runner.optim.optimizers import Optimizers, class_by_name
-from runner.optim.schedulers import Monitored, Schedule, Stepped, as_schedules
-from runner.progress import Progress
+from runner.optim.optimizers import Optimizers, class_by_name, settings_of
+from runner.runtime.errors import InputError
+from runner.runtime.progress import Progress
+
+Monitored = Callable[[str | None], float | None]  # a metric's latest value; by default that of eval.monitor
 
 
-class Curved:
-    """A curve, and the groups that follow it."""
+@dataclass
+class Schedule:
+    """A scheduler for `fit`, with when to step it.
+
+    Args:
+        scheduler: One of torch's, or any object with `step` and `state_dict`.
+        interval: What it counts: `step` (or `batch`, the same) or `epoch`. Default: epochs with a monitor, else steps.
+        frequency: It is stepped once in this many intervals.
+        monitor: The metric that its `step` is called with.
+    """
+
+    scheduler: Any
+    interval: str | None = None
+    frequency: int = 1
+    monitor: str | None = None
+
+    def __post_init__(self) -> None:
+        if not (hasattr(self.scheduler, "step") and hasattr(self.scheduler, "state_dict")):
+            raise InputError(f"The scheduler {type(self.scheduler).__name__} needs the methods step and state_dict.")
+        if self.interval not in (None, "step", "batch", "epoch") or self.frequency < 1:
+            raise InputError(
+                f"A schedule has interval={self.interval!r} and frequency={self.frequency!r}. "
+                "Give step, batch or epoch, and a count from 1 up."
+            )
+
+
+class SteppedSchedule:
+    """A scheduler with state of its own, which is stepped as its `Schedule` says."""
+
+    def __init__(self, schedule: Schedule) -> None:
+        self.scheduler, self._frequency, self._monitor = schedule.scheduler, schedule.frequency, schedule.monitor
+        self.watches = bool(self._monitor) or isinstance(self.scheduler, lr_scheduler.ReduceLROnPlateau)
+        self._by_epoch = schedule.interval == "epoch" or (schedule.interval is None and self.watches)
+
+    def advance(self, progress: Progress, monitored: Monitored) -> None:
+        count = progress.epoch + 1 if self._by_epoch else progress.step
+        if count % self._frequency or (self._by_epoch and not progress.epoch_done):
+            return
+        if not self.watches:
+            self.scheduler.step()
+        elif (value := monitored(self._monitor)) is not None:
+            self.scheduler.step(value)
+
+    def catch_up(self, progress: Progress) -> None:
+        """Bring a new scheduler to where it would be, had it been there from the start."""
+        steps = progress.step if progress.settled else progress.step - 1
+        epochs = progress.epoch + 1 if progress.epoch_done and progress.settled else progress.epoch
+        with warnings.catch_warnings(action="ignore"):  # of a step before the optimizer's
+            for _ in range(0 if self.watches else (epochs if self._by_epoch else steps) // self._frequency):
+                self.scheduler.step()
+
+    def state_dict(self) -> dict[str, Any]:
+        # Functions among a scheduler's attributes are code, which the config builds again.
+        return {key: value for key, value in self.scheduler.state_dict().items() if not callable(value)}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        load = getattr(self.scheduler, "load_state_dict", None) or vars(self.scheduler).update
+        load(state)
+
+
+def as_schedules(given: Any) -> list[Schedule]:
+    """What was handed to `fit` as its scheduler."""
+    return [] if given is None else [*map(_as_schedule, given if isinstance(given, Sequence) else [given])]
+
+
+def _as_schedule(given: Any) -> Schedule:
+    if isinstance(given, Mapping):
+        if wrong := list(check_arguments(Schedule, given, ("scheduler",))):
+            raise InputError(wrong[0][1])
+        return Schedule(**given)
+    return given if isinstance(given, Schedule) else Schedule(given)
+
+
+class CurveSchedule:
+    """A built-in curve, which sets the rates of one optimizer's groups from the step."""
 
     def __init__(self, curve: Curve, optimizer: Optimizer, momentum_is_set: bool) -> None:
         self.curve, self._groups = curve, list(optimizer.param_groups)
@@ -48,28 +123,40 @@ class Curved:
 
 
 class Schedules:
-    def __init__(self, optimizers: Optimizers, config: Config, given: Any) -> None:
-        self._optimizers, self._eval = optimizers.by_name, config.eval
-        self._curved: list[Curved] = []
-        self._stepped: list[Stepped] = []
+    """All of a run's schedules.
+
+    Args:
+        optimizers: Whose rates they move.
+        default: The config's `schedule`, for each optimizer that has none of its own.
+        evaluation: The config's `eval`, whose mode a plateau schedule takes.
+        given: What was handed to `fit` as its scheduler, which takes the place of the config's.
+    """
+
+    def __init__(self, optimizers: Optimizers, default: ScheduleSection, evaluation: EvalSection, given: Any) -> None:
+        self._optimizers, self._eval = optimizers.by_name, evaluation
+        self._curved: list[CurveSchedule] = []
+        self._stepped: list[SteppedSchedule] = []
         self._total = 0
         if given is not None:
-            self._stepped = [Stepped(each) for each in as_schedules(given)]
+            self._stepped = [SteppedSchedule(each) for each in as_schedules(given)]
             return
         for name, optimizer in self._optimizers.items():
-            section = config.optimizers.get(name)
-            self._add((section and section.schedule) or config.schedule, optimizer, section or config.optimizer)
+            section = optimizers.sections[name]
+            own = section.schedule if isinstance(section, NamedOptimizerSection) else None
+            self._add(own or default, optimizer, section)
 
     def _add(self, section: ScheduleSection, optimizer: Optimizer, settings: OptimizerSection) -> None:
         if curve := curve_class(section):
             shape = curve.model_validate(section.arguments)
-            self._curved.append(Curved(shape, optimizer, _sets_momentum(settings, optimizer)))
+            self._curved.append(CurveSchedule(shape, optimizer, _sets_momentum(settings, optimizer)))
         else:
             kind = scheduler_class(section)
             follows_eval = kind is lr_scheduler.ReduceLROnPlateau and section.monitor in (None, self._eval.monitor)
             arguments = ({"mode": self._eval.mode} if follows_eval else {}) | build_arguments(kind, section.arguments)
             scheduler = kind(optimizer, **arguments)
-            self._stepped.append(Stepped(Schedule(scheduler, section.interval, section.frequency, section.monitor)))
+            self._stepped.append(
+                SteppedSchedule(Schedule(scheduler, section.interval, section.frequency, section.monitor))
+            )
 
     def start(self, progress: Progress, total: int | None) -> None:
         if total is None and any(each.curve.needs_total() for each in self._curved):
@@ -130,10 +217,12 @@ def _sets_momentum(settings: OptimizerSection, optimizer: Optimizer) -> bool:
 
 
 def curve_class(section: ScheduleSection) -> type[Curve] | None:
+    """The built-in curve that a section names, if it names one."""
     return None if section.target else CURVES.get(section.name.lower())
 
 
 def scheduler_class(section: ScheduleSection) -> Callable[..., Any]:
+    """The scheduler class, or other callable, that a section names."""
     if section.target:
         return locate(section.target)
     return class_by_name(section.name, lr_scheduler, lr_scheduler.LRScheduler, "schedule", CURVES)

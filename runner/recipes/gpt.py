@@ -8,11 +8,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from runner import console
 from runner.datasets import Text
-from runner.losses import linear_cross_entropy
-from runner.run import Run
-from runner.task import Task
+from runner.runtime import console
+from runner.tasks.losses import linear_cross_entropy
+from runner.tasks.task import Task
+from runner.trainer.run import Run
 
 
 def _attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
@@ -23,6 +23,8 @@ def _attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
 
 
 class Block(nn.Module):
+    """Causal self-attention, and then an MLP."""
+
     def __init__(self, width: int, heads: int, dropout: float) -> None:
         super().__init__()
         self.heads = heads
@@ -75,7 +77,8 @@ class LanguageModel(Task):
 
     def __init__(self, model: GPT, prompt: str = "def ", sample_bytes: int = 200) -> None:
         super().__init__()
-        self.model, self._prompt, self._sample_bytes = model, prompt or "\n", sample_bytes
+        self.model: GPT = model
+        self._prompt, self._sample_bytes = prompt or "\n", sample_bytes
 
     def forward(self, batch: dict[str, Tensor]) -> Tensor:
         tokens = batch["input_ids"]

@@ -11,6 +11,9 @@ from tests.support import toys
 from tests.support.runs import (
     assert_close,
     curve,
+    history,
+    lines,
+    summary,
     weights,
 )
 from tests.support.toys import interrupt_at
@@ -25,6 +28,20 @@ def test_a_run_folder_of_format_1_resumes():
     expected = FIXTURES / "format-1-finished"
     assert_close(weights(result.run_dir), weights(expected))
     assert curve(result.run_dir) == pytest.approx(curve(expected), rel=1e-5)
+
+
+@pytest.mark.parametrize("strategy", ["ddp", "fsdp", "zero2"])
+def test_a_run_that_a_release_stopped_resumes_with_its_whole_curve(fit_on, strategy):
+    """9c7f337 made both on two processes: one was stopped at step 5, and the other ran to its end."""
+    shutil.copytree(FIXTURES / "released" / strategy, "old")
+    before = Path("old/metrics.jsonl").read_bytes()
+    result = fit_on(2, "old/config.yaml", "run_dir=old", "work_dir=.")
+    assert history("old", "start")[-1]["step"] == 5
+    assert Path("old/metrics.jsonl").read_bytes().startswith(before)
+    expected = FIXTURES / "released" / "finished"
+    assert_close(weights("old"), weights(expected))
+    assert lines("old") == [pytest.approx(line, rel=1e-5) for line in lines(expected)]
+    assert (result.step, summary("old")["restarts"]) == (12, 1)
 
 
 def test_a_newer_format_is_not_taken_for_damage():

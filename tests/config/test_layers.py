@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from runner.assembly.check import check_code
-from runner.errors import InputError
+from runner.runtime.errors import InputError
+from runner.trainer.setup.check import check_code
 from tests.support.configs import CLEAN, load
 
 

@@ -4,9 +4,9 @@ from pathlib import Path
 
 import pytest
 
-from runner.assembly.check import load_checked
 from runner.config.load import load_config
 from runner.config.schema import Config
+from runner.trainer.setup.check import load_checked
 
 
 @pytest.mark.parametrize("name", ["gpt", "gpt-zero2", "gpt-124m"])

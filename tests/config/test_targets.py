@@ -4,9 +4,9 @@ from pathlib import Path
 
 import pytest
 
-from runner.assembly.check import check_code
+from runner.config.document import dump
 from runner.config.targets import build
-from runner.config.writing import dump
+from runner.trainer.setup.check import check_code
 from tests.support.configs import CLEAN, load
 
 

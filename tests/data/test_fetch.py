@@ -8,12 +8,12 @@ import numpy as np
 import torch
 from torch.utils.data import Dataset, Subset, default_collate
 
-from runner.data.batch import Dealer
-from runner.data.computed import ComputedOrder
+from runner.data.batch import BatchSplitter
 from runner.data.fetch import GatherFetcher, fetcher_for
 from runner.data.nested import map_leaves
-from runner.progress import Cursor
-from runner.seeds import Purpose, derive, seed_host
+from runner.data.samplers import IndexSampler
+from runner.runtime.progress import Cursor
+from runner.runtime.seeds import Purpose, derive, seed_host
 from tests.support import toys
 
 
@@ -24,7 +24,7 @@ class RarelyRandom(Dataset):
 
 
 def test_seeding_only_what_is_used_gives_what_seeding_everything_gives():
-    sequential = ComputedOrder(name="data", seed=5, dealer=Dealer(4), batch_size=4, length=40, shuffle=False)
+    sequential = IndexSampler(name="data", seed=5, splitter=BatchSplitter(4), batch_size=4, length=40, shuffle=False)
     fetcher, expected = fetcher_for(RarelyRandom(), 5, list), []
     actual = [
         value for batch in sequential.batches(Cursor(), once=True) for value in fetcher[batch].micro_batches[0].data
@@ -39,7 +39,9 @@ def test_seeding_only_what_is_used_gives_what_seeding_everything_gives():
 def test_a_gather_gives_what_collating_gives():
     data = Subset(Subset(toys.points(20), range(3, 18)), [9, -1, 1, 4, 7])
     batch = next(
-        ComputedOrder(name="data", seed=0, dealer=Dealer(4), batch_size=4, length=5, shuffle=True).batches(Cursor())
+        IndexSampler(name="data", seed=0, splitter=BatchSplitter(4), batch_size=4, length=5, shuffle=True).batches(
+            Cursor()
+        )
     )
     expected = default_collate([data[index] for index in batch.micro_batches[0].data])
     fetcher = fetcher_for(data, 0, default_collate)

@@ -6,8 +6,8 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from runner.data.permutation import permute
-from runner.seeds import Purpose, derive, mix
+from runner.data.samplers import permute
+from runner.runtime.seeds import Purpose, derive, mix
 
 
 @given(st.integers(1, 3000), st.integers(0, 2**64 - 1))

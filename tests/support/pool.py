@@ -14,7 +14,7 @@ from pathlib import Path
 import cloudpickle
 
 import runner
-from runner import bundled
+from runner.runtime import bundled
 from tests.support.commands import ACCELERATE, end_family
 
 

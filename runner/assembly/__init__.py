@@ -1,1 +1,0 @@
-"""From a config to the parts of a run: check it, claim the folder, build the parts and restore them."""

@@ -1,1 +1,0 @@
-"""Built-in callbacks: everything that watches a run without being part of its arithmetic."""

@@ -1,0 +1,1 @@
+"""What the subcommands do. The modules one level up only read their arguments."""

@@ -1,0 +1,57 @@
+"""`lockstep run`, `eval` and `check`: launches on this machine, and the check of a config before one."""
+
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from runner.cli.launcher.local import Layout, launch, launch_config
+from runner.cli.launcher.sweep import expand
+from runner.config.document import Problems
+from runner.config.load import load_config
+from runner.config.schema import Config
+from runner.runtime.errors import Exit, InputError
+from runner.runtime.process import fast_imports
+from runner.runtime.run_folder import RunFolder
+
+
+def run(source: str, overrides: Sequence[str], sweeps: Sequence[str], layout: Layout) -> Exit:
+    """The config is read here too, so that a mistake in it is told before any process has imported torch."""
+    try:
+        configs = expand(source, overrides, sweeps)
+    except InputError:  # only now is torch worth importing here, to report the targets' mistakes with the rest
+        expand(source, overrides, sweeps, import_and_check)
+        raise
+    if not sweeps:  # the processes read the user's own file, so that a message can name its lines
+        return _with_message(*launch(["--config", source, *overrides], layout))
+    worst = Exit.DONE
+    for config in configs:
+        code = _with_message(*launch_config(config, layout))
+        if code in (Exit.INTERRUPTED, Exit.BAD_INPUT):
+            return code
+        worst = code or worst
+    return worst
+
+
+def evaluate(run_dir: Path, checkpoint: str, overrides: Sequence[str], layout: Layout) -> Exit:
+    """Start the processes that evaluate a run's `checkpoint`."""
+    config = RunFolder.existing(run_dir).config
+    return _with_message(*launch(["--config", str(config), "--evaluate", checkpoint, *overrides], layout))
+
+
+def _with_message(code: Exit, message: str) -> Exit:
+    if message:
+        print(message, file=sys.stderr)
+    return code
+
+
+def import_and_check(config: Config) -> Problems:
+    """The mistakes in the code that a config names. Only this imports torch."""
+    with fast_imports():
+        from runner.trainer.setup.check import check_code
+
+    return check_code(config)
+
+
+def checked(source: str, overrides: Sequence[str]) -> Config:
+    """A mistake in the file's syntax is reported before torch is imported."""
+    return load_config(source, overrides, import_and_check)

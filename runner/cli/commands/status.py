@@ -1,0 +1,76 @@
+"""`lockstep status`: finding runs, and where they stand, going by their files, their locks and SLURM's queue."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from runner.cli.launcher import slurm
+from runner.runtime import console, lock
+from runner.runtime.errors import InputError
+from runner.runtime.run_folder import RunFolder
+
+_DEEPEST = 3
+
+
+def find_runs(path: Path) -> list[RunFolder]:
+    """The run at `path`, or those in the folders below it."""
+
+    def below(folder: Path, depth: int) -> list[RunFolder]:
+        run = RunFolder(folder)
+        found = [run] if run.is_run() or lock.owner(run) else []
+        pattern = "*=*/" if found else "[!.]*/"  # within a run there may still be a sweep of its config
+        inside = sorted(folder.glob(pattern)) if depth < _DEEPEST else []
+        return found + [run for each in inside for run in below(each, depth + 1)]
+
+    if runs := below(path, 0):
+        return runs
+    raise InputError(f"There is no run in {path}. Give a run_dir, or a folder that holds some.")
+
+
+def describe(runs: list[RunFolder]) -> list[dict[str, Any]]:
+    """A row of facts for each run. SLURM is asked once for all of them."""
+    facts = [(run, run.read_summary(), run.read_job().get("job", "")) for run in runs]
+    queue = slurm.states(job for _, summary, job in facts if job and summary.get("status") != "finished")
+    return [_describe(run, summary, job, queue.get(job)) for run, summary, job in facts]
+
+
+def _describe(run: RunFolder, summary: dict[str, Any], job: str, queued_as: str | None) -> dict[str, Any]:
+    state = summary.get("status", "not started")
+    if state != "finished" and lock.owner(run):
+        state = "running"
+    elif queued_as:
+        state = {"RUNNING": "starting"}.get(queued_as, queued_as.lower())
+    elif state == "running":
+        state = "died"
+    metrics, step, total = summary.get("metrics", {}), summary.get("step", 0), summary.get("total_steps")
+    metric = summary.get("monitor") if summary.get("monitor") in metrics else "train/loss"
+    speed = metrics.get("perf/steps_per_second")
+    return {
+        "run": os.fspath(run.path),
+        "state": state,
+        "job": job or None,
+        "step": step,
+        "total_steps": total,
+        "metric": metric,
+        "latest": metrics.get(metric),
+        "best": (summary.get("best") or {}).get("value"),
+        "restarts": summary.get("restarts", 0),
+        "seconds_left": round((total - step) / speed) if total and speed and state != "finished" else None,
+    }
+
+
+def table(rows: list[dict[str, Any]]) -> str:
+    """The rows as aligned text."""
+
+    def number(value: float | None) -> str:
+        return "-" if value is None else f"{value:.4g}"
+
+    cells = [["RUN", "STATE", "JOB", "STEP", "METRIC", "LATEST", "BEST", "RESTARTS", "TIME LEFT"]]
+    for row in rows:
+        step = f"{row['step']}/{row['total_steps']}" if row["total_steps"] else str(row["step"])
+        left = "-" if row["seconds_left"] is None else console.duration(row["seconds_left"])
+        scores = row["metric"], number(row["latest"]), number(row["best"])
+        cells.append([row["run"], row["state"], row["job"] or "-", step, *scores, str(row["restarts"]), left])
+    cells = [[cell if cell.isprintable() else repr(cell) for cell in line] for line in cells]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in cells)

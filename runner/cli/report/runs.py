@@ -1,0 +1,88 @@
+"""`lockstep report`: one page about one run or several."""
+
+import math
+from array import array
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from runner.cli.report.page import Chart, Mark, Series, render
+from runner.config.compare import flatten, shown
+from runner.config.document import read_file
+from runner.runtime.run_folder import RunFolder, read_lines
+
+_MARKS = {"start": "restart", "skip": "skip", "save": "checkpoint"}
+_PHASES = {
+    "steps": "steps kept",
+    "lost": "steps lost",
+    "validation": "validation",
+    "saving": "saving",
+    "startup": "start and end",
+}
+_MOST_METRICS = 6
+
+
+def report(folders: Sequence[RunFolder], statuses: Sequence[dict[str, Any]]) -> str:
+    """The page about these runs. `statuses` are their rows of `lockstep status`."""
+    curves = [_curves(folder) for folder in folders]
+    configs = [flatten(read_file(folder.config, str(folder.config)).data) for folder in folders]
+    marks = [mark for folder in folders for mark in _marks(folder)]
+
+    def chart(title: str, *names: str, log_y: bool = False) -> Chart:
+        series = [
+            Series(index, np.array(own[name][0]), np.array(own[name][1]), dotted=name.startswith("val/"))
+            for index, own in enumerate(curves)
+            for name in names
+            if name in own
+        ]
+        return Chart(title, series, marks, log_y=log_y)
+
+    unit = "tokens" if all("perf/tokens_per_second" in own for own in curves) else "samples"
+    others = dict.fromkeys(name for own in curves for name in own if name.startswith("val/") and name != "val/loss")
+    charts = [
+        chart("Loss (validation dashed)", "train/loss", "val/loss", log_y=True),
+        chart("Learning rate", "train/lr"),
+        chart("Gradient norm, before clipping", "train/grad_norm", log_y=True),
+        chart(f"{unit.capitalize()} per second", f"perf/{unit}_per_second"),
+        *(chart(name, name) for name in list(others)[:_MOST_METRICS]),
+    ]
+    runs = [
+        {**status, "name": config.get("name") or folder.path.name, **_time(folder.read_summary())}
+        for folder, status, config in zip(folders, statuses, configs, strict=True)
+    ]
+    keys = dict.fromkeys(key for config in configs for key in config if key not in ("name", "run_dir"))
+    values = {key: [shown(config.get(key)) for config in configs] for key in keys}
+    differences = {key: row for key, row in values.items() if len(set(row)) > 1}
+    title = runs[0]["name"] if len(runs) == 1 else f"{len(runs)} runs"
+    return render(title, charts, runs=runs, differences=differences, phases=_PHASES)
+
+
+def _curves(folder: RunFolder) -> dict[str, tuple["array[float]", "array[float]"]]:
+    curves: dict[str, tuple[array[float], array[float]]] = {}
+    for line in read_lines(folder.metrics):
+        step = line.pop("step")
+        for name, value in line.items():
+            if name not in curves:
+                curves[name] = array("d"), array("d")
+            curves[name][0].append(step)
+            curves[name][1].append(math.nan if value is None else value)
+    return curves
+
+
+def _marks(folder: RunFolder) -> list[Mark]:
+    events = [line for line in read_lines(folder.history) if line["event"] in _MARKS]
+    return [
+        Mark(line["step"], _MARKS[line["event"]], f"{_MARKS[line['event']]} at step {line['step']}")
+        for line in events[1:]
+    ]
+
+
+def _time(summary: dict[str, Any]) -> dict[str, Any]:
+    seconds = summary.get("seconds", {})
+    return {
+        "seconds": seconds,
+        "wall": sum(seconds.values()),
+        "goodput": summary.get("goodput"),
+        "skipped": summary.get("skipped", 0),
+    }

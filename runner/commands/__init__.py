@@ -1,1 +1,0 @@
-"""What the subcommands do. `cli` only reads their arguments."""

@@ -1,0 +1,104 @@
+"""A DeepSpeed JSON: what the config has keys for is taken out of it, and the rest goes to DeepSpeed."""
+
+import copy
+import math
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from runner.config.document import read_file
+from runner.config.external.setting import (
+    ACCUMULATION,
+    OFFLOAD_SECTIONS,
+    PRECISIONS,
+    ExternalSetting,
+    offload_settings,
+    stage_setting,
+)
+from runner.runtime.errors import InputError
+
+_OURS = {
+    "gradient_clipping": "train.clip_grad_norm",
+    "train_batch_size": "data.batch_size",
+    "train_micro_batch_size_per_gpu": "data.micro_batch_size",
+    "gradient_accumulation_steps": ACCUMULATION,
+}
+_DTYPES = PRECISIONS | {"half": "fp16"}
+
+
+class DeepSpeedJson(NamedTuple):
+    """A DeepSpeed JSON, split into what the config has keys for and the rest."""
+
+    source: str
+    external: list[ExternalSetting]
+    rest: dict[str, Any]
+
+
+def read_json(given: str | dict[str, Any]) -> DeepSpeedJson:
+    """`given` is the file's path, or its content."""
+    source, rest = (given, _read(given)) if isinstance(given, str) else ("train.deepspeed", copy.deepcopy(given))
+    for section, ours in (("optimizer", "optimizer"), ("scheduler", "schedule")):
+        if section in rest:
+            raise InputError(
+                f"{source} has a section {section}. Move it to the config's {ours}, which all strategies share."
+            )
+    external = [*_take_zero(rest, source), *_take_precision(rest, source)]
+    for theirs, ours in _OURS.items():
+        value = rest.pop(theirs, "auto")
+        if value == "auto":
+            continue
+        is_clip = theirs == "gradient_clipping"  # where 0 means none
+        if not isinstance(value, int | float) or not (
+            0 <= value < math.inf if is_clip else value >= 1 and value % 1 == 0
+        ):
+            raise InputError(
+                f"{theirs} in {source} cannot be {value!r}. Give a {'norm' if is_clip else 'count'}, or auto."
+            )
+        external.append(ExternalSetting(ours, (value or None) if is_clip else int(value), f"{theirs} in {source}"))
+    return DeepSpeedJson(source, external, rest)
+
+
+def offload_device(settings: dict[str, Any], section: str, source: str) -> Any:
+    """The device in one of ZeRO's two offload sections."""
+    return _section(_section(settings, "zero_optimization", source), section, source).get("device")
+
+
+def _read(path: str) -> dict[str, Any]:
+    document = read_file(Path(path), path)
+    if document.problems or not isinstance(document.data, dict):
+        raise InputError(document.report() or f"{path}: a DeepSpeed config is a JSON object.")
+    return document.data
+
+
+def _take_zero(settings: dict[str, Any], source: str) -> list[ExternalSetting]:
+    zero = _section(settings, "zero_optimization", source)
+    stage = zero.pop("stage", "auto")
+    if stage not in ("auto", 0, 1, 2, 3):
+        raise InputError(f"zero_optimization.stage in {source} cannot be {stage!r}. Give 0, 1, 2, 3 or auto.")
+    external = [] if stage == "auto" else [stage_setting(int(stage), f"zero_optimization.stage in {source}")]
+    optimizer, parameters = (offload_device(settings, section, source) for section in OFFLOAD_SECTIONS["all"])
+    return external + offload_settings(optimizer, parameters, f"the offload device in {source}")
+
+
+def _take_precision(settings: dict[str, Any], source: str) -> list[ExternalSetting]:
+    external = []
+    for name in (*PRECISIONS, "torch_autocast"):
+        section = _section(settings, name, source)
+        settings.pop(name, None)
+        enabled = section.get("enabled", "auto")
+        if enabled not in (True, False, "auto"):
+            raise InputError(f"{name}.enabled in {source} cannot be {enabled!r}. Give true, false or auto.")
+        if enabled in (False, "auto"):
+            continue
+        dtype = (section.get("dtype") or "fp16") if name == "torch_autocast" else name
+        precision = _DTYPES.get(str(dtype).lower().removeprefix("torch."))
+        if precision is None:
+            raise InputError(f"{name}.dtype in {source} cannot be {dtype!r}. Give bfloat16 or float16.")
+        external.append(ExternalSetting("train.precision", precision, f"{name} in {source}"))
+    return external
+
+
+def _section(settings: dict[str, Any], name: str, source: str) -> dict[str, Any]:
+    section = settings.get(name) or {}
+    if not isinstance(section, dict):
+        raise InputError(f"{name} in {source} cannot be {section!r}. Give a section of keys.")
+    return section

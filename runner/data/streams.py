@@ -1,0 +1,187 @@
+"""Samplers for data that can only be iterated: one stream that every process reads, or shards that they share out."""
+
+import copy
+import itertools
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+from torch.utils.data import IterableDataset
+
+from runner.data.batch import Batch, BatchSplitter, MicroBatch
+from runner.data.nested import count_samples
+from runner.data.samplers import Sampler
+from runner.runtime.errors import InputError
+from runner.runtime.progress import Cursor
+from runner.runtime.seeds import Purpose, derive, mix, seed_host
+
+ENDLESS_SHARDS = "Shards never end. Set train.steps or train.steps_per_epoch, and not data.limit_train."
+_END = object()
+
+
+@dataclass(kw_only=True)
+class StreamSampler(Sampler):
+    """For anything that can only be iterated. Every process reads all of it, and keeps its own part."""
+
+    stream: Iterable[Any]
+    replay: bool | None = None
+
+    @cached_property
+    def stateful(self) -> bool:
+        replay = _shuffles_in_a_buffer(self.stream) if self.replay is None else self.replay
+        return not replay and hasattr(self.stream, "state_dict") and hasattr(self.stream, "load_state_dict")
+
+    @property
+    def _set_epoch(self) -> Callable[[int], object] | None:
+        holders = self.stream, getattr(self.stream, "sampler", None)  # a BatchSampler hides its sampler's
+        return next((method for each in holders if (method := getattr(each, "set_epoch", None))), None)
+
+    def start(self) -> Cursor:
+        return Cursor(state=self._state())
+
+    def _state(self, ran_out: bool = False) -> Any:
+        """A stream that has run out may already be in its next data epoch, which its state then describes."""
+        stream: Any = self.stream
+        return {"stream": copy.deepcopy(stream.state_dict()), "ran_out": ran_out} if self.stateful else None
+
+    def batches(self, cursor: Cursor, once: bool = False) -> Iterator[Batch]:
+        for items, after, ends_data_epoch in self.groups(cursor, once):
+            start = after.offset - len(items)
+            if self.yields == "batches":
+                sizes = [count_samples(item) for item in items]
+                samples, rounds = sum(sizes), -(-len(items) // self.splitter.processes)
+                own = range(self.splitter.rank, len(items), self.splitter.processes)
+                micro_batches = [MicroBatch(index, start + index, items[index], sizes[index]) for index in own]
+            else:
+                if self.yields == "index lists":
+                    items, start = list(items[0]), start << 32
+                samples, rounds = len(items), self.splitter.rounds(len(items))
+                micro_batches = self.splitter.cut(items, start)
+            yield Batch(micro_batches, samples, rounds, after.data_epoch, after, ends_data_epoch)
+
+    def groups(self, cursor: Cursor, once: bool = False) -> Iterator[tuple[list[Any], Cursor, bool]]:
+        """Each batch's items, the cursor after them, and whether they end a data epoch."""
+        cursor = cursor if self.stateful else cursor._replace(state=None)
+        if cursor.state is None and not self._set_epoch:
+            for earlier in range(cursor.data_epoch):  # the stream may count its data epochs, or have its own generator
+                deque(self._groups_of_epoch(Cursor(earlier)), maxlen=0)
+        if cursor.state and cursor.state["ran_out"]:
+            cursor = Cursor(cursor.data_epoch + 1, 0, cursor.state)
+        while True:
+            groups = self._groups_of_epoch(cursor)
+            group = next(groups, None)
+            if group is None and not cursor.offset and cursor.state:  # it had not moved on
+                cursor = Cursor(cursor.data_epoch)
+                continue
+            if group is None and not cursor.offset:
+                if cursor.data_epoch:
+                    raise InputError(
+                        f"{self.name} can be read only once. Give an iterable that starts again, not a generator."
+                    )
+                raise self.empty()
+            while group is not None:
+                following = next(groups, None)
+                yield *group, following is None
+                group = following
+            if once:
+                return
+            cursor = Cursor(cursor.data_epoch + 1)
+
+    def _groups_of_epoch(self, cursor: Cursor) -> Iterator[tuple[list[Any], Cursor]]:
+        items, offset = self._items(cursor), cursor.offset
+        while self.limit is None or offset < self.limit:
+            wanted = self.batch_size if self.limit is None else min(self.batch_size, self.limit - offset)
+            group = list(itertools.islice(items, wanted))
+            if not group or (self.drop_last and len(group) < self.batch_size):
+                return
+            offset += len(group)
+            yield group, Cursor(cursor.data_epoch, offset, self._state(ran_out=len(group) < wanted))
+
+    def _items(self, cursor: Cursor) -> Iterator[Any]:
+        key = derive(self.seed, Purpose.STREAM, cursor.data_epoch)
+        seed_host(key)
+        if self._set_epoch:
+            self._set_epoch(cursor.data_epoch)
+        restored = cursor.state is not None
+        if restored:
+            self.stream.load_state_dict(copy.deepcopy(cursor.state["stream"]))  # type: ignore[attr-defined]
+        iterator = iter(self.stream)
+
+        def seeded(first: int) -> Iterator[Any]:
+            for position in itertools.count(first):
+                seed_host(mix(key, position))
+                if (item := next(iterator, _END)) is _END:
+                    return
+                yield item
+
+        items = seeded(cursor.offset if restored else 0)
+        deque(itertools.islice(items, 0 if restored else cursor.offset), maxlen=0)
+        return items
+
+
+def _shuffles_in_a_buffer(stream: Any) -> bool:
+    """Whether it is a shuffled `datasets` stream, whose state leaves out the samples in its buffer."""
+    if not type(stream).__module__.startswith("datasets.iterable"):
+        return False
+    parts = [part for value in vars(stream).values() for part in (value if isinstance(value, list) else [value])]
+    return "BufferShuffled" in type(stream).__name__ or any(map(_shuffles_in_a_buffer, parts))
+
+
+class Shards(IterableDataset[Any]):
+    """Streams of samples that each fill an equal part of every training batch, and each start again when they end.
+
+    A shard is read by one process only, and the batches are the same on any process count.
+
+    Args:
+        streams: Iterables of samples. `data.batch_size` must be a multiple of their number.
+    """
+
+    def __init__(self, streams: Iterable[Iterable[Any]]) -> None:
+        self.streams = list(streams)
+
+    def __iter__(self) -> Iterator[Any]:
+        return itertools.chain.from_iterable(self.streams)
+
+
+@dataclass(kw_only=True)
+class ShardSampler(Sampler):
+    """For `Shards`. Its cursor's state is a dict of cursors by shard, of which each process knows only its own."""
+
+    shards: Shards
+    replay: bool | None
+
+    def __post_init__(self) -> None:
+        count = len(self.shards.streams)
+        if not count:
+            raise self.empty()
+        if self.batch_size % count:
+            raise InputError(f"{self.name} has {count} shards. Make data.batch_size a multiple of that.")
+
+    def batches(self, cursor: Cursor, once: bool = False) -> Iterator[Batch]:
+        count = len(self.shards.streams)
+        share, cutter = self.batch_size // count, BatchSplitter(self.splitter.micro_batch_size)
+        own = range(self.splitter.rank, count, self.splitter.processes)
+        cursors = {shard: Cursor(*(cursor.state or {}).get(shard, ())) for shard in own}
+        readers = {shard: self._reader(shard).groups(cursors[shard]) for shard in own}
+        rounds = cutter.count(share) * -(-count // self.splitter.processes)
+        for offset in itertools.count(cursor.offset, self.batch_size):
+            micro_batches = []
+            for shard, reader in readers.items():
+                groups = list(itertools.islice(reader, share))
+                cursors[shard] = groups[-1][1]
+                samples = [items[0] for items, _, _ in groups]
+                micro_batches += cutter.cut(samples, offset + shard * share, shard * cutter.count(share))
+            state = {shard: tuple(each) for shard, each in cursors.items()}
+            yield Batch(micro_batches, self.batch_size, rounds, 0, Cursor(0, offset + self.batch_size, state))
+
+    def _reader(self, shard: int) -> StreamSampler:
+        return StreamSampler(
+            name=f"shard {shard} of {self.name}",
+            seed=derive(self.seed, shard),
+            splitter=replace(self.splitter, rank=0, processes=1),
+            batch_size=1,
+            stream=self.shards.streams[shard],
+            replay=self.replay,
+        )

@@ -1,0 +1,72 @@
+"""A task's weights under their plain names: which of them are saved, and loading them back."""
+
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from runner.runtime.errors import InputError
+from runner.runtime.torch_internals import plain_name
+from runner.tasks.task import members_of
+
+
+def _keyed(task: nn.Module) -> list[tuple[list[str], Any]]:
+    """Each thing in the task's state, with all the keys that it has there: tied weights have several."""
+    by_identity: dict[Any, tuple[list[str], Any]] = {}
+    for key, value in task.state_dict(keep_vars=True).items():
+        by_identity.setdefault(id(value) if isinstance(value, Tensor) else key, ([], value))[0].append(key)
+    return list(by_identity.values())
+
+
+def tied_keys(task: nn.Module) -> dict[str, str]:
+    """For each further key of a tied weight, the key that it is saved under."""
+    return {plain_name(key): plain_name(keys[0]) for keys, _ in _keyed(task) for key in keys[1:]}
+
+
+def _left_out(value: Any, save_frozen: bool) -> bool:
+    if isinstance(value, Tensor) and value.layout != torch.strided:  # a graph's adjacency, which the task builds
+        return True
+    return isinstance(value, nn.Parameter) and not value.requires_grad and not save_frozen
+
+
+def entries(
+    task: nn.Module, gather: Callable[[nn.Parameter], Tensor], every_key: bool, only_trainable: bool
+) -> Iterator[tuple[str, Any]]:
+    """What is saved of a task, one entry at a time. `gather` gives a parameter's whole value."""
+    save_frozen = members_of(task).save_frozen
+    for keys, value in _keyed(task):
+        is_parameter = isinstance(value, nn.Parameter)
+        if not _left_out(value, save_frozen) and (not only_trainable or (is_parameter and value.requires_grad)):
+            whole = gather(value) if is_parameter else value
+            for key in keys if every_key else keys[:1]:
+                yield plain_name(key), whole
+
+
+def load(
+    task: nn.Module,
+    saved: Mapping[str, Any],
+    source: Path,
+    shape: Callable[[nn.Parameter], Any] = lambda parameter: parameter.shape,
+    write: Callable[[nn.Parameter, Tensor], object] = lambda parameter, whole: parameter.detach().copy_(whole),
+) -> None:
+    """Load `saved` into a task, or say how they differ. For a sharded task, `shape` and `write` deal in whole ones."""
+    own, save_frozen = _keyed(task), members_of(task).save_frozen
+    advice = "Use the task that these weights were trained with."
+    if extra := sorted(set(saved) - {plain_name(key) for keys, _ in own for key in keys}):
+        raise InputError(f"{source} has {extra[0]}, which the task has not. {advice}")
+    others = {}
+    for keys, value in own:
+        name = next((plain_name(key) for key in keys if plain_name(key) in saved), None)
+        if name is None:
+            if isinstance(value, Tensor) and not _left_out(value, save_frozen):
+                raise InputError(f"{source} has no {plain_name(keys[0])}, which the task has. {advice}")
+        elif isinstance(value, nn.Parameter):
+            if (whole := saved[name]).shape != shape(value):
+                raise InputError(f"{name} is {list(whole.shape)} in {source}, and {list(shape(value))} here. {advice}")
+            write(value, whole)
+        else:
+            others[keys[0]] = saved[name]
+    if others:
+        task.load_state_dict(others, strict=False)

@@ -1,0 +1,349 @@
+"""A strategy runs a batch on the processes, and knows where the weights and the optimizers' state are.
+
+`Strategy` itself is the one for a single process. The others override the methods under "What a strategy overrides".
+"""
+
+import inspect
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing, contextmanager, nullcontext
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from runner.config.schema import TrainSection
+from runner.data.batch import Batch, SyncedBatch
+from runner.data.nested import copied, moved
+from runner.data.transfer import transfer_to
+from runner.distributed import state_dict
+from runner.distributed.blocks import ReplacedForwards, checkpoint_activations
+from runner.distributed.buffers import Buffers
+from runner.distributed.compiler import Compiler
+from runner.distributed.forward_timer import ForwardTimer
+from runner.distributed.half_weights import HalvedFrozenWeights, casts_not_saved
+from runner.distributed.world import World
+from runner.optim.elementwise import placed
+from runner.optim.fused_adam import FusedAdam
+from runner.optim.optimizers import parameters_of
+from runner.optim.stepping import GradGuard, StepDecision, divide_gradients, gradient_norm, step_optimizer
+from runner.runtime.seeds import mix, seed_host_and_device
+from runner.runtime.torch_internals import plain_name
+from runner.tasks.outputs import Term, loss_of, read_output, terms_of
+from runner.tasks.task import members_of
+
+Forward = Callable[[Any], Any]  # a task, or a function like its `forward`
+ALL = ""  # in place of an optimizer's name: all of them at once
+_AUTOCAST = {"bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+class Objective(NamedTuple):
+    """What one update minimises, and how."""
+
+    function: Forward
+    optimizer: str  # its name, or ALL
+    guard: GradGuard
+    seed: int  # from which each micro-batch's is derived
+
+
+class Root(nn.Module):
+    """The module that a strategy wraps. It calls any function of the task at the run's precision."""
+
+    def __init__(self, task: nn.Module, train: TrainSection, device: torch.device) -> None:
+        super().__init__()
+        self.task = task
+        self.dtype, self._device_type = _AUTOCAST.get(train.precision), device.type
+        self.caches_casts = train.strategy not in ("zero3", "fsdp")  # the cache lasts for the whole forward call
+        self.saves_no_casts = False  # for sharded weights that reach autocast in fp32
+
+    def forward(self, function: Forward, data: Any) -> Any:
+        if self.dtype is None:
+            output = function(data)
+        else:
+            sparing = casts_not_saved() if self.saves_no_casts else nullcontext()
+            with torch.autocast(self._device_type, self.dtype, cache_enabled=self.caches_casts), sparing:
+                output = function(data)
+        # The sharded strategies hook the tensors that they find in the output, and do not look into objects.
+        return {"loss": output.loss} if torch.is_grad_enabled() and hasattr(output, "loss") else output
+
+
+class Strategy:
+    """Runs batches, and reads and writes state. Every public method is collective: all processes call it, in order.
+
+    Args:
+        task: It is moved to the device, and sharded where the strategy shards.
+        optimizers: By name. Without any, the strategy can only evaluate and infer.
+        train: The config's `train`.
+        world: The processes.
+    """
+
+    shards_weights = False
+    _communicates_per_micro_batch = False  # then a process with fewer micro-batches than others must run dummies
+
+    def __init__(self, task: nn.Module, optimizers: Mapping[str, Optimizer], train: TrainSection, world: World) -> None:
+        self._task, self._optimizers, self._train, self._world = task, optimizers, train, world
+        self._root, self._buffers = Root(task, train, world.device), Buffers(task)
+        self._parameters = {plain_name(name): parameter for name, parameter in task.named_parameters()}
+        names = {parameter: name for name, parameter in self._parameters.items()}
+        self._names = {key: [names[each] for each in parameters_of(own)] for key, own in optimizers.items()}
+        self._kernels = {optimizer: FusedAdam(optimizer) for optimizer in optimizers.values()}
+        self._needs_closure = any(map(_needs_closure, optimizers.values()))
+        self._needs_dummies = self._communicates_per_micro_batch or (train.sync_batchnorm and world.size > 1)
+        self._transfer = transfer_to(world.device)
+        self.parameter_count = sum(each.numel() for each in task.parameters())
+        self.trainable_count = sum(each.numel() for each in task.parameters() if each.requires_grad)
+        self.timer = ForwardTimer(world.device)
+        self.outputs: dict[str, Any] = {}  # the scalars of this process's latest training micro-batch
+        if world.size > 1:
+            for buffer in task.buffers():
+                if buffer.layout == torch.strided:
+                    buffer.data = world.from_rank_zero(buffer)
+        with ExitStack() as self._undo:
+            forwards = self._undo.enter_context(closing(ReplacedForwards()))
+            self._compiler = self._undo.enter_context(closing(Compiler(task, train, forwards)))
+            checkpoint_activations(task, train.activation_checkpointing, forwards)
+            self._compiler.attach([each for each in task.parameters() if each.requires_grad], forwards)
+            if self._root.dtype and not self.shards_weights and not members_of(task).save_frozen:
+                self._undo.callback(HalvedFrozenWeights(task, self._root.dtype, world.device).close)
+            self._wrap()
+            self._undo = self._undo.pop_all()
+        self._held = {key: [self._parameters[name] for name in names] for key, names in self._names.items()}
+        self._held[ALL] = [parameter for held in self._held.values() for parameter in held]
+
+    def close(self) -> None:
+        """Let go of the task."""
+        self._undo.close()
+
+    # Running a batch
+
+    def update(
+        self, batch: SyncedBatch, objective: Objective, on_gradients: Callable[[], None]
+    ) -> tuple[list[Term], StepDecision]:
+        """Make one update on the weighted mean loss of the global batch.
+
+        `on_gradients` is called when the gradients are whole, before they are clipped. Returns this process's values
+        to log, and what the guard decided.
+        """
+        if self._needs_closure:
+            self.keep_on_device(batch.local)
+        name = objective.optimizer
+        optimizers = list(self._optimizers.values()) if name == ALL else [self._optimizers[name]]
+        buffers, dummy = self._buffers.snapshot(), self._dummy_input(batch)
+        terms = self._accumulate(batch, dummy, objective)
+        on_gradients()
+        if self._needs_closure:
+            decision = self._line_search(lambda: self._accumulate(batch, dummy, objective), optimizers, objective)
+        else:
+            decision = self._step(optimizers, objective.guard)
+        self._buffers.synchronise(buffers, decision.skipped, self._world)
+        return terms, decision
+
+    def evaluate(self, batch: SyncedBatch, seed: int) -> Iterator[tuple[dict[str, Any], float]]:
+        """The task's outputs for each of this process's micro-batches, with its weight. Within `inference` only."""
+        own, dummy = batch.local, self._dummy_input(batch) if self.shards_weights else None
+        for micro, data in zip(own.micro_batches, own.inputs(self._transfer), strict=True):
+            seed_host_and_device(mix(seed, micro.position), self._world.device)
+            yield read_output(self._forward(self._task, data)), micro.weight
+        for _ in range(0 if dummy is None else own.rounds - len(own.micro_batches)):
+            self._forward(self._task, copied(dummy))
+
+    @contextmanager
+    def inference(self) -> Iterator[None]:
+        """Within it there are no gradients, and what is done to the buffers is undone at its end."""
+        with torch.no_grad(), self._buffers.preserved():
+            yield
+
+    def infer(self, function: Forward, data: Any) -> Any:
+        """`function(data)`, which may call any part of the task. Within `inference` only."""
+        return self._forward(function, data)
+
+    def dry_run(self, batch: SyncedBatch, function: Forward) -> float:
+        """Call `function` on a copy of one micro-batch, to no effect. Returns its weight, or 0 on an idle process."""
+        own, data = batch.local.micro_batches, self._dummy_input(batch)
+        if own:
+            data = self._transfer.to_device(own[0].data)
+        if data is not None:
+            with self.inference():
+                self._forward(function, copied(data))
+            self._drop_gathered()  # `function` may have stopped half way
+        return own[0].weight if own else 0.0
+
+    def keep_on_device(self, batch: Batch) -> None:
+        """Move all of a batch now, for code that changes it or reads it more than once. Not collective."""
+        batch.keep_on_device(self._transfer)
+
+    def _accumulate(self, batch: SyncedBatch, dummy: Any, objective: Objective) -> list[Term]:
+        """Leave the gradient of the global batch's weighted mean loss in the parameters."""
+        own, scale = batch.local, objective.guard.loss_scale
+        only = None if objective.optimizer == ALL else self._held[objective.optimizer]
+        rounds = own.rounds if self._needs_dummies else len(own.micro_batches)
+        terms: list[Term] = []
+        for number, (micro, data) in enumerate(zip(own.micro_batches, own.inputs(self._transfer), strict=True), 1):
+            seed_host_and_device(mix(objective.seed, micro.index), self._world.device)
+            self.timer.start()
+            outputs = read_output(self._forward(self._compiler.compiled(objective.function), data, number == rounds))
+            if self._communicates_per_micro_batch:  # so the backward pass would also time the other processes
+                self.timer.stop()
+            share = micro.weight / batch.weight
+            # The gradients are averaged over the processes, and the shares already sum to one.
+            loss, factor = loss_of(outputs), share * self._world.size
+            self._compiler.warn_if_mostly_eager(loss)
+            loss = loss if factor == 1 else loss * factor
+            self._backward(loss if scale is None else loss * scale, only)
+            self.timer.stop()
+            latest = terms_of(outputs, share, copy=self._compiler.enabled)
+            self.outputs = {name: value for name, value, _ in latest}
+            terms += latest
+        for number in range(len(own.micro_batches) + 1, rounds + 1):
+            with self._buffers.preserved():
+                function = self._compiler.compiled(objective.function)
+                self._backward(loss_of(read_output(self._forward(function, copied(dummy), number == rounds))) * 0, only)
+        self._reduce(self._held[objective.optimizer])
+        return terms
+
+    def _dummy_input(self, batch: SyncedBatch) -> Any:
+        """Real data to run at weight zero, or None if this process needs none. An empty batch would give NaN."""
+        world, own = self._world, batch.local.micro_batches
+        if not (self._needs_dummies and batch.weight):
+            return None
+        data = own[0].data if own else None
+        if batch.any_idle:
+            lender = 0 if batch.main_is_busy else world.gather(bool(own)).index(True)
+            lent = world.broadcast(moved(copied(data), "cpu") if world.rank == lender else None, lender)
+            data = data if own else lent
+        return self._transfer.to_device(copied(data)) if len(own) < batch.local.rounds else None
+
+    def _line_search(
+        self, accumulate: Callable[[], list[Term]], optimizers: Sequence[Optimizer], objective: Objective
+    ) -> StepDecision:
+        """The step of an optimizer such as LBFGS, which evaluates the batch several times."""
+        held = self._held[objective.optimizer]
+        decision = objective.guard.decide(self._norm(held))
+
+        def closure() -> Any:
+            self._task.zero_grad()
+            with self._buffers.preserved():
+                loss = sum(float(value) * share for key, value, share in accumulate() if key == "loss")
+            divide_gradients(held, decision.divisor)
+            return torch.tensor(self._world.sum([loss])[0])
+
+        if not decision.skipped.item():
+            for optimizer in optimizers:
+                optimizer.step(closure)
+        self._task.zero_grad()
+        return decision
+
+    # State, as whole tensors under the names that they have in the plain task
+
+    def gather_state_dict(self, every_key: bool = False, only_trainable: bool = False) -> Iterator[tuple[str, Any]]:
+        """The task's state, one whole tensor at a time. A tied weight comes once, unless `every_key` is set."""
+        self._drop_gathered()
+        return state_dict.entries(self._task, self._gather, every_key, only_trainable)
+
+    def load_state_dict(self, saved: Mapping[str, Any], source: Path) -> None:
+        """Give the task the `saved` weights and buffers. `source` is named in errors."""
+        self._drop_gathered()
+        state_dict.load(self._task, saved, source, self._shape, self._load)
+
+    def gather_optimizer_state(self) -> Iterator[tuple[str, Any]]:
+        """Each piece of the optimizers' state, whole, as `<optimizer>/<parameter>/<key>`."""
+        for optimizer, names in self._names.items():
+            for name in names:
+                for key, value in self._gather_state(self._optimizers[optimizer], name):
+                    yield f"{optimizer}/{name}/{key}", value
+
+    def load_optimizer_state(self, saved: Mapping[str, Any], optimizers: Collection[str]) -> None:
+        """Give these `optimizers` the state that `gather_optimizer_state` gave."""
+        keys: dict[str, list[str]] = {}
+        for entry in saved:
+            owner, _, key = entry.rpartition("/")
+            keys.setdefault(owner, []).append(key)
+        for optimizer in optimizers:
+            for name in self._names[optimizer]:
+                if (owner := f"{optimizer}/{name}") in keys:
+                    state = {key: saved[f"{owner}/{key}"] for key in keys[owner]}
+                    self._load_state(self._optimizers[optimizer], name, state)
+
+    def gather_gradients(self) -> Iterator[tuple[str, Tensor, Tensor]]:
+        """The name, whole value and whole gradient of each parameter that has one. From `on_gradients` only."""
+        for name, parameter in self._parameters.items():
+            if parameter.requires_grad and (gradient := self._gather_gradient(parameter)) is not None:
+                yield name, self._gather(parameter), gradient
+
+    def local_weights(self, to_write: bool = False) -> list[Tensor]:
+        """This process's part of each parameter that an optimizer holds. They may be changed if `to_write` is set."""
+        if to_write:
+            self._drop_gathered()
+        return [self._local(parameter) for parameter in dict.fromkeys(self._held[ALL])]
+
+    # What a strategy overrides
+
+    def _wrap(self) -> None:
+        """Put the task on the device, and set up whatever synchronises it."""
+        self._task.to(self._world.device)
+        for optimizer in self._optimizers.values():  # Adagrad makes its state at once
+            for parameter, state in optimizer.state.items():
+                state.update(placed(state, parameter, optimizer))
+
+    def _forward(self, function: Forward, data: Any, last: bool = False) -> Any:
+        """Run one micro-batch. Gradients are synchronised in the backward pass that follows the `last` one."""
+        return self._root.forward(function, data)
+
+    def _backward(self, loss: Tensor, only: Sequence[nn.Parameter] | None) -> None:
+        """Add to the gradients of all parameters, or `only` some."""
+        torch.autograd.backward(loss, inputs=only)
+
+    def _reduce(self, parameters: Sequence[nn.Parameter]) -> None:
+        """Finish averaging these parameters' gradients over the processes."""
+
+    def _step(self, optimizers: Sequence[Optimizer], guard: GradGuard) -> StepDecision:
+        """Step the optimizers as the guard decides, and clear the gradients."""
+        held = parameters_of(*optimizers)
+        decision = guard.decide(self._norm(held))
+        for optimizer in optimizers:
+            if not self._kernels[optimizer].step(decision.divisor, decision.skipped):
+                step_optimizer(optimizer, decision)
+        for parameter in held:
+            parameter.grad = None
+        return decision
+
+    def _norm(self, parameters: Sequence[Tensor]) -> Tensor:
+        """The norm of the whole gradient."""
+        return gradient_norm(parameters, self._world.device)
+
+    def _shape(self, parameter: nn.Parameter) -> torch.Size:
+        """The shape of the whole parameter."""
+        return parameter.shape
+
+    def _local(self, parameter: nn.Parameter) -> Tensor:
+        """The part of a parameter that this process holds."""
+        return parameter.detach()
+
+    def _gather(self, parameter: nn.Parameter) -> Tensor:
+        """The whole parameter."""
+        return parameter.detach()
+
+    def _load(self, parameter: nn.Parameter, whole: Tensor) -> None:
+        """Set a parameter from its whole value."""
+        parameter.detach().copy_(whole)
+
+    def _gather_gradient(self, parameter: nn.Parameter) -> Tensor | None:
+        """The whole gradient, between `_reduce` and `_step`."""
+        return parameter.grad
+
+    def _drop_gathered(self) -> None:
+        """Drop any whole copies of sharded weights, which are about to be out of date."""
+
+    def _gather_state(self, optimizer: Optimizer, name: str) -> Iterator[tuple[str, Any]]:
+        """The optimizer's whole state for the parameter `name`."""
+        yield from optimizer.state.get(self._parameters[name], {}).items()
+
+    def _load_state(self, optimizer: Optimizer, name: str, state: Mapping[str, Any]) -> None:
+        """Set the optimizer's state for the parameter `name` from whole tensors."""
+        optimizer.state[self._parameters[name]] = placed(state, self._parameters[name], optimizer)
+
+
+def _needs_closure(optimizer: Optimizer) -> bool:
+    closure = inspect.signature(type(optimizer).step).parameters.get("closure")
+    return closure is not None and closure.default is closure.empty

@@ -1,0 +1,237 @@
+"""DeepSpeed's ZeRO. Stage 1 shards the optimizer's state, stage 2 the gradients too, and stage 3 the weights too.
+
+DeepSpeed is told that it trains in fp32 and does not clip. Autocast, loss scaling and clipping are the same code as
+under the other strategies, because DeepSpeed's own would change the arithmetic.
+"""
+
+import copy
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from runner.config.external.setting import OFFLOAD_SECTIONS
+from runner.config.schema import TrainSection
+from runner.distributed import deepspeed_internals
+from runner.distributed.half_weights import gatherable_in_half
+from runner.distributed.strategy import Forward, Strategy
+from runner.optim.elementwise import is_elementwise_state, placed
+from runner.optim.stepping import GradGuard, StepDecision, step_optimizer
+from runner.runtime import console
+from runner.runtime.errors import InputError
+
+# In elements. DeepSpeed's own buckets are 2 GB each, and its stage 3 keeps a billion parameters gathered.
+_BUCKET = 2**23
+_KEPT = 100_000  # stage 3 keeps a parameter of up to this many elements gathered, as it does by default
+
+
+class Zero(Strategy):
+    """Stages 1 and 2, in which every process holds the whole weights."""
+
+    _communicates_per_micro_batch = True
+
+    def _wrap(self) -> None:
+        self._deepspeed = deepspeed_internals.import_deepspeed(self._world.device)
+        self._deepspeed.init_distributed(dist.get_backend())
+        self._optimizer: Any = next(iter(self._optimizers.values()), None)
+        settings = engine_settings(self._train, self._world.device, self._task)
+        self._partition(settings)
+        self._engine, *_ = self._deepspeed.initialize(model=self._root, optimizer=self._optimizer, config=settings)
+        if self._optimizer:
+            deepspeed_internals.keep_optimizer(self._engine, self._optimizer)
+        self._linked = False
+        self._used: set[int] = set()
+        self._trainable_count = sum(parameter.requires_grad for parameter in self._parameters.values())
+        self._hooks = [
+            parameter.register_post_accumulate_grad_hook(lambda used: self._used.add(id(used)))
+            for parameter in self._parameters.values()
+            if parameter.requires_grad
+        ]
+
+    def _partition(self, settings: dict[str, Any]) -> None:
+        self._task.to(self._world.device)
+
+    def close(self) -> None:
+        for hook in self._hooks:
+            hook.remove()
+        self._engine.destroy()
+        super().close()
+
+    def _forward(self, function: Forward, data: Any, last: bool = False) -> Any:
+        if torch.is_grad_enabled():
+            self._engine.set_gradient_accumulation_boundary(last)
+        return self._engine(function, data)
+
+    def _backward(self, loss: Tensor, only: Sequence[nn.Parameter] | None) -> None:
+        self._engine.backward(loss, scale_wrt_gas=False)
+
+    def _step(self, optimizers: Sequence[Optimizer], guard: GradGuard) -> StepDecision:
+        self._warn_of_unused()
+        optimizer, decisions = self._optimizer, list[StepDecision]()
+        own_step, had_own = optimizer.step, "step" in vars(optimizer)
+
+        def guarded_step() -> None:  # the engine calls it once for each flat slice
+            if not decisions:
+                decisions.append(guard.decide(deepspeed_internals.gradient_norm(self._engine).to(self._world.device)))
+            step_optimizer(optimizer, decisions[0], own_step)
+
+        vars(optimizer)["step"] = guarded_step
+        try:
+            self._engine.step()
+        finally:
+            del vars(optimizer)["step"]
+            if had_own:  # a torch scheduler wraps it
+                vars(optimizer)["step"] = own_step
+        assert bool(decisions) == self._engine.was_step_applied(), "the engine stepped an optimizer of its own"
+        if not decisions:  # the engine found a non-finite gradient
+            return guard.decide(torch.full((), torch.inf, device=self._world.device))
+        return decisions[0]
+
+    def _warn_of_unused(self) -> None:
+        if self._hooks and len(self._used) < self._trainable_count:
+            unused = [
+                name for name, each in self._parameters.items() if each.requires_grad and id(each) not in self._used
+            ]
+            console.warn(
+                f"A step did not use {', '.join(unused[:3])}. ZeRO gives such a parameter a zero gradient, so weight "
+                "decay and momentum still move it, as they would not under ddp. Freeze it, or use ddp."
+            )
+            while self._hooks:
+                self._hooks.pop().remove()
+        self._used.clear()
+
+    def _load(self, parameter: nn.Parameter, whole: Tensor) -> None:
+        super()._load(parameter, whole)
+        if parameter.requires_grad:
+            self._deepspeed.utils.safe_set_full_fp32_param(parameter, whole)
+
+    def _gather_gradient(self, parameter: nn.Parameter) -> Tensor | None:
+        return self._deepspeed.utils.safe_get_full_grad(parameter)  # type: ignore[no-any-return]
+
+    def _gather_state(self, optimizer: Optimizer, name: str) -> Iterator[tuple[str, Any]]:
+        flat = deepspeed_internals.flat_parameters(self._engine, self._optimizer)[0]
+        state = self._optimizer.state.get(flat, {})
+        if state:
+            self._link_state()
+        for key, value in state.items():
+            if is_elementwise_state(key, value, flat.shape):
+                yield key, self._deepspeed.utils.safe_get_full_optimizer_state(self._parameters[name], key)
+            else:
+                yield key, value
+
+    def _load_state(self, optimizer: Optimizer, name: str, state: Mapping[str, Any]) -> None:
+        parameter = self._parameters[name]
+        elementwise = [key for key, value in state.items() if is_elementwise_state(key, value, self._shape(parameter))]
+        for flat in deepspeed_internals.flat_parameters(self._engine, self._optimizer):
+            held = self._optimizer.state[flat]
+            for key, value in state.items():
+                if key in elementwise and key not in held:
+                    held[key] = torch.zeros_like(flat)
+                elif key not in elementwise and (key not in held or (key == "step" and value > held[key])):
+                    held |= placed({key: value}, flat, self._optimizer)
+        self._link_state()
+        for key in elementwise:
+            self._write_state(parameter, key, state[key])
+
+    def _link_state(self) -> None:
+        if not self._linked:
+            deepspeed_internals.link_optimizer_state(self._engine)
+            self._linked = True
+
+    def _write_state(self, parameter: nn.Parameter, key: str, whole: Tensor) -> None:
+        self._deepspeed.utils.safe_set_full_optimizer_state(parameter, whole, key)
+
+
+class Zero3(Zero):
+    """Stage 3, in which each module's weights are gathered just before it runs."""
+
+    shards_weights = True
+
+    def _wrap(self) -> None:
+        super()._wrap()
+        if self._root.dtype:
+            for parameter in self._halved:
+                deepspeed_internals.gather_in(self._root.dtype, parameter)
+
+    def _partition(self, settings: dict[str, Any]) -> None:
+        if self._train.compile:
+            raise InputError("train.compile does not work under zero3. Use fsdp, or turn it off.")
+        self._root.saves_no_casts = True
+        self._halved = gatherable_in_half(self._task)
+        # DeepSpeed puts a function of its own in this one's place, for the whole process, and never takes it back.
+        self._undo.callback(setattr, nn.functional, "linear", nn.functional.linear)
+        # One parameter at a time. The engine alone would first move the whole model to the device.
+        remote = "cpu" if self._train.offload == "all" else None
+        self._deepspeed.zero.Init(self._root, config_dict_or_path=settings, dtype=torch.float32, remote_device=remote)
+        for buffer in self._task.buffers():
+            buffer.data = buffer.to(self._world.device)
+
+    def _shape(self, parameter: nn.Parameter) -> torch.Size:
+        return deepspeed_internals.whole_shape(parameter)
+
+    def _gather(self, parameter: nn.Parameter) -> Tensor:
+        shape = self._shape(parameter)
+        return self._world.concatenated(self._local(parameter).to(self._world.device))[: shape.numel()].view(shape)
+
+    def _load(self, parameter: nn.Parameter, whole: Tensor) -> None:
+        own = self._own_part(parameter, whole)
+        self._local(parameter).copy_(own)
+        if parameter.requires_grad and self._optimizer:
+            self._deepspeed.utils.safe_set_local_fp32_param(parameter, own)
+
+    def _local(self, parameter: nn.Parameter) -> Tensor:
+        return deepspeed_internals.shard(parameter)
+
+    def _drop_gathered(self) -> None:
+        deepspeed_internals.release_gathered(self._engine)
+
+    def _write_state(self, parameter: nn.Parameter, key: str, whole: Tensor) -> None:
+        # The setter for whole tensors fails on the last rank when the size does not divide.
+        self._deepspeed.utils.safe_set_local_optimizer_state(parameter, self._own_part(parameter, whole), key)
+
+    def _own_part(self, parameter: nn.Parameter, whole: Tensor) -> Tensor:
+        size = self._local(parameter).numel()
+        part = whole.reshape(-1)[self._world.rank * size : (self._world.rank + 1) * size]
+        return nn.functional.pad(part, (0, size - part.numel()))
+
+
+def engine_settings(train: TrainSection, device: torch.device, task: nn.Module) -> dict[str, Any]:
+    """The config that DeepSpeed is given: Lockstep's defaults, the user's JSON, and what must not be changed."""
+    assert not isinstance(train.deepspeed, str)
+    own = _without_auto(copy.deepcopy(train.deepspeed or {}))
+    zero: dict[str, Any] = {"stage": int(train.strategy[-1]), "reduce_bucket_size": _BUCKET, "overlap_comm": True}
+    if train.strategy == "zero3":
+        zero |= _gather_limits(task) | {"sub_group_size": _BUCKET}
+        # Its own linear function would round differently under autocast, where `casts_not_saved` does the same job.
+        zero["memory_efficient_linear"] = train.precision in ("fp32", "tf32")
+    zero |= own.get("zero_optimization") or {}
+    for section in OFFLOAD_SECTIONS[train.offload]:
+        zero[section] = {"device": "cpu", "pin_memory": device.type == "cuda"} | (zero.get(section) or {})
+    return own | {
+        "zero_optimization": zero,
+        "train_micro_batch_size_per_gpu": 1,  # required, and unused: the loop owns the accumulation window
+        "gradient_accumulation_steps": 2,  # at 1, an offloaded gradient is overwritten, not added to
+        "gradient_clipping": 0,  # DeepSpeed clips at 1.0 unless told 0
+        "zero_allow_untested_optimizer": True,
+        "zero_force_ds_cpu_optimizer": False,
+    }
+
+
+def _gather_limits(task: nn.Module) -> dict[str, int]:
+    """Stage 3 prefetches only what its limit leaves beside the weights in use, and the small ones that it keeps."""
+    largest = max(sum(each.numel() for each in module.parameters(recurse=False)) for module in task.modules())
+    kept = sum(each.numel() for each in task.parameters() if each.numel() <= _KEPT)
+    return {
+        "stage3_param_persistence_threshold": _KEPT,
+        "stage3_prefetch_bucket_size": _BUCKET,
+        "stage3_max_live_parameters": kept + largest + 2 * _BUCKET,
+        "stage3_max_reuse_distance": _BUCKET,
+    }
+
+
+def _without_auto(settings: dict[str, Any]) -> dict[str, Any]:
+    kept = {key: value for key, value in settings.items() if value != "auto"}
+    return {key: _without_auto(value) if isinstance(value, dict) else value for key, value in kept.items()}

@@ -1,1 +1,0 @@
-"""The run folder: its files and its lock. Nothing here imports torch."""

@@ -1,1 +1,0 @@
-"""Metrics: what a task returns, its means over processes, and the lines that are logged."""

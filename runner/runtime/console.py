@@ -1,0 +1,29 @@
+"""Messages for the user, printed once however many processes there are."""
+
+import sys
+
+from runner.runtime import environment
+
+
+def say(message: str) -> None:
+    """Print a message, on rank zero."""
+    if environment.rank() == 0:
+        encoding = getattr(sys.stdout, "encoding", None) or "utf-8"  # on some clusters it is ASCII
+        print(message.encode(encoding, "backslashreplace").decode(encoding), flush=True)
+
+
+def warn(message: str) -> None:
+    """Print a warning, on rank zero."""
+    if environment.rank() == 0:
+        print(f"warning: {message}", file=sys.stderr, flush=True)
+
+
+def duration(seconds: float) -> str:
+    """Seconds as hours:minutes:seconds."""
+    minutes, rest = divmod(round(seconds), 60)
+    return f"{minutes // 60}:{minutes % 60:02}:{rest:02}"
+
+
+def counted(number: int, noun: str) -> str:
+    """For nouns such as process and batch, whose plural ends in -es."""
+    return f"{number} {noun}" if number == 1 else f"{number} {noun}es"

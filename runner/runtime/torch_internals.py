@@ -1,0 +1,83 @@
+"""Every use of a name that torch does not document. pyproject.toml bounds torch's version for this file."""
+
+import inspect
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.modules.batchnorm import _BatchNorm
+from torch.nn.modules.dropout import _DropoutNd
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
+from torch.utils._python_dispatch import TorchDispatchMode
+
+# Base classes.
+BatchNorm = _BatchNorm
+Dropout = _DropoutNd
+DispatchMode = TorchDispatchMode
+
+# One kernel for a whole list of tensors.
+foreach_copy_, foreach_div_, foreach_lerp_ = torch._foreach_copy_, torch._foreach_div_, torch._foreach_lerp_
+foreach_norm, foreach_zero_ = torch._foreach_norm, torch._foreach_zero_
+
+
+def fused_adam_kernel(decoupled_weight_decay: bool) -> Callable[..., None]:
+    """The kernel that a fused `AdamW` or `Adam` calls in its `step`."""
+    return torch._fused_adamw_ if decoupled_weight_decay else torch._fused_adam_
+
+
+def has_step_hooks(optimizer: Optimizer) -> bool:
+    """Whether something has asked to be called before or after this optimizer's `step`."""
+    return bool(optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks)
+
+
+def base_of(tensor: Tensor) -> Tensor:
+    """The tensor that this one is a view of, or else itself."""
+    return tensor if tensor._base is None else tensor._base
+
+
+def plain_name(name: str) -> str:
+    """A parameter's name, less what `torch.compile` puts into it."""
+    return name.replace("_orig_mod.", "")
+
+
+def import_compiler() -> None:
+    """Import now what the first optimizer would import later."""
+    import torch._dynamo  # noqa: F401
+
+
+def compile_options(mode: str) -> dict[str, Any]:
+    """The inductor options that one of `torch.compile`'s modes stands for."""
+    from torch._inductor import list_mode_options
+
+    return dict(list_mode_options(mode))
+
+
+def more_recompiles(factor: int) -> AbstractContextManager[Any]:
+    """Within it, a function may be compiled `factor` times as often before it is left to run eagerly."""
+    return torch._dynamo.config.patch(recompile_limit=torch._dynamo.config.recompile_limit * factor)  # type: ignore[no-any-return]
+
+
+def is_compiled_node(node: Any) -> bool:
+    """Whether a node of the autograd graph is the backward pass of compiled code."""
+    return bool(node.name() == "CompiledFunctionBackward")
+
+
+def flop_formula(operator: Any) -> Callable[..., int] | None:
+    """What torch's FLOP counter calls with an operator's arguments, and its result as `out_val`."""
+    from torch.utils.flop_counter import flop_registry
+
+    return flop_registry.get(operator)
+
+
+def without_buffer_broadcast() -> dict[str, Any]:
+    """The argument of DDP that leaves the buffers alone. It was renamed after torch 2.11."""
+    renamed = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters
+    return {"forward_sync_buffers" if renamed else "broadcast_buffers": False}
+
+
+def add_summary(writer: Any, summary: Any) -> None:
+    """Write a TensorBoard protocol buffer through a `SummaryWriter`."""
+    writer._get_file_writer().add_summary(summary)

@@ -1,1 +1,0 @@
-"""One launch of a run, from its assembled parts to a result and an exit status."""

@@ -1,0 +1,74 @@
+"""What a task is: its base class, and the one place where its optional members are looked up."""
+
+import inspect
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor, nn
+
+IGNORED = -100  # the label that torch's losses leave out
+
+
+class Task(nn.Module):
+    """A model and its loss. A plain `nn.Module` with the same members works too.
+
+    `forward(batch)` gets one micro-batch. It returns a scalar loss, a tuple that starts with it, or a dict with it
+    under "loss" and other scalars to log. Each is a mean over the micro-batch. `self.training` tells training from
+    validation.
+
+    The members below are optional. A method that is named after an `Event` is called as a `Callback`'s is.
+    """
+
+    # Declared and not defined, since a subclass may use any of these names for a parameter or a layer.
+    weight: Callable[[Any], float | Tensor]
+    """`weight(batch)`: what the loss is a mean over, such as a token count. Default: the samples. It runs on a CPU."""
+    update: Callable[[Any], object]
+    """`update(step)`: makes the whole update in Lockstep's place, with calls of `Step.minimize`."""
+    metrics: Mapping[str, Any] | nn.ModuleDict
+    """torchmetrics by name. In validation, `forward` returns a tuple of a metric's arguments under that name."""
+    model: nn.Module
+    """The part that `lockstep export` writes. Default: the whole task."""
+    export: Callable[[Path], object]
+    """`export(folder)`: writes the trained model in `lockstep export`'s place."""
+    save_frozen: bool = True
+    """Whether checkpoints hold frozen parameters, or leave them to be built again."""
+
+
+@dataclass(frozen=True)
+class TaskMembers:
+    """What a task has of the optional members that `Task` describes."""
+
+    weight: Callable[[Any], Any] | None
+    update: Callable[[Any], object] | None
+    metrics: dict[str, Any]  # only the torchmetrics
+    model: nn.Module
+    export: Callable[[Path], object] | None
+    save_frozen: bool
+
+
+def members_of(task: nn.Module) -> TaskMembers:
+    """Look up a task's optional members. A parameter or a layer that has one of their names is not one."""
+    weight, update, metrics, model, export = (
+        getattr(task, name, None) for name in ("weight", "update", "metrics", "model", "export")
+    )
+    named_metrics = metrics.items() if isinstance(metrics, Mapping | nn.ModuleDict) else ()
+    return TaskMembers(
+        weight=weight if callable(weight) and not isinstance(weight, nn.Module) else None,
+        update=update if inspect.ismethod(update) and update.__func__ is not nn.ModuleDict.update else None,
+        metrics={name: metric for name, metric in named_metrics if is_torchmetric(metric)},
+        model=model if isinstance(model, nn.Module) else task,
+        export=export if callable(export) else None,
+        save_frozen=getattr(task, "save_frozen", True),
+    )
+
+
+def event_methods(task: nn.Module, events: Iterable[str]) -> dict[str, Callable[[Any], object]]:
+    """The task's methods that are named after one of `events`."""
+    return {event: method for event in events if callable(method := getattr(task, event, None))}
+
+
+def is_torchmetric(metric: Any) -> bool:
+    """Whether a metric keeps state over a whole set, as torchmetrics' do, and is not a mean over samples."""
+    return all(hasattr(metric, method) for method in ("update", "compute", "reset", "sync"))

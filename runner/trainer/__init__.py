@@ -1,0 +1,1 @@
+"""One launch of a run, from a config to a result. Start at `trainer.Trainer`."""

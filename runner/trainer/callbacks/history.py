@@ -1,0 +1,68 @@
+"""What each launch ran with, in history.jsonl."""
+
+import os
+import platform
+import shlex
+import socket
+import subprocess
+import sys
+from importlib import metadata
+
+import torch
+
+from runner.distributed.world import World
+from runner.runtime import environment
+from runner.runtime.run_folder import RunFolder
+from runner.trainer.events import Callback
+from runner.trainer.run import Run
+
+
+class History(Callback):
+    """Records the start and the end of each launch."""
+
+    main_only = True
+
+    def __init__(self, folder: RunFolder, world: World) -> None:
+        self._folder, self._world = folder, world
+
+    def before_run(self, run: Run) -> None:
+        job = environment.job()
+        if job and self._folder.read_job().get("job") != job:  # sbatch was called by hand
+            self._folder.write_job(job)
+        self._folder.record(
+            "start",
+            step=run.step,
+            resume=run.config.train.resume,
+            processes=self._world.size,
+            strategy=run.config.train.strategy,
+            device=self._world.device.type,
+            host=socket.gethostname(),
+            job=os.environ.get("SLURM_JOB_ID"),
+            command=os.environ.get("LOCKSTEP_COMMAND") or shlex.join(sys.orig_argv),
+            git=_git_commit(),
+            versions={"python": platform.python_version(), **_versions()},
+        )
+
+    def after_run(self, run: Run) -> None:
+        self._folder.record("end", step=run.step, status=run.status)
+
+    on_exception = after_run
+
+
+def _versions() -> dict[str, str]:
+    versions = {"torch": str(torch.__version__)}  # the package's metadata leaves out the CUDA version
+    for name in ("lockstep", "accelerate", "deepspeed", "numpy", "transformers"):
+        try:
+            versions[name] = metadata.version(name)
+        except metadata.PackageNotFoundError:
+            continue
+    return versions
+
+
+def _git_commit() -> str | None:
+    """The working folder's commit, with `-dirty` when it has changes."""
+    command = ["git", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
+    try:
+        return subprocess.run(command, capture_output=True, text=True, timeout=5, check=True).stdout.strip()
+    except (OSError, subprocess.SubprocessError):
+        return None

@@ -1,0 +1,147 @@
+"""Events, the handlers that listen to them, and callbacks, which are handlers with state."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import Any
+
+from runner.runtime.errors import InputError, suggest
+
+
+class Event(StrEnum):
+    """What a handler can listen to. A launch fires the two of the run, however often the run is resumed.
+
+    `on_log` comes for each logged line, and `on_exception` takes the place of `after_run` when a launch fails.
+    """
+
+    BEFORE_RUN = "before_run"
+    AFTER_RUN = "after_run"
+    BEFORE_EPOCH = "before_epoch"
+    AFTER_EPOCH = "after_epoch"
+    BEFORE_STEP = "before_step"
+    AFTER_STEP = "after_step"
+    BEFORE_EVAL = "before_eval"
+    AFTER_EVAL = "after_eval"
+    BEFORE_SAVE = "before_save"
+    AFTER_SAVE = "after_save"
+    ON_LOG = "on_log"
+    ON_EXCEPTION = "on_exception"
+
+
+class Callback:
+    """Listens to a run. Define a method for each `Event` of interest, named as the event is, that takes the `Run`.
+
+    With `state_dict` and `load_state_dict` methods, rank zero's state is kept in checkpoints.
+    """
+
+    main_only = False
+    """Whether only rank zero calls it."""
+    events: tuple[str, ...] = ()
+    """The names of the custom events that it fires."""
+
+
+@dataclass(eq=False)
+class Handler:
+    """A function that listens to one event. The filters look at that event's own count, from 1."""
+
+    event: str
+    function: Callable[[Any], object]
+    every: int | None = None
+    once: int | None = None
+    when: Callable[[Any, int], bool] | None = None
+    removed: bool = False
+    draws: bool = True  # whether it may use random numbers, which are then seeded for it
+
+    def __post_init__(self) -> None:
+        for name, count in (("every", self.every), ("once", self.once)):
+            if count is not None and (not isinstance(count, int) or count < 1):
+                raise InputError(f"A handler of {self.event} has {name}={count!r}. Give a whole number from 1 up.")
+
+    def remove(self) -> None:
+        """Stop listening."""
+        self.removed = True
+
+    def wants(self, run: Any, count: int) -> bool:
+        return (
+            not self.removed
+            and (self.every is None or count % self.every == 0)
+            and (self.once is None or count == self.once)
+            and (self.when is None or self.when(run, count))
+        )
+
+
+class Events:
+    """Counts each event, and calls its handlers in the order in which they were added.
+
+    Args:
+        run: What the handlers are called with.
+        seed: Seeds the random numbers for an event's handlers.
+    """
+
+    def __init__(self, run: Any, seed: Callable[[Event], None]) -> None:
+        self._run, self._seed = run, seed
+        self._handlers: dict[str, tuple[Handler, ...]] = {event.value: () for event in Event}
+        self._counts: dict[str, int] = {}
+        self._suspensions = 0
+
+    def register(self, *names: str) -> None:
+        for name in names:
+            self._handlers.setdefault(name, ())
+
+    def add(self, handler: Handler) -> Handler:
+        kept = (other for other in self._listening_to(handler.event) if not other.removed)
+        self._handlers[handler.event] = (*kept, handler)
+        return handler
+
+    def attach(self, callback: Callback, draws: bool) -> None:
+        listens = False
+        for name in dir(type(callback)):
+            if name in self._handlers:
+                self.add(Handler(name, getattr(callback, name), draws=draws))
+                listens = True
+            elif name.startswith(("before_", "after_", "on_")) and callable(getattr(callback, name)):
+                raise InputError(f"{type(callback).__name__}.{name} is not an event. {suggest(name, self._handlers)}")
+        if not listens and not callback.events and not hasattr(callback, "state_dict"):
+            raise InputError(
+                f"The callback {type(callback).__name__} listens to nothing. "
+                f"Give it a method named after an event: {', '.join(self._handlers)}."
+            )
+
+    def fire(self, event: str) -> None:
+        handlers = self._listening_to(event)
+        count = self._counts[event] = self._counts.get(event, 0) + 1
+        if not self._suspensions:
+            unseeded = isinstance(event, Event)  # a custom event may come in the middle of a forward call
+            for handler in handlers:
+                if handler.wants(self._run, count):
+                    if unseeded and handler.draws:
+                        self._seed(Event(event))
+                        unseeded = False
+                    handler.function(self._run)
+
+    def retract(self, event: str) -> None:
+        """Take back the count of an event whose work was abandoned and will be done again."""
+        self._counts[event] -= 1
+
+    @contextmanager
+    def suspended(self) -> Iterator[None]:
+        self._suspensions += 1
+        try:
+            yield
+        finally:
+            self._suspensions -= 1
+
+    def state_dict(self) -> dict[str, int]:
+        # It is saved before after_save fires, and is only ever loaded from a save that did end.
+        counts = {**self._counts, Event.AFTER_SAVE: self._counts.get(Event.AFTER_SAVE, 0) + 1}
+        return {str(event): count for event, count in counts.items()}
+
+    def load_state_dict(self, state: dict[str, int]) -> None:
+        self._counts = dict(state)
+
+    def _listening_to(self, event: str) -> tuple[Handler, ...]:
+        try:
+            return self._handlers[event]
+        except KeyError:
+            raise InputError(f"Unknown event {event}. {suggest(str(event), self._handlers)}") from None

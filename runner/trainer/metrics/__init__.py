@@ -1,0 +1,1 @@
+"""Means over micro-batches and processes, and the lines that are logged."""

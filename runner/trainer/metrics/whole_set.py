@@ -1,0 +1,60 @@
+"""Metrics such as F1, which are not a mean over samples and so need the whole set."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from runner.distributed.world import World
+from runner.runtime.errors import InputError, suggest
+from runner.tasks.task import members_of
+
+
+class WholeSetMetrics:
+    """The torchmetrics in `task.metrics`. The task returns a tuple of `update`'s arguments under the metric's name."""
+
+    def __init__(self, task: nn.Module, world: World) -> None:
+        self._world = world
+        self._metrics = {name: each.to(world.device) for name, each in members_of(task).metrics.items()}
+        self._updated: set[str] = set()
+
+    def reset(self) -> None:
+        self._updated.clear()
+        for metric in self._metrics.values():
+            metric.reset()
+
+    def update(self, outputs: dict[str, Any]) -> None:
+        for name, arguments in outputs.items():
+            if isinstance(arguments, tuple):
+                if name not in self._metrics:
+                    raise InputError(
+                        f"The task returned a tuple under {name}, but task.metrics has no torchmetrics metric of "
+                        f"that name. {suggest(name, self._metrics)}"
+                    )
+                self._metrics[name].update(*arguments)
+                self._updated.add(name)
+
+    def compute(self) -> dict[str, float]:
+        updated = set[str]().union(*self._world.gather(self._updated)) if self._metrics else ()
+        values: dict[str, float] = {}
+        for name, metric in self._metrics.items():
+            if name in updated:
+                metric.dist_sync_fn, metric.distributed_available_fn = self._gather, lambda: self._world.size > 1
+                try:
+                    values |= _scalars(name, metric.compute())
+                finally:
+                    metric.dist_sync_fn = metric.distributed_available_fn = None
+        return values
+
+    def _gather(self, state: Tensor, group: Any = None) -> list[Tensor]:
+        # A process that saw no sample has an empty state of another shape and type, which is left out.
+        states = self._world.gather(state.cpu())
+        return [each.to(state.device) for each in states if each.numel()] or [state]
+
+
+def _scalars(name: str, value: Any) -> dict[str, float]:
+    if isinstance(value, Mapping):
+        return {key: number for part, item in value.items() for key, number in _scalars(f"{name}/{part}", item).items()}
+    numbers = torch.as_tensor(value).flatten().tolist()
+    return {name: numbers[0]} if len(numbers) == 1 else {f"{name}/{index}": each for index, each in enumerate(numbers)}

@@ -1,0 +1,72 @@
+"""What defines a run besides its config, and whether this launch may continue the last one."""
+
+import inspect
+from typing import Any
+
+from torch.optim import Optimizer
+
+from runner.config import compare
+from runner.config.load import run_dir_of
+from runner.config.schema import Config
+from runner.optim.optimizers import Optimizers, settings_of
+from runner.optim.schedules import Schedule, Schedules, as_schedules
+from runner.runtime import console
+from runner.runtime.errors import InputError
+from runner.trainer.setup.objects import GivenObjects
+
+
+def define(
+    config: Config, given: GivenObjects, optimizers: Optimizers, length: int | None, batch_size: int | None
+) -> dict[str, Any]:
+    """Describe the config, the built optimizers and the data as config keys, so that a resume can compare them."""
+    facts: dict[str, Any] = {"data.train.length": length, "data.batch_size": batch_size}
+    for key, value in (("task", given.task), ("data.train", given.train)):
+        if value is not None:
+            facts[f"{key}.class"] = type(value).__name__
+    if given.optimizer is not None:
+        for name, optimizer in optimizers.by_name.items():
+            facts |= _optimizer_facts(optimizer, f"optimizer.{name}")
+    for index, schedule in enumerate(as_schedules(given.scheduler)):
+        facts |= _schedule_facts(schedule, f"schedule.{index}")
+    return compare.definition(config, facts)
+
+
+def _optimizer_facts(optimizer: Optimizer, prefix: str) -> dict[str, str]:
+    facts = {f"{prefix}.class": type(optimizer).__name__}
+    for index, group in enumerate(optimizer.param_groups):
+        # A scheduler may already have moved the rate and the momentum, and then notes where they began.
+        moved = ("lr", "betas", "momentum") if "initial_lr" in group else ()
+        facts |= {
+            f"{prefix}.{index}.{key}": repr(value) for key, value in settings_of(group).items() if key not in moved
+        }
+    return facts
+
+
+def _schedule_facts(schedule: Schedule, prefix: str) -> dict[str, str]:
+    kind, state = type(schedule.scheduler), schedule.scheduler.state_dict()
+    arguments = {key: state[key] for key in inspect.signature(kind).parameters if key in state}
+    settings = arguments | vars(schedule) | {"scheduler": kind.__name__, "last_epoch": None}
+    return {
+        f"{prefix}.{key}": repr(value) for key, value in settings.items() if isinstance(value, str | int | float | dict)
+    }
+
+
+def accept_changes(
+    saved: dict[str, Any],
+    definition: dict[str, Any],
+    config: Config,
+    schedules: Schedules,
+    step: int,
+    total: int | None,
+) -> list[str]:
+    """The keys that differ from those in the checkpoint's `about`. Raises unless each is allowed."""
+    can_stretch = schedules.can_stretch(step, saved["total_steps"], total)
+    changes = compare.accepted_changes(saved["definition"], definition, config, can_stretch, run_dir_of(config))
+    if total is not None and total < step:
+        raise InputError(
+            f"{config.run_dir} is at step {step}, and the config now ends it at step {max(0, total)}. "
+            "Set train.steps or train.epochs back, or give a new run_dir."
+        )
+    for key in changes:
+        console.say(f"{key} changes from {saved['definition'].get(key)} to {definition.get(key)}.")
+    return changes

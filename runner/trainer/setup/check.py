@@ -1,0 +1,65 @@
+"""Checks of the code that a config names. They import it, and call none of it."""
+
+import inspect
+from collections.abc import Sequence
+from typing import Any
+
+from runner.config.document import Problems
+from runner.config.external.reconcile import reconcile
+from runner.config.load import ConfigSource, load_config
+from runner.config.schema import WANDB_TEXT_KEYS, Config
+from runner.config.targets import check_arguments, check_targets, in_project, locate
+from runner.optim.check import check_optimizers
+from runner.runtime.errors import InputError
+from runner.trainer.setup.objects import GivenObjects, collate_node, named_nodes
+
+
+def load_checked(source: ConfigSource, overrides: Sequence[str] = (), given: GivenObjects | None = None) -> Config:
+    """The config, less the entries that `given` stands in for. All of its mistakes are raised together."""
+    objects = given or GivenObjects()
+    return objects.taken_out_of(
+        load_config(source, overrides, lambda each: check_code(objects.taken_out_of(each), given))
+    )
+
+
+def check_code(config: Config, given: GivenObjects | None = None) -> Problems:
+    """The mistakes in a config's targets, optimizers, DeepSpeed JSON and W&B arguments."""
+    with in_project(config):
+        found = [*_check_objects(config, given or GivenObjects()), *check_optimizers(config)]
+        found += [*_check_launch_settings(config), *_check_wandb(config.log.wandb.arguments)]
+    return iter(found)
+
+
+def _check_objects(config: Config, given: GivenObjects) -> Problems:
+    data = config.data
+    nodes: dict[Any, Any] = {("task",): config.task, ("data", "train"): data.train}
+    for (path, node), stand_in in zip(nodes.items(), (given.task, given.train), strict=True):
+        if node is None and stand_in is None:
+            yield path, f"{'.'.join(path)} is not set. Give it a _target_, or pass it to runner.fit."
+    for split in ("val", "test"):
+        for name, node in named_nodes(getattr(data, split)).items():
+            nodes["data", split, *([name] if name else [])] = node
+    nodes |= {("callbacks", index): node for index, node in enumerate(config.callbacks)}
+    try:
+        nodes["data", "collate"] = collate_node(data.collate)
+    except InputError as error:
+        yield ("data", "collate"), str(error)
+    for path, node in nodes.items():
+        if node is not None and not (isinstance(node, dict) and "_target_" in node):
+            yield path, f"{'.'.join(map(str, path))} has no _target_. Add the import path of a class or a function."
+        yield from check_targets(node, path)
+
+
+def _check_launch_settings(config: Config) -> Problems:
+    try:
+        reconcile(config, processes=None)
+    except InputError as error:
+        yield ("train", "deepspeed"), str(error)
+
+
+def _check_wandb(arguments: dict[str, Any]) -> Problems:
+    if "dir" in arguments:
+        yield ("log", "wandb", "dir"), "W&B's files belong to the run folder, where a resume reads them. Remove dir."
+    if not arguments.keys() <= {*WANDB_TEXT_KEYS, "tags"}:  # importing wandb takes a second
+        init = locate("wandb.init")
+        yield from check_arguments(inspect.unwrap(init), arguments, ("log", "wandb"))

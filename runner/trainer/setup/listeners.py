@@ -1,0 +1,117 @@
+"""Attaching everything that listens to a run: the built-in callbacks, the task, and the user's own."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing
+from typing import TYPE_CHECKING, Any, cast
+
+from runner.checkpoint.format import Checkpoint
+from runner.config.targets import build
+from runner.runtime.errors import InputError
+from runner.tasks.task import event_methods, members_of
+from runner.trainer.callbacks.console_output import ConsoleOutput
+from runner.trainer.callbacks.histograms import Histograms
+from runner.trainer.callbacks.history import History
+from runner.trainer.callbacks.metrics_file import MetricsFile
+from runner.trainer.callbacks.profiler import Profiler
+from runner.trainer.callbacks.slow_ranks import SlowRanks
+from runner.trainer.callbacks.summary import Summary
+from runner.trainer.callbacks.watchdog import Watchdog
+from runner.trainer.events import Callback, Event, Handler
+from runner.trainer.run import Run
+from runner.trainer.setup.messages import describe_plan, likely_mistakes
+from runner.trainer.state import Stateful
+from runner.trainer.trackers.tensorboard import TensorBoard
+from runner.trainer.trackers.tracker import Tracker, Trackers
+from runner.trainer.trackers.wandb import Wandb
+
+if TYPE_CHECKING:
+    from runner.trainer.trainer import Trainer
+
+
+def attach_listeners(trainer: "Trainer", given: Sequence[Any], debug: bool, stack: ExitStack) -> Trackers:
+    """Attach the built-in callbacks, the task, the config's callbacks and the `given` ones. They run in that order."""
+    events, own = trainer.events, [*build(trainer.config.callbacks), *given]
+    listeners = [each for each in own if not isinstance(each, Tracker)]
+    metrics_file = MetricsFile(trainer.folder)
+    summary = Summary(trainer.folder, trainer.validation, trainer.skips, trainer.time, trainer.sync)
+    trackers = _trackers(trainer, [each for each in own if isinstance(each, Tracker)], metrics_file, summary)
+    stack.callback(trackers.finish, trainer.run)
+    for listener in (trainer.task, *listeners):
+        events.register(*getattr(type(listener), "events", ()))
+
+    kept = Counter[str]()
+    for callback in _built_in(trainer, metrics_file, summary, trackers, debug):
+        if hasattr(callback, "close"):
+            stack.enter_context(closing(callback))
+        _attach(trainer, callback, kept, draws=False)
+    for event, method in event_methods(trainer.task, Event).items():
+        events.add(Handler(event, method))
+    for listener in listeners:
+        if isinstance(listener, Handler):
+            events.add(listener)
+        else:
+            _attach(trainer, listener, kept, draws=True)
+    if trainer.throughput.peak and not members_of(trainer.task).update:
+        _count_flops_once(trainer)  # after the user's handlers, which may change the batch
+    return trackers
+
+
+def _trackers(trainer: "Trainer", trackers: list[Tracker], metrics_file: MetricsFile, summary: Summary) -> Trackers:
+    log = trainer.config.log
+    if log.wandb.mode != "disabled":
+        trackers.append(Wandb(log.wandb, lambda: metrics_file.length, summary.of))
+    if log.tensorboard:
+        trackers.append(TensorBoard(trainer.validation.best))
+    return Trackers(trackers if trainer.world.is_main else [])
+
+
+def _built_in(
+    trainer: "Trainer", metrics_file: MetricsFile, summary: Summary, trackers: Trackers, debug: bool
+) -> Iterator[Callback]:
+    log, guard, world, clock = trainer.config.log, trainer.config.guard, trainer.world, trainer.clock
+    yield metrics_file
+    yield History(trainer.folder, world)
+    yield summary
+    yield ConsoleOutput(describe_plan(trainer, debug), list(likely_mistakes(trainer)), trainer.validation, debug)
+    yield trackers
+    if guard.hang_seconds:
+        yield Watchdog(guard, trainer.folder, world, clock)
+    if guard.slow_rank_steps and world.size > 1:
+        yield SlowRanks(guard.slow_rank_steps, world, clock, trainer.strategy.timer, trainer.record)
+    if log.histograms_every_steps:
+        yield Histograms(log.histograms_every_steps, trainer.strategy, trainer.train_step, trackers)
+    if log.profile.start:
+        yield Profiler(log.profile.start, log.profile.steps)
+
+
+def _count_flops_once(trainer: "Trainer") -> None:
+    def count(run: Run) -> None:
+        if trainer.batch and trainer.batch.weight:
+            handler.remove()
+            trainer.throughput.count_flops(trainer.task, trainer.strategy, trainer.batch)
+
+    handler = trainer.events.add(Handler(Event.BEFORE_STEP, count))
+
+
+def _attach(trainer: "Trainer", callback: Any, kept: Counter[str], draws: bool) -> None:
+    if not isinstance(callback, Callback):
+        raise InputError(
+            f"callbacks: {callback!r} is not a runner.Callback or a runner.Tracker. "
+            "For a plain function, use runner.on(event, function)."
+        )
+    # Also on a process that leaves the callback out, so that all give the later ones the same names.
+    name = _state_name(trainer.checkpoint, type(callback).__name__, kept) if hasattr(callback, "state_dict") else None
+    if trainer.world.is_main or not callback.main_only:
+        trainer.events.attach(callback, draws)
+        if name:
+            trainer.state.keep(name, cast(Stateful, callback))
+
+
+def _state_name(checkpoint: Checkpoint | None, class_name: str, kept: Counter[str]) -> str:
+    """The class's name, with a number from the second callback of that name that has state."""
+    name, saved = f"callbacks/{class_name}", checkpoint or ()
+    kept[name] += 1
+    # In some checkpoints a built-in namesake without state took the first number.
+    number = kept[name] + (f"state/{name}-2" in saved and f"state/{name}" not in saved)
+    return name if number == 1 else f"{name}-{number}"

@@ -1,0 +1,141 @@
+"""What a launch tells its user: its plan, warnings of likely mistakes, and hints on errors that have a known cure."""
+
+import math
+import os
+import re
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+import torch
+from torch import nn
+
+from runner.data.streams import ShardSampler
+from runner.runtime.console import counted
+from runner.runtime.torch_internals import BatchNorm, Dropout
+
+if TYPE_CHECKING:
+    from runner.trainer.trainer import Trainer
+
+_INDENT = 11
+
+
+def describe_plan(trainer: "Trainer", debug: bool) -> str:
+    """The lines that a launch begins with."""
+    rows = {
+        "run": f"{trainer.folder.path} (debug mode: a few steps, in a temporary folder)"
+        if debug
+        else trainer.folder.path,
+        "layout": _layout(trainer),
+        "parameters": _parameters(trainer),
+        "batch": _batch(trainer),
+        "optimizer": _optimizers(trainer),
+        "steps": _steps(trainer),
+    }
+    return "\n".join(f"{name:<{_INDENT}}{value}" for name, value in rows.items())
+
+
+def _layout(trainer: "Trainer") -> str:
+    world, train = trainer.world, trainer.config.train
+    device = torch.cuda.get_device_name(world.device) if world.device.type == "cuda" else "CPU"
+    text = f"{counted(world.size, 'process')} on {device}, {train.strategy}, {train.precision}"
+    return f"{text}, compiled" if train.compile else text
+
+
+def _parameters(trainer: "Trainer") -> str:
+    count, trainable = trainer.strategy.parameter_count, trainer.strategy.trainable_count
+    return f"{count:,}, {trainable:,} trainable" if trainable < count else f"{count:,}"
+
+
+def _optimizers(trainer: "Trainer") -> str:
+    kinds = [type(each).__name__ for each in trainer.optimizers.by_name.values()]
+    return f"{' and '.join(kinds)}; {' and '.join(trainer.schedules.descriptions())}"
+
+
+def _steps(trainer: "Trainer") -> str:
+    text = (
+        f"{trainer.total_steps:,}" if trainer.total_steps else f"{trainer.config.train.epochs} passes over the stream"
+    )
+    if trainer.train_loader.steps_per_epoch:
+        text += f", {trainer.train_loader.steps_per_epoch:,} an epoch"
+    return f"{text}; resuming from {trainer.checkpoint.folder.name}" if trainer.checkpoint else text
+
+
+def _batch(trainer: "Trainer") -> str:
+    text, busy, cure = _cut(trainer)
+    if trainer.train_loader.sampler.yields != "indices":
+        text += ", in the data's own order"
+    if (idle := trainer.world.size - busy) > 0:
+        text += f"\n{'':<{_INDENT}}{counted(idle, 'process')} will be idle: {cure}"
+    return text
+
+
+def _cut(trainer: "Trainer") -> tuple[str, int, str]:
+    """How a batch is cut, how many processes that could keep busy, and what would keep more of them so."""
+    size, splitter, sampler = trainer.loaders.batch_size, trainer.loaders.splitter, trainer.train_loader.sampler
+    if sampler.yields == "batches":
+        return counted(sampler.batch_size, "ready-made batch"), sampler.batch_size, "raise data.batches_per_step"
+    if size is None:
+        busy = trainer.world.size if trainer.config.data.micro_batch_size else 1
+        return "as the sampler makes it", busy, "set data.micro_batch_size"
+    shards = len(sampler.shards.streams) if isinstance(sampler, ShardSampler) else None
+    count = shards * splitter.count(size // shards) if shards else splitter.count(size)
+    text = f"{size} samples in {counted(count, 'micro-batch')} of up to {math.ceil(size / count)}"
+    return (text, shards, "give more shards") if shards else (text, count, "lower data.micro_batch_size")
+
+
+_LIGHTNING = {
+    "training_step": "forward(batch), which returns the loss",
+    "validation_step": "forward(batch), with self.training false",
+    "test_step": "forward(batch), with self.training false",
+    "configure_optimizers": "the config's optimizer and schedule",
+}
+_LESS_IS_BETTER = {"loss", "error", "err", "perplexity", "ppl", "mae", "mse", "rmse", "wer", "cer"}
+_MORE_IS_BETTER = {"acc", "accuracy", "f1", "auc", "auroc", "precision", "recall", "iou", "miou", "dice", "bleu"}
+
+
+def likely_mistakes(trainer: "Trainer") -> Iterator[str]:
+    """Warnings of what is allowed, but is probably not what the user meant."""
+    config = trainer.config
+    for theirs, ours in _LIGHTNING.items():
+        if hasattr(type(trainer.task), theirs):
+            yield f"{type(trainer.task).__name__}.{theirs} is never called. In its place Lockstep uses {ours}."
+    monitor = trainer.validation.monitor
+    if (usual := _usual_mode(monitor)) not in (None, config.eval.mode):
+        yield (
+            f"eval.mode is {config.eval.mode}, so the best checkpoint will be the one with the "
+            f"{'least' if usual == 'max' else 'most'} {monitor}. For the opposite, set eval.mode={usual}."
+        )
+    if trainer.micro_batch_size_is_default and any(map(_follows_micro_batches, trainer.task.modules())):
+        yield (
+            "Dropout and BatchNorm follow the micro-batch size, which by default follows the process count. "
+            "Set data.micro_batch_size to learn the same weights on any number of processes."
+        )
+    if config.train.device == "auto" and trainer.world.device.type == "cpu" and os.environ.get("SLURM_GPUS_ON_NODE"):
+        yield (
+            "This job has GPUs, but torch sees none, so it trains on the CPU. Check torch's build and the driver, "
+            "or set slurm.gpus_per_node=0. With train.device=cuda this would be an error."
+        )
+
+
+def _usual_mode(metric: str) -> str | None:
+    words = set(re.split(r"[^a-z0-9]+", metric.rpartition("/")[2].lower()))
+    return "min" if words & _LESS_IS_BETTER else "max" if words & _MORE_IS_BETTER else None
+
+
+def _follows_micro_batches(module: nn.Module) -> bool:
+    return module.training and (isinstance(module, BatchNorm) or (isinstance(module, Dropout) and module.p > 0))
+
+
+def add_hint(error: Exception, strategy: str) -> None:
+    """Add a note to an error from torch or the user's code, if its cure is known."""
+    text = str(error)
+    if isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in text:
+        error.add_note(
+            "Out of memory. Lower data.micro_batch_size, name your blocks' class in train.activation_checkpointing, "
+            f"or move train.strategy (now {strategy}) towards zero3 or fsdp. None of these changes the "
+            "batches or the schedule: run the command again with it, and the run resumes from its last checkpoint."
+        )
+    elif isinstance(error, AttributeError) and text.endswith(("attribute 'log'", "attribute 'log_dict'")):
+        error.add_note('To log a value, return it from forward, as in {"loss": loss, "accuracy": accuracy}.')
+    elif "Expected more than 1 value per channel" in text:
+        error.add_note("BatchNorm got a micro-batch of one sample. Set data.drop_last, or raise data.micro_batch_size.")

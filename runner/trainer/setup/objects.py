@@ -1,0 +1,123 @@
+"""The user's own objects: handed in, or built from the config."""
+
+import inspect
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+from torch import nn
+
+from runner.config.schema import Config
+from runner.config.targets import build, locate
+from runner.distributed.low_memory import weights_outside_memory
+from runner.distributed.world import World
+from runner.runtime.errors import InputError
+from runner.runtime.seeds import seed_everything
+
+
+@dataclass(frozen=True)
+class GivenObjects:
+    """The objects that were handed to `fit`."""
+
+    task: nn.Module | None = None
+    train: Any = None
+    val: Any = None
+    test: Any = None
+    collate: Any = None
+    optimizer: Any = None
+    scheduler: Any = None
+    callbacks: Sequence[Any] = ()
+
+    def taken_out_of(self, config: Config) -> Config:
+        """The config without the entries that these objects stand in for."""
+        keys = {"task": self.task} | {f"data.{key}": getattr(self, key) for key in ("train", "val", "test", "collate")}
+        replaced: dict[str, Any] = {key: None for key, value in keys.items() if value is not None}
+        replaced |= {"optimizer": {}, "optimizers": {}} if self.optimizer is not None else {}
+        replaced |= {"schedule": {}} if self.scheduler is not None else {}
+        return config.replacing(replaced)
+
+
+@dataclass(frozen=True)
+class UserObjects:
+    """The task and the data, whether they were handed in or built."""
+
+    task: nn.Module
+    train: Any
+    val: dict[str, Any]  # by name; a single set's is ""
+    test: dict[str, Any]
+    collate: Any
+
+
+def build_objects(config: Config, given: GivenObjects, world: World, with_training_data: bool = True) -> UserObjects:
+    """Build whatever was not handed in, each from the run's seed. Collective."""
+
+    def data(key: str) -> Any:
+        seed_everything(config.seed)
+        own = getattr(given, key)
+        return build(getattr(config.data, key)) if own is None else own
+
+    def sets(key: str) -> dict[str, Any]:
+        built = data(key)
+        if "_target_" in (getattr(config.data, key) or ()):  # one set, even if that is a mapping
+            return {"": built}
+        if isinstance(built, Mapping):
+            return {str(name): each for name, each in built.items()}
+        return {} if built is None else {"": built}
+
+    with _rank_zero_first(world):
+        train = data("train") if with_training_data else None
+        val, test = sets("val"), sets("test")
+        collate = given.collate or build(collate_node(config.data.collate))
+        task = build_task(config, world) if given.task is None else given.task
+    if not isinstance(task, nn.Module):
+        raise InputError(f"The task is a {type(task).__name__}. It must be a runner.Task or another nn.Module.")
+    return UserObjects(task, train, val, test, collate)
+
+
+def build_task(config: Config, world: World | None = None) -> nn.Module:
+    """The config's task. For a `world` that will shard it, large weights are built outside memory."""
+    if config.task is None:
+        raise InputError(
+            f"The task of {config.run_dir} was handed to runner.fit. Use runner.load_task(..., task=task)."
+        )
+    budget = config.train.init_memory_mb
+    sparing: AbstractContextManager[None] = nullcontext()
+    if world and budget is not None and config.train.strategy in ("zero3", "fsdp"):
+        sparing = weights_outside_memory(budget * 2**20, keep_values=world.is_main)
+    seed_everything(config.seed)
+    try:
+        with sparing:
+            return build(config.task)  # type: ignore[no-any-return]
+    except OSError as error:
+        if not isinstance(sparing, nullcontext):
+            error.add_note("Large weights are built in a file under $TMPDIR. See train.init_memory_mb.")
+        raise
+
+
+def named_nodes(node: dict[str, Any] | None) -> dict[str, Any]:
+    """The entries of `data.val` or `data.test` by name. A single one's is empty."""
+    return {"": node} if node and "_target_" in node else node or {}
+
+
+def collate_node(node: dict[str, Any] | str | None) -> dict[str, Any] | None:
+    """A collate function is passed on, not called. A class or a factory is called to give one."""
+    if node is None:
+        return None
+    node = {"_target_": node} if isinstance(node, str) else node
+    function = locate(node.get("_target_"))
+    if inspect.isfunction(function):
+        first = next(iter(inspect.signature(function).parameters.values()), None)
+        if first and first.default is first.empty and first.name not in node:
+            return node | {"_partial_": True}
+    return node
+
+
+@contextmanager
+def _rank_zero_first(world: World) -> Iterator[None]:
+    """So that a download or a preparation happens once, and the other processes find its cache."""
+    if not world.is_main:
+        world.barrier()
+    yield
+    if world.is_main:
+        world.barrier()

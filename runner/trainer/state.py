@@ -1,0 +1,91 @@
+"""Everything that a run is at one step, as the entries of a checkpoint."""
+
+import itertools
+from collections.abc import Iterator
+from typing import Any, Protocol
+
+from runner.checkpoint.format import Checkpoint
+from runner.checkpoint.tensor_files import within
+from runner.checkpoint.weight_files import weights_in
+from runner.distributed.strategy import Strategy
+from runner.distributed.world import World
+from runner.runtime.errors import InputError
+from runner.runtime.progress import Progress
+from runner.trainer.ema import Ema
+
+
+class Stateful(Protocol):
+    """Anything whose state a checkpoint can keep."""
+
+    def state_dict(self) -> Any: ...
+
+    def load_state_dict(self, state: Any, /) -> object: ...
+
+
+class RunState:
+    """Gathers a run's state for a checkpoint, and hands a checkpoint's back to the parts.
+
+    Args:
+        strategy: It holds the weights and the optimizers' state.
+        ema: The moving average.
+        about: The config and what was built from it, which every checkpoint records.
+        restored: The checkpoint that this launch goes on from.
+    """
+
+    def __init__(self, strategy: Strategy, ema: Ema, about: dict[str, Any], restored: Checkpoint | None) -> None:
+        self._strategy, self._ema, self._about, self._restored = strategy, ema, about, restored
+        # Weights, Adam's two moments and the average. A model that is sharded may not fit on one machine.
+        self.copy_bytes = None if strategy.shards_weights else strategy.parameter_count * 4 * (3 + ema.enabled)
+        self._parts: dict[str, Stateful] = {}
+
+    def keep(self, name: str, part: Stateful, restore: bool = True) -> None:
+        """Save the part's state from now on, and give it the state that it had in the checkpoint resumed from."""
+        if name in self._parts:
+            raise InputError(f"Two objects are kept in the checkpoint as {name}. Give each a name of its own.")
+        if not (hasattr(part, "state_dict") and hasattr(part, "load_state_dict")):
+            raise InputError(f"To be kept in a checkpoint, {name} needs both state_dict and load_state_dict.")
+        self._parts[name] = part
+        if restore and self._restored and f"state/{name}" in self._restored:
+            part.load_state_dict(self._restored[f"state/{name}"])
+
+    def entries(self) -> Iterator[tuple[str, Any]]:
+        """A checkpoint's entries, with the large tensors gathered one at a time. Collective."""
+        parts = [(f"state/{name}", part.state_dict()) for name, part in self._parts.items()]
+        return itertools.chain([("about", self._about), *parts], self._tensors())
+
+    def final_weights(self) -> Iterator[tuple[str, Any]]:
+        """The task's whole `state_dict`. Collective."""
+        return self._strategy.gather_state_dict(every_key=True)
+
+    def _tensors(self) -> Iterator[tuple[str, Any]]:
+        strategy = self._strategy
+        if self._ema.enabled:
+            with self._ema.applied():  # first and as copies, since the swaps change the weights in place
+                for name, value in strategy.gather_state_dict(only_trainable=True):
+                    yield f"ema/{name}", value.clone()
+        yield from ((f"model/{name}", value) for name, value in strategy.gather_state_dict())
+        yield from ((f"optimizer/{name}", value) for name, value in strategy.gather_optimizer_state())
+
+    def restore_tensors(self, checkpoint: Checkpoint) -> None:
+        """Load the weights, their average and the optimizers' state. Collective."""
+        strategy, earlier = self._strategy, checkpoint["about"]["optimizers"]
+        if self._ema.enabled:
+            strategy.load_state_dict(weights_in(checkpoint), checkpoint.folder)
+            self._ema.restart()
+        strategy.load_state_dict(within(checkpoint, "model/"), checkpoint.folder)
+        # Another algorithm, which the user has allowed, starts afresh.
+        same = [name for name, kind in self._about["optimizers"].items() if earlier.get(name) == kind]
+        strategy.load_optimizer_state(within(checkpoint, "optimizer/"), same)
+
+
+class GatheredProgress:
+    """Progress over `Shards`, where each process knows the cursors of only its own."""
+
+    def __init__(self, progress: Progress, world: World) -> None:
+        self._progress, self._world = progress, world
+        self.load_state_dict = progress.load_state_dict
+
+    def state_dict(self) -> dict[str, Any]:
+        cursor = self._progress.cursor
+        cursors = {shard: each for own in self._world.gather(cursor.state) for shard, each in (own or {}).items()}
+        return self._progress.state_dict() | {"cursor": tuple(cursor._replace(state=cursors))}

@@ -1,0 +1,126 @@
+"""When to validate, which step was the best so far, and when to stop early."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from runner.config.schema import EvalSection
+from runner.runtime import console
+from runner.runtime.clock import Clock
+from runner.runtime.errors import InputError
+from runner.runtime.progress import Progress
+from runner.trainer.events import Event, Events
+from runner.trainer.metrics.logger import MetricsLogger
+from runner.trainer.sync import Interrupted
+
+_RANKED = 32  # more than are kept, since a checkpoint that could not be written leaves a gap
+
+
+class UnknownMetric(InputError):
+    """A monitored metric is not logged. It is raised on all processes at once, so the run can still be saved."""
+
+
+@dataclass
+class Record:
+    """The evaluations so far. The fields' names are part of the checkpoint format."""
+
+    judged_by: list[Any]  # with another metric or other data, the old scores would not compare
+    step: int = 0  # of the latest evaluation
+    ranking: list[tuple[float, int, int]] = field(default_factory=list)  # value, step and epoch; best first
+    reference: float = math.inf  # what `patience` wants beaten, signed so that less is better
+    waited: int = 0
+    loss: dict[str, Any] = field(default_factory=dict)
+
+
+class Validation:
+    """Validates when that is due, ranks the results by `eval.monitor`, and ends the run when patience runs out.
+
+    Args:
+        settings: The config's `eval`.
+        keep_best: How many of the best checkpoints are kept.
+        data: What the config says of the validation data.
+        measure: Gives the validation metrics. None if there is no validation set.
+    """
+
+    def __init__(
+        self,
+        settings: EvalSection,
+        keep_best: int,
+        data: list[Any],
+        measure: Callable[[], dict[str, float]] | None,
+        progress: Progress,
+        logger: MetricsLogger,
+        events: Events,
+        clock: Clock,
+    ) -> None:
+        self._config, self._measure = settings, measure
+        self._progress, self._logger, self._events, self._clock = progress, logger, events, clock
+        self._loss = "val/loss" if measure else "train/loss"
+        self.monitor = self._loss if settings.monitor == "val/loss" else settings.monitor
+        self._sign = 1 if settings.mode == "min" else -1
+        self._most_ranked = keep_best + _RANKED
+        self.record = Record([self.monitor, settings.mode, *data])
+        if self.monitor.startswith("val/") and not measure:
+            raise InputError(f"eval.monitor is {self.monitor}, but there is no validation set. Set data.val.")
+
+    def run_if_due(self, is_last: bool) -> None:
+        progress, every = self._progress, self._config.every_steps
+        due = is_last or (progress.step % every == 0 if every else progress.epoch_done)
+        if not due or progress.step == self.record.step:
+            return
+        if self._measure:
+            with self._clock.during("validation"):
+                self._validate(self._measure)
+        self.record.step = progress.step
+        self._rank(self.monitored(None), self.monitored(self._loss))
+
+    def _validate(self, measure: Callable[[], dict[str, float]]) -> None:
+        self._events.fire(Event.BEFORE_EVAL)
+        try:
+            self._logger.log(measure())
+        except Interrupted:
+            self._events.retract(Event.BEFORE_EVAL)
+            raise
+        self._events.fire(Event.AFTER_EVAL)  # before the ranking, since a handler may log the monitored metric
+
+    def monitored(self, name: str | None) -> float | None:
+        """A metric's latest value, the same on all processes. For `train/`, the mean over the epoch so far."""
+        name = name or self.monitor
+        known = self._logger.latest_on_main() | (self._logger.epoch_means() if name.startswith("train/") else {})
+        if name in known:
+            return known[name]
+        if not self.record.step and self._measure:
+            return None
+        raise UnknownMetric(f"No metric is called {name}. There are: {', '.join(known)}. Monitor one of those.")
+
+    def _rank(self, value: float | None, loss: float | None) -> None:
+        record, progress = self.record, self._progress
+        if loss is not None and math.isfinite(loss):
+            if loss < record.loss.get("best", math.inf):
+                record.loss |= {"best": loss, "best_epoch": progress.epoch}
+            record.loss["last"] = loss
+        record.waited += 1
+        if value is not None and math.isfinite(value):
+            record.ranking.append((value, progress.step, progress.epoch))
+            record.ranking = sorted(record.ranking, key=lambda entry: self._sign * entry[0])[: self._most_ranked]
+            if self._sign * value < record.reference - self._config.min_delta:
+                record.reference, record.waited = self._sign * value, 0
+        if self._config.patience and record.waited >= self._config.patience:
+            console.say(f"Stopping early: {self.monitor} has not improved in {record.waited} evaluations.")
+            progress.stopped_early = True
+
+    def ranked_steps(self) -> list[int]:
+        return [step for _, step, _ in self.record.ranking]
+
+    def best(self) -> dict[str, Any] | None:
+        if not self.record.ranking:
+            return None
+        return {"metric": self.monitor, **dict(zip(("value", "step", "epoch"), self.record.ranking[0], strict=True))}
+
+    def state_dict(self) -> dict[str, Any]:
+        return vars(self.record)
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        comparable = state["judged_by"] == self.record.judged_by
+        self.record = Record(**state) if comparable else Record(self.record.judged_by, state["step"])

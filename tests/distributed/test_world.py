@@ -1,0 +1,42 @@
+"""Sums of host values."""
+
+import math
+from collections import deque
+
+import torch
+from hypothesis import example, given
+from hypothesis import strategies as st
+
+from runner.distributed.world import World, rounds
+
+
+@given(st.integers(1, 130))
+@example(1024)
+def test_every_process_gets_every_value_once_in_logarithmically_many_hops(size):
+    plans = {rank: deque(rounds(rank, size)) for rank in range(size)}
+    totals, hops = [1 << rank for rank in range(size)], [0] * size
+    mail = {(rank, to): (totals[rank], 1) for rank, plan in plans.items() if plan for to in plan[0].targets}
+    while any(plans.values()):
+        left = sum(map(len, plans.values()))
+        for rank, plan in plans.items():
+            mail[rank, rank] = totals[rank], hops[rank]
+            if plan and all((source, rank) in mail for source in plan[0].terms):
+                values, ages = zip(*(mail.pop((source, rank)) for source in plan.popleft().terms), strict=True)
+                totals[rank], hops[rank] = sum(values), max(ages)
+                mail |= {(rank, to): (totals[rank], hops[rank] + 1) for to in (plan[0].targets if plan else ())}
+        assert sum(map(len, plans.values())) < left, "the processes wait for each other"
+    assert totals == [2**size - 1] * size
+    assert max(hops) <= math.ceil(math.log(size, 4)) + 2
+
+
+def test_real_processes_get_the_same_bits(on):
+    def add():
+        import runner
+        from tests.support import toys
+
+        runner.fit(toys.language(), overrides=["train.epochs=1"])  # starts the process group
+        rank = torch.distributed.get_rank()
+        return World(torch.device("cpu"), rank, 3).sum([(0.1, 1e17, -1e17)[rank], 10.0**rank])
+
+    first, *others = on(3, add)
+    assert first[1] == 111 and others == [first, first]
