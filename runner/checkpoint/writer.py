@@ -31,7 +31,7 @@ class CheckpointWriter:
     def __init__(
         self, settings: CheckpointSection, folder: RunFolder, copy_bytes: int | None, on_end: Callable[[], None]
     ) -> None:
-        self._config, self._folder, self._store = settings, folder, CheckpointStore(folder)
+        self._settings, self._folder, self._store = settings, folder, CheckpointStore(folder)
         self._copy_bytes, self._on_end = copy_bytes, on_end
         self._copies: dict[str, Tensor] = {}  # kept between saves: touching new memory is most of a copy's time
         self._thread: threading.Thread | None = None
@@ -61,8 +61,8 @@ class CheckpointWriter:
         return str(error) if error else None
 
     def _in_background(self) -> bool:
-        if self._config.background != "auto":
-            return bool(self._config.background)
+        if self._settings.background != "auto":
+            return bool(self._settings.background)
         return self._copy_bytes is not None and (bool(self._copies) or 2 * self._copy_bytes < available_memory())
 
     def _copied(self, tensors: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
@@ -76,9 +76,9 @@ class CheckpointWriter:
 
     def _write(self, step: int, contents: Contents, ranked_steps: Sequence[int]) -> None:
         try:
-            self._store.write(step, contents, self._config.shard_mb * 2**20)
+            self._store.write(step, contents, self._settings.shard_mb * 2**20)
             self._folder.record("save", step=step)
-            self._store.prune(self._config.keep, ranked_steps, self._config.keep_best)
+            self._store.prune(self._settings.keep, ranked_steps, self._settings.keep_best)
         except Exception as error:
             self._error = error
         self._on_end()

@@ -122,7 +122,7 @@ class TrainLoader:
 def _read(source: Source, cursor: Cursor, once: bool, pins: bool) -> Generator[Batch, None, None]:
     """With `pins`, what the workers deliver is put in page-locked memory ahead of its use."""
     if not source.workers:
-        yield from _Whole(source, cursor, once).batches()
+        yield from _FetchedBatches(source, cursor, once).batches()
         return
     options: dict[str, Any] = {"batch_size": None, "collate_fn": uncollated, "num_workers": source.workers}
     options |= {"worker_init_fn": partial(_init_worker, source.init_worker), "pin_memory": pins}
@@ -134,7 +134,7 @@ def _read(source: Source, cursor: Cursor, once: bool, pins: bool) -> Generator[B
             if source.sampler.yields in ("indices", "index lists"):  # then several workers can share the fetching
                 batches = iter(DataLoader(source.fetcher, sampler=source.sampler.batches(cursor, once), **options))
             else:
-                batches = iter(DataLoader(_Whole(source, cursor, once), **options))
+                batches = iter(DataLoader(_FetchedBatches(source, cursor, once), **options))
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
     workers = set(multiprocessing.active_children()) - before
@@ -149,7 +149,7 @@ def _read(source: Source, cursor: Cursor, once: bool, pins: bool) -> Generator[B
             worker.kill()
 
 
-class _Whole(IterableDataset[Batch | InputError]):
+class _FetchedBatches(IterableDataset[Batch | InputError]):
     def __init__(self, source: Source, cursor: Cursor, once: bool) -> None:
         self._source, self._cursor, self._once = source, cursor, once
 

@@ -110,7 +110,7 @@ class SourceBuilder:
         sampler = getattr(loader.batch_sampler, "sampler", loader.sampler)
         if isinstance(sampler, torch_data.DistributedSampler):
             raise InputError(
-                f"{self._name} has a DistributedSampler. Lockstep deals each batch to the processes itself: "
+                f"{self._name} has a DistributedSampler. Lockstep splits each batch among the processes itself: "
                 "remove the sampler, and give the DataLoader the global batch size."
             )
         self._workers = self._workers or loader.num_workers

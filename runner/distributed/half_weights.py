@@ -101,7 +101,7 @@ def _shadow(module: nn.Module, on: bool) -> None:
 
 
 class HalvedFrozenWeights:
-    """Holds frozen layers, such as the base of a LoRA model, in 16 bits, which spares a cast in every forward pass."""
+    """Holds frozen layers, such as the base of a LoRA model, in 16 bits, which spares a cast in every forward call."""
 
     def __init__(self, task: nn.Module, dtype: torch.dtype, device: torch.device) -> None:
         self._halved = {each for each in multiplied_weights(task) if not each.requires_grad}

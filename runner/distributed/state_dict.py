@@ -51,7 +51,7 @@ def load(
     shape: Callable[[nn.Parameter], Any] = lambda parameter: parameter.shape,
     write: Callable[[nn.Parameter, Tensor], object] = lambda parameter, whole: parameter.detach().copy_(whole),
 ) -> None:
-    """Load `saved` into a task, or say how they differ. For a sharded task, `shape` and `write` deal in whole ones."""
+    """Load `saved` into a task, or say how they differ. `shape` and `write` are for parameters that are sharded."""
     own, save_frozen = _keyed(task), members_of(task).save_frozen
     advice = "Use the task that these weights were trained with."
     if extra := sorted(set(saved) - {plain_name(key) for keys, _ in own for key in keys}):

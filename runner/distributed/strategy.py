@@ -69,7 +69,7 @@ class Root(nn.Module):
 
 
 class Strategy:
-    """Runs batches, and reads and writes state. Every public method is collective: all processes call it, in order.
+    """Runs batches, and reads and writes state. Public methods are collective unless they say otherwise.
 
     Args:
         task: It is moved to the device, and sharded where the strategy shards.
@@ -78,7 +78,7 @@ class Strategy:
         world: The processes.
     """
 
-    shards_weights = False
+    shards_weights = False  # then all processes must make the same forward calls, also in validation
     _communicates_per_micro_batch = False  # then a process with fewer micro-batches than others must run dummies
 
     def __init__(self, task: nn.Module, optimizers: Mapping[str, Optimizer], train: TrainSection, world: World) -> None:
@@ -141,11 +141,12 @@ class Strategy:
 
     def evaluate(self, batch: SyncedBatch, seed: int) -> Iterator[tuple[dict[str, Any], float]]:
         """The task's outputs for each of this process's micro-batches, with its weight. Within `inference` only."""
-        own, dummy = batch.local, self._dummy_input(batch) if self.shards_weights else None
+        own, needs_dummies = batch.local, self.shards_weights and batch.weight
+        dummy = self._dummy_input(batch) if needs_dummies else None
         for micro, data in zip(own.micro_batches, own.inputs(self._transfer), strict=True):
             seed_host_and_device(mix(seed, micro.position), self._world.device)
             yield read_output(self._forward(self._task, data)), micro.weight
-        for _ in range(0 if dummy is None else own.rounds - len(own.micro_batches)):
+        for _ in range(own.rounds - len(own.micro_batches) if needs_dummies else 0):
             self._forward(self._task, copied(dummy))
 
     @contextmanager
@@ -163,7 +164,7 @@ class Strategy:
         own, data = batch.local.micro_batches, self._dummy_input(batch)
         if own:
             data = self._transfer.to_device(own[0].data)
-        if data is not None:
+        if own or (self._needs_dummies and batch.weight):
             with self.inference():
                 self._forward(function, copied(data))
             self._drop_gathered()  # `function` may have stopped half way
@@ -183,7 +184,7 @@ class Strategy:
             seed_host_and_device(mix(objective.seed, micro.index), self._world.device)
             self.timer.start()
             outputs = read_output(self._forward(self._compiler.compiled(objective.function), data, number == rounds))
-            if self._communicates_per_micro_batch:  # so the backward pass would also time the other processes
+            if self._communicates_per_micro_batch:  # then the backward pass waits for the others, so it is not timed
                 self.timer.stop()
             share = micro.weight / batch.weight
             # The gradients are averaged over the processes, and the shares already sum to one.

@@ -44,7 +44,7 @@ class Zero(Strategy):
             deepspeed_internals.keep_optimizer(self._engine, self._optimizer)
         self._linked = False
         self._used: set[int] = set()
-        self._trainable_count = sum(parameter.requires_grad for parameter in self._parameters.values())
+        self._trainable_tensors = sum(parameter.requires_grad for parameter in self._parameters.values())
         self._hooks = [
             parameter.register_post_accumulate_grad_hook(lambda used: self._used.add(id(used)))
             for parameter in self._parameters.values()
@@ -91,7 +91,7 @@ class Zero(Strategy):
         return decisions[0]
 
     def _warn_of_unused(self) -> None:
-        if self._hooks and len(self._used) < self._trainable_count:
+        if self._hooks and len(self._used) < self._trainable_tensors:
             unused = [
                 name for name, each in self._parameters.items() if each.requires_grad and id(each) not in self._used
             ]

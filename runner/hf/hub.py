@@ -20,6 +20,6 @@ def pretrained(auto_class: str, name: str, **options: Any) -> Any:
         return getattr(transformers, auto_class).from_pretrained(name, **options)
     except OSError as error:
         cause = str(error).partition("\n")[0]
-        if "connect" in cause.lower():  # which may pass, so a SLURM job tries again
+        if "connect" in cause.lower():  # which may be temporary, so a SLURM job tries again
             raise RunError(f"{name} cannot be downloaded: {cause} Fetch it once where there is a network.") from None
         raise InputError(f"{name} cannot be loaded: {cause} Give a name on the Hub, or a folder.") from None

@@ -28,7 +28,7 @@ _MOST_FAILURES = 3
 
 @dataclass
 class Checkpointer:
-    """Saves on the timer, every so many steps, at a new best and when told. Its methods are collective."""
+    """Saves on the timer, every so many steps, at a new best and on request. Its methods are collective."""
 
     settings: CheckpointSection
     state: RunState

@@ -14,7 +14,7 @@ class Request(Enum):
     SIGNAL = auto()  # the same, but not by the wish of the run or its user: a SLURM job is then requeued
     FINISH = auto()  # end as finished, here
     SAVE = auto()
-    WRITTEN = auto()  # conclude the background save, which has ended
+    WRITTEN = auto()  # the background save has ended, so its result can be collected
 
 
 class Interrupted(Exception):

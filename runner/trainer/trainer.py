@@ -55,7 +55,7 @@ Part = TypeVar("Part", bound=Any)
 
 
 def train(config: Config, given: GivenObjects, debug: bool, started_ago: float = 0.0) -> Result:
-    """Join the other processes, lock the run folder, and see a `Trainer` through.
+    """Join the other processes, lock the run folder, and run a `Trainer`.
 
     Args:
         config: Already checked.
@@ -166,6 +166,7 @@ class Trainer:
         if self.progress.settled:
             return
         self.validation.run_if_due(is_last=self.train_loader.exhausted(self.progress))
+        self.progress.stopped_early |= self.sync.consume(Request.FINISH)  # which validation's syncs may have brought
         self.schedules.advance(self.progress, self.validation.monitored)
         if self.progress.epoch_done:
             self.events.fire(Event.AFTER_EPOCH)
@@ -189,7 +190,8 @@ class Trainer:
         return "finished"
 
     def _finish(self) -> None:
-        self.logger.log_training()  # these two are left to do only after an early stop
+        # After an early stop, the last training line and the last validation are still to do.
+        self.logger.log_training()
         self.validation.run_if_due(is_last=True)
         self.checkpointer.save_now()
         self.checkpointer.save_final_weights()
@@ -241,7 +243,7 @@ class Trainer:
         self.total_steps = self.train_loader.total_steps(self.progress)
 
     def _build_optimizers(self) -> None:
-        """A change that a resume does not allow is refused here, before the task is sharded."""
+        """Build the optimizers and schedules. A change that a resume does not allow is refused before any sharding."""
         config, given, step = self.config, self._given, self.progress.step
         self.optimizers = self._closing(Optimizers(self.task, config.optimizer, config.optimizers, given.optimizer))
         length = self.train_loader.sampler.length
@@ -321,7 +323,7 @@ class Trainer:
         """Name what checkpoints keep, and load it. The names are part of the checkpoint format."""
         state, progress = self.state, self.progress
         is_sharded = isinstance(self.train_loader.sampler, ShardSampler)
-        # The parts were built from it, so it has its state already.
+        # Progress was loaded first, since the other parts are built from it.
         state.keep("progress", GatheredProgress(progress, self.world) if is_sharded else progress, restore=False)
         state.keep("events", self.events)
         state.keep("journal", self.logger)

@@ -54,7 +54,7 @@ class Validation:
         events: Events,
         clock: Clock,
     ) -> None:
-        self._config, self._measure = settings, measure
+        self._settings, self._measure = settings, measure
         self._progress, self._logger, self._events, self._clock = progress, logger, events, clock
         self._loss = "val/loss" if measure else "train/loss"
         self.monitor = self._loss if settings.monitor == "val/loss" else settings.monitor
@@ -65,7 +65,7 @@ class Validation:
             raise InputError(f"eval.monitor is {self.monitor}, but there is no validation set. Set data.val.")
 
     def run_if_due(self, is_last: bool) -> None:
-        progress, every = self._progress, self._config.every_steps
+        progress, every = self._progress, self._settings.every_steps
         due = is_last or (progress.step % every == 0 if every else progress.epoch_done)
         if not due or progress.step == self.record.step:
             return
@@ -104,9 +104,9 @@ class Validation:
         if value is not None and math.isfinite(value):
             record.ranking.append((value, progress.step, progress.epoch))
             record.ranking = sorted(record.ranking, key=lambda entry: self._sign * entry[0])[: self._most_ranked]
-            if self._sign * value < record.reference - self._config.min_delta:
+            if self._sign * value < record.reference - self._settings.min_delta:
                 record.reference, record.waited = self._sign * value, 0
-        if self._config.patience and record.waited >= self._config.patience:
+        if self._settings.patience and record.waited >= self._settings.patience:
             console.say(f"Stopping early: {self.monitor} has not improved in {record.waited} evaluations.")
             progress.stopped_early = True
 

@@ -44,7 +44,7 @@ def test_other_cuts_and_offload_match_plain_torch(fit_on, processes, overrides):
 
 
 @pytest.mark.parametrize(("processes", "strategy"), [(1, "ddp"), (3, "zero2"), (3, "fsdp")])
-def test_fillers_and_the_flop_count_leave_the_batch_alone(fit_on, processes, strategy):
+def test_dummies_and_the_flop_count_leave_the_batch_alone(fit_on, processes, strategy):
     overrides = "task._target_=tests.support.toys.Consuming", f"train.strategy={strategy}", "log.peak_tflops=1"
     result = fit_on(processes, toys.language(), *overrides)
     assert_close(weights(result.run_dir), toys.plain_language()[0].state_dict())

@@ -24,9 +24,9 @@ def test_eval_gives_the_runs_own_figures_in_another_layout():
         runner.load_task(result.run_dir, "5")
 
 
-@pytest.mark.parametrize("strategy", ["ddp", "zero2", "zero3"])
+@pytest.mark.parametrize("strategy", ["ddp", "zero2", "zero3", "zero3 train.offload=all"])
 def test_eval_builds_no_optimizer(on, capsys, strategy):
     result = runner.fit(toys.language())
-    overrides = [f"train.strategy={strategy}", "optimizer.name=Muon"]  # which would refuse the biases, and ZeRO
+    overrides = [*f"train.strategy={strategy}".split(), "optimizer.name=Muon"]  # which would refuse the biases
     on(2, lambda: evaluate(str(result.run_dir / "config.yaml"), "last", overrides))
     assert json.loads(capsys.readouterr().out.splitlines()[-1])["val/loss"] == pytest.approx(result.metrics["val/loss"])

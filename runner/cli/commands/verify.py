@@ -34,7 +34,7 @@ _CAUSES = {
     ),
     ("layout", "data"): "A sample depends on the rank, the worker, or the samples read before it.",
     ("layout", "task"): (
-        "The task depends on the rank, or on the passes that its process made before, as through a counter or a "
+        "The task depends on the rank, or on the forward calls that its process made before, as through a counter or a "
         "buffer that its forward both reads and writes."
     ),
     ("size", "task"): (

@@ -112,6 +112,6 @@ def _state_name(checkpoint: Checkpoint | None, class_name: str, kept: Counter[st
     """The class's name, with a number from the second callback of that name that has state."""
     name, saved = f"callbacks/{class_name}", checkpoint or ()
     kept[name] += 1
-    # In some checkpoints a built-in namesake without state took the first number.
+    # Older checkpoints gave the first number to a built-in callback of the same name.
     number = kept[name] + (f"state/{name}-2" in saved and f"state/{name}" not in saved)
     return name if number == 1 else f"{name}-{number}"

@@ -53,7 +53,7 @@ def _optimizers(trainer: "Trainer") -> str:
 
 def _steps(trainer: "Trainer") -> str:
     text = (
-        f"{trainer.total_steps:,}" if trainer.total_steps else f"{trainer.config.train.epochs} passes over the stream"
+        f"{trainer.total_steps:,}" if trainer.total_steps else f"{trainer.config.train.epochs} epochs of the stream"
     )
     if trainer.train_loader.steps_per_epoch:
         text += f", {trainer.train_loader.steps_per_epoch:,} an epoch"
