@@ -37,7 +37,7 @@ class Ddp(Strategy):
         self._armed = False
         self._arrived: set[int] = set()  # in the latest backward pass
         self._used: set[int] = set()  # in any backward pass since the last reduction
-        self._views: list[Tensor | None] = []  # of the buckets, for each parameter whose gradient has been in one
+        self._views: list[Tensor | None] = []  # of the buckets, for each parameter with a dense gradient
         self._zeroed: set[int] | None = None  # the gradients that began as zeros in their buckets
         self._accumulators = [torch.autograd.graph.get_gradient_edge(each).node for each in self._trainable]
         self._hooks = [node.register_hook(partial(self._note, index)) for index, node in enumerate(self._accumulators)]
@@ -46,13 +46,19 @@ class Ddp(Strategy):
     def _fix_buckets(self) -> None:
         """DDP lays out its buckets after its first step, and the layout decides the order of additions.
 
-        Left alone, the first step after a resume would round differently from the unbroken run's.
+        Left alone, the first step after a resume would round differently from the unbroken run's. So would one that
+        did not accumulate in the buckets, since DDP then multiplies by 1/N where it would otherwise divide by N.
         """
-        self._ddp(lambda _: None, None)
-        for parameter in (*reversed(self._trainable), self._usage):
-            parameter.backward(self._zeros(parameter))
-        self._root.zero_grad()
+        for _ in range(2):  # the first gives the layout, and the second the views of it
+            self._ddp(lambda _: None, None)
+            for parameter in (*reversed(self._trainable), self._usage):
+                parameter.backward(self._zeros(parameter))
+            self._note_views()
+            self._root.zero_grad()
         self._used.clear()
+
+    def _note_views(self) -> None:
+        self._views = [None if each in self._sparse else each.grad for each in self._trainable]
 
     def close(self) -> None:
         for hook in self._hooks:
@@ -92,7 +98,7 @@ class Ddp(Strategy):
         late = [parameter for index, parameter in enumerate(self._trainable) if index not in self._arrived]
         usage = self._all_used if all(used) else torch.tensor(used, dtype=torch.float32).to(self._world.device)
         torch.autograd.backward([*late, self._usage], [*map(self._zeros, late), usage.clone()])
-        self._views = [None if each in self._sparse else each.grad for each in self._trainable]
+        self._note_views()
         self._zeroed = None
         self._used.clear()
         if not all(used):
