@@ -1,13 +1,16 @@
 """The checkpoints of a run folder. A `step-` name is only ever given to a whole one, by a rename."""
 
 import shutil
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
 
-from runner.checkpoint import format
+from runner.checkpoint import manifest
 from runner.runtime import console
 from runner.runtime.errors import InputError, RunError
-from runner.runtime.run_folder import RunFolder, sync
+from runner.runtime.run_folder import RunFolder, read_object, sync
+
+_KEEP = "keep"
 
 
 class CheckpointStore:
@@ -16,13 +19,15 @@ class CheckpointStore:
     def __init__(self, folder: RunFolder) -> None:
         self._folder = folder
 
-    def write(self, step: int, contents: format.Contents, shard_bytes: int) -> None:
+    def add(self, step: int, write: Callable[[Path], object]) -> None:
+        """Make the checkpoint of `step` from what `write` puts in an empty folder."""
         final = self._folder.checkpoint(step)
         partial, replaced = _prefixed(final, ".partial-"), _prefixed(final, ".replaced-")
         try:
             _remove(partial)
-            partial.mkdir(parents=True)
-            format.write(partial, step, contents, shard_bytes)
+            final.parent.mkdir(exist_ok=True)  # and no parents, if the run folder has been moved from under the run
+            partial.mkdir()
+            write(partial)
             if self._folder.metrics.exists():  # the checkpoint says how long this file is
                 sync(self._folder.metrics)
             if final.exists():  # saved before this step's validation, and now after it
@@ -32,34 +37,53 @@ class CheckpointStore:
         finally:
             _remove(partial)
             self.recover()
+        if not read_object(self._folder.identity).get("has_saved"):
+            with suppress(OSError):
+                self._folder.update_identity(has_saved=True)
+
+    def copy_in(self, source: Path, step: int) -> None:
+        """Copy a checkpoint from elsewhere. No link is made, so nothing that is done to either reaches the other."""
+
+        def copy(target: Path) -> None:
+            for name in (*manifest.listed_files(source), manifest.MANIFEST):
+                sync(Path(shutil.copyfile(source / name, target / name)))
+
+        self.add(step, copy)
 
     def recover(self) -> None:
         """Finish or undo what a crash left half done."""
         for replaced in self._folder.checkpoints.glob(".replaced-step-*"):
             final = replaced.with_name(replaced.name.removeprefix(".replaced-"))
             if final.exists():
+                for path in _added_files(replaced):
+                    path.rename(final / path.name)
                 _remove(replaced)
             else:
                 replaced.rename(final)
-        for pattern in (".partial-*", ".deleted-*"):
+        for pattern in (".partial-step-*", ".deleted-step-*"):
             for leftover in self._folder.checkpoints.glob(pattern):
                 _remove(leftover)
 
     def prune(self, keep: int, ranked_steps: Sequence[int], keep_best: int) -> None:
+        """Delete all but the newest, the best, and those into which somebody has put a file."""
         steps = self._folder.checkpoint_steps()
         kept = {*steps[-keep:], *[step for step in ranked_steps if step in steps][:keep_best]}
         for step in set(steps) - kept:
-            path = self._folder.checkpoint(step)
-            _remove(path.rename(_prefixed(path, ".deleted-")))
+            if not _added_files(path := self._folder.checkpoint(step)):
+                _remove(path.rename(_prefixed(path, ".deleted-")))
+
+    def pin(self, step: int, reason: str) -> None:
+        """Keep a checkpoint from being pruned."""
+        if (path := self._folder.checkpoint(step)).is_dir() and not (path / _KEEP).exists():
+            (path / _KEEP).write_text(f"{reason} It is not pruned while this file is here.\n")
 
     def newest_whole(self) -> Path | None:
+        """None if there is no checkpoint at all."""
         faults = []
         for step in reversed(self._folder.checkpoint_steps()):
             path = self._folder.checkpoint(step)
-            try:
-                format.verify(path)
-            except format.Damaged as error:
-                faults.append(f"{path} is damaged: {error}.")
+            if fault := manifest.fault(path):
+                faults.append(f"{path} {fault}.")
                 continue
             for fault in faults:
                 console.warn(f"{fault} Passing over it.")
@@ -69,13 +93,21 @@ class CheckpointStore:
             raise RunError("\n".join([*faults, advice]))
         return None
 
+    def go_back_to(self, step: int) -> None:
+        """Make this checkpoint the newest, and keep it, so that the run can go back to it again."""
+        self.pin(step, "The run went back to this checkpoint.")
+        self._folder.record("rewind", step=step)
+        self.set_aside_after(step)
+
     def set_aside_after(self, step: int) -> None:
         """The run goes on from `step`, so later checkpoints are damaged or of another history. None is deleted."""
-        for later in self._folder.checkpoint_steps():
+        for later in reversed(self._folder.checkpoint_steps()):
             if later > step:
                 aside = path = self._folder.checkpoint(later)
                 while aside.exists():
                     aside = _prefixed(aside, "set-aside-")
+                if self._folder.metrics.exists() and not path.is_symlink():  # its curve is about to be cut off
+                    shutil.copyfile(self._folder.metrics, path / self._folder.metrics.name)
                 console.say(f"Moved {path.name} to {path.rename(aside)}.")
 
 
@@ -84,8 +116,8 @@ def verified(path: Path) -> Path:
     if not path.is_dir():
         raise InputError(f"There is no checkpoint at {path}. Give a folder such as runs/gpt/checkpoints/step-00000100.")
     try:
-        format.verify(path)
-    except format.Damaged as error:
+        manifest.verify(path)
+    except manifest.Damaged as error:
         raise InputError(f"{path} is not a whole checkpoint: {error}. Choose another.") from None
     return path
 
@@ -102,9 +134,24 @@ def choose(folder: RunFolder, which: str) -> Path:
     last = CheckpointStore(folder).newest_whole()
     if last is None:
         raise InputError(f"{folder.path} has no checkpoint yet. Let the run save one first.")
-    ranking = format.Checkpoint(last)["state/validation"]["ranking"] if which == "best" else []
-    best = next((path for _, step, _ in ranking if (path := folder.checkpoint(step)).exists()), last)
-    return last if best == last else verified(best)
+    return best_whole(folder, [step for _, step, _ in manifest.ranking(last)], last) if which == "best" else last
+
+
+def best_whole(folder: RunFolder, ranked_steps: Sequence[int], last: Path) -> Path:
+    """The best checkpoint that can be used, or else the `last`. If that is not the best evaluation's, it says why."""
+    paths = [folder.checkpoint(step) for step in ranked_steps]
+    chosen = next((path for path in paths if path == last or not manifest.fault(path)), last)
+    if paths and chosen != paths[0]:
+        console.warn(
+            f"The best evaluation was at step {ranked_steps[0]}, but its checkpoint {manifest.fault(paths[0])}. "
+            f"{chosen.name} takes its place. checkpoint.keep_best says how many of the best are kept."
+        )
+    return chosen
+
+
+def _added_files(checkpoint: Path) -> list[Path]:
+    names = (path.name for path in checkpoint.iterdir()) if checkpoint.is_dir() else ()
+    return [checkpoint / name for name in names if not (name.startswith(".") or manifest.is_format_file(name))]
 
 
 def _prefixed(path: Path, prefix: str) -> Path:

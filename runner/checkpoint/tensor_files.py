@@ -1,6 +1,7 @@
 """Named tensors in a series of safetensors files, written one file at a time and read only when asked for."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,8 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from runner.runtime.run_folder import sync
+
+_MOST_MAPPED_BYTES = 2**24
 
 
 class LazyEntries(Mapping[str, Any]):
@@ -53,7 +56,8 @@ def write_tensors(
             save_file(shard, path, metadata={"format": "pt"})
         except SafetensorError as error:
             raise OSError(str(error)) from None
-        path.chmod(path.parent.stat().st_mode & 0o666)  # safetensors makes files that only their owner can read
+        with suppress(OSError):  # some mounts have no modes
+            path.chmod(path.parent.stat().st_mode & 0o666)  # safetensors makes files that only their owner can read
         sync(path)
         written[path] = list(shard)
         shard.clear()
@@ -73,15 +77,29 @@ def write_tensors(
     return written
 
 
-def read_tensors(paths: Iterable[Path]) -> LazyEntries:
-    """A file is mapped only while a tensor from it is in use, so reading all of them takes the memory of one."""
-    homes: dict[str, Path] = {}
-    for path in paths:
-        with safe_open(path, "pt") as file:
-            homes.update(dict.fromkeys(file.keys(), path))
+class TensorFiles(LazyEntries):
+    """The tensors in some safetensors files. Reading all of them takes little more memory than the largest."""
 
-    def read(name: str) -> Any:
-        with safe_open(homes[name], "pt") as file:
-            return file.get_tensor(name)
+    def __init__(self, paths: Iterable[Path]) -> None:
+        self._homes: dict[str, Path] = {}
+        for path in paths:
+            with safe_open(path, "pt") as file:
+                self._homes.update(dict.fromkeys(file.keys(), path))
+        super().__init__(self._homes, self._tensor)
+        self.release()
 
-    return LazyEntries(homes, read)
+    def release(self) -> None:
+        """Close the files that are open."""
+        self._open: dict[Path, Any] = {}
+        self._bytes_read = 0
+
+    def _tensor(self, name: str) -> Any:
+        # Opening a file parses its whole header, so it stays open. Its pages are resident until it is closed.
+        path = self._homes[name]
+        if path not in self._open:
+            self._open[path] = safe_open(path, "pt")
+        tensor = self._open[path].get_tensor(name)
+        self._bytes_read += tensor.nbytes
+        if self._bytes_read > _MOST_MAPPED_BYTES:
+            self.release()
+        return tensor

@@ -9,6 +9,7 @@ from contextlib import suppress
 import torch
 from torch import Tensor
 
+from runner.checkpoint import format
 from runner.checkpoint.format import Contents
 from runner.checkpoint.store import CheckpointStore
 from runner.config.schema import CheckpointSection
@@ -76,7 +77,7 @@ class CheckpointWriter:
 
     def _write(self, step: int, contents: Contents, ranked_steps: Sequence[int]) -> None:
         try:
-            self._store.write(step, contents, self._settings.shard_mb * 2**20)
+            self._store.add(step, lambda folder: format.write(folder, step, contents, self._settings.shard_mb * 2**20))
             self._folder.record("save", step=step)
             self._store.prune(self._settings.keep, ranked_steps, self._settings.keep_best)
         except Exception as error:

@@ -54,6 +54,19 @@ def export(
     print(f"Wrote {export(run_dir, checkpoint, output)}")
 
 
+def rewind(
+    run_dir: RunDir,
+    checkpoint: Annotated[str, Option(metavar="WHICH", help="best, last, a step, or a checkpoint's name.")],
+) -> None:
+    """Go back to a checkpoint.
+
+    Later ones are set aside, not deleted. The next launch goes on from it.
+    """
+    from runner.cli.commands.rewind import rewind
+
+    print(f"{run_dir} is back at step {rewind(run_dir, checkpoint)}. Run or submit it again to go on.")
+
+
 def report(
     paths: Annotated[
         list[Path] | None, Argument(metavar="RUN_DIR", help="Runs, or folders of runs. Default: runs.")

@@ -25,7 +25,14 @@ _WITH_OVERRIDES: dict[str, Any] = {
 for _command in (starting.run, starting.check, starting.submit, starting.verify, starting.find_lr):
     app.command(**_WITH_OVERRIDES)(_command)
 app.command("eval", **_WITH_OVERRIDES)(inspecting.evaluate)
-for _plain in (inspecting.status, inspecting.stop, inspecting.export, inspecting.report, starting.init):
+for _plain in (
+    inspecting.status,
+    inspecting.stop,
+    inspecting.rewind,
+    inspecting.export,
+    inspecting.report,
+    starting.init,
+):
     app.command()(_plain)
 app.command(**_WITH_OVERRIDES)(starting.job)
 

@@ -7,6 +7,7 @@ from typing import Any
 from runner.config.document import MAX_DEPTH, Document, KeyPath, dotted, parse, parse_scalar, read_file
 from runner.runtime import bundled
 from runner.runtime.errors import InputError, suggest
+from runner.runtime.run_folder import RunFolder
 
 
 def find(name: str, folder: Path, place: str = "") -> Path:
@@ -25,7 +26,30 @@ def find(name: str, folder: Path, place: str = "") -> Path:
 
 def read_layers(path: Path, chain: tuple[Path, ...] = ()) -> tuple[Document, list[Path]]:
     """The file merged over those it extends, and the folders of them all."""
-    return extend(read_file(path, str(path)), path.parent, (*chain, path.resolve()))
+    document, folder = read_file(path, str(path)), RunFolder(path.absolute().parent)
+    if path.absolute() in (folder.config, folder.submitted) and folder.is_run():
+        _follow_folder(document, folder, path)
+    return extend(document, path.parent, (*chain, path.resolve()))
+
+
+def _follow_folder(document: Document, folder: RunFolder, path: Path) -> None:
+    """A run's own config means the folder that it is in, wherever that has been moved or copied to."""
+    data = document.data
+    if not (isinstance(data, dict) and data.get("work_dir") and data.get("import_paths")):  # which are written last
+        raise InputError(
+            f"{path} has been cut short. To write it again, run the config that this run was started with, "
+            f"with run_dir={folder.path}."
+        )
+    first, work_dir = Path(str(data.get("run_dir"))), Path(str(data["work_dir"]))
+    data["run_dir"] = str(folder.path)
+    if not work_dir.exists() and first.is_relative_to(work_dir):  # the whole project may have moved with it
+        inside = first.relative_to(work_dir).parts
+        if inside and folder.path.parts[-len(inside) :] == inside:
+            moved = data["work_dir"] = str(folder.path.parents[len(inside) - 1])
+            paths = [Path(str(each)) for each in data["import_paths"]]
+            data["import_paths"] = [
+                str(moved / each.relative_to(work_dir) if each.is_relative_to(work_dir) else each) for each in paths
+            ]
 
 
 def extend(document: Document, folder: Path, chain: tuple[Path, ...] = ()) -> tuple[Document, list[Path]]:

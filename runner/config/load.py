@@ -44,7 +44,9 @@ def load_config(source: ConfigSource, overrides: Sequence[str] = (), check: Chec
 
 
 def load_run_config(path: Path, overrides: Sequence[str] = (), check: Check | None = None) -> Config:
-    """The config in a run folder, for that folder, wherever it has been moved."""
+    """The config in a run folder, for that folder alone."""
+    if not path.is_file():
+        raise InputError(f"{path} is missing. Run the config that this run was started with, which writes it again.")
     return load_config(path, overrides, check).replacing({"run_dir": str(path.parent)})
 
 
@@ -91,10 +93,14 @@ def _resolve(config: Config, stem: str, folders: list[Path]) -> Config:
     work_dir = _absolute(Path.cwd(), config.work_dir or ".")
     name = config.name or stem
     importable = [_absolute(work_dir, each) for each in config.import_paths]
-    if not (config.work_dir and config.import_paths):  # else it has been resolved before
+    is_new = not (config.work_dir and config.import_paths)  # else it has been resolved before
+    if is_new:
         importable += [work_dir, *(folder.resolve() for folder in folders)]
     paths = [str(path) for path in dict.fromkeys(importable) if path != bundled.folder("configs")]
     run_dir = _absolute(work_dir, config.run_dir or f"runs/{name}")
+    trial = os.environ.get("WANDB_RUN_ID") if "WANDB_SWEEP_ID" in os.environ else None  # under `wandb agent`
+    if trial and is_new and trial not in str(run_dir):
+        run_dir /= trial
     return config.model_copy(
         update={"name": name, "run_dir": str(run_dir), "work_dir": str(work_dir), "import_paths": paths}
     )

@@ -85,9 +85,9 @@ class Fsdp(Strategy):
         others = {each for each in parameters if each not in halved and each.dtype != dtype}
         if dtype and halved.intersection(parameters) and not others:
             return MixedPrecisionPolicy(dtype, torch.float32, cast_forward_inputs=False)
-        in_fp32 = next((name for name, each in self._parameters.items() if each in others), None)
-        if dtype and in_fp32 and not self._root.saves_no_casts:
+        if dtype and others and not self._root.saves_no_casts:
             if self._compiler.enabled and not self._train.activation_checkpointing:
+                in_fp32 = next(name for name, each in self._parameters.items() if each in others)
                 console.warn(
                     f"{in_fp32} is not the weight of a layer that is known to run in 16 bits, so its block is gathered "
                     "in fp32, and compiled code keeps a 16-bit copy of the block until the backward pass. To spare "

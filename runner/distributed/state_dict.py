@@ -1,6 +1,6 @@
 """A task's weights under their plain names: which of them are saved, and loading them back."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Set
 from pathlib import Path
 from typing import Any
 
@@ -32,13 +32,18 @@ def _left_out(value: Any, save_frozen: bool) -> bool:
 
 
 def entries(
-    task: nn.Module, gather: Callable[[nn.Parameter], Tensor], every_key: bool, only_trainable: bool
+    task: nn.Module, gather: Callable[[nn.Parameter], Tensor], every_key: bool, only_trainable: bool, also: Set[str]
 ) -> Iterator[tuple[str, Any]]:
-    """What is saved of a task, one entry at a time. `gather` gives a parameter's whole value."""
+    """What is saved of a task, one entry at a time.
+
+    `gather` gives a parameter's whole value. The frozen parameters named in `also` are saved whatever the task says.
+    """
     save_frozen = members_of(task).save_frozen
     for keys, value in _keyed(task):
         is_parameter = isinstance(value, nn.Parameter)
-        if not _left_out(value, save_frozen) and (not only_trainable or (is_parameter and value.requires_grad)):
+        if not _left_out(value, save_frozen or plain_name(keys[0]) in also) and (
+            not only_trainable or (is_parameter and value.requires_grad)
+        ):
             whole = gather(value) if is_parameter else value
             for key in keys if every_key else keys[:1]:
                 yield plain_name(key), whole
@@ -70,3 +75,15 @@ def load(
             others[keys[0]] = saved[name]
     if others:
         task.load_state_dict(others, strict=False)
+
+
+def differing_frozen(task: nn.Module, saved: Mapping[str, Any], gather: Callable[[nn.Parameter], Tensor]) -> set[str]:
+    """The frozen parameters that checkpoints would leave out, although building the task does not give `saved`'s."""
+    differing, save_frozen = set(), members_of(task).save_frozen
+    for keys, value in [] if save_frozen else _keyed(task):
+        name = next((plain_name(key) for key in keys if plain_name(key) in saved), None)
+        if name and isinstance(value, nn.Parameter) and not value.requires_grad:
+            built, given = gather(value).cpu(), saved[name]
+            if not torch.equal(built, given.to(built.dtype)):
+                differing.add(plain_name(keys[0]))
+    return differing

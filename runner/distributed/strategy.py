@@ -90,6 +90,7 @@ class Strategy:
         self._kernels = {optimizer: FusedAdam(optimizer) for optimizer in optimizers.values()}
         self._needs_closure = any(map(_needs_closure, optimizers.values()))
         self._needs_dummies = self._communicates_per_micro_batch or (train.sync_batchnorm and world.size > 1)
+        self._loaded_frozen: set[str] = set()  # which the task cannot build again, so checkpoints hold them
         self._transfer = transfer_to(world.device)
         self.parameter_count = sum(each.numel() for each in task.parameters())
         self.trainable_count = sum(each.numel() for each in task.parameters() if each.requires_grad)
@@ -104,7 +105,8 @@ class Strategy:
             self._compiler = self._undo.enter_context(closing(Compiler(task, train, forwards)))
             checkpoint_activations(task, train.activation_checkpointing, forwards)
             self._compiler.attach([each for each in task.parameters() if each.requires_grad], forwards)
-            if self._root.dtype and not self.shards_weights and not members_of(task).save_frozen:
+            never_saved = not members_of(task).save_frozen and not train.init_from
+            if self._root.dtype and never_saved and not self.shards_weights:
                 self._undo.callback(HalvedFrozenWeights(task, self._root.dtype, world.device).close)
             self._wrap()
             self._undo = self._undo.pop_all()
@@ -240,11 +242,12 @@ class Strategy:
     def gather_state_dict(self, every_key: bool = False, only_trainable: bool = False) -> Iterator[tuple[str, Any]]:
         """The task's state, one whole tensor at a time. A tied weight comes once, unless `every_key` is set."""
         self._drop_gathered()
-        return state_dict.entries(self._task, self._gather, every_key, only_trainable)
+        return state_dict.entries(self._task, self._gather, every_key, only_trainable, self._loaded_frozen)
 
     def load_state_dict(self, saved: Mapping[str, Any], source: Path) -> None:
         """Give the task the `saved` weights and buffers. `source` is named in errors."""
         self._drop_gathered()
+        self._loaded_frozen |= state_dict.differing_frozen(self._task, saved, self._gather)
         state_dict.load(self._task, saved, source, self._shape, self._load)
 
     def gather_optimizer_state(self) -> Iterator[tuple[str, Any]]:

@@ -164,7 +164,8 @@ def make_groups(section: OptimizerSection, parameters: dict[str, nn.Parameter], 
     for index, group in enumerate(section.groups):
         names = [name for name in matching(group.params, parameters, (*path, "groups", index)) if name in rest]
         members.append((names, build(group.arguments)))
-        rest = {name: None for name in rest if name not in names}
+        for name in names:
+            del rest[name]
     members.insert(0, (list(rest), {}))
     groups = [
         {"params": [parameters[name] for name in names if (name in undecayed) == bool(extra)], **options, **extra}

@@ -1,21 +1,27 @@
 """Messages for the user, printed once however many processes there are."""
 
 import sys
+from contextlib import suppress
+from typing import TextIO
 
 from runner.runtime import environment
 
 
 def say(message: str) -> None:
     """Print a message, on rank zero."""
-    if environment.rank() == 0:
-        encoding = getattr(sys.stdout, "encoding", None) or "utf-8"  # on some clusters it is ASCII
-        print(message.encode(encoding, "backslashreplace").decode(encoding), flush=True)
+    _print(message, sys.stdout)
 
 
 def warn(message: str) -> None:
     """Print a warning, on rank zero."""
+    _print(f"warning: {message}", sys.stderr)
+
+
+def _print(message: str, stream: TextIO) -> None:
     if environment.rank() == 0:
-        print(f"warning: {message}", file=sys.stderr, flush=True)
+        encoding = getattr(stream, "encoding", None) or "utf-8"  # on some clusters it is ASCII
+        with suppress(OSError):  # a log on a full disk must not end a run
+            print(message.encode(encoding, "backslashreplace").decode(encoding), file=stream, flush=True)
 
 
 def duration(seconds: float) -> str:

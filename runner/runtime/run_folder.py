@@ -1,32 +1,41 @@
 """The files of a run folder, and how to write one so that a crash never leaves half of it."""
 
+import errno
 import json
 import math
 import os
 import re
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+import yaml
+
 from runner.runtime.errors import InputError
+
+KINDS = ("train", "val", "test", "other")  # of lines in metrics.jsonl, in their order within a step
+_UNSUPPORTED = (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS, errno.EPERM, errno.EACCES, errno.EBADF)
 
 
 def sync(path: Path) -> None:
-    """Wait until a file, or a folder's list of files, is on the disk."""
+    """Wait until a file, or a folder's list of files, is on the disk. Some CIFS and FUSE mounts refuse that."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in _UNSUPPORTED:
+            raise
     finally:
         os.close(descriptor)
 
 
-def write_atomically(path: Path, text: str, durable: bool = True) -> None:
+def write_atomically(path: Path, text: str | bytes, durable: bool = True) -> None:
     """Replace a file, so that a reader sees the old text or the new. If `durable`, also after a power cut."""
     temporary = path.with_name(f".{path.name}.{os.getpid()}")
     try:
-        temporary.write_text(text, encoding="utf-8")
+        temporary.write_bytes(text.encode() if isinstance(text, str) else text)
         if durable:
             sync(temporary)
         temporary.replace(path)
@@ -45,15 +54,28 @@ def to_json(value: Any, indent: int | None = None) -> str:
     return json.dumps(finite(value), indent=indent, allow_nan=False)
 
 
+def parse_line(line: bytes) -> dict[str, Any] | None:
+    """The object in one line of a JSON Lines file, or None if the line is torn."""
+    try:
+        value = json.loads(line)
+    except ValueError:
+        return None
+    return value if isinstance(value, dict) else None
+
+
 def read_lines(path: Path) -> Iterator[dict[str, Any]]:
     """The objects of a JSON Lines file that may be missing, being written, or cut off by a crash."""
     if path.exists():
         with path.open("rb") as file:
-            for line in file:
-                try:
-                    yield json.loads(line)
-                except ValueError:
-                    continue
+            yield from filter(None, map(parse_line, file))
+
+
+def read_object(path: Path) -> dict[str, Any]:
+    """The object in a JSON file. It is empty if the file is missing or torn."""
+    try:
+        return parse_line(path.read_bytes()) or {}
+    except OSError:
+        return {}
 
 
 class RunFolder:
@@ -61,15 +83,17 @@ class RunFolder:
 
     def __init__(self, path: Path) -> None:
         self.path = path
+        self.identity = path / "lockstep.json"  # which run this is, and where it was when it was last launched
         self.config = path / "config.yaml"
         self.submitted = path / "submitted.yaml"  # the config as a SLURM job got it
+        self.script = path / "job.sbatch"
         self.metrics = path / "metrics.jsonl"
         self.summary = path / "summary.json"
         self.history = path / "history.jsonl"
         self.checkpoints = path / "checkpoints"
         self.job = path / "job.json"
         self.lock = path / ".lock"
-        self._stop = path / ".stop"
+        self.stop = path / ".stop"
 
     @classmethod
     def existing(cls, path: Path) -> "RunFolder":
@@ -80,7 +104,31 @@ class RunFolder:
         return folder
 
     def is_run(self) -> bool:
-        return self.config.is_file() and (self.summary.exists() or self.job.exists())
+        """Whether Lockstep has launched or submitted a run here. Any one of several files tells."""
+        return (
+            "run_id" in read_object(self.identity)
+            or self.read_summary().keys() >= {"status", "restarts", "goodput"}
+            or ("job" in read_object(self.job) and self.submitted.exists())
+            or (self.history.is_file() and "versions" in next(read_lines(self.history), {}))
+        )
+
+    def place(self) -> dict[str, Any]:
+        """Where this folder is, in a form that `is_at` takes."""
+        return {"path": str(self.path.resolve()), "inode": self.path.stat().st_ino}
+
+    def is_at(self, place: Mapping[str, Any]) -> bool:
+        """Whether this is the folder that was at `place`. A rename keeps a folder's inode, and a copy does not."""
+        return any(place.get(key) == value for key, value in self.place().items())
+
+    def is_copy(self) -> bool:
+        """Whether these files were copied from another folder's, and have not been launched from here since."""
+        if identity := read_object(self.identity):
+            return not self.is_at(identity)
+        try:  # a folder from before there was an identity file
+            first = Path(yaml.safe_load(self.config.read_bytes())["run_dir"])
+            return not first.samefile(self.path)
+        except (OSError, yaml.YAMLError, LookupError, TypeError):
+            return False
 
     @contextmanager
     def writing(self) -> Iterator[None]:
@@ -93,10 +141,11 @@ class RunFolder:
             ) from None
 
     def read_summary(self) -> dict[str, Any]:
-        return _read_object(self.summary)
+        return read_object(self.summary)
 
     def read_job(self) -> dict[str, Any]:
-        return _read_object(self.job)
+        """The SLURM job of this run. A copy has none, though it has the original's file."""
+        return {} if not self.job.exists() or self.is_copy() else read_object(self.job)
 
     def write_summary(self, summary: dict[str, Any], durable: bool = True) -> None:
         write_atomically(self.summary, to_json(summary, indent=2) + "\n", durable)
@@ -107,23 +156,28 @@ class RunFolder:
     def mark_failed(self, error: str) -> None:
         """Keep the first error: the later ones follow from it."""
         summary = self.read_summary()
-        if summary and summary["status"] != "failed":
+        if summary.get("status") not in (None, "failed"):
             self.write_summary(summary | {"status": "failed", "error": error})
 
     def request_stop(self, token: str) -> None:
-        write_atomically(self._stop, token)
+        write_atomically(self.stop, token)
 
     def stop_request(self) -> str:
         """The token of the launch that was last asked to stop. A later launch has another, and goes on."""
         try:
-            return self._stop.read_text()
+            return self.stop.read_text()
         except OSError:
             return ""
 
     def record(self, event: str, **facts: Any) -> None:
         """Add to the history of starts, saves, skips and ends. Losing a line must not end a run."""
-        with suppress(OSError), self.history.open("a", encoding="utf-8") as file:
-            file.write(to_json({"event": event, "time": round(time.time(), 3), **facts}) + "\n")
+        with suppress(OSError), self.history.open("a+b") as file:
+            follows_torn_line = file.tell() > 0 and os.pread(file.fileno(), 1, file.tell() - 1) != b"\n"
+            line = to_json({"event": event, "time": round(time.time(), 3), **facts})
+            file.write(b"\n" * follows_torn_line + line.encode() + b"\n")
+
+    def update_identity(self, **facts: Any) -> None:
+        write_atomically(self.identity, to_json(read_object(self.identity) | facts, indent=2) + "\n")
 
     def checkpoint(self, step: int) -> Path:
         return self.checkpoints / f"step-{step:08}"
@@ -132,17 +186,6 @@ class RunFolder:
         """Oldest first."""
         names = [path.name for path in self.checkpoints.glob("step-*")]
         return sorted(int(name[5:]) for name in names if re.fullmatch(r"step-[0-9]{8,}", name))
-
-
-def _read_object(path: Path) -> dict[str, Any]:
-    try:
-        value = json.loads(path.read_bytes())
-    except (OSError, ValueError):
-        return {}
-    return value if isinstance(value, dict) else {}
-
-
-KINDS = ("train", "val", "test", "other")
 
 
 def kind_of(name: str) -> str:

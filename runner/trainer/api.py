@@ -14,6 +14,7 @@ from runner.config.load import ConfigSource, load_run_config
 from runner.config.schema import Config
 from runner.config.targets import in_project
 from runner.distributed import state_dict
+from runner.runtime import console
 from runner.runtime.run_folder import RunFolder
 from runner.runtime.seeds import generators_restored
 from runner.trainer import trainer
@@ -95,7 +96,11 @@ def on(
 
 def trained_task(config: Config, checkpoint: Path, task: nn.Module | None = None) -> nn.Module:
     """`task`, or else the one that `config` names, in eval mode with the weights of `checkpoint`."""
-    with in_project(config), generators_restored():
-        task = build_task(config) if task is None else task
-    state_dict.load(task, weights_in(Checkpoint(checkpoint)), checkpoint)
+    saved = Checkpoint(checkpoint)
+    if task is None:
+        if config.task != saved["about"]["config"]["task"]:
+            console.warn(f"The task in the run's config.yaml is not the one that {checkpoint.name} was trained with.")
+        with in_project(config), generators_restored():
+            task = build_task(config)
+    state_dict.load(task, weights_in(saved), checkpoint)
     return task.eval()

@@ -1,19 +1,21 @@
 """When to save. All processes go through a save together, and rank zero writes."""
 
+import itertools
 import math
 from collections import deque
 from dataclasses import dataclass
 from functools import partial
 from time import monotonic
 
+from runner.checkpoint import manifest
 from runner.checkpoint.format import Contents
 from runner.checkpoint.weight_files import save_weights
 from runner.checkpoint.writer import CheckpointWriter
 from runner.config.schema import CheckpointSection
 from runner.distributed.world import World
-from runner.runtime import console
+from runner.runtime import console, own_files
 from runner.runtime.clock import Clock
-from runner.runtime.errors import RunError
+from runner.runtime.errors import InputError, RunError
 from runner.runtime.progress import Progress
 from runner.runtime.run_folder import RunFolder
 from runner.trainer.events import Event, Events
@@ -55,6 +57,30 @@ class Checkpointer:
         """Note that the run as it is now is already on disk."""
         self._saved = self._position()
 
+    def check_best_is_kept(self) -> None:
+        """An evaluation whose checkpoint has been lost no longer counts as the best, which could not be exported."""
+        ranked = self.validation.ranked_steps() if self.settings.keep_best else []
+        if ranked and (lost := self.world.on_main(lambda: self._lost(ranked))):
+            self.validation.forget(lost)
+
+    def _lost(self, ranked: list[int]) -> list[int]:
+        def fault(step: int) -> str | None:
+            return manifest.fault(self.folder.checkpoint(step), checksums=False)
+
+        # The evaluation of this step may still be waiting for its save.
+        lost = list(itertools.takewhile(lambda step: step != self.progress.step and fault(step), ranked))
+        if lost:
+            console.warn(
+                f"The best evaluation so far was at step {lost[0]}, but its checkpoint {fault(lost[0])}. "
+                "From here on, the best is the best of those that have one."
+            )
+        return lost
+
+    def save_before_first_validation(self) -> None:
+        """If validation fails on one process, the others cannot save with it. So a run's only copy is made first."""
+        if self.world.size > 1 and self._saved is None and not self.validation.record.step:
+            self._begin(may_overlap=False)
+
     def save_if_due(self) -> None:
         step, config = self.progress.step, self.settings
         if self.sync.consume(Request.WRITTEN):
@@ -79,13 +105,18 @@ class Checkpointer:
         with self.clock.during("saving"):
             try:
                 if self.world.is_main:
-                    save_weights(entries, self.folder.path)
-                else:
-                    deque(entries, maxlen=0)
+                    with own_files.publishing(self.folder.path) as staging:
+                        save_weights(entries, staging)
             except OSError as cause:
-                error = f"The final weights could not be written to {self.folder.path}: {cause}."
+                error = f"{cause}. Make room."
+            except InputError as cause:
+                error = str(cause)
+            deque(entries, maxlen=0)  # the other processes take part in gathering them
             if error := self.world.broadcast(error):
-                raise RunError(f"{error} The last checkpoint is whole: make room, and run the same command again.")
+                raise RunError(
+                    f"The final weights could not be written to {self.folder.path}: {error} "
+                    "The last checkpoint is whole, so the same command will finish the run."
+                )
 
     def close(self) -> None:
         self._writer.wait()
@@ -128,3 +159,4 @@ class Checkpointer:
         if must_succeed or self._failures >= _MOST_FAILURES:
             raise RunError(f"{message} Earlier checkpoints are whole: make room, and run the same command again.")
         console.warn(f"{message} Earlier checkpoints are whole, and training goes on.")
+        self.check_best_is_kept()

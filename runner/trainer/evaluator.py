@@ -10,12 +10,11 @@ from runner.data.loader import Loader
 from runner.distributed.strategy import Forward, Strategy
 from runner.distributed.world import World
 from runner.runtime.clock import Clock
-from runner.runtime.errors import InputError
 from runner.runtime.seeds import Purpose, derive
 from runner.tasks.outputs import terms_of
 from runner.trainer.metrics.means import Means, read_terms
 from runner.trainer.metrics.whole_set import WholeSetMetrics
-from runner.trainer.sync import StepSync
+from runner.trainer.sync import AgreedError, StepSync
 
 _PENDING_TERMS = 4096
 
@@ -81,7 +80,7 @@ class Evaluator:
         local.add(read_terms(pending))
         means = local.over(self._world)
         if "loss" not in means.values():
-            raise InputError(f"The task's weight() is 0 for all of {loader.sampler.name}. Give it some labels.")
+            raise AgreedError(f"The task's weight() is 0 for all of {loader.sampler.name}. Give it some labels.")
         return means, self._whole_set.compute()
 
 

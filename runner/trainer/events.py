@@ -120,9 +120,15 @@ class Events:
                         unseeded = False
                     handler.function(self._run)
 
-    def retract(self, event: str) -> None:
-        """Take back the count of an event whose work was abandoned and will be done again."""
-        self._counts[event] -= 1
+    @contextmanager
+    def undone_on_error(self) -> Iterator[None]:
+        """If its body raises, the events that it fired are no longer counted."""
+        counts = dict(self._counts)
+        try:
+            yield
+        except Exception:
+            self._counts = counts
+            raise
 
     @contextmanager
     def suspended(self) -> Iterator[None]:

@@ -2,7 +2,10 @@
 
 import itertools
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any, Protocol
+
+from torch import nn
 
 from runner.checkpoint.format import Checkpoint
 from runner.checkpoint.tensor_files import within
@@ -11,6 +14,7 @@ from runner.distributed.strategy import Strategy
 from runner.distributed.world import World
 from runner.runtime.errors import InputError
 from runner.runtime.progress import Progress
+from runner.tasks.task import members_of
 from runner.trainer.ema import Ema
 
 
@@ -76,6 +80,7 @@ class RunState:
         # Another algorithm, which the user has allowed, starts afresh.
         same = [name for name, kind in self._about["optimizers"].items() if earlier.get(name) == kind]
         strategy.load_optimizer_state(within(checkpoint, "optimizer/"), same)
+        checkpoint.release()
 
 
 class GatheredProgress:
@@ -89,3 +94,8 @@ class GatheredProgress:
         cursor = self._progress.cursor
         cursors = {shard: each for own in self._world.gather(cursor.state) for shard, each in (own or {}).items()}
         return self._progress.state_dict() | {"cursor": tuple(cursor._replace(state=cursors))}
+
+
+def lacks_initial_weights(checkpoint: Checkpoint, task: nn.Module, init_from: Path) -> bool:
+    """Whether frozen weights must come from `init_from` again, since an earlier release left them out."""
+    return "provenance" not in checkpoint["about"] and not members_of(task).save_frozen and init_from.exists()

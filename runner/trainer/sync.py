@@ -4,6 +4,7 @@ from enum import Enum, auto
 
 from runner.data.batch import Batch, SyncedBatch
 from runner.distributed.world import World
+from runner.runtime.errors import InputError
 from runner.runtime.stopping import StopRequests
 
 
@@ -19,6 +20,10 @@ class Request(Enum):
 
 class Interrupted(Exception):
     """The processes have agreed to stop. It is raised on all of them, at the same place."""
+
+
+class AgreedError(InputError):
+    """A mistake that all processes find at the same place, between two steps. So the run can still be saved."""
 
 
 class StepSync:

@@ -5,6 +5,7 @@ from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
+from runner.checkpoint import store
 from runner.checkpoint.format import Checkpoint
 from runner.checkpoint.tensor_files import within
 from runner.checkpoint.weight_files import open_weights, weights_in
@@ -40,16 +41,17 @@ from runner.trainer.metrics.skips import Skips
 from runner.trainer.metrics.throughput import Throughput, TimeAccount
 from runner.trainer.result import Result
 from runner.trainer.run import Run
-from runner.trainer.setup.changes import accept_changes, define
+from runner.trainer.setup.changes import accept_changes, define, keep_earlier_best
 from runner.trainer.setup.folder import LockedRunFolder
 from runner.trainer.setup.listeners import attach_listeners
 from runner.trainer.setup.loaders import Loaders, micro_batch_size
 from runner.trainer.setup.messages import add_hint
 from runner.trainer.setup.objects import GivenObjects, build_objects
-from runner.trainer.state import GatheredProgress, RunState
+from runner.trainer.setup.provenance import provenance_of, warn_of_changes
+from runner.trainer.state import GatheredProgress, RunState, lacks_initial_weights
 from runner.trainer.step import TrainStep
-from runner.trainer.sync import Interrupted, Request, StepSync
-from runner.trainer.validation import UnknownMetric, Validation
+from runner.trainer.sync import AgreedError, Interrupted, Request, StepSync
+from runner.trainer.validation import Validation
 
 Part = TypeVar("Part", bound=Any)
 
@@ -125,7 +127,8 @@ class Trainer:
             )
             return self._result("finished", summary["metrics"])
         self.trackers = attach_listeners(self, self._given.callbacks, debug, self._stack)
-        self._locked.commit(self.config, self.progress.step)
+        self.world.on_main(self._commit)
+        self.checkpointer.check_best_is_kept()
         try:
             self.events.fire(Event.BEFORE_RUN)
             self.status = self._train_and_test()
@@ -165,7 +168,7 @@ class Trainer:
     def _after_step(self) -> None:
         if self.progress.settled:
             return
-        self.validation.run_if_due(is_last=self.train_loader.exhausted(self.progress))
+        self._validate_if_due(is_last=self.train_loader.exhausted(self.progress))
         self.progress.stopped_early |= self.sync.consume(Request.FINISH)  # which validation's syncs may have brought
         self.schedules.advance(self.progress, self.validation.monitored)
         if self.progress.epoch_done:
@@ -173,6 +176,13 @@ class Trainer:
         self.progress.settled = True
         self.logger.flush()
         self.checkpointer.save_if_due()
+
+    def _validate_if_due(self, is_last: bool) -> None:
+        if not self.validation.is_due(is_last):
+            return
+        if self._val_loaders:
+            self.checkpointer.save_before_first_validation()
+        self.validation.run()
 
     # How a launch ends
 
@@ -184,15 +194,17 @@ class Trainer:
         except Interrupted:
             self.checkpointer.save_now()
             return "interrupted"
-        except UnknownMetric:
-            self.checkpointer.save_now()
+        except Exception as error:
+            if isinstance(error, AgreedError) or (self.world.size == 1 and self.validation.is_under_way):
+                with suppress(Exception):  # the first error is the one to show
+                    self.checkpointer.save_now()
             raise
         return "finished"
 
     def _finish(self) -> None:
         # After an early stop, the last training line and the last validation are still to do.
         self.logger.log_training()
-        self.validation.run_if_due(is_last=True)
+        self._validate_if_due(is_last=True)
         self.checkpointer.save_now()
         self.checkpointer.save_final_weights()
         if self._test_loaders:
@@ -200,15 +212,21 @@ class Trainer:
         self.logger.flush()
 
     def _test_best(self) -> None:
-        kept, last_step = self.world.on_main(self.folder.checkpoint_steps), self.progress.step
-        best_step = next((step for step in self.validation.ranked_steps() if step in kept), last_step)
-        best, last = self.folder.checkpoint(best_step), self.folder.checkpoint(last_step)
+        last, ranked = self.folder.checkpoint(self.progress.step), self.validation.ranked_steps()
+        best = self.world.on_main(lambda: store.best_whole(self.folder, ranked, last))
         console.say(f"Testing {best.name}.")
         self.strategy.load_state_dict(weights_in(Checkpoint(best)), best)
         try:
             self.logger.log(self.evaluator.measure("test", self._test_loaders))
         finally:
             self.strategy.load_state_dict(within(Checkpoint(last), "model/"), last)
+
+    def _commit(self) -> None:
+        self._locked.commit(self.config, self.progress)
+        if self.checkpoint and (self.validation.started_afresh or "data.val" in self._changed_data):
+            keep_earlier_best(
+                self.checkpoint, self.folder, self.config.checkpoint.keep_best, self.validation.started_afresh
+            )
 
     def _summary_if_finished(self) -> dict[str, Any] | None:
         summary, progress = self.folder.read_summary(), self.progress
@@ -241,6 +259,7 @@ class Trainer:
         self.train_loader = TrainLoader(self.loaders.training(), config.train, self.clock)
         self._val_loaders, self._test_loaders = self.loaders.held_out("val"), self.loaders.held_out("test")
         self.total_steps = self.train_loader.total_steps(self.progress)
+        self._provenance = provenance_of(objects, self.world.device) if self.world.is_main else {}
 
     def _build_optimizers(self) -> None:
         """Build the optimizers and schedules. A change that a resume does not allow is refused before any sharding."""
@@ -254,6 +273,7 @@ class Trainer:
             self._changes = accept_changes(
                 self._earlier, self._definition, config, self.schedules, step, self.total_steps
             )
+        self._changed_data = warn_of_changes(self._earlier.get("provenance", {}), self._provenance)
 
     def _build_step(self) -> None:
         config, world, progress = self.config, self.world, self.progress
@@ -309,6 +329,7 @@ class Trainer:
             "definition": self._definition,
             "total_steps": self.total_steps,
             "micro_batch_size": self.config.data.micro_batch_size,
+            "provenance": self._provenance,
             "tied": state_dict.tied_keys(self.task),
             "buffers": [plain_name(name) for name, _ in self.task.named_buffers()],
             "optimizers": {name: type(each).__name__ for name, each in self.optimizers.by_name.items()},
@@ -337,12 +358,13 @@ class Trainer:
         if retuned:
             self.schedules.catch_up(progress)
 
+        source = self.config.train.init_from
+        if source and (not self.checkpoint or lacks_initial_weights(self.checkpoint, self.task, Path(source))):
+            self.strategy.load_state_dict(open_weights(Path(source)), Path(source))
+            self.ema.restart()
         if self.checkpoint:
             state.restore_tensors(self.checkpoint)
             self.checkpointer.mark_saved()
-        elif source := self.config.train.init_from:
-            self.strategy.load_state_dict(open_weights(Path(source)), Path(source))
-            self.ema.restart()
         self.schedules.start(progress, self.total_steps)
 
     # What the parts call

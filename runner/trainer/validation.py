@@ -12,13 +12,9 @@ from runner.runtime.errors import InputError
 from runner.runtime.progress import Progress
 from runner.trainer.events import Event, Events
 from runner.trainer.metrics.logger import MetricsLogger
-from runner.trainer.sync import Interrupted
+from runner.trainer.sync import AgreedError
 
 _RANKED = 32  # more than are kept, since a checkpoint that could not be written leaves a gap
-
-
-class UnknownMetric(InputError):
-    """A monitored metric is not logged. It is raised on all processes at once, so the run can still be saved."""
 
 
 @dataclass
@@ -61,28 +57,31 @@ class Validation:
         self._sign = 1 if settings.mode == "min" else -1
         self._most_ranked = keep_best + _RANKED
         self.record = Record([self.monitor, settings.mode, *data])
+        self.is_under_way = False  # it stays so if a validation raises
+        self.started_afresh = False  # whether this launch has dropped the scores of the earlier ones
         if self.monitor.startswith("val/") and not measure:
             raise InputError(f"eval.monitor is {self.monitor}, but there is no validation set. Set data.val.")
 
-    def run_if_due(self, is_last: bool) -> None:
+    def is_due(self, is_last: bool) -> bool:
         progress, every = self._progress, self._settings.every_steps
         due = is_last or (progress.step % every == 0 if every else progress.epoch_done)
-        if not due or progress.step == self.record.step:
-            return
+        return due and progress.step != self.record.step
+
+    def run(self) -> None:
+        """Validate, if there is a validation set, and rank this step. Collective."""
         if self._measure:
+            self.is_under_way = True
             with self._clock.during("validation"):
                 self._validate(self._measure)
-        self.record.step = progress.step
+            self.is_under_way = False
+        self.record.step = self._progress.step
         self._rank(self.monitored(None), self.monitored(self._loss))
 
     def _validate(self, measure: Callable[[], dict[str, float]]) -> None:
-        self._events.fire(Event.BEFORE_EVAL)
-        try:
+        with self._events.undone_on_error(), self._logger.undone_on_error():  # a resume will do it again
+            self._events.fire(Event.BEFORE_EVAL)
             self._logger.log(measure())
-        except Interrupted:
-            self._events.retract(Event.BEFORE_EVAL)
-            raise
-        self._events.fire(Event.AFTER_EVAL)  # before the ranking, since a handler may log the monitored metric
+            self._events.fire(Event.AFTER_EVAL)  # before the ranking, since a handler may log the monitored metric
 
     def monitored(self, name: str | None) -> float | None:
         """A metric's latest value, the same on all processes. For `train/`, the mean over the epoch so far."""
@@ -92,7 +91,7 @@ class Validation:
             return known[name]
         if not self.record.step and self._measure:
             return None
-        raise UnknownMetric(f"No metric is called {name}. There are: {', '.join(known)}. Monitor one of those.")
+        raise AgreedError(f"No metric is called {name}. There are: {', '.join(known)}. Monitor one of those.")
 
     def _rank(self, value: float | None, loss: float | None) -> None:
         record, progress = self.record, self._progress
@@ -110,6 +109,10 @@ class Validation:
             console.say(f"Stopping early: {self.monitor} has not improved in {record.waited} evaluations.")
             progress.stopped_early = True
 
+    def forget(self, steps: list[int]) -> None:
+        """Leave these steps' evaluations out of the ranking. Patience still counts from the true best."""
+        self.record.ranking = [entry for entry in self.record.ranking if entry[1] not in steps]
+
     def ranked_steps(self) -> list[int]:
         return [step for _, step, _ in self.record.ranking]
 
@@ -124,3 +127,4 @@ class Validation:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         comparable = state["judged_by"] == self.record.judged_by
         self.record = Record(**state) if comparable else Record(self.record.judged_by, state["step"])
+        self.started_afresh = not comparable

@@ -1,15 +1,17 @@
 """The checkpoints of a folder: retention, damage and crashes."""
 
+import errno
 import json
 import os
 import shutil
+import stat
 from pathlib import Path
 
 import pytest
 
 import runner
 from tests.support import toys
-from tests.support.runs import assert_same_run, contents, history, summary
+from tests.support.runs import assert_same_run, contents, history, saved_steps, summary, weights
 from tests.support.toys import interrupt_at
 
 EVERY_TWO = {"every_steps": 2, "keep_best": 0}
@@ -90,3 +92,13 @@ def test_a_crash_between_two_renames_loses_nothing():
     runner.fit(toys.noisy())
     assert history("runs/run", "start")[-1]["step"] == 3
     assert not list(folder.glob(".*"))
+
+
+def test_a_mount_without_modes_or_folder_syncs_saves_all_the_same(monkeypatch):
+    def refuse(*_, **__):
+        raise OSError(errno.ENOTSUP, "Operation not supported")
+
+    monkeypatch.setattr(os, "chmod", refuse)
+    monkeypatch.setattr(os, "fsync", lambda number: stat.S_ISDIR(os.fstat(number).st_mode) and refuse())
+    result = runner.fit(toys.noisy(checkpoint=EVERY_TWO))
+    assert saved_steps(result.run_dir) == [8, 10, 12] and weights(result.run_dir)

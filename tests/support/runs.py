@@ -1,11 +1,16 @@
 """Reading run folders back, without Lockstep's help."""
 
 import json
+import os
+import sys
+import traceback
 from pathlib import Path
 
 import torch
 import yaml
 from safetensors.torch import load_file
+
+import runner
 
 RUN = Path("runs/config")  # where the config that `written` makes is trained
 
@@ -61,3 +66,22 @@ def assert_same_run(actual, expected):
 def written(config, path="config.yaml"):
     Path(path).write_text(yaml.safe_dump(config, sort_keys=False))
     return str(Path(path).absolute())
+
+
+def in_child(function):
+    """Call a function in a forked process, which may be killed. Returns the status that `lockstep` would have."""
+    import torch._dynamo  # noqa: F401  # once, and not in each child
+
+    if pid := os.fork():
+        return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+    code = 99
+    try:
+        code = 75 if getattr(function(), "status", None) == "interrupted" else 0
+    except runner.RunError as error:
+        code = error.exit_code
+    except OSError:
+        code = 1
+    except BaseException:
+        traceback.print_exc(file=sys.__stderr__)
+    finally:
+        os._exit(code)

@@ -2,6 +2,7 @@
 
 import os
 import random
+import signal
 import time
 
 import numpy as np
@@ -188,3 +189,19 @@ class Fault(runner.Callback):
 
 def fault(**arguments):
     return [{"_target_": f"{HERE}.Fault", **arguments}]
+
+
+def kill_at(step, event="after_step"):
+    return runner.on(event, lambda run: os.kill(os.getpid(), signal.SIGKILL), when=lambda run, _: run.step == step)
+
+
+def scored(**changes):
+    """`noisy`, with a checkpoint and a score at every other step. The best is step 4, and the next best is step 8."""
+    sections = {"eval": {"every_steps": 2, "monitor": "score"}, "checkpoint": {"every_steps": 2, "keep": 2}}
+    log = {"every_steps": 1, "wandb": {"mode": "disabled"}}
+    return noisy(**sections | {"log": log, "callbacks": [{"_target_": f"{HERE}.Scores"}]} | changes)
+
+
+class Scores(runner.Callback):
+    def after_eval(self, run):
+        run.log({"score": {2: 5, 4: 1, 6: 6, 8: 2, 10: 8, 12: 9}[run.step]})

@@ -1,11 +1,13 @@
 """A run that is stopped and resumed is the run that was never stopped."""
 
+import shutil
+
 import pytest
 import torch
 
 import runner
 from tests.support import toys
-from tests.support.runs import assert_same_run, curve, summary
+from tests.support.runs import assert_same_run, curve, summary, weights
 from tests.support.toys import interrupt_at
 
 
@@ -69,3 +71,23 @@ def test_a_channels_last_model_resumes():
 
     fit("resumed", interrupt_at(3))
     assert_same_run(fit("resumed"), fit("unbroken"))
+
+
+@pytest.mark.parametrize(("strategy", "precision"), [("ddp", "bf16"), ("fsdp", "fp32"), ("zero3", "fp32")])
+def test_frozen_weights_from_init_from_outlive_their_source(fit_on, strategy, precision):
+    def task():
+        torch.manual_seed(0)
+        made = toys.Language()
+        made.blocks[0].linear.requires_grad_(False)
+        made.save_frozen = False
+        return made
+
+    source = runner.fit(toys.language(name="source")).task
+    overrides = "train.init_from=runs/source", f"train.strategy={strategy}", f"train.precision={precision}"
+    fit_on(2, toys.language(name="unbroken"), *overrides, task=task())
+    fit_on(2, toys.language(), *overrides, task=task(), callbacks=[toys.interrupt_at(5)])
+    shutil.rmtree("runs/source")
+    assert_same_run(fit_on(2, toys.language(), *overrides, task=task()).run_dir, "runs/unbroken")
+    loaded = runner.load_task("runs/run", task=task())
+    assert torch.equal(loaded.blocks[0].linear.weight, source.blocks[0].linear.weight)
+    assert "frozen.weight" not in weights("runs/run"), "the task builds that one as the source has it"

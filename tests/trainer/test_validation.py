@@ -1,5 +1,9 @@
 """Validation, the best checkpoint, early stopping, the final test and the moving average."""
 
+import os
+import shutil
+from pathlib import Path
+
 import pytest
 import torch
 import torchmetrics
@@ -7,7 +11,7 @@ from sklearn import metrics
 
 import runner
 from tests.support import toys
-from tests.support.runs import assert_close, assert_same_run, curve, lines, weights
+from tests.support.runs import assert_close, assert_same_run, curve, history, lines, saved_steps, weights
 
 
 @pytest.mark.parametrize(("strategy", "processes"), [("ddp", 1), ("ddp", 3), ("zero3", 2), ("fsdp", 3)])
@@ -100,3 +104,58 @@ def test_the_moving_average_is_validated_and_loaded(fit_on, strategy):
     assert_close(runner.load_task(result.run_dir).state_dict(), average.state_dict())
     expected = average(toys.whole(toys.Sentences(13, seed=1)))["loss"].item()
     assert lines(result.run_dir)[-1]["val/loss"] == pytest.approx(expected, rel=1e-5)
+
+
+def test_a_best_that_has_no_checkpoint_is_explained_wherever_it_is_used(capsys):
+    config = toys.scored(checkpoint={"every_steps": 2, "keep": 3, "keep_best": 0})
+    result = runner.fit(config, test=toys.points(5))
+    runner.load_task(result.run_dir, "best")
+    printed = capsys.readouterr()
+    assert printed.err.count("at step 4, but its checkpoint was not kept. step-00000008 takes its place") == 2
+    assert "Testing step-00000008" in printed.out and "at step 4. Its checkpoint was not kept" in printed.out
+
+
+@pytest.mark.parametrize("lose", [shutil.rmtree, lambda path: os.truncate(path / "values.json", 9)])
+def test_a_best_that_was_lost_gives_way_to_one_that_can_be_exported(capsys, lose):
+    runner.fit(toys.scored(), callbacks=[toys.interrupt_at(7)])
+    lose(Path("runs/run/checkpoints/step-00000004"))
+    result = runner.fit(toys.scored(), test=toys.points(5))
+    printed = capsys.readouterr()
+    assert result.best["step"] == 8 and "Testing step-00000008" in printed.out
+    assert "The best evaluation so far was at step 4, but its checkpoint" in printed.err
+
+
+@pytest.mark.parametrize("change", [{"overrides": ["data.limit_val=100"]}, {"val": toys.points(9, seed=5)}])
+def test_a_change_of_the_validation_set_does_not_prune_the_best(capsys, change):
+    handed = {"val": toys.points(9)} if "val" in change else {}
+    runner.fit(toys.scored(), **handed, callbacks=[toys.interrupt_at(7)])
+    better = runner.on("after_eval", lambda run: run.log({"score": -run.step}))
+    assert runner.fit(toys.scored(), **change, callbacks=[better]).best["step"] == 12
+    assert saved_steps("runs/run") == [4, 10, 12]
+    assert "The best until now is kept" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("processes", "strategy", "mistake"), [(1, "ddp", "weight"), (1, "ddp", "bug"), (2, "fsdp", "bug")]
+)
+def test_a_mistake_at_the_first_validation_loses_no_step(fit_on, processes, strategy, mistake):
+    class Mistaken(toys.Language):
+        def weight(self, batch):
+            return 0 if mistake == "weight" and not self.training else super().weight(batch)
+
+        def before_eval(self, run):
+            if mistake == "bug" and run.rank == processes - 1:
+                raise runner.InputError("a mistake on one rank")
+
+    def fit(task, *overrides):
+        return fit_on(processes, toys.language(), f"train.strategy={strategy}", *overrides, task=task)
+
+    torch.manual_seed(0)
+    Mistaken.__name__, task = "Language", Mistaken()
+    with pytest.raises(runner.InputError, match=r"weight\(\) is 0|a mistake on one rank"):
+        fit(task)
+    assert saved_steps("runs/run") == [3]
+    torch.manual_seed(0)
+    mended = toys.Language()
+    assert_same_run(fit(mended).run_dir, fit(mended, "name=unbroken").run_dir)
+    assert history("runs/run", "start")[-1]["step"] == 3

@@ -4,10 +4,11 @@ import os
 from pathlib import Path
 from typing import Any
 
+from runner.checkpoint import manifest
 from runner.cli.launcher import slurm
 from runner.runtime import console, lock
 from runner.runtime.errors import InputError
-from runner.runtime.run_folder import RunFolder
+from runner.runtime.run_folder import RunFolder, read_object
 
 _DEEPEST = 3
 
@@ -43,6 +44,14 @@ def _describe(run: RunFolder, summary: dict[str, Any], job: str, queued_as: str 
     elif state == "running":
         state = "died"
     metrics, step, total = summary.get("metrics", {}), summary.get("step", 0), summary.get("total_steps")
+    best = summary.get("best")
+    if state != "running":  # what a launch did after its last checkpoint is not kept
+        whole = (each for each in reversed(run.checkpoint_steps()) if not _fault(run, each))
+        step, summarised = next(whole, 0), step
+        if step != summarised:
+            state = {"not started": "died", "finished": "damaged", "interrupted": "damaged"}.get(state, state)
+            metrics = {name: value for name, value in metrics.items() if name.startswith("perf/")}
+        best = best_of(run, step) if step and (step != summarised or state == "died") else best if step else None
     metric = summary.get("monitor") if summary.get("monitor") in metrics else "train/loss"
     speed = metrics.get("perf/steps_per_second")
     return {
@@ -53,10 +62,28 @@ def _describe(run: RunFolder, summary: dict[str, Any], job: str, queued_as: str 
         "total_steps": total,
         "metric": metric,
         "latest": metrics.get(metric),
-        "best": (summary.get("best") or {}).get("value"),
+        "best": (best or {}).get("value"),
+        "parent": read_object(run.identity).get("parent"),
         "restarts": summary.get("restarts", 0),
         "seconds_left": round((total - step) / speed) if total and speed and state != "finished" else None,
     }
+
+
+def _fault(run: RunFolder, step: int) -> str | None:
+    try:
+        return manifest.fault(run.checkpoint(step), checksums=False)
+    except InputError:  # of a newer format
+        return None
+
+
+def best_of(run: RunFolder, step: int) -> dict[str, Any] | None:
+    """The best evaluation up to a checkpoint, as summary.json has it."""
+    try:
+        ranking = manifest.ranking(run.checkpoint(step))
+    except (OSError, ValueError, KeyError):
+        return None
+    monitor = run.read_summary().get("monitor")
+    return {"metric": monitor, **dict(zip(("value", "step", "epoch"), ranking[0], strict=True))} if ranking else None
 
 
 def table(rows: list[dict[str, Any]]) -> str:

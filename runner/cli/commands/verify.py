@@ -12,7 +12,6 @@ import torch
 from runner.checkpoint.format import Checkpoint
 from runner.checkpoint.tensor_files import within
 from runner.cli.commands.trial import run_trial
-from runner.cli.commands.verify import Difference
 from runner.config.schema import Config
 from runner.data.nested import tensors_in
 from runner.runtime import console
@@ -91,7 +90,7 @@ def verify(config: Config, steps: int, processes: int) -> bool:
         return not recut
 
 
-def _report(trial: str, difference: Difference | None, kind: str) -> None:
+def _report(trial: str, difference: "Difference | None", kind: str) -> None:
     if difference is None:
         console.say(f"{trial}: agrees")
     else:

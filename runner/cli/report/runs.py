@@ -10,7 +10,9 @@ import numpy as np
 from runner.cli.report.page import Chart, Mark, Series, render
 from runner.config.compare import flatten, shown
 from runner.config.document import read_file
-from runner.runtime.run_folder import RunFolder, read_lines
+from runner.runtime import console
+from runner.runtime.errors import InputError
+from runner.runtime.run_folder import RunFolder, parse_line, read_lines
 
 _MARKS = {"start": "restart", "skip": "skip", "save": "checkpoint"}
 _PHASES = {
@@ -25,8 +27,12 @@ _MOST_METRICS = 6
 
 def report(folders: Sequence[RunFolder], statuses: Sequence[dict[str, Any]]) -> str:
     """The page about these runs. `statuses` are their rows of `lockstep status`."""
+    for path in (path for folder in folders for path in (folder.metrics, folder.history) if path.exists()):
+        with path.open("rb") as file:
+            if any(line.endswith(b"\n") and not parse_line(line) for line in file):
+                console.warn(f"{path} has a torn line, which the report leaves out.")
     curves = [_curves(folder) for folder in folders]
-    configs = [flatten(read_file(folder.config, str(folder.config)).data) for folder in folders]
+    configs = [_config(folder) for folder in folders]
     marks = [mark for folder in folders for mark in _marks(folder)]
 
     def chart(title: str, *names: str, log_y: bool = False) -> Chart:
@@ -58,10 +64,18 @@ def report(folders: Sequence[RunFolder], statuses: Sequence[dict[str, Any]]) -> 
     return render(title, charts, runs=runs, differences=differences, phases=_PHASES)
 
 
+def _config(folder: RunFolder) -> dict[str, Any]:
+    try:
+        return flatten(read_file(folder.config, str(folder.config)).data)
+    except InputError as error:
+        console.warn(f"{error} The report leaves it out.")
+        return {}
+
+
 def _curves(folder: RunFolder) -> dict[str, tuple["array[float]", "array[float]"]]:
     curves: dict[str, tuple[array[float], array[float]]] = {}
     for line in read_lines(folder.metrics):
-        step = line.pop("step")
+        step = line.pop("step", 0)
         for name, value in line.items():
             if name not in curves:
                 curves[name] = array("d"), array("d")
@@ -71,7 +85,7 @@ def _curves(folder: RunFolder) -> dict[str, tuple["array[float]", "array[float]"
 
 
 def _marks(folder: RunFolder) -> list[Mark]:
-    events = [line for line in read_lines(folder.history) if line["event"] in _MARKS]
+    events = [line for line in read_lines(folder.history) if line.get("event") in _MARKS]
     return [
         Mark(line["step"], _MARKS[line["event"]], f"{_MARKS[line['event']]} at step {line['step']}")
         for line in events[1:]

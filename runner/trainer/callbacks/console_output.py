@@ -6,6 +6,7 @@ from time import monotonic
 from typing import Any
 
 from runner.runtime import console
+from runner.runtime.run_folder import RunFolder
 from runner.trainer.events import Callback
 from runner.trainer.run import Run
 from runner.trainer.validation import Validation
@@ -62,6 +63,8 @@ class ConsoleOutput(Callback):
             return text
         if best := self._validation.best():
             text += f" The best {best['metric']} was {best['value']:.4g}, at step {best['step']}."
+            if not RunFolder(run.run_dir).checkpoint(best["step"]).exists():
+                text += " Its checkpoint was not kept, since checkpoint.keep_best is 0."
         return f"{text} The run is in {run.run_dir}."
 
     def close(self) -> None:

@@ -1,12 +1,11 @@
 """What each launch ran with, in history.jsonl."""
 
 import os
-import platform
 import shlex
 import socket
 import subprocess
 import sys
-from importlib import metadata
+from contextlib import suppress
 
 import torch
 
@@ -15,6 +14,7 @@ from runner.runtime import environment
 from runner.runtime.run_folder import RunFolder
 from runner.trainer.events import Callback
 from runner.trainer.run import Run
+from runner.trainer.setup.provenance import library_versions
 
 
 class History(Callback):
@@ -28,7 +28,8 @@ class History(Callback):
     def before_run(self, run: Run) -> None:
         job = environment.job()
         if job and self._folder.read_job().get("job") != job:  # sbatch was called by hand
-            self._folder.write_job(job)
+            with suppress(OSError):
+                self._folder.write_job(job)
         self._folder.record(
             "start",
             step=run.step,
@@ -36,27 +37,18 @@ class History(Callback):
             processes=self._world.size,
             strategy=run.config.train.strategy,
             device=self._world.device.type,
+            threads=torch.get_num_threads(),
             host=socket.gethostname(),
             job=os.environ.get("SLURM_JOB_ID"),
             command=os.environ.get("LOCKSTEP_COMMAND") or shlex.join(sys.orig_argv),
             git=_git_commit(),
-            versions={"python": platform.python_version(), **_versions()},
+            versions=library_versions(),
         )
 
     def after_run(self, run: Run) -> None:
         self._folder.record("end", step=run.step, status=run.status)
 
     on_exception = after_run
-
-
-def _versions() -> dict[str, str]:
-    versions = {"torch": str(torch.__version__)}  # the package's metadata leaves out the CUDA version
-    for name in ("lockstep", "accelerate", "deepspeed", "numpy", "transformers"):
-        try:
-            versions[name] = metadata.version(name)
-        except metadata.PackageNotFoundError:
-            continue
-    return versions
 
 
 def _git_commit() -> str | None:

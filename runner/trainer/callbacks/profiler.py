@@ -27,9 +27,12 @@ class Profiler(Callback):
         if profile := self._profile:
             self.close()
             path = run.run_dir / "profile" / f"step-{self._window.start}-rank-{run.rank}.json"
-            path.parent.mkdir(exist_ok=True)
-            profile.export_chrome_trace(str(path))
-            console.say(f"The traces are in {path.parent}.")
+            try:
+                path.parent.mkdir(exist_ok=True)
+                profile.export_chrome_trace(str(path))
+                console.say(f"The traces are in {path.parent}.")
+            except OSError as error:
+                console.warn(f"{path} could not be written: {error.strerror}. Training goes on.")
 
     def close(self) -> None:
         if self._profile:

@@ -5,7 +5,7 @@ from contextlib import suppress
 from time import monotonic
 from typing import Any
 
-from runner.runtime.run_folder import RunFolder
+from runner.runtime.run_folder import RunFolder, read_lines, read_object
 from runner.trainer.events import Callback
 from runner.trainer.metrics.skips import Skips
 from runner.trainer.metrics.throughput import TimeAccount
@@ -23,12 +23,15 @@ class Summary(Callback):
         self, folder: RunFolder, validation: Validation, skips: Skips, account: TimeAccount, sync: StepSync
     ) -> None:
         self._folder, self._validation, self._skips, self._account = folder, validation, skips, account
-        self._restarts = folder.read_summary().get("restarts", -1) + 1
+        starts = sum(line.get("event") == "start" for line in read_lines(folder.history))
+        self._restarts = max(starts, folder.read_summary().get("restarts", -1) + 1)
+        self._parent: dict[str, Any] | None = None
         self._sync, self._due_at = sync, 0.0
         self._writer = ThreadPoolExecutor(1, "lockstep-summary")  # a shared file system may take seconds to answer
         self._queued: list[Future[None]] = []
 
     def before_run(self, run: Run) -> None:
+        self._parent = read_object(self._folder.identity).get("parent")
         self._refresh(run)
         self._flush()
 
@@ -83,6 +86,7 @@ class Summary(Callback):
             "metrics": dict(run.metrics),
             "skipped": self._skips.count,
             "restarts": self._restarts,
+            "parent": self._parent,
             "seconds": {phase: round(seconds, 3) for phase, seconds in self._account.seconds().items()},
             "goodput": round(self._account.goodput(), 4),
         }

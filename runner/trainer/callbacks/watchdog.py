@@ -63,11 +63,14 @@ class Watchdog(Callback):
 
     def _watch(self, run: Run, first_step: int, thread: int, stacks: Path) -> None:
         interval = min(1.0, self._limit / 4)
+        silence, last_beat = 0.0, self._clock.last_beat
         while not self._closed.wait(interval):
             limit = self._limit if self._clock.phase == "steps" and run.step > first_step else self._grace
             # For a hang that holds the GIL, and so stops this thread too.
             faulthandler.dump_traceback_later(self._grace + 30 * _REPORT_SECONDS, file=2, exit=True)
-            silence = time.perf_counter() - self._clock.last_beat
+            # Counted in turns of this loop and not by the clock, which runs on while a job is suspended.
+            silence = silence + interval if self._clock.last_beat == last_beat else 0.0
+            last_beat = self._clock.last_beat
             # The rank that hangs fell silent first. The others join in when they see its report.
             if silence > limit or (silence > _REPORT_SECONDS and stacks.exists()):
                 try:

@@ -1,7 +1,9 @@
 """The lines that a run logs. All processes make the same lines, and callbacks on rank zero write them down."""
 
+import copy
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from torch.optim import Optimizer
@@ -118,6 +120,16 @@ class MetricsLogger:
             number = value if isinstance(value, int) else float(value)
             self.latest[name] = number
             self._lines.setdefault((step, kind_of(name)), {"step": step, "epoch": self._progress.epoch})[name] = number
+
+    @contextmanager
+    def undone_on_error(self) -> Iterator[None]:
+        """If its body raises, what it logged is dropped."""
+        lines, latest = copy.deepcopy(self._lines), dict(self.latest)
+        try:
+            yield
+        except Exception:
+            self._lines, self.latest = lines, latest
+            raise
 
     def flush(self) -> None:
         while self._lines:

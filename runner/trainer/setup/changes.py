@@ -5,6 +5,8 @@ from typing import Any
 
 from torch.optim import Optimizer
 
+from runner.checkpoint.format import Checkpoint
+from runner.checkpoint.store import CheckpointStore
 from runner.config import compare
 from runner.config.load import run_dir_of
 from runner.config.schema import Config
@@ -12,6 +14,7 @@ from runner.optim.optimizers import Optimizers, settings_of
 from runner.optim.schedules import Schedule, Schedules, as_schedules
 from runner.runtime import console
 from runner.runtime.errors import InputError
+from runner.runtime.run_folder import RunFolder
 from runner.trainer.setup.objects import GivenObjects
 
 
@@ -69,4 +72,22 @@ def accept_changes(
         )
     for key in changes:
         console.say(f"{key} changes from {saved['definition'].get(key)} to {definition.get(key)}.")
+    if "data.train.length" in changes and config.data.shuffle:
+        console.warn(
+            "The training data has another length, so the rest of this data epoch is shuffled anew. "
+            "Some samples will come twice in it, and some not at all."
+        )
     return changes
+
+
+def keep_earlier_best(checkpoint: Checkpoint, folder: RunFolder, keep_best: int, starts_afresh: bool) -> None:
+    """Scores on other validation data, or of another metric, must not prune the checkpoints that were the best."""
+    ranking = checkpoint["state/validation"]["ranking"][:keep_best]
+    if kept := [step for _, step, _ in ranking if folder.checkpoint(step).exists()]:
+        for step in kept:
+            CheckpointStore(folder).pin(step, "This was among the best before the validation changed.")
+        outcome = "the best and the patience start afresh" if starts_afresh else "new scores may not compare with old"
+        console.warn(
+            f"The validation data or the monitored metric has changed, so {outcome}. "
+            f"The best until now is kept: {folder.checkpoint(kept[0])}."
+        )

@@ -1,7 +1,6 @@
 """Taking a run folder, and finding the checkpoint to go on from. Only its lock changes until `commit`."""
 
 import secrets
-import shutil
 import socket
 import time
 from contextlib import suppress
@@ -9,15 +8,17 @@ from pathlib import Path
 from types import TracebackType
 from typing import Self
 
+from runner.checkpoint import manifest
 from runner.checkpoint.format import Checkpoint
 from runner.checkpoint.store import CheckpointStore, verified
 from runner.config.load import write_config
 from runner.config.schema import Config
 from runner.distributed.world import World
-from runner.runtime import console, environment
+from runner.runtime import console, environment, own_files
 from runner.runtime.errors import InputError
 from runner.runtime.lock import RunLock
-from runner.runtime.run_folder import RunFolder, read_lines
+from runner.runtime.progress import Progress
+from runner.runtime.run_folder import RunFolder, parse_line, read_lines, read_object, write_atomically
 
 _VISIBLE_WITHIN_SECONDS = 10
 
@@ -33,6 +34,8 @@ class LockedRunFolder:
         self._resume, self._world, self._store = resume, world, CheckpointStore(self.folder)
         self._lock: RunLock | None = None
         self._created: list[Path] = []
+        self._goes_to_named = False  # whether this is the launch in which `resume`'s path applies
+        self._progress: Progress | None = None
 
     def __enter__(self) -> Self:
         try:
@@ -49,28 +52,35 @@ class LockedRunFolder:
         if self._lock:
             self._lock.release()
             if error and self._created and not self._is_worth_keeping(error):
-                shutil.rmtree(self.folder.path, ignore_errors=True)
-                with suppress(OSError):
-                    for parent in self._created[1:]:
-                        parent.rmdir()
+                own_files.remove_unused(self.folder, self._created)
 
     def _is_worth_keeping(self, error: BaseException) -> bool:
-        """A new folder is removed again if its launch was refused. After a crash, its files help to find the cause."""
+        """A new folder is removed again if its launch was refused before its first step."""
         crashed = self.folder.summary.exists() and not isinstance(error, InputError)
-        return crashed or bool(self.folder.checkpoint_steps())
+        return crashed or bool(self._progress and self._progress.step)
 
-    def commit(self, config: Config, step: int) -> None:
-        """Accept the launch, which goes on from `step`. Only from here on is the folder changed."""
-        if self._lock:
+    def commit(self, config: Config, progress: Progress) -> None:
+        """Accept the launch, which goes on from `progress`. Only from here on is the folder changed."""
+        self._progress = progress
+        if not self._lock:
+            return
+        with self.folder.writing():
             self._lock.announce(self.tokens[0])
-            self._store.set_aside_after(step)
+            _mend_small_files(self.folder)
+            own_files.adopt(self.folder)
             write_config(config, self.folder.config)
+            if self._goes_to_named and self.checkpoint:
+                self._go_on_from(self.checkpoint.folder, progress.step, config.checkpoint.keep_best)
+                self.folder.update_identity(resumed_from=self._resume)
+            else:
+                self._store.set_aside_after(progress.step)
 
     def _take(self) -> None:
         path = self.folder.path
         with self.folder.writing():
             self._created = [each for each in (path, *path.parents) if not each.exists()]
             path.mkdir(parents=True, exist_ok=True)
+            own_files.check_own(self.folder)
             self._lock = RunLock(self.folder)
             if self.folder.read_summary().get("status") != "finished":  # which must stay just as it is
                 self._lock.announce(self.tokens[0])
@@ -95,15 +105,13 @@ class LockedRunFolder:
             )
 
     def _find_checkpoint(self) -> Path | None:
-        folder, resume = self.folder, self._resume
         self._store.recover()
-        if resume.lower() == "never":
+        if self._resume.lower() == "never":
             self._check_unused()
-        elif resume.lower() != "auto":
-            return self._go_back_to(resume)
+        elif self._resume.lower() != "auto" and not self._has_gone_to_named():
+            return self._named_checkpoint()
         newest = self._store.newest_whole()
-        if newest is None and folder.read_summary().get("status") == "finished":
-            raise InputError(f"{folder.path} holds a finished run whose checkpoints are gone. Give a new run_dir.")
+        self._check_nothing_is_lost(newest)
         return newest
 
     def _check_unused(self) -> None:
@@ -115,14 +123,73 @@ class LockedRunFolder:
                 "Give a new run_dir, or set train.resume=auto to continue it."
             )
 
-    def _go_back_to(self, named: str) -> Path | None:
-        """A named checkpoint is gone back to once. Else every requeue would undo the work since."""
+    def _check_nothing_is_lost(self, newest: Path | None) -> None:
         folder = self.folder
-        has_checkpoints = bool(folder.checkpoint_steps())
-        if has_checkpoints and any(line.get("resume") == named for line in read_lines(folder.history)):
-            console.say(f"This run has already gone back to {named}, so it continues from its newest checkpoint.")
-            return self._store.newest_whole()
-        path = verified(Path(named).absolute())
-        if has_checkpoints and path.resolve().parent != folder.checkpoints.resolve():
-            raise InputError(f"{folder.path} has checkpoints of its own. Give a new run_dir to go on from {named}.")
+        places = [line for line in read_lines(folder.history) if line.get("event") in ("start", "save", "rewind")]
+        reached = places[-1].get("step", 0) if places else 0
+        has_saved = read_object(folder.identity).get("has_saved") or any(line.get("step") for line in places)
+        if newest is None and (has_saved or folder.read_summary().get("status") in ("finished", "interrupted")):
+            raise InputError(
+                f"{folder.path} holds a run whose checkpoints are gone from {folder.checkpoints}. Put them back, or "
+                "name one elsewhere in train.resume. To start over, give a new run_dir, or delete this one."
+            )
+        if reached > max(folder.checkpoint_steps(), default=0):
+            console.warn(f"{folder.checkpoint(reached)} is gone, so the run goes on from an earlier checkpoint.")
+
+    def _has_gone_to_named(self) -> bool:
+        """A named checkpoint is gone to once. Else every requeue would undo the work since."""
+        folder, named = self.folder, self._resume
+        noted = read_object(folder.identity).get("resumed_from") == named
+        if noted or (
+            folder.checkpoint_steps() and any(line.get("resume") == named for line in read_lines(folder.history))
+        ):
+            console.say(
+                f"This run has already gone on from {named}, so it continues from its newest checkpoint. "
+                "`lockstep rewind` goes back again."
+            )
+            return True
+        return False
+
+    def _named_checkpoint(self) -> Path:
+        folder, path = self.folder, verified(Path(self._resume).absolute())
+        half_copied = read_object(folder.identity).get("parent", {}).get("checkpoint") == str(path)
+        if folder.checkpoint_steps() and not (self._is_own(path) or half_copied):
+            raise InputError(
+                f"{folder.path} has checkpoints of its own. Give a new run_dir to go on from {self._resume}."
+            )
+        self._goes_to_named = True
         return path
+
+    def _is_own(self, checkpoint: Path) -> bool:
+        return checkpoint.parent.resolve() == self.folder.checkpoints.resolve()
+
+    def _go_on_from(self, source: Path, step: int, keep_best: int) -> None:
+        """Make `source` this folder's newest checkpoint, with the curve and the best checkpoints that led to it."""
+        folder, store = self.folder, self._store
+        if self._is_own(source) and source.name == folder.checkpoint(step).name:
+            store.go_back_to(step)
+            return
+        origin = RunFolder(source.parents[1])
+        if self._is_own(source):  # one that was set aside
+            store.set_aside_after(step - 1)
+        else:
+            folder.update_identity(parent={"checkpoint": str(source), "step": step})
+            for _, best, _ in manifest.ranking(source)[:keep_best]:
+                if best != step and not manifest.fault(origin.checkpoint(best), checksums=False):
+                    store.copy_in(origin.checkpoint(best), best)
+        curves = [source / folder.metrics.name, *([origin.metrics] if origin.is_run() else [])]
+        if curve := next((path for path in curves if path.exists()), None):
+            write_atomically(folder.metrics, curve.read_bytes())
+        store.copy_in(source, step)
+
+
+def _mend_small_files(folder: RunFolder) -> None:
+    """Say which of them are torn. None of them decides alone what the run does, and each is written again."""
+    for path in (folder.identity, folder.summary, folder.job):
+        if path.exists() and not read_object(path):
+            console.warn(f"{path} is torn, so what it held is lost. The run goes by its checkpoints.")
+            path.unlink()
+    lines = folder.history.read_bytes().splitlines(keepends=True) if folder.history.exists() else []
+    if len(whole := list(filter(parse_line, lines))) < len(lines):
+        console.warn(f"{folder.history} has a torn line, which is left out. The run goes by its checkpoints.")
+        write_atomically(folder.history, b"".join(whole))

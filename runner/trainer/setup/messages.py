@@ -52,12 +52,14 @@ def _optimizers(trainer: "Trainer") -> str:
 
 
 def _steps(trainer: "Trainer") -> str:
-    text = (
-        f"{trainer.total_steps:,}" if trainer.total_steps else f"{trainer.config.train.epochs} epochs of the stream"
-    )
+    text = f"{trainer.total_steps:,}" if trainer.total_steps else f"{trainer.config.train.epochs} epochs of the stream"
     if trainer.train_loader.steps_per_epoch:
         text += f", {trainer.train_loader.steps_per_epoch:,} an epoch"
-    return f"{text}; resuming from {trainer.checkpoint.folder.name}" if trainer.checkpoint else text
+    if not trainer.checkpoint:
+        return text
+    source = trainer.checkpoint.folder
+    is_own = source.parent.resolve() == trainer.folder.checkpoints.resolve()
+    return f"{text}; resuming from {source.name}" if is_own else f"{text}; branching from {source}"
 
 
 def _batch(trainer: "Trainer") -> str:

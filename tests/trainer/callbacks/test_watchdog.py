@@ -1,13 +1,18 @@
 """Hangs, and what only looks like one."""
 
+import signal
 import socket
+import subprocess
+import sys
+import time
 
 from tests.support import toys
-from tests.support.commands import lockstep, run
+from tests.support.commands import lockstep, run, wait_until
 from tests.support.runs import (
     RUN,
     assert_same_run,
     history,
+    json_lines,
     written,
 )
 
@@ -20,6 +25,17 @@ def test_a_long_first_step_validation_or_save_is_no_hang():
         "runner.fit(toys.noisy(guard={'hang_seconds': 2}), callbacks=slow)\n"
     )
     assert "Finished" in run("python", "-c", script)
+
+
+def test_a_suspended_run_is_no_hang():
+    script = "import runner\nfrom tests.support import toys\n"
+    script += "runner.fit(toys.noisy(guard={'hang_seconds': 2}, callbacks=toys.fault(seconds=0.2)))"
+    with subprocess.Popen([sys.executable, "-c", script]) as process:
+        wait_until(lambda: json_lines("runs/run/metrics.jsonl"))
+        process.send_signal(signal.SIGSTOP)
+        time.sleep(3)
+        process.send_signal(signal.SIGCONT)
+    assert process.returncode == 0
 
 
 def test_a_hung_rank_is_named_and_a_restart_takes_over(fit_on):
