@@ -1,11 +1,12 @@
 """The strategy that a config names, or the reason why it cannot train this task faithfully."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from runner.config.document import Problems
 from runner.config.schema import TrainSection
 from runner.distributed.ddp import Ddp
 from runner.distributed.strategy import Strategy
@@ -16,20 +17,17 @@ from runner.optim.optimizers import sparse_parameters
 from runner.runtime.errors import InputError
 from runner.tasks.task import members_of
 
+_WHOLE_WEIGHTS = ("ddp", "zero1", "zero2")  # they differ only in how they update
+
 
 def build_strategy(task: nn.Module, optimizers: Mapping[str, Optimizer], train: TrainSection, world: World) -> Strategy:
     """Wrap the task and its optimizers in `train.strategy`. With no optimizers, it is only for inference."""
+    if refused := list(refusals(task, optimizers, train, world.size, world.device)):
+        raise InputError("\n".join(message for _, message in refused))
     if train.sync_batchnorm and world.size > 1:
-        if world.device.type != "cuda":
-            raise InputError("train.sync_batchnorm needs GPUs: torch's SyncBatchNorm does not run on a CPU.")
         nn.SyncBatchNorm.convert_sync_batchnorm(task)
-
-    if not optimizers and train.strategy in ("ddp", "zero1", "zero2"):  # they differ only in how they update
+    if not optimizers and train.strategy in _WHOLE_WEIGHTS:
         return Strategy(task, optimizers, train, world)
-    if sparse_parameters(task) and world.size > 1 and world.device.type == "cuda":
-        raise InputError("NCCL cannot reduce sparse gradients. Build the embedding with sparse=False, or use one GPU.")
-    if train.strategy != "ddp":
-        _check_shardable(task, optimizers, train.strategy)
     return _strategy_class(train.strategy, world)(task, optimizers, train, world)
 
 
@@ -43,20 +41,42 @@ def _strategy_class(strategy: str, world: World) -> type[Strategy]:
     return Zero3 if strategy == "zero3" else Zero
 
 
-def _check_shardable(task: nn.Module, optimizers: Mapping[str, Optimizer], strategy: str) -> None:
-    reasons = []
+def refusals(
+    task: nn.Module,
+    optimizers: Mapping[str, Optimizer | None],
+    train: TrainSection,
+    processes: int,
+    device: torch.device,
+) -> Problems:
+    """All that `train.strategy` refuses. Ahead of a launch, an optimizer that cannot be built yet is None."""
+    if train.sync_batchnorm and processes > 1 and device.type != "cuda":
+        yield (
+            ("train", "sync_batchnorm"),
+            "train.sync_batchnorm needs GPUs: torch's SyncBatchNorm does not run on a CPU.",
+        )
+    if not optimizers and train.strategy in _WHOLE_WEIGHTS:
+        return
+    if sparse_parameters(task) and processes > 1 and device.type == "cuda":
+        yield ("task",), "NCCL cannot reduce sparse gradients. Build the embedding with sparse=False, or use one GPU."
+    if train.strategy == "zero3" and train.compile:
+        yield ("train", "compile"), "train.compile does not work under zero3. Use fsdp, or turn it off."
+    if train.strategy != "ddp" and (reasons := "; ".join(_against_sharding(task, optimizers, train.strategy))):
+        yield (
+            ("train", "strategy"),
+            f"train.strategy={train.strategy} cannot be used: {reasons}. Use train.strategy=ddp.",
+        )
+
+
+def _against_sharding(task: nn.Module, optimizers: Mapping[str, Optimizer | None], strategy: str) -> Iterator[str]:
     if members_of(task).update:
-        reasons.append("the task has an update of its own")
+        yield "the task has an update of its own"
     if len(optimizers) > 1 and strategy != "fsdp":
-        reasons.append("there are several optimizers")
+        yield "there are several optimizers"
     if sparse_parameters(task):
-        reasons.append("the task has sparse gradients")
+        yield "the task has sparse gradients"
     if strategy != "fsdp" and any(parameter.dtype != torch.float32 for parameter in task.parameters()):
-        reasons.append("not all of the task's weights are fp32")
-    reasons += [
-        f"{type(optimizer).__name__} is not element-wise, so on slices of the weights it would be another algorithm"
-        for optimizer in optimizers.values()
-        if not is_elementwise(optimizer)
-    ]
-    if reasons:
-        raise InputError(f"train.strategy={strategy} cannot be used: {'; '.join(reasons)}. Use train.strategy=ddp.")
+        yield "not all of the task's weights are fp32"
+    for optimizer in optimizers.values():
+        if optimizer and not is_elementwise(optimizer):
+            name = type(optimizer).__name__
+            yield f"{name} is not element-wise, so on slices of the weights it would be another algorithm"
