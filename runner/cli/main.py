@@ -2,12 +2,13 @@
 
 import io
 import sys
-from typing import Any
+from contextlib import suppress
+from typing import Any, NoReturn
 
 import typer
 
 from runner.cli import inspecting, starting
-from runner.runtime.errors import Exit, RunError
+from runner.runtime.errors import RunError
 
 app = typer.Typer(
     help="Train a PyTorch model on one device or a SLURM cluster, and get the same model.\n\n"
@@ -42,10 +43,28 @@ def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
+        _call_app()
+    except (RunError, OSError) as error:
+        _fail(error)
+
+
+def _call_app() -> None:
+    try:
         app(prog_name="lockstep")
-    except RunError as error:
-        print(f"error: {error}", file=sys.stderr)
-        sys.exit(error.exit_code)
-    except (PermissionError, FileExistsError, NotADirectoryError, IsADirectoryError) as error:
-        print(f"error: {error.filename}: {error.strerror}. Give a path that you can write to.", file=sys.stderr)
-        sys.exit(Exit.BAD_INPUT)
+    except SystemExit as end:
+        if isinstance(end.__context__, BrokenPipeError):  # which typer ends on without a word
+            raise end.__context__ from None
+        print(end="", flush=True)
+        raise
+
+
+def _fail(error: RunError | OSError) -> NoReturn:
+    from runner.config.problems import explain_os_error, flush_output
+
+    ours = error if isinstance(error, RunError) else explain_os_error(error)
+    if ours is None:
+        raise error
+    with suppress(OSError):
+        print(f"error: {ours}", file=sys.stderr)
+    flush_output()
+    sys.exit(ours.exit_code)

@@ -1,7 +1,12 @@
 """What is wrong with a config, in the words of the person who wrote it, who may come from another trainer."""
 
+import errno
+import os
 import re
+import sys
+import traceback
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any, get_args
 
 from pydantic import BaseModel, ValidationError
@@ -9,7 +14,9 @@ from pydantic import BaseModel, ValidationError
 from runner.config.document import Document, KeyPath, Problems, dotted
 from runner.config.schema import Config
 from runner.config.values import slurm_seconds
-from runner.runtime.errors import suggest
+from runner.runtime import bundled
+from runner.runtime.errors import InputError, RunError, suggest
+from runner.runtime.run_folder import RunFolder
 
 _OURS = {
     "task": "model",
@@ -100,6 +107,48 @@ def contradictions(config: Config) -> Problems:
                 yield ("slurm", key, index), f"{option} is not an option. Write --name or --name=value."
 
 
+_URL = re.compile(r"[A-Za-z][\w+.:-]+:/")  # as a path, it has lost its second slash
+
+
+def urls(config: Config) -> Problems:
+    """URLs where training needs a path. A run that has checkpoints is local already, and needs no other start."""
+    assert config.run_dir and config.work_dir, "the config is not resolved"
+    download = "Download it, and give its path."
+    for path, value, way_out in (
+        (("run_dir",), config.run_dir.removeprefix(f"{config.work_dir.rstrip('/')}/"), "Give a folder on a disk."),
+        (("train", "resume"), config.train.resume, download),
+        (("train", "init_from"), config.train.init_from or "", download),
+    ):
+        is_local = path != ("run_dir",) and os.path.exists(Path(config.work_dir, value))  # noqa: PTH110
+        if _URL.match(value) and not is_local and not RunFolder(Path(config.run_dir)).checkpoint_steps():
+            yield path, f"{dotted(path)} is a URL, and Lockstep takes only a path there. {way_out}"
+
+
+def job_processes(config: Config) -> tuple[int, int]:
+    """The fewest and the most processes that the `slurm` section asks for."""
+    slurm = config.slurm
+    nodes, per_node = str(slurm.nodes).split("-"), slurm.processes_per_node or slurm.gpus_per_node or 1
+    return int(nodes[0]) * per_node, int(nodes[-1]) * per_node
+
+
+def idle_processes(config: Config) -> Iterator[str]:
+    """A warning, if a batch has fewer micro-batches than the job has processes."""
+    data, (_, processes) = config.data, job_processes(config)
+    if data.batches_per_step:
+        busy, way_out = data.batches_per_step, "Raise data.batches_per_step"
+    elif data.batch_size:
+        size = data.micro_batch_size or -(-data.batch_size // processes)
+        busy = -(-data.batch_size // size)
+        way_out = "Lower data.micro_batch_size" if size > 1 else "Raise data.batch_size"
+    else:
+        return
+    if busy < processes:
+        yield (
+            f"slurm asks for {processes} processes, but a batch has work for {busy}, so {processes - busy} "
+            f"will be idle. {way_out}, or ask for fewer."
+        )
+
+
 def path_in(data: Any, location: KeyPath) -> KeyPath:
     """pydantic's location of an error, less the parts that name a member of a union."""
     path: KeyPath = ()
@@ -152,3 +201,53 @@ def all_keys(model: type[BaseModel], prefix: KeyPath = ()) -> Iterator[KeyPath]:
         kind = field.annotation
         if not get_args(kind) and isinstance(kind, type) and issubclass(kind, BaseModel):
             yield from all_keys(kind, (*prefix, name))
+
+
+_LIBRARIES = {*sys.stdlib_module_names, "click", "jinja2", "psutil", "safetensors", "torch", "typer", "yaml"}
+_WRONG_PATH = {
+    **dict.fromkeys((errno.EACCES, errno.EPERM), "Change its permissions, or give another path."),
+    errno.EROFS: "Give a path that you can write to.",
+    **dict.fromkeys((errno.ENOENT, errno.ENOTDIR, errno.EISDIR, errno.EEXIST, errno.ELOOP), "Give another path."),
+    errno.ENAMETOOLONG: "Give a shorter name.",
+}
+_WAYS_OUT = {
+    **dict.fromkeys((errno.ENOSPC, errno.EDQUOT, errno.EFBIG), "Make room, and run the same command again."),
+    **dict.fromkeys((errno.EMFILE, errno.ENFILE), "Raise `ulimit -n`, and run the same command again."),
+    errno.EPIPE: "Its reader has gone. For all of the output, send it to a file.",
+}
+
+
+def explain_os_error(error: BaseException) -> RunError | None:
+    """An OS error in Lockstep's own work, as one line. None for any other, such as one in the user's code."""
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    is_ours = all(
+        Path(frame.f_code.co_filename).is_relative_to(bundled.PACKAGE)
+        or frame.f_globals.get("__name__", "").partition(".")[0] in _LIBRARIES
+        for frame in frames
+    )
+    if not (isinstance(error, OSError) and error.errno and is_ours):
+        return None
+    try:
+        Path.cwd()
+    except FileNotFoundError:
+        if error.errno == errno.ENOENT:
+            return InputError("The working folder has been deleted. Change to one that exists.")
+    # A failed write names no file, but the `Path` whose method failed is still on the stack.
+    paths = [each for frame in frames if isinstance(each := frame.f_locals.get("self"), Path)]
+    is_output = flush_output() or error.errno == errno.EPIPE
+    place = error.filename or (paths[-1] if paths else "standard output" if is_output else None)
+    way_out = (_WRONG_PATH | _WAYS_OUT).get(error.errno, "Check the machine and its disks, and try again.")
+    words = [f"{place}:" if place else "", f"{error.strerror}.", way_out, *getattr(error, "__notes__", ())]
+    return (InputError if error.errno in _WRONG_PATH else RunError)(" ".join(words).lstrip())
+
+
+def flush_output() -> bool:
+    """Flush stdout and stderr, and return whether one failed. That one is discarded, or it would fail again at exit."""
+    failed = False
+    for stream in filter(None, (sys.__stdout__, sys.__stderr__)):
+        try:
+            stream.flush()
+        except OSError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+            failed = True
+    return failed

@@ -7,11 +7,13 @@ import sys
 import time
 import traceback
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import NoReturn
 
 import psutil
 
+from runner.config.problems import explain_os_error, flush_output
 from runner.distributed.world import first_to_fail, process_count
 from runner.runtime import console, environment
 from runner.runtime.errors import Exit, RunError
@@ -42,32 +44,38 @@ def run_and_exit(function: Callable[[], Exit]) -> NoReturn:
     launcher = LauncherFolder.inherited()
     try:
         code = function()
+        if launcher:
+            launcher.report(code)
     except Exception as error:
         _fail(error, launcher)
-    if launcher:
-        launcher.report(code)
+    flush_output()
     # Elastic would restart a run that was stopped on purpose.
     sys.exit(0 if launcher or environment.may_restart() else code)
 
 
 def _fail(error: Exception, launcher: LauncherFolder | None) -> NoReturn:
-    is_ours = isinstance(error, RunError)
+    is_final = isinstance(error, RunError)  # an OS error may pass, so a restart or a requeue tries again
     code = error.exit_code if isinstance(error, RunError) else Exit.FAILED
-    message = f"error: {error}" if is_ours else "".join(traceback.format_exception(error)).rstrip()
-    if process_count() > 1 and not is_ours:
+    ours = error if is_final else explain_os_error(error)
+    message = f"error: {ours}" if ours else "".join(traceback.format_exception(error)).rstrip()
+    if process_count() > 1 and not ours:
         message = f"Rank {environment.rank()} failed:\n{message}"
     first = first_to_fail()
     if launcher:
-        launcher.report(code, message if first else "", final=is_ours)
-    elif first:
-        print(message, file=sys.stderr)
-        _tell_elastic("See the message above." if is_ours else message)
-    else:  # let elastic end this process, so that it blames the right one
+        try:
+            launcher.report(code, message if first else "", final=is_final)
+        except OSError:  # its folder may be on the disk that is full
+            launcher = None
+    if launcher is None and first:
+        with suppress(OSError):
+            print(message, file=sys.stderr)
+            _tell_elastic("See the message above." if ours else message)
+    elif launcher is None:  # let elastic end this process, so that it blames the right one
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
         time.sleep(_WAIT_FOR_FIRST_SECONDS)
+    flush_output()
     if process_count() == 1:
         sys.exit(code)
-    sys.stdout.flush()
     os._exit(code)  # an orderly exit would wait for the others, which may be waiting for this one
 
 
