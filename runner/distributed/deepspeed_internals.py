@@ -7,10 +7,12 @@ import warnings
 from typing import Any
 
 import torch
+from pydantic import ValidationError
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from runner.runtime.errors import require
+from runner.config.document import dotted
+from runner.runtime.errors import require, suggest
 
 
 def import_deepspeed(device: torch.device) -> Any:
@@ -24,6 +26,30 @@ def import_deepspeed(device: torch.device) -> Any:
     # On a CPU it would compile this at start-up, and a killed build leaves a lock that hangs the next start.
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
     return deepspeed
+
+
+def rejected(settings: dict[str, Any], device: torch.device) -> list[str]:
+    """What DeepSpeed's own parser has against these settings, each with a way out."""
+    deepspeed = import_deepspeed(device)
+    try:
+        deepspeed.DeepSpeedConfig(settings)
+    except ValidationError as error:
+        zero = deepspeed.runtime.zero.config.DeepSpeedZeroConfig
+        keys = [field.alias or name for name, field in zero.model_fields.items()]
+        section = ("zero_optimization",) if error.title == zero.__name__ else ()
+        found = []
+        for item in error.errors():
+            path = (*section, *item["loc"])
+            if item["type"] != "extra_forbidden":
+                found.append(f"{dotted(path) or error.title}: {item['msg']}. Correct it.")
+            elif section and len(path) == 2:
+                found.append(f"the key {dotted(path)}. {suggest(str(path[-1]), keys)}")
+            else:
+                found.append(f"the key {dotted(path)}. Correct or remove it.")
+        return found
+    except Exception as error:  # its older sections are checked with assertions, or not at all
+        return [f"a setting: {str(error).rstrip('.')}. Correct or remove it."]
+    return []
 
 
 def keep_optimizer(engine: Any, optimizer: Optimizer) -> None:

@@ -31,16 +31,13 @@ class DeepSpeedJson(NamedTuple):
     source: str
     external: list[ExternalSetting]
     rest: dict[str, Any]
+    unused_types: dict[str, str]  # of its optimizer and scheduler, by the config section that takes their place
 
 
 def read_json(given: str | dict[str, Any]) -> DeepSpeedJson:
     """`given` is the file's path, or its content."""
     source, rest = (given, _read(given)) if isinstance(given, str) else ("train.deepspeed", copy.deepcopy(given))
-    for section, ours in (("optimizer", "optimizer"), ("scheduler", "schedule")):
-        if section in rest:
-            raise InputError(
-                f"{source} has a section {section}. Move it to the config's {ours}, which all strategies share."
-            )
+    unused_types = _take_optimizer_and_scheduler(rest, source)
     external = [*_take_zero(rest, source), *_take_precision(rest, source)]
     for theirs, ours in _OURS.items():
         value = rest.pop(theirs, "auto")
@@ -54,7 +51,7 @@ def read_json(given: str | dict[str, Any]) -> DeepSpeedJson:
                 f"{theirs} in {source} cannot be {value!r}. Give a {'norm' if is_clip else 'count'}, or auto."
             )
         external.append(ExternalSetting(ours, (value or None) if is_clip else int(value), f"{theirs} in {source}"))
-    return DeepSpeedJson(source, external, rest)
+    return DeepSpeedJson(source, external, rest, unused_types)
 
 
 def offload_device(settings: dict[str, Any], section: str, source: str) -> Any:
@@ -67,6 +64,24 @@ def _read(path: str) -> dict[str, Any]:
     if document.problems or not isinstance(document.data, dict):
         raise InputError(document.report() or f"{path}: a DeepSpeed config is a JSON object.")
     return document.data
+
+
+def _take_optimizer_and_scheduler(settings: dict[str, Any], source: str) -> dict[str, str]:
+    """With every parameter on auto, such a section leaves the choice to the trainer."""
+    types = {}
+    for name, ours in (("optimizer", "optimizer"), ("scheduler", "schedule")):
+        section = _section(settings, name, source)
+        settings.pop(name, None)
+        parameters, kind = _section(section, "params", source), section.get("type", "auto")
+        fixed = [f"{name}.params.{key}" for key, value in parameters.items() if value != "auto"]
+        if fixed or (kind != "auto" and not parameters):
+            raise InputError(
+                f"{source} sets {', '.join(fixed) or f'{name}.type'}. "
+                f"Move it to the config's {ours}, which all strategies share, and remove the section {name}."
+            )
+        if kind != "auto":
+            types[ours] = str(kind)
+    return types
 
 
 def _take_zero(settings: dict[str, Any], source: str) -> list[ExternalSetting]:

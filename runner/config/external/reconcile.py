@@ -14,7 +14,7 @@ _OFFLOADS_UNDER = {"optimizer": ("zero1", "zero2", "zero3"), "all": ("zero3",)}
 
 def reconcile(config: Config, processes: int | None) -> Config:
     """The config with no `auto` left in its strategy and precision. `processes` is None ahead of a launch."""
-    json = _deepspeed_json(config)
+    json = deepspeed_json(config)
     external = accelerate.settings() + (json.external if json else [])
     for each in external:
         if each.key != ACCUMULATION:
@@ -36,7 +36,8 @@ def reconcile(config: Config, processes: int | None) -> Config:
     )
 
 
-def _deepspeed_json(config: Config) -> DeepSpeedJson | None:
+def deepspeed_json(config: Config) -> DeepSpeedJson | None:
+    """The one that the config names, or that accelerate was given."""
     own, file = config.train.deepspeed, accelerate.deepspeed_file()
     if own is not None and file:
         raise InputError(f"The config has train.deepspeed, and accelerate was given {file}. Drop one of them.")

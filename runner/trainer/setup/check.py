@@ -1,15 +1,22 @@
 """Checks of the code that a config names. They import it, and call none of it."""
 
+import importlib.util
 import inspect
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
+
 from runner.config.document import Problems
-from runner.config.external.reconcile import reconcile
+from runner.config.external.reconcile import deepspeed_json, reconcile
 from runner.config.load import ConfigSource, load_config
+from runner.config.problems import urls
 from runner.config.schema import WANDB_TEXT_KEYS, Config
 from runner.config.targets import check_arguments, check_targets, in_project, locate
+from runner.distributed import deepspeed_internals
+from runner.distributed.zero import engine_settings
 from runner.optim.check import check_optimizers
+from runner.runtime import console
 from runner.runtime.errors import InputError
 from runner.trainer.setup.objects import GivenObjects, collate_node, named_nodes
 
@@ -17,9 +24,13 @@ from runner.trainer.setup.objects import GivenObjects, collate_node, named_nodes
 def load_checked(source: ConfigSource, overrides: Sequence[str] = (), given: GivenObjects | None = None) -> Config:
     """The config, less the entries that `given` stands in for. All of its mistakes are raised together."""
     objects = given or GivenObjects()
-    return objects.taken_out_of(
-        load_config(source, overrides, lambda each: check_code(objects.taken_out_of(each), given))
-    )
+
+    def check(config: Config) -> Problems:
+        yield from urls(config)
+        yield from check_code(objects.taken_out_of(config), given)
+        yield from check_deepspeed(config, console.warn)
+
+    return objects.taken_out_of(load_config(source, overrides, check))
 
 
 def check_code(config: Config, given: GivenObjects | None = None) -> Problems:
@@ -28,6 +39,26 @@ def check_code(config: Config, given: GivenObjects | None = None) -> Problems:
         found = [*_check_objects(config, given or GivenObjects()), *check_optimizers(config)]
         found += [*_check_launch_settings(config), *_check_wandb(config.log.wandb.arguments)]
     return iter(found)
+
+
+def check_deepspeed(config: Config, warn: Callable[[str], object]) -> Problems:
+    """What DeepSpeed rejects in the part of a JSON that goes to it."""
+    try:
+        with in_project(config):
+            json = deepspeed_json(config)
+            if json is None:
+                return
+            train = reconcile(config, processes=None).train
+    except InputError:  # `check_code` reports it
+        return
+    for ours, kind in json.unused_types.items():
+        section = getattr(config, ours)
+        if kind.lower() != (name := section.target or section.name).lower():
+            warn(f"{kind} in {json.source} is not used. The config's {ours} is, and that is {name}.")
+    if train.deepspeed and importlib.util.find_spec("deepspeed"):  # debug mode runs without it
+        device = torch.device("cuda" if train.device != "cpu" and torch.cuda.is_available() else "cpu")
+        for reason in deepspeed_internals.rejected(engine_settings(train, device, torch.nn.Module()), device):
+            yield ("train", "deepspeed"), f"in {json.source}, DeepSpeed rejects {reason}"
 
 
 def _check_objects(config: Config, given: GivenObjects) -> Problems:

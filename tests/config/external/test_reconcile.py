@@ -134,3 +134,40 @@ def test_an_offload_section_without_a_device_keeps_the_configs(section):
     train = {"steps": 1, "offload": "optimizer", "deepspeed": {"zero_optimization": {"offload_optimizer": section}}}
     settings = engine_settings(reconcile(load_config(toys.bare(train=train)), 2).train, torch.device("cpu"), toys.net())
     assert settings["zero_optimization"]["offload_optimizer"] == {"device": "cpu", "pin_memory": True}
+
+
+LEFT_TO_THE_TRAINER = {
+    "optimizer": {"type": "AdamW", "params": {"lr": "auto", "betas": "auto"}},
+    "scheduler": {"type": "WarmupLR", "params": {"warmup_num_steps": "auto"}},
+    "zero_optimization": {"stage": 2, "reduce_bucket_size": "auto", "sub_group_size": 1e9},
+}
+
+
+def test_sections_that_are_all_auto_give_way_to_the_configs(capsys):
+    Path("ds.json").write_text(json.dumps(LEFT_TO_THE_TRAINER))
+    config = reconcile(load_checked(toys.noisy(), ["train.deepspeed=ds.json"]), 1)
+    assert list(config.train.deepspeed) == ["zero_optimization"] and config.optimizer.arguments == {"lr": 0.02}
+    warnings = [line for line in capsys.readouterr().err.splitlines() if "ds.json" in line]
+    assert warnings == ["warning: WarmupLR in ds.json is not used. The config's schedule is, and that is one_cycle."]
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"optimizer": {"params": {"lr": "auto", "eps": 1e-6}}}, r"ds.json sets optimizer.params.eps\. Move it"),
+        (
+            {"zero_optimization": {"stage": 3, "max_reuse_distance": 0}},
+            r"ds.json, DeepSpeed rejects the key zero_optimization.max_reuse_distance. Did you mean stage3_max_reuse",
+        ),
+        (
+            {"zero_optimization": {"offload_optimizer": {"pin": True}}},
+            "the key zero_optimization.offload_optimizer.pin",
+        ),
+        ({"zero_optimization": {"reduce_bucket_size": -1}}, "zero_optimization.reduce_bucket_size: .* greater"),
+        ({"communication_data_type": "fp7"}, "ds.json, DeepSpeed rejects .*communication_data_type"),
+    ],
+)
+def test_a_setting_that_would_be_lost_or_rejected_is_named(settings, message):
+    Path("ds.json").write_text(json.dumps(settings))
+    with pytest.raises(runner.InputError, match=message):
+        load_checked(toys.noisy(), ["train.deepspeed=ds.json"])
