@@ -51,11 +51,11 @@ def run(
 
 
 def check(context: Context, config: ConfigName) -> None:
-    """Check a config's keys and targets, and print it resolved."""
-    from runner.cli.commands.run import checked
+    """Find a config's mistakes without training, and print it resolved."""
+    from runner.cli.commands.run import checked_ahead
     from runner.config.document import dump
 
-    print(dump(checked(config, context.args).plain()), end="", flush=True)
+    print(dump(checked_ahead(config, context.args)[0].plain()), end="", flush=True)
     print(f"# No mistake was found in {config!r}. `lockstep run --debug` tries the code.", file=sys.stderr)
 
 
@@ -69,13 +69,10 @@ def submit(
 
     It requeues itself until the run is finished.
     """
-    from runner.cli.commands.run import import_and_check
+    from runner.cli.commands.run import checked_ahead
     from runner.cli.launcher.submit import batch_script, home_of, submit
-    from runner.cli.launcher.sweep import expand
 
-    # With an interpreter of its own, the job may import what this one cannot.
-    elsewhere = expand(config, context.args, sweeps or ())[0].slurm.python
-    configs = expand(config, context.args, sweeps or (), None if elsewhere else import_and_check)
+    configs = checked_ahead(config, context.args, sweeps or (), for_job=True)
     if dry_run:
         print(batch_script(configs, bool(sweeps)), end="")
         return

@@ -1,5 +1,6 @@
 """What is wrong with a config's optimizers and schedules, found out before there is a model."""
 
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ from runner.config.document import KeyPath, Problems, dotted
 from runner.config.schema import Config, OptimizerSection, ScheduleSection
 from runner.config.targets import check_arguments
 from runner.optim.curves import Curve
-from runner.optim.optimizers import optimizer_arguments, optimizer_class
+from runner.optim.optimizers import Optimizers, optimizer_arguments, optimizer_class
 from runner.optim.schedules import curve_class, scheduler_class
 from runner.runtime.errors import InputError, suggest
 
@@ -24,6 +25,34 @@ def check_optimizers(config: Config) -> Problems:
         yield from _check_optimizer(section, ("optimizers", name))
         if section.schedule:
             yield from _check_schedule(section.schedule, ("optimizers", name, "schedule"))
+
+
+def check_patterns(task: torch.nn.Module, config: Config) -> Problems:
+    """The first mistake in the optimizers' patterns. Plain SGD stands in, so the task may be on the meta device."""
+
+    def plain(section: Any) -> Any:
+        patterns = section.model_dump(include={"params", "no_decay"})
+        groups = [{"params": group.params} for group in section.groups]
+        return type(section).model_validate(patterns | {"name": "SGD", "foreach": False, "groups": groups})
+
+    named = {name: plain(section) for name, section in config.optimizers.items()}
+    try:
+        Optimizers(task, plain(config.optimizer), named, None).close()
+    except InputError as error:
+        yield ("optimizers" if named else "optimizer",), str(error)
+
+
+def trial_optimizer(section: OptimizerSection) -> torch.optim.Optimizer | None:
+    """The section's optimizer over one small matrix, if it is torch's own. Others may compile code or need a GPU."""
+    with suppress(InputError, ValueError, TypeError, IndexError, RuntimeError):  # `check_optimizers` reports those
+        kind = optimizer_class(section)
+        if kind in vars(torch.optim).values():
+            return _trial(kind, section.arguments)
+    return None
+
+
+def _trial(kind: Any, arguments: dict[str, Any]) -> torch.optim.Optimizer:
+    return kind([torch.nn.Parameter(torch.zeros(1, 1))], **optimizer_arguments(kind, arguments))  # type: ignore[no-any-return]
 
 
 def _check_optimizer(section: OptimizerSection, path: KeyPath) -> Problems:
@@ -49,7 +78,7 @@ def _refusal(kind: Any, key: str, value: Any) -> str | None:
     if key == "betas" and not (isinstance(value, list) and len(value) == 2):
         return "it takes two numbers, as in [0.9, 0.999]"
     try:
-        kind([torch.nn.Parameter(torch.zeros(1, 1))], **optimizer_arguments(kind, {key: value}))
+        _trial(kind, {key: value})
     except (ValueError, TypeError, IndexError) as error:
         return str(error)
     return None

@@ -1,14 +1,18 @@
-"""`lockstep run`, `eval` and `check`: launches on this machine, and the check of a config before one."""
+"""`lockstep run`, `eval` and `check`: launches on this machine, and the check of a config before a launch or a job."""
 
+import functools
 import sys
 from collections.abc import Sequence
+from itertools import chain
 from pathlib import Path
 
 from runner.cli.launcher.local import Layout, launch, launch_config
 from runner.cli.launcher.sweep import expand
 from runner.config.document import Problems
-from runner.config.load import load_config
+from runner.config.load import Check, load_config
+from runner.config.problems import idle_processes, urls
 from runner.config.schema import Config
+from runner.runtime import console
 from runner.runtime.errors import Exit, InputError
 from runner.runtime.process import fast_imports
 from runner.runtime.run_folder import RunFolder
@@ -17,9 +21,9 @@ from runner.runtime.run_folder import RunFolder
 def run(source: str, overrides: Sequence[str], sweeps: Sequence[str], layout: Layout) -> Exit:
     """The config is read here too, so that a mistake in it is told before any process has imported torch."""
     try:
-        configs = expand(source, overrides, sweeps)
+        configs = expand(source, overrides, sweeps, urls)
     except InputError:  # only now is torch worth importing here, to report the targets' mistakes with the rest
-        expand(source, overrides, sweeps, import_and_check)
+        expand(source, overrides, sweeps, lambda config: chain(urls(config), import_and_check(config)))
         raise
     if not sweeps:  # the processes read the user's own file, so that a message can name its lines
         return _with_message(*launch(["--config", source, *overrides], layout))
@@ -55,3 +59,28 @@ def import_and_check(config: Config) -> Problems:
 def checked(source: str, overrides: Sequence[str]) -> Config:
     """A mistake in the file's syntax is reported before torch is imported."""
     return load_config(source, overrides, import_and_check)
+
+
+def checked_ahead(
+    source: str, overrides: Sequence[str], sweeps: Sequence[str] = (), for_job: bool = False
+) -> list[Config]:
+    """A sweep's configs, or the one, with all found that can be without training. Each warning is printed once."""
+    warnings: list[str] = []
+
+    @functools.cache
+    def preflight() -> Check:
+        with fast_imports():
+            from runner.trainer.setup.preflight import Preflight
+
+        return Preflight(warnings.append).check
+
+    def check(config: Config) -> Problems:
+        warnings.extend(idle_processes(config))
+        # With an interpreter of its own, the job may import and read what this one cannot.
+        return urls(config) if for_job and config.slurm.python else preflight()(config)
+
+    try:
+        return expand(source, overrides, sweeps, check)
+    finally:
+        for warning in dict.fromkeys(warnings):
+            console.warn(warning)

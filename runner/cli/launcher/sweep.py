@@ -1,6 +1,7 @@
 """A sweep is one config for each combination of values, each with a run folder of its own."""
 
 import itertools
+import math
 import re
 from collections.abc import Sequence
 
@@ -8,6 +9,7 @@ from runner.config.load import Check, load_config, run_dir_of
 from runner.config.schema import Config
 from runner.runtime.errors import InputError
 
+MAX_COMBINATIONS = 10_000
 _COMMA_OUTSIDE_BRACKETS = re.compile(r",(?![^\[{]*[\]}])")
 
 
@@ -21,6 +23,11 @@ def expand(source: str, overrides: Sequence[str], sweeps: Sequence[str], check: 
         if not values or key in ("run_dir", "name") or key.startswith("slurm."):
             raise InputError(f"--sweep {sweep}: write key=value,value for a key other than name, run_dir and slurm's.")
         axes.append([f"{key}={value.strip()}" for value in _COMMA_OUTSIDE_BRACKETS.split(values)])
+    if (count := math.prod(map(len, axes))) > MAX_COMBINATIONS:
+        raise InputError(
+            f"--sweep: these are {count:,} combinations, and a sweep may have {MAX_COMBINATIONS:,}. "
+            "Give fewer values, or make several sweeps."
+        )
     configs = []
     for choice in itertools.product(*axes):
         config = load_config(source, [*overrides, *choice], check)
