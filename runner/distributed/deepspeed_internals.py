@@ -36,13 +36,16 @@ def rejected(settings: dict[str, Any], device: torch.device) -> list[str]:
     except ValidationError as error:
         zero = deepspeed.runtime.zero.config.DeepSpeedZeroConfig
         keys = [field.alias or name for name, field in zero.model_fields.items()]
-        section = ("zero_optimization",) if error.title == zero.__name__ else ()
         found = []
         for item in error.errors():
-            path = (*section, *item["loc"])
+            # Each section has its own model, whose errors do not say which section that is.
+            holders = [
+                name for name, each in settings.items() if isinstance(each, dict) and each.keys() & item["loc"][:1]
+            ]
+            path = (*holders, *item["loc"]) if len(holders) == 1 else item["loc"]
             if item["type"] != "extra_forbidden":
                 found.append(f"{dotted(path) or error.title}: {item['msg']}. Correct it.")
-            elif section and len(path) == 2:
+            elif path[:-1] == ("zero_optimization",):
                 found.append(f"the key {dotted(path)}. {suggest(str(path[-1]), keys)}")
             else:
                 found.append(f"the key {dotted(path)}. Correct or remove it.")

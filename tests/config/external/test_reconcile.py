@@ -164,6 +164,7 @@ def test_sections_that_are_all_auto_give_way_to_the_configs(capsys):
             "the key zero_optimization.offload_optimizer.pin",
         ),
         ({"zero_optimization": {"reduce_bucket_size": -1}}, "zero_optimization.reduce_bucket_size: .* greater"),
+        ({"compile": {"disable": False}}, "rejects the key compile.disable"),
         ({"communication_data_type": "fp7"}, "ds.json, DeepSpeed rejects .*communication_data_type"),
     ],
 )
