@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 from runner.config.schema import GuardSection, TrainSection
-from runner.runtime import environment
+from runner.runtime import environment, network
 from runner.runtime.errors import InputError, RunError
 
 T = TypeVar("T")
@@ -70,6 +70,8 @@ class World:
             return cls(device)
         # A process that waits for a slow save must outlast the watchdog, which knows more than a timeout does.
         timeout = timedelta(seconds=2 * max(guard.grace_seconds, guard.hang_seconds or 0, 900))
+        if size > 1 and not (dist.is_initialized() and dist.get_backend() == "gloo"):
+            network.choose_gloo_interface(_from_last_rank)
         if not dist.is_initialized():
             backend = "nccl" if device.type == "cuda" and not environment.shares_gpu() else "gloo"
             dist.init_process_group(backend, store=_store(), rank=environment.rank(), world_size=size, timeout=timeout)
@@ -160,6 +162,17 @@ def first_to_fail() -> bool:
         return process_count() == 1 or _store().add("failures", 1) == 1
     except dist.DistError:  # the store went down with the process that failed first
         return False
+
+
+def _from_last_rank(text: str) -> str:
+    """The last process's text, before there is a gloo group to carry it. Collective."""
+    box, last = [text], process_count() - 1
+    if dist.is_initialized():
+        dist.broadcast_object_list(box, last)
+        return box[0]
+    if environment.rank() == last:
+        _store().set("last rank", text)
+    return str(_store().get("last rank").decode())
 
 
 @functools.cache
