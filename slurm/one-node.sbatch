@@ -8,5 +8,6 @@
 #SBATCH --requeue
 
 # Usage: sbatch [options] one-node.sbatch CONFIG [key=value ...]
-# Options on sbatch's command line win over those above. Load modules or activate an environment here.
+# Options on sbatch's command line win over those above: with --gres, give --cpus-per-task and --mem to match.
+# Load modules or activate an environment here.
 exec lockstep job "$@"

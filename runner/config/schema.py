@@ -292,9 +292,9 @@ class SlurmSection(Section):
     processes_per_node: Free[Count | None] = None
     """Default: one for each GPU, or 1."""
     cpus: Free[Count | None] = None
-    """CPUs per node. Default: one for each process and each loader worker."""
+    """CPUs per node. Default: one for each process and each loader worker, and at least 4 for each GPU."""
     memory: Free[Line | None] = None
-    """Memory per node, such as `64G`."""
+    """Memory per node, such as `64G`. Default: 30G for each GPU, or all of it under `--exclusive`."""
     time: Free[SlurmTime | None] = None
     """The time limit in one of SLURM's forms, such as `90`, `12:00:00` or `2-00:00:00`."""
     partition: Free[Line | None] = None
@@ -313,6 +313,8 @@ class SlurmSection(Section):
     """More options for srun, such as a container's."""
     python: Free[Line | None] = None
     """The interpreter that srun starts, as in a container. Default: the one that submitted the job."""
+    snapshot: Free[bool] = True
+    """The job runs a copy of the project's source as it was at `submit`, of at most 100 MB and 10,000 files."""
     warning_seconds: Free[Annotated[Count, Field(le=65535)]] = 180
     """How long before the time limit the run saves and requeues itself."""
     max_attempts: Free[Count] = 2

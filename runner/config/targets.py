@@ -3,29 +3,69 @@
 import functools
 import importlib
 import inspect
+import os
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import chdir, contextmanager, nullcontext
+from importlib.machinery import ModuleSpec
+from importlib.util import spec_from_file_location
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from runner.config.document import TRUTH, KeyPath, Problems, Word, dotted, unquoted
 from runner.config.problems import FOREIGN_KEYS
 from runner.config.schema import HELD_OUT, Config
+from runner.runtime import environment
 from runner.runtime.errors import InputError, suggest
 
 
 @contextmanager
 def in_project(config: Config) -> Iterator[None]:
-    """Work in the folder, and import from the folders, that the config was written for."""
-    added = [path for path in config.import_paths if path not in sys.path]
+    """Work in the folder, and import from the folders, that the config was written for.
+
+    In a job with a snapshot, imports come from the copies of those folders. The working folder stays the real one.
+    """
+    real = {frozen(path): path for path in sys.path}  # PYTHONPATH or an editable install may name the project too
+    sys.path[:] = map(frozen, sys.path)
+    added = [path for path in map(frozen, config.import_paths) if path not in sys.path]
     sys.path[:0] = added
+    finders = [_SnapshotFinder()] if environment.frozen_folders() else []
+    sys.meta_path[:0] = finders
     importlib.invalidate_caches()
     try:
         with chdir(config.work_dir) if config.work_dir and Path(config.work_dir).is_dir() else nullcontext():
             yield
     finally:
-        sys.path[:] = [path for path in sys.path if path not in added]
+        sys.path[:] = [real.get(path, path) for path in sys.path if path not in added]
+        sys.meta_path[:] = [finder for finder in sys.meta_path if finder not in finders]
+
+
+def frozen(path: str) -> str:
+    """The copy of a file or folder in the job's snapshot, or `path` itself if it has none."""
+    for folder, copy in environment.frozen_folders().items():
+        for spelling in (Path(os.path.normpath(path)), Path(path).resolve()):
+            if spelling.is_relative_to(folder):
+                found = Path(copy).resolve() / spelling.relative_to(folder)
+                if found.exists() and found == found.resolve():  # a link leads back to the real project
+                    return str(found)
+    return path
+
+
+class _SnapshotFinder:
+    """Redirects what is found in the real project after all: by an editable install's hook, or a new sys.path entry."""
+
+    def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
+        if path is not None:  # a submodule follows its package
+            return None
+        others = (finder for finder in sys.meta_path[sys.meta_path.index(self) + 1 :] if hasattr(finder, "find_spec"))
+        spec = next(filter(None, (finder.find_spec(name, path, target) for finder in others)), None)
+        if spec and spec.has_location and spec.origin and (copy := frozen(spec.origin)) != spec.origin:
+            return spec_from_file_location(name, copy)
+        folders = list(spec.submodule_search_locations or ()) if spec else []
+        if spec and (copies := list(map(frozen, folders))) != folders:  # a namespace package
+            spec.submodule_search_locations = copies
+        return spec
 
 
 def locate(name: Any) -> Callable[..., Any]:

@@ -1,8 +1,10 @@
 """What torch elastic and `lockstep job` tell a process through its environment."""
 
+import json
 import os
 
 JOB_VARIABLE = "LOCKSTEP_JOB"
+COPIES_VARIABLE = "LOCKSTEP_FROZEN_FOLDERS"
 
 
 def rank() -> int:
@@ -43,6 +45,11 @@ def may_restart() -> bool:
 def job() -> str | None:
     """The id of the SLURM job that `lockstep job` looks after, if this process belongs to one."""
     return os.environ.get(JOB_VARIABLE)
+
+
+def frozen_folders() -> dict[str, str]:
+    """Each of the project's folders, and its copy in the job's snapshot. Empty without one."""
+    return dict(json.loads(os.environ.get(COPIES_VARIABLE, "{}")))
 
 
 def requeue_count() -> int:

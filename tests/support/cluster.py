@@ -1,6 +1,7 @@
 """A real two-node SLURM cluster that outlives one command, so that several tests can share it."""
 
 import os
+import re
 import shutil
 import subprocess
 import time
@@ -11,6 +12,10 @@ import pytest
 from tests.support.commands import LOCKSTEP, run, wait_until
 
 AWKWARD = "a b'c\"d $(touch gotcha) `touch gotcha` 100%j #x"
+
+
+def job_in(output):
+    return re.search(r"Submitted job (\d+)", output)[1]
 
 
 class Cluster:
@@ -28,16 +33,17 @@ class Cluster:
     def close(self):
         self._sandbox.communicate("\n", timeout=60)
 
-    def run(self, *command, **options):
+    def run(self, *command, variables=(), **options):
         inside = f"/proc/{self._sandbox.pid}/ns"
         enter = ["nsenter", f"--net={inside}/net", f"--mount={inside}/mnt", f"--pid={inside}/pid_for_children"]
-        return run(*enter, f"--wd={Path.cwd()}", *command, env=os.environ | {"SLURM_CONF": self._config}, **options)
+        environment = os.environ | {"SLURM_CONF": self._config} | dict(variables)
+        return run(*enter, f"--wd={Path.cwd()}", *command, env=environment, **options)
 
     def lockstep(self, *arguments, **options):
         return self.run(LOCKSTEP, *arguments, **options)
 
     def submit(self, *arguments):
-        return self.lockstep("submit", *arguments).split()[2].strip(".,")
+        return job_in(self.lockstep("submit", *arguments))
 
     def show(self, job):
         return dict(field.split("=", 1) for field in self.run("scontrol", "show", "job", job).split() if "=" in field)

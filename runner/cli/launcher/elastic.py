@@ -38,7 +38,7 @@ def main() -> None:
     layout, launcher = Layout(**json.loads(sys.argv[1])), LauncherFolder.inherited()
     assert launcher is not None
     cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-    cores = min(cores, int(os.environ.get("SLURM_CPUS_PER_TASK", cores)))
+    cores = min(cores, int(os.environ.get("SLURM_CPUS_ON_NODE", cores)))  # not every cluster sets the affinity
     flags = accelerate_flags(layout, layout.processes or torch.cuda.device_count() or 1, cores)
     options = launch_command_parser().parse_args([*flags, str(bundled.PACKAGE / "train.py"), *sys.argv[2:]])
     options.same_network = True

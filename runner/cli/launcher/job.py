@@ -1,5 +1,6 @@
 """`lockstep job`: the inside of a batch script. It starts one task on each node, and then decides about a requeue."""
 
+import json
 import os
 import signal
 import socket
@@ -7,16 +8,19 @@ import subprocess
 import sys
 import time
 from collections.abc import Sequence
+from pathlib import Path
 
-from runner.cli.launcher import slurm
+from runner.cli.launcher import slurm, snapshot
 from runner.config.load import load_config, run_dir_of
 from runner.config.schema import Config
 from runner.runtime import console, lock
-from runner.runtime.environment import JOB_VARIABLE, job_tokens
+from runner.runtime.environment import COPIES_VARIABLE, JOB_VARIABLE, job_tokens
 from runner.runtime.errors import Exit, InputError
 from runner.runtime.run_folder import RunFolder
 
 _STRAGGLER_SECONDS = 120  # how long the other nodes get once one has ended; rank zero may still be uploading
+# Given a count of CPUs, srun confines the task to it. Given none, the task gets all that the job has on its node.
+_CPU_COUNTS = ("SLURM_CPUS_PER_TASK", "SRUN_CPUS_PER_TASK", "SLURM_TRES_PER_TASK")
 
 
 def run_job(source: str, overrides: Sequence[str], processes: int | None) -> int:
@@ -34,8 +38,17 @@ def run_job(source: str, overrides: Sequence[str], processes: int | None) -> int
         return Exit.INTERRUPTED
     console.say(f"Job {job} starts on {os.environ['SLURM_JOB_NODELIST']} at {time.strftime('%Y-%m-%d %H:%M:%S')}.")
 
+    place = os.environ.get(snapshot.VARIABLE)
+    try:
+        copies = snapshot.copies_in(Path(place)) if place else {}
+    except InputError as error:
+        _give_up(folder, str(error))
+        return Exit.BAD_INPUT
+    environment = {name: value for name, value in os.environ.items() if name not in (*_CPU_COUNTS, snapshot.VARIABLE)}
+    environment |= {JOB_VARIABLE: job, COPIES_VARIABLE: json.dumps(copies)}
+
     before = _newest_step(folder)
-    code, signalled = _run_nodes(config, [source, *overrides], processes, job)
+    code, signalled = _run_nodes(config, [source, *overrides], processes, job, environment)
     if code == Exit.DONE or folder.stop_request() == job:
         return code
     if code == Exit.BAD_INPUT:
@@ -69,17 +82,18 @@ def _give_up(folder: RunFolder, message: str) -> None:
         folder.write_summary(summary | {"status": "failed"})
 
 
-def _run_nodes(config: Config, arguments: list[str], processes: int | None, job: str) -> tuple[int, bool]:
+def _run_nodes(
+    config: Config, arguments: list[str], processes: int | None, job: str, environment: dict[str, str]
+) -> tuple[int, bool]:
     """Return srun's status, and whether SLURM signalled that the job's time is up."""
     nodes = os.environ["SLURM_JOB_NUM_NODES"]
     with socket.socket() as probe:  # a batch script runs on the job's first node
         probe.bind(("", 0))
         port = probe.getsockname()[1]
     processes = processes or config.slurm.processes_per_node or int(os.environ.get("SLURM_GPUS_ON_NODE", "0")) or 1
-    cpus = os.environ.get("SLURM_CPUS_PER_TASK")  # which srun does not take from sbatch
     command = [
         *("srun", f"--nodes={nodes}", f"--ntasks={nodes}", "--ntasks-per-node=1", "--export=ALL"),
-        *("--kill-on-bad-exit=0", f"--wait={_STRAGGLER_SECONDS}", *([f"--cpus-per-task={cpus}"] if cpus else [])),
+        *("--kill-on-bad-exit=0", f"--wait={_STRAGGLER_SECONDS}", "--cpu-bind=none"),
         *config.slurm.srun_options,
         *(config.slurm.python or sys.executable, "-P", "-m", "runner", "run", *arguments),
         *(f"--processes={processes}", f"--machines={nodes}", f"--port={port}"),
@@ -89,7 +103,7 @@ def _run_nodes(config: Config, arguments: list[str], processes: int | None, job:
     for number in (signal.SIGUSR1, signal.SIGTERM):
         signal.signal(number, lambda number, frame: received.append(number))
     folder, tokens = RunFolder(run_dir_of(config)), job_tokens(job)
-    srun = subprocess.Popen(command, env=os.environ | {JOB_VARIABLE: job})
+    srun = subprocess.Popen(command, env=environment)
     while True:
         try:
             code = srun.wait(0.2)

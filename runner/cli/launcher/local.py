@@ -14,6 +14,7 @@ from typing import IO
 
 from runner.config.load import write_config
 from runner.config.schema import Config
+from runner.runtime.environment import JOB_VARIABLE
 from runner.runtime.errors import Exit, InputError
 from runner.runtime.launcher_folder import FOLDER_VARIABLE, LauncherFolder
 from runner.runtime.stopping import STOP_SIGNALS, signal_when_parent_dies
@@ -48,6 +49,8 @@ def launch(arguments: Sequence[str], layout: Layout, output: IO[bytes] | None = 
             **os.environ,
             FOLDER_VARIABLE: folder,
         }
+        if JOB_VARIABLE in environment:  # `lockstep job` hid it from srun, and users' code reads it
+            environment.setdefault("SLURM_CPUS_PER_TASK", environment["SLURM_CPUS_ON_NODE"])
         if layout.machines == 1 and sys.platform == "linux":
             environment.setdefault("GLOO_SOCKET_IFNAME", "lo")
         process: subprocess.Popen[bytes] | None = None

@@ -4,17 +4,19 @@ import re
 import shutil
 import subprocess
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 from runner.runtime.errors import InputError, RunError
 
 _PAUSES = (1, 4, 15)  # in seconds, between tries
 
 
-def call(command: str, *arguments: str, script: str | None = None) -> str:
+def call(command: str, *arguments: str, script: str | None = None, environment: Mapping[str, str] | None = None) -> str:
     """A command's output. `script` is its input."""
     try:
-        done = subprocess.run([command, *arguments], input=script, capture_output=True, text=True, timeout=120)
+        done = subprocess.run(
+            [command, *arguments], input=script, capture_output=True, text=True, timeout=120, env=environment
+        )
     except FileNotFoundError:
         raise InputError(
             f"{command} was not found. Run this on a cluster's login node, or use `lockstep run` on this machine."

@@ -1,6 +1,7 @@
 """Jobs on a real SLURM cluster."""
 
 import json
+import os
 import shutil
 import sys
 from pathlib import Path
@@ -9,8 +10,8 @@ import pytest
 
 from runner.config.load import load_config
 from tests.support import toys
-from tests.support.cluster import AWKWARD, Cluster
-from tests.support.commands import ROOT, wait_until
+from tests.support.cluster import AWKWARD, Cluster, job_in
+from tests.support.commands import LOCKSTEP, ROOT, wait_until
 from tests.support.runs import (
     RUN,
     assert_close,
@@ -137,6 +138,107 @@ def test_a_sweep_is_one_array(cluster):
         (3e-3, 1),
     ]
     assert {each.log.wandb.arguments["group"] for each in configs} == {"config"}
+
+
+PROBE = """
+import json, os, sys
+from pathlib import Path
+
+import torch
+import runner
+
+sys.path.append("extra")
+import appended, hooked, installed
+
+
+class Probe(runner.Callback):
+    def before_step(self, run):
+        seen = {
+            "code": ["as submitted", appended.TEXT, hooked.TEXT, installed.TEXT],
+            "data": [Path("data/a.csv").read_text(), (Path(__file__).parent / "data/a.csv").read_text()],
+            "threads": [torch.get_num_threads(), os.environ["SLURM_CPUS_PER_TASK"]],
+        }
+        (run.run_dir / "seen.json").write_text(json.dumps(seen))
+"""
+# As setuptools installs a project in editable mode.
+HOOK = """
+import importlib.util, sys
+
+class Finder:
+    def find_spec(name, path, target=None):
+        return importlib.util.spec_from_file_location(name, {path!r}) if name == "hooked" else None
+
+sys.meta_path.append(Finder)
+"""
+
+
+def test_a_job_from_within_a_job_runs_the_code_as_submitted_on_all_its_cpus(cluster, tmp_path_factory):
+    site, sources = tmp_path_factory.mktemp("site"), ["extra/appended.py", "lib/hooked.py", "src/installed.py"]
+    (site / "sitecustomize.py").write_text(HOOK.format(path=str(Path("lib/hooked.py").absolute())))
+    for name, text in {
+        "probe.py": PROBE,
+        "data/a.csv": "old",
+        **dict.fromkeys(sources, "TEXT = 'as submitted'"),
+    }.items():
+        Path(name).parent.mkdir(exist_ok=True)
+        Path(name).write_text(text)
+    config = job(nodes=1, partition="debug", setup=["unset OMP_NUM_THREADS"], sbatch_options=["--exclusive", "--hold"])
+    variables = {
+        "PYTHONPATH": os.pathsep.join([os.environ["PYTHONPATH"], str(site), str(Path("src").absolute())]),
+        **{"SBATCH_PARTITION": "no", "SBATCH_ARRAY_INX": "0-1", "SBATCH_TIMELIMIT": "77"},
+    }
+    file = written(config | {"callbacks": [{"_target_": "probe.Probe"}]})
+    interactive = ["srun", "--nodes=1", "--cpus-per-task=1", "--mem-per-cpu=100", "--cpu-bind=map_cpu:0"]
+    output = cluster.run(*interactive, LOCKSTEP, "submit", file, variables=variables)
+    assert "SBATCH_PARTITION=no is ignored" in output and "SBATCH_TIMELIMIT=77 applies" in output
+
+    for name in ["probe.py", *sources]:
+        Path(name).write_text(Path(name).read_text().replace("as submitted", "edited"))
+    Path(sources[2]).unlink()
+    Path("data/a.csv").write_text("new")
+    cluster.run("scontrol", "release", job_in(output))
+    ended = cluster.wait(job_in(output))
+    assert (ended["JobState"], ended["TimeLimit"]) == ("COMPLETED", "01:17:00"), (RUN / "slurm.log").read_text()
+    assert json.loads((RUN / "seen.json").read_text()) == {
+        "code": ["as submitted"] * 4,
+        "data": ["new"] * 2,
+        "threads": [min(4, len(os.sched_getaffinity(0))), "4"],
+    }
+    assert load_config(RUN / "config.yaml").import_paths == [str(Path.cwd())]
+    assert str(RUN / "code") not in (RUN / "config.yaml").read_text()
+
+
+def test_a_waiting_sweep_keeps_its_snapshot_and_small_nodes_get_a_smaller_request(cluster):
+    file = written(job(nodes=1, gpus_per_node=2, python=sys.executable, sbatch_options=["--hold"]))
+
+    def submit(text, seeds):
+        Path("model.py").write_text(text)
+        return cluster.lockstep("submit", file, "--sweep", f"seed={seeds}")
+
+    first, second = submit("first", "0,1"), submit("second", "2,3")
+    assert "refuses --cpus-per-task=8 --mem=60G, so the job asks for --cpus-per-task=2." in first
+    assert "changed model.py" in second
+    assert {path.parent.name: path.read_text() for path in RUN.rglob("model.py")} == {
+        "code": "first",
+        "code-2": "second",
+    }
+    cluster.run("scancel", job_in(first), job_in(second))
+    cluster.wait(job_in(first))
+
+    third = job_in(submit("third", "0,1"))
+    assert (RUN / "code/model.py").read_text() == "third"
+    (RUN / "code/model.py").unlink()
+    cluster.run("scontrol", "release", third)
+    assert cluster.wait(third)["ExitCode"] == "2:0"
+    assert "missing or incomplete" in summary(RUN / "seed=0")["error"]
+
+    Path("huge.py").touch()
+    os.truncate("huge.py", 100_000_001)
+    assert "over the limit" in cluster.lockstep("submit", file, "name=huge", code=2)
+    assert not Path("runs/huge").exists()
+    cluster.run("scancel", cluster.submit(file, "name=huge", "slurm.snapshot=false", "slurm.gpus_per_node=1"))
+    assert "--cpus-per-task=4" in (script := Path("runs/huge/job.sbatch").read_text()) and "--mem=15G" in script
+    assert "SNAPSHOT" not in script and not Path("runs/huge/code").exists()
 
 
 def test_the_scripts_for_sbatch_by_hand(cluster):

@@ -1,6 +1,7 @@
 """Batch scripts, as text."""
 
 import os
+import re
 import shutil
 from pathlib import Path
 
@@ -28,6 +29,22 @@ def test_every_script_passes_shellcheck():
         *ROOT.glob(".ci/*"),
         ROOT / "tests/support/slurm-sandbox",
     )
+
+
+@pytest.mark.parametrize(
+    ("slurm", "workers", "expected"),
+    [
+        ({"gpus_per_node": 8}, 0, "--cpus-per-task=32 --mem=240G"),
+        ({"gpus_per_node": 2}, 7, "--cpus-per-task=16 --mem=60G"),
+        ({"gpus_per_node": 0}, 2, "--cpus-per-task=3"),
+        ({"cpus": 2, "memory": "1G"}, 7, "--cpus-per-task=2 --mem=1G"),
+        ({"sbatch_options": ["--exclusive"]}, 0, "--cpus-per-task=4 --mem=0"),
+        ({"sbatch_options": ["--cpus-per-gpu=6", "--mem-per-gpu=9G"]}, 0, "--cpus-per-gpu=6 --mem-per-gpu=9G"),
+    ],
+)
+def test_the_cpus_and_memory_follow_the_gpus_unless_they_are_given(slurm, workers, expected):
+    script = batch_script([load_config(toys.noisy(slurm=slurm), [f"data.workers={workers}"])], is_sweep=False)
+    assert re.findall(r"#SBATCH (--(?:cpus|mem).*)", script) == expected.split()
 
 
 def test_a_dry_run_prints_only_the_script_and_a_missing_sbatch_is_named():
