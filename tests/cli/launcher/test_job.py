@@ -157,6 +157,7 @@ class Probe(runner.Callback):
             "code": ["as submitted", appended.TEXT, hooked.TEXT, installed.TEXT],
             "data": [Path("data/a.csv").read_text(), (Path(__file__).parent / "data/a.csv").read_text()],
             "threads": [torch.get_num_threads(), os.environ["SLURM_CPUS_PER_TASK"]],
+            "inherited": sorted({"SLURM_GPUS", "SLURM_MEM_PER_CPU", "CUDA_VISIBLE_DEVICES"} & os.environ.keys()),
         }
         (run.run_dir / "seen.json").write_text(json.dumps(seen))
 """
@@ -188,7 +189,7 @@ def test_a_job_from_within_a_job_runs_the_code_as_submitted_on_all_its_cpus(clus
         **{"SBATCH_PARTITION": "no", "SBATCH_ARRAY_INX": "0-1", "SBATCH_TIMELIMIT": "77"},
     }
     file = written(config | {"callbacks": [{"_target_": "probe.Probe"}]})
-    interactive = ["srun", "--nodes=1", "--cpus-per-task=1", "--mem-per-cpu=100", "--cpu-bind=map_cpu:0"]
+    interactive = ["salloc", "--gpus=1", "--mem-per-cpu=100", "srun", "--cpu-bind=map_cpu:0"]
     output = cluster.run(*interactive, LOCKSTEP, "submit", file, variables=variables)
     assert "SBATCH_PARTITION=no is ignored" in output and "SBATCH_TIMELIMIT=77 applies" in output
 
@@ -202,6 +203,7 @@ def test_a_job_from_within_a_job_runs_the_code_as_submitted_on_all_its_cpus(clus
     assert json.loads((RUN / "seen.json").read_text()) == {
         "code": ["as submitted"] * 4,
         "data": ["new"] * 2,
+        "inherited": [],
         "threads": [min(4, len(os.sched_getaffinity(0))), "4"],
     }
     assert load_config(RUN / "config.yaml").import_paths == [str(Path.cwd())]
