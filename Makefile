@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 FOLDER ?= runs/gpu-check
 
-.PHONY: setup demo test lint docs bench gpu-check
+.PHONY: setup demo test test-cluster test-ecosystem lint docs bench gpu-check
 
 setup: .venv/installed
 
@@ -15,7 +15,10 @@ demo: setup
 	$(BIN)/lockstep run gpt --processes 2 $(ARGS)
 
 test: setup
-	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadfile -m 'not cluster' $(ARGS)
+
+test-cluster: setup
+	$(BIN)/pytest --numprocesses 2 --dist loadfile -m cluster $(ARGS)
 
 lint: setup
 	$(BIN)/ruff check .

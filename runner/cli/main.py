@@ -59,7 +59,7 @@ def _call_app() -> None:
 
 
 def _fail(error: RunError | OSError) -> NoReturn:
-    from runner.config.problems import explain_os_error, flush_output
+    from runner.runtime.os_errors import explain_os_error, flush_output
 
     ours = error if isinstance(error, RunError) else explain_os_error(error)
     if ours is None:

@@ -21,7 +21,6 @@ from runner.distributed.strategy import Forward, Strategy
 from runner.optim.elementwise import is_elementwise_state, placed
 from runner.optim.stepping import GradGuard, StepDecision, step_optimizer
 from runner.runtime import console
-from runner.runtime.errors import InputError
 
 # In elements. DeepSpeed's own buckets are 2 GB each, and its stage 3 keeps a billion parameters gathered.
 _BUCKET = 2**23
@@ -157,8 +156,6 @@ class Zero3(Zero):
                 deepspeed_internals.gather_in(self._root.dtype, parameter)
 
     def _partition(self, settings: dict[str, Any]) -> None:
-        if self._train.compile:
-            raise InputError("train.compile does not work under zero3. Use fsdp, or turn it off.")
         self._root.saves_no_casts = True
         self._halved = gatherable_in_half(self._task)
         # DeepSpeed puts a function of its own in this one's place, for the whole process, and never takes it back.

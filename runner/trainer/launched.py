@@ -13,11 +13,11 @@ from typing import NoReturn
 
 import psutil
 
-from runner.config.problems import explain_os_error, flush_output
 from runner.distributed.world import first_to_fail, process_count
 from runner.runtime import console, environment
 from runner.runtime.errors import Exit, RunError
 from runner.runtime.launcher_folder import LauncherFolder
+from runner.runtime.os_errors import explain_os_error, flush_output
 from runner.trainer.evaluate import evaluate
 from runner.trainer.setup.check import load_checked
 from runner.trainer.setup.objects import GivenObjects

@@ -62,7 +62,7 @@ def run_job(source: str, overrides: Sequence[str], processes: int | None) -> int
     record, step = folder.read_job(), _newest_step(folder)
     earlier = record.get("fruitless", 0) if (record.get("job"), record.get("step")) == (job, step) else 0
     fruitless = 0 if step > before else earlier + 1
-    if fruitless >= config.slurm.max_attempts or not folder.path.is_dir():
+    if fruitless >= config.slurm.max_attempts or not folder.is_run():
         _give_up(folder, f"Job {job} made no progress in {fruitless} attempts, and is not requeued.")
         return Exit.FAILED
     folder.write_job(job, fruitless=fruitless, step=step)
@@ -78,7 +78,7 @@ def _newest_step(folder: RunFolder) -> int:
 def _give_up(folder: RunFolder, message: str) -> None:
     console.say(message)
     summary = {"step": 0, "error": message} | folder.read_summary()
-    if folder.path.is_dir() and summary.get("status") != "finished" and not lock.owner(folder):
+    if folder.is_run() and summary.get("status") != "finished" and not lock.owner(folder):
         folder.write_summary(summary | {"status": "failed"})
 
 

@@ -13,10 +13,11 @@ import jinja2
 from runner.cli.launcher import slurm, snapshot
 from runner.config.load import run_dir_of, write_config
 from runner.config.schema import Config
-from runner.runtime import bundled, console, lock
+from runner.runtime import bundled, console, lock, own_files
 from runner.runtime.errors import InputError
 from runner.runtime.run_folder import RunFolder, write_atomically
 
+_SIGNATURE = b"Written by `lockstep submit`"
 _CPUS_PER_GPU, _GIGABYTES_PER_GPU = 4, 30  # a node with 8 GPUs, 32 cores and 256 GB still fits
 # sbatch's options and variables that set the same thing as the option on the right.
 _SAME_AS = {
@@ -39,12 +40,16 @@ def submit(configs: Sequence[Config], is_sweep: bool) -> str:
             raise InputError(
                 f"{folder.path} is already queued or running. End it with `lockstep stop`, or give a new run_dir."
             )
+        own_files.check_own(folder)
+    if is_sweep and (earlier := RunFolder(home).script).exists() and _SIGNATURE not in earlier.read_bytes():
+        raise InputError(f"{earlier} would be overwritten, and Lockstep did not write it. Give another run_dir.")
     code = snapshot.Snapshot(configs, home) if configs[0].slurm.snapshot else None
     place = snapshot.place_in(home) if code else None
     script, environment, warnings = _accepted_script(configs, is_sweep, place)
     for folder, config in zip(folders, configs, strict=True):
         with folder.writing():
             folder.path.mkdir(parents=True, exist_ok=True)
+            own_files.adopt(folder)
             write_config(config, folder.submitted)
             if not folder.config.exists():
                 write_config(config, folder.config)

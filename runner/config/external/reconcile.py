@@ -92,7 +92,7 @@ def _adopt_accumulation(config: Config, external: ExternalSetting, processes: in
     if (ours := math.ceil(math.ceil(batch_size / micro_batch_size) / processes)) != external.value:
         raise InputError(
             f"The config has data.batch_size={batch_size} and data.micro_batch_size={micro_batch_size}, which is "
-            f"{ours} passes per step on {processes} processes, but {external.source} is {external.value}. "
+            f"{ours} micro-batches per step on {processes} processes, but {external.source} is {external.value}. "
             "Set that to auto."
         )
     return config

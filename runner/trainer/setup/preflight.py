@@ -16,7 +16,8 @@ import torch
 from safetensors import SafetensorError
 from torch import nn
 
-from runner.checkpoint.format import MANIFEST, Checkpoint, Damaged
+from runner.checkpoint.format import Checkpoint
+from runner.checkpoint.manifest import MANIFEST, Damaged
 from runner.checkpoint.weight_files import open_weights
 from runner.config.document import KeyPath, Problems, dotted
 from runner.config.external.reconcile import reconcile
@@ -30,6 +31,7 @@ from runner.distributed.blocks import ReplacedForwards, checkpoint_activations
 from runner.distributed.build import refusals
 from runner.optim.check import check_patterns, trial_optimizer
 from runner.optim.optimizers import MAIN
+from runner.runtime import own_files
 from runner.runtime.errors import InputError, suggest
 from runner.runtime.run_folder import RunFolder
 from runner.trainer.setup.check import check_code, check_deepspeed
@@ -83,7 +85,12 @@ class Preflight:
     # Paths
 
     def _check_start(self, config: Config) -> list[tuple[KeyPath, str]]:
-        if RunFolder(run_dir_of(config)).checkpoint_steps():
+        folder = RunFolder(run_dir_of(config))
+        try:
+            own_files.check_own(folder)
+        except InputError as error:
+            return [(("run_dir",), str(error))]
+        if folder.checkpoint_steps():
             return []
         return self._once(self._check_source, config, config.train.resume, config.train.init_from)
 

@@ -24,6 +24,8 @@ from tests.support.runs import (
     written,
 )
 
+pytestmark = pytest.mark.cluster
+
 
 @pytest.fixture(scope="module")
 def cluster():

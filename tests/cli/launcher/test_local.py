@@ -23,6 +23,8 @@ from tests.support.runs import (
     written,
 )
 
+pytestmark = pytest.mark.cluster
+
 
 def steps_logged():
     return len(json_lines(RUN / "metrics.jsonl"))

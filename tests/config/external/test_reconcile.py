@@ -68,7 +68,7 @@ def test_each_launch_file_means_its_strategy(name, expected, monkeypatch):
         ({"USE_DEEPSPEED": "true"}, ["train.strategy=ddp"], "train.strategy=ddp, but accelerate asks for DeepSpeed"),
         ({"USE_FSDP": "true"}, ["train.strategy=zero3"], "but accelerate's --use_fsdp"),
         ({"MIXED_PRECISION": "fp8"}, [], "fp8 is not supported"),
-        ({"GRADIENT_ACCUMULATION_STEPS": "8"}, [], "2 passes per step on 2 processes, but accelerate's .* is 8"),
+        ({"GRADIENT_ACCUMULATION_STEPS": "8"}, [], "2 micro-batches per step on 2 processes, but accelerate's .* is 8"),
         (
             {},
             ["train.deepspeed={gradient_clipping: 2}"],
