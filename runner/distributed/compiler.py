@@ -28,7 +28,6 @@ class Compiler:
         self._options = _options(train) if train.compile else {}
         self.enabled, self._cuda_graphs = bool(train.compile), bool(self._options.get("triton.cudagraphs"))
         self._compiled: dict[Call, Call] = {}
-        self._inspected = not self.enabled
         self._undo = ExitStack()
         blocks = _repeated_blocks(task) if self.enabled else []
         is_deep = len(blocks) > _DEEP and not self._cuda_graphs
@@ -63,10 +62,9 @@ class Compiler:
         return compiled
 
     def warn_if_mostly_eager(self, loss: Tensor) -> None:
-        """The first loss's autograd graph shows which weights went through compiled code."""
-        if self._inspected:
+        """A loss's autograd graph shows which weights went through compiled code."""
+        if not self.enabled:
             return
-        self._inspected = True
         users = dict[Tensor, bool]()
         for weight, is_compiled in _weight_uses(loss):
             users[weight] = users.get(weight, False) or is_compiled

@@ -19,7 +19,7 @@ from runner.data.nested import copied, moved
 from runner.data.transfer import transfer_to
 from runner.distributed import state_dict
 from runner.distributed.blocks import ReplacedForwards, checkpoint_activations
-from runner.distributed.buffers import Buffers
+from runner.distributed.buffers import SharedBuffers
 from runner.distributed.compiler import Compiler
 from runner.distributed.forward_timer import ForwardTimer
 from runner.distributed.half_weights import HalvedFrozenWeights, casts_not_saved
@@ -30,7 +30,7 @@ from runner.optim.optimizers import parameters_of
 from runner.optim.stepping import GradGuard, StepDecision, divide_gradients, gradient_norm, step_optimizer
 from runner.runtime.seeds import mix, seed_host_and_device
 from runner.runtime.torch_internals import plain_name
-from runner.tasks.outputs import Term, loss_of, read_output, terms_of
+from runner.tasks.outputs import Term, is_surely_mean, loss_of, read_output, terms_of
 from runner.tasks.task import members_of
 
 Forward = Callable[[Any], Any]  # a task, or a function like its `forward`
@@ -83,7 +83,7 @@ class Strategy:
 
     def __init__(self, task: nn.Module, optimizers: Mapping[str, Optimizer], train: TrainSection, world: World) -> None:
         self._task, self._optimizers, self._train, self._world = task, optimizers, train, world
-        self._root, self._buffers = Root(task, train, world.device), Buffers(task)
+        self._root, self._buffers = Root(task, train, world.device), SharedBuffers(task, world)
         self._parameters = {plain_name(name): parameter for name, parameter in task.named_parameters()}
         names = {parameter: name for name, parameter in self._parameters.items()}
         self._names = {key: [names[each] for each in parameters_of(own)] for key, own in optimizers.items()}
@@ -94,6 +94,7 @@ class Strategy:
         self._transfer = transfer_to(world.device)
         self.parameter_count = sum(each.numel() for each in task.parameters())
         self.trainable_count = sum(each.numel() for each in task.parameters() if each.requires_grad)
+        self.loss_is_surely_mean: bool | None = None  # going by the graph of this process's first loss
         self.timer = ForwardTimer(world.device)
         self.outputs: dict[str, Any] = {}  # the scalars of this process's latest training micro-batch
         if world.size > 1:
@@ -131,14 +132,14 @@ class Strategy:
             self.keep_on_device(batch.local)
         name = objective.optimizer
         optimizers = list(self._optimizers.values()) if name == ALL else [self._optimizers[name]]
-        buffers, dummy = self._buffers.snapshot(), self._dummy_input(batch)
-        terms = self._accumulate(batch, dummy, objective)
+        buffers, dummy = self._buffers.begin_update(), self._dummy_input(batch)
+        terms = self._accumulate(batch, dummy, objective, self._buffers.end_micro_batch)
         on_gradients()
         if self._needs_closure:
             decision = self._line_search(lambda: self._accumulate(batch, dummy, objective), optimizers, objective)
         else:
             decision = self._step(optimizers, objective.guard)
-        self._buffers.synchronise(buffers, decision.skipped, self._world)
+        self._buffers.end_update(buffers, decision.skipped, batch.local.rounds)
         return terms, decision
 
     def evaluate(self, batch: SyncedBatch, seed: int) -> Iterator[tuple[dict[str, Any], float]]:
@@ -176,7 +177,9 @@ class Strategy:
         """Move all of a batch now, for code that changes it or reads it more than once. Not collective."""
         batch.keep_on_device(self._transfer)
 
-    def _accumulate(self, batch: SyncedBatch, dummy: Any, objective: Objective) -> list[Term]:
+    def _accumulate(
+        self, batch: SyncedBatch, dummy: Any, objective: Objective, after_each: Callable[[int], None] | None = None
+    ) -> list[Term]:
         """Leave the gradient of the global batch's weighted mean loss in the parameters."""
         own, scale = batch.local, objective.guard.loss_scale
         only = None if objective.optimizer == ALL else self._held[objective.optimizer]
@@ -191,10 +194,14 @@ class Strategy:
             share = micro.weight / batch.weight
             # The gradients are averaged over the processes, and the shares already sum to one.
             loss, factor = loss_of(outputs), share * self._world.size
-            self._compiler.warn_if_mostly_eager(loss)
+            if self.loss_is_surely_mean is None:
+                self.loss_is_surely_mean = is_surely_mean(loss)
+                self._compiler.warn_if_mostly_eager(loss)
             loss = loss if factor == 1 else loss * factor
             self._backward(loss if scale is None else loss * scale, only)
             self.timer.stop()
+            if after_each:
+                after_each(micro.index)
             latest = terms_of(outputs, share, copy=self._compiler.enabled)
             self.outputs = {name: value for name, value, _ in latest}
             terms += latest
@@ -274,6 +281,10 @@ class Strategy:
         for name, parameter in self._parameters.items():
             if parameter.requires_grad and (gradient := self._gather_gradient(parameter)) is not None:
                 yield name, self._gather(parameter), gradient
+
+    def buffers_following_process_count(self) -> list[str]:
+        """The names of the buffers that the updates so far have shown to depend on how many processes there are."""
+        return self._buffers.following_process_count()
 
     def local_weights(self, to_write: bool = False) -> list[Tensor]:
         """This process's part of each parameter that an optimizer holds. They may be changed if `to_write` is set."""

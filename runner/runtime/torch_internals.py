@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.dropout import _DropoutNd
 from torch.nn.parallel import DistributedDataParallel
@@ -81,3 +81,18 @@ def without_buffer_broadcast() -> dict[str, Any]:
 def add_summary(writer: Any, summary: Any) -> None:
     """Write a TensorBoard protocol buffer through a `SummaryWriter`."""
     writer._get_file_writer().add_summary(summary)
+
+
+def registries(module: nn.Module) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any]]:
+    """The dicts in which a module holds its own parameters, buffers and children, in the order that torch goes by."""
+    return module._parameters, module._buffers, module._modules
+
+
+def unsaved_buffers(module: nn.Module) -> set[str]:
+    """The names of a module's own buffers that are not in its `state_dict`. The set follows the module."""
+    return module._non_persistent_buffers_set
+
+
+def takes_mean(node: Any) -> bool:
+    """Whether a node of the autograd graph is a mean, or one of torch's losses with `reduction="mean"`."""
+    return bool(node.name().startswith("MeanBackward") or getattr(node, "_saved_reduction", None) == 1)

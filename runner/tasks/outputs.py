@@ -1,5 +1,6 @@
 """What a task may return."""
 
+import itertools
 from collections.abc import Mapping
 from typing import Any
 
@@ -7,10 +8,12 @@ from torch import Tensor
 
 from runner.runtime import console
 from runner.runtime.errors import InputError
+from runner.runtime.torch_internals import takes_mean
 
 Term = tuple[str, Tensor | float, float]  # a value to log: its name, the value, and its weight in the mean
 PER = "per "  # the mean of "per x" divides that of "x", for a value that is a mean over something else than the loss
 _ADVICE = 'Return a scalar tensor such as loss.mean(), a tuple that starts with it, or a dict with it under "loss".'
+_LINEAR = tuple(f"{name}Backward" for name in ("Add", "Sub", "Mul", "Neg", "View", "ToCopy"))  # nodes of a graph
 _warned: set[str] = set()
 
 
@@ -60,3 +63,14 @@ def terms_of(outputs: dict[str, Any], weight: float, copy: bool = False) -> list
             _warned.add(name)
             console.warn(f"The task's output {name} is not a scalar, so it is not logged. Return its mean to log it.")
     return terms
+
+
+def is_surely_mean(loss: Tensor) -> bool:
+    """Whether the loss's autograd graph shows it to be a mean, or a weighted sum of means."""
+    pending: list[Any] = [loss.grad_fn]
+    for node in itertools.islice(pending, 64):
+        if node is not None and not takes_mean(node):
+            if not node.name().startswith(_LINEAR):
+                return False
+            pending += [source for source, _ in node.next_functions]
+    return len(pending) <= 64
