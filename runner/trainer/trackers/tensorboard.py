@@ -2,13 +2,56 @@
 
 import itertools
 import json
+import socket
+import time
 from collections.abc import Callable, Mapping
+from contextlib import closing
+from io import BytesIO, FileIO
+from pathlib import Path
 from typing import Any
 
 from runner.config.compare import shareable
-from runner.runtime.torch_internals import add_summary
 from runner.trainer.run import Run
 from runner.trainer.trackers.tracker import Tracker
+
+_MOST_HELD_BYTES = 64 * 2**20
+
+
+class EventFile:
+    """One launch's event file. What the disk does not take is held, and written with the next events.
+
+    TensorBoard's own writer cannot do that: an error ends its thread, and can leave the caller waiting for good.
+    """
+
+    def __init__(self, folder: Path) -> None:
+        self._path = folder / f"events.out.tfevents.{time.time():.6f}.{socket.gethostname()}"  # read in name order
+        self._file: FileIO | None = None
+        self._unwritten = bytearray()
+
+    def add(self, **fields: Any) -> None:
+        """Hold an event with those `fields` until the next `write`."""
+        from tensorboard.compat.proto.event_pb2 import Event  # type: ignore[import-untyped]
+        from tensorboard.summary.writer.record_writer import RecordWriter  # type: ignore[import-untyped]
+
+        if len(self._unwritten) < _MOST_HELD_BYTES:
+            record = BytesIO()
+            RecordWriter(record).write(Event(wall_time=time.time(), **fields).SerializeToString())
+            self._unwritten += record.getvalue()
+
+    def write(self) -> None:
+        try:
+            if self._file is None:
+                self._path.parent.mkdir(exist_ok=True)
+                self._file = FileIO(self._path, "a")
+            while self._unwritten:
+                del self._unwritten[: self._file.write(self._unwritten)]
+        except OSError as error:
+            error.filename = str(self._path)
+            raise
+
+    def close(self) -> None:
+        if self._file is not None:
+            self._file.close()
 
 
 class TensorBoard(Tracker):
@@ -18,37 +61,44 @@ class TensorBoard(Tracker):
         self._best = best
 
     def start(self, run: Run) -> None:
-        from torch.utils.tensorboard import SummaryWriter
-        from torch.utils.tensorboard.summary import hparams
+        from tensorboard.compat.proto.event_pb2 import SessionLog
+        from torch.utils.tensorboard import summary
 
-        # purge_step hides what a killed launch logged after its last checkpoint.
-        self._writer = SummaryWriter(str(run.run_dir / "tensorboard"), purge_step=run.step + 1, flush_secs=10)
+        self._encode, self._file = summary, EventFile(run.run_dir / "tensorboard")
+        self._file.add(file_version="brain.Event:2")
+        # This hides what a killed launch logged after its last checkpoint.
+        self._file.add(step=run.step + 1, session_log=SessionLog(status=SessionLog.START))
         settings = {
             key: value if isinstance(value, bool | int | float | str) else json.dumps(value)
             for key, value in shareable(run.config).items()
         }
-        # `add_hparams` would put them in a run of their own, apart from the curves.
-        for summary in hparams(settings, {"hp_metric": 0}):
-            add_summary(self._writer, summary)
-        run.on("before_save", lambda _: self._writer.flush())
+        for each in summary.hparams(settings, {"hp_metric": 0}):
+            self._file.add(summary=each)
 
     def log(self, line: Mapping[str, float]) -> None:
-        for name, value in line.items():
-            if name != "step" and (name != "epoch" or "train/loss" in line):
-                self._writer.add_scalar(name, value, line["step"])
+        names = [name for name in line if name != "step" and (name != "epoch" or "train/loss" in line)]
+        self._write(int(line["step"]), *(self._encode.scalar(name, line[name]) for name in names))
 
     def log_text(self, name: str, text: str, step: int) -> None:
-        self._writer.add_text(name, "".join(f"    {row}\n" for row in text.splitlines()), step)  # it renders Markdown
+        indented = "".join(f"    {row}\n" for row in text.splitlines())  # it renders Markdown
+        self._write(step, self._encode.text(name, indented))
 
     def log_image(self, name: str, image: Any, step: int) -> None:
-        self._writer.add_image(name, image, step, dataformats="HWC")
+        self._write(step, self._encode.image(name, image, dataformats="HWC"))
 
     def log_histogram(self, name: str, counts: list[float], edges: list[float], step: int) -> None:
         middles = [(low + high) / 2 for low, high in itertools.pairwise(edges)]
         total, squares = (sum(n * middle**power for n, middle in zip(counts, middles, strict=True)) for power in (1, 2))
-        self._writer.add_histogram_raw(name, edges[0], edges[-1], sum(counts), total, squares, edges[1:], counts, step)
+        moments = sum(counts), total, squares
+        self._write(step, self._encode.histogram_raw(name, edges[0], edges[-1], *moments, edges[1:], counts))
 
     def finish(self, run: Run) -> None:
-        if best := self._best():
-            self._writer.add_scalar("hp_metric", best["value"], run.step)
-        self._writer.close()
+        with closing(self._file):
+            if best := self._best():
+                self._file.add(step=run.step, summary=self._encode.scalar("hp_metric", best["value"]))
+            self._file.write()
+
+    def _write(self, step: int, *summaries: Any) -> None:
+        for each in summaries:
+            self._file.add(step=step, summary=each)
+        self._file.write()

@@ -1,5 +1,6 @@
 """The tracker interface, and the callback that keeps a tracker's failure away from the run."""
 
+import errno
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,11 +13,14 @@ from runner.runtime.errors import InputError
 from runner.trainer.events import Callback
 from runner.trainer.run import Run
 
+_DISK_FULL = (errno.ENOSPC, errno.EDQUOT)
+
 
 class Tracker:
     """Sends what a run logs somewhere else. Override what you need, and pass it among the callbacks.
 
-    Only rank zero calls it. If a method raises, the run goes on without this tracker.
+    Only rank zero calls it. If a method raises, the run goes on without this tracker. A full disk is the exception,
+    once it has started: that is reported once, and the tracker is still called.
     """
 
     def start(self, run: Run) -> None:
@@ -42,10 +46,11 @@ class Tracker:
 
 
 class Trackers(Callback):
-    """Calls each tracker, and drops one that fails."""
+    """Calls each tracker, and drops one that fails for another reason than a disk that is full for a while."""
 
     def __init__(self, trackers: list[Tracker]) -> None:
         self._waiting, self._live = trackers, list[Tracker]()
+        self._warned: set[int] = set()  # the id of each that has met a full disk
 
     def before_run(self, run: Run) -> None:
         self._live = self._waiting
@@ -79,5 +84,10 @@ class Trackers(Callback):
             try:
                 getattr(tracker, method)(*arguments)
             except Exception as error:
-                self._live = [other for other in self._live if other is not tracker]
-                console.warn(f"{type(tracker).__name__}.{method} failed: {error!r}. Training goes on without it.")
+                name = type(tracker).__name__
+                if method == "start" or not (isinstance(error, OSError) and error.errno in _DISK_FULL):
+                    self._live = [other for other in self._live if other is not tracker]
+                    console.warn(f"{name}.{method} failed: {error!r}. Training goes on without it.")
+                elif id(tracker) not in self._warned:
+                    self._warned.add(id(tracker))
+                    console.warn(f"{name} cannot write: {error}. Make room on that disk, and it goes on.")
