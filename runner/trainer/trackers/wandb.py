@@ -13,7 +13,8 @@ import sys
 import threading
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from typing import Any
+from pathlib import Path
+from typing import IO, Any
 
 from runner.config.compare import shareable
 from runner.config.schema import WANDB_TEXT_KEYS, WandbSection
@@ -25,6 +26,12 @@ from runner.trainer.trackers.tracker import Tracker
 
 _FINISH_SECONDS, _UPLOAD_SECONDS = 30, 600
 _MOST_QUEUED = 100_000
+_TRIAL_VARIABLES = {
+    "sweep": "WANDB_SWEEP_ID",
+    "id": "WANDB_RUN_ID",
+    "project": "WANDB_PROJECT",
+    "entity": "WANDB_ENTITY",
+}
 
 
 class Wandb(Tracker):
@@ -45,20 +52,26 @@ class Wandb(Tracker):
         settings, folder = self._settings, RunFolder(run.run_dir)
         self._log_file = folder.path / "wandb" / "lockstep.log"
         self._log_file.parent.mkdir(exist_ok=True)
-        id_file = self._log_file.with_name("run-id")
-        if not id_file.exists():
-            write_atomically(id_file, secrets.token_hex(6))
         config = shareable(run.config)
-        project = os.environ.get("WANDB_PROJECT", "lockstep")
-        arguments: dict[str, Any] = {"id": id_file.read_text(), "name": run.config.name, "project": project}
+        trial = _trial(self._log_file.with_name("trial.json"))
+        arguments: dict[str, Any] = {"project": os.environ.get("WANDB_PROJECT", "lockstep")}
+        if not trial:  # W&B names a sweep's trials, whose configs all have one name
+            arguments |= {"id": _run_id(self._log_file.with_name("run-id")), "name": run.config.name}
         for key, value in settings.arguments.items():
             if key == "tags":
                 arguments[key] = [*map(str, value if isinstance(value, list) else [value])]
             else:
                 arguments[key] = str(value) if key in WANDB_TEXT_KEYS else build(value)
         arguments["config"] = config | arguments.get("config", {})
-        logged = self._logged_bytes()
-        self._opening = {"run_dir": str(folder.path), "mode": settings.mode, "init": arguments, "logged_bytes": logged}
+        if trial:
+            arguments["settings"] = arguments.get("settings", {}) | {"sweep_id": trial.pop("sweep")}
+        self._opening = {
+            "run_dir": str(folder.path),
+            "mode": settings.mode,
+            "init": arguments | trial,
+            "step": run.step,
+            "logged_bytes": self._logged_bytes(),
+        }
         self._queue: queue.Queue[dict[str, Any] | None] = queue.Queue(_MOST_QUEUED)
         self._process: subprocess.Popen[bytes] | None = None
 
@@ -88,6 +101,7 @@ class Wandb(Tracker):
         except subprocess.TimeoutExpired:
             self._process.kill()
             failed = self._process.wait()
+        self._warner.join()
         if failed:
             console.warn(f"W&B did not finish; see {self._log_file}. Every line is in metrics.jsonl.")
 
@@ -97,15 +111,19 @@ class Wandb(Tracker):
                 self._process = subprocess.Popen(
                     [sys.executable, "-P", "-m", "runner.trainer.trackers.wandb_process"],
                     stdin=subprocess.PIPE,
-                    stdout=log,
+                    stdout=subprocess.PIPE,
                     stderr=log,
                     start_new_session=True,
-                    env=os.environ | {"PYTHONPATH": _python_path()},
+                    env=_environment(),
                 )
             self._queue.put(self._opening)
             threading.Thread(
                 target=self._pass_on, args=(self._process.stdin,), name="lockstep-wandb", daemon=True
             ).start()
+            self._warner = threading.Thread(
+                target=_warn_of, args=(self._process.stdout,), name="lockstep-wandb-warnings", daemon=True
+            )
+            self._warner.start()
         elif self._process.poll():
             raise RuntimeError(f"its process ended; see {self._log_file}")
         self._queue.put_nowait(message)
@@ -117,6 +135,28 @@ class Wandb(Tracker):
                 pipe.flush()
 
 
-def _python_path() -> str:
-    """So that the process finds this package also when it is run from a checkout."""
-    return os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(bundled.PACKAGE.parent)]))
+def _warn_of(pipe: IO[bytes]) -> None:
+    with suppress(OSError), pipe:
+        for line in pipe:
+            console.warn(line.decode().strip())
+
+
+def _run_id(path: Path) -> str:
+    if not path.exists():
+        write_atomically(path, secrets.token_hex(6))
+    return path.read_text()
+
+
+def _trial(path: Path) -> dict[str, str]:
+    """The W&B run that `wandb agent` made for this run, if it did. It is kept, for launches without the agent."""
+    given = {key: os.environ[name] for key, name in _TRIAL_VARIABLES.items() if os.environ.get(name)}
+    if given.keys() >= {"sweep", "id"}:
+        write_atomically(path, json.dumps(given))
+    return dict(json.loads(path.read_text())) if path.exists() else {}
+
+
+def _environment() -> dict[str, str]:
+    # With the first, wandb ignores the id that it is given. The second is another program's wandb, which may end first.
+    inherited = {name: value for name, value in os.environ.items() if name not in ("WANDB_SWEEP_ID", "WANDB_SERVICE")}
+    paths = [os.environ.get("PYTHONPATH"), str(bundled.PACKAGE.parent)]  # this package may be run from a checkout
+    return inherited | {"PYTHONPATH": os.pathsep.join(filter(None, paths))}

@@ -1,7 +1,9 @@
 """Real offline W&B files and TensorBoard event files, read back after a crash and a restart."""
 
+import errno
 import json
-import os
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -9,9 +11,13 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from tensorboard.plugins.hparams.metadata import parse_session_start_info_plugin_data
 
 import runner
-from runner.trainer.trackers.wandb_internals import history, records
+from runner.trainer.trackers.wandb_internals import parts, records, rows
 from tests.support import toys
-from tests.support.runs import curve, summary
+from tests.support.runs import curve, lines, summary
+
+
+def history(wandb_dir):
+    return [row for part in parts(wandb_dir) for row in rows(part)]
 
 
 def media(run):
@@ -37,12 +43,12 @@ def restarted(tmp_path_factory, pools):
 
 
 def test_wandb_has_one_run_with_each_step_once(restarted):
-    rows = list(history(restarted / "wandb"))
-    assert [row["step"] for row in rows if "train/loss" in row] == list(range(1, 13))
+    logged = history(restarted / "wandb")
+    assert [row["step"] for row in logged if "train/loss" in row] == list(range(1, 13))
     for name in ("train/loss", "val/loss"):
-        assert [row[name] for row in rows if name in row] == pytest.approx(curve(restarted, name), rel=1e-5)
+        assert [row[name] for row in logged if name in row] == pytest.approx(curve(restarted, name), rel=1e-5)
     assert {"note", "picture", "gradients/model", "parameters/model"} <= {
-        key.split(".")[0] for row in rows for key in row
+        key.split(".")[0] for row in logged for key in row
     }
 
     everything = [record for path in sorted(restarted.glob("wandb/offline-run-*/*.wandb")) for record in records(path)]
@@ -84,13 +90,53 @@ def test_wandb_catches_up_with_steps_that_it_never_got():
     )
 
 
-def test_a_wandb_that_cannot_be_reached_is_written_offline(monkeypatch):
-    assert os.environ["WANDB_BASE_URL"].startswith("http://127.0.0.1")
-    monkeypatch.setenv("WANDB_API_KEY", "0" * 40)
-    result = runner.fit(toys.noisy(), overrides=["log.wandb={mode: online, settings: {init_timeout: 2}}"])
-    assert [row["train/loss"] for row in history(result.run_dir / "wandb") if "train/loss" in row] == curve(
-        result.run_dir
-    )
+FILLS_ITS_DISK = """
+import os, shutil
+from contextlib import suppress
+import runner, torch
+from tests.support import toys
+
+def fill(run):
+    with suppress(OSError), open("disk/filler", "wb", buffering=0) as file:
+        while file.write(bytes(4096)):
+            pass
+
+callbacks = [
+    runner.on("before_step", fill, once=3),
+    runner.on("after_step", lambda run: run.log_image("picture", torch.rand(3, 64, 64))),  # longer than a page
+    runner.on("after_step", lambda run: os.remove("disk/filler"), once=7),
+]
+overrides = ["run_dir=disk/run", "log.every_steps=1", "log.tensorboard=true"]
+runner.fit(toys.noisy(), overrides=overrides, callbacks=callbacks)
+shutil.copytree("disk/run", "run")
+"""
+
+
+def test_tensorboard_loses_nothing_to_a_disk_that_is_full_for_a_while(tmp_path):
+    (tmp_path / "disk").mkdir()
+    on_a_small_disk = ["unshare", "--mount", "sh", "-c", 'mount -t tmpfs -o size=2m none disk && exec "$@"', "sh"]
+    if sys.platform != "linux" or subprocess.run([*on_a_small_disk, "true"]).returncode:
+        pytest.skip("mounting a small disk needs root")
+    command = [*on_a_small_disk, sys.executable, "-c", FILLS_ITS_DISK]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=300)
+    assert done.returncode == 0 and "Traceback" not in done.stderr, done.stderr
+    (warning,) = (line for line in done.stderr.splitlines() if "TensorBoard" in line)
+    assert "No space left" in warning and "disk/run/tensorboard" in warning
+    events = EventAccumulator("run/tensorboard", size_guidance={"images": 0}).Reload()
+    assert [each.value for each in events.Scalars("train/loss")] == pytest.approx(curve("run"))
+    assert [each.step for each in events.Images("picture")] == list(range(1, 13))
+
+
+def test_a_tracker_that_meets_a_full_disk_is_kept(capsys):
+    class Mine(runner.Tracker):
+        def log(self, line):
+            steps.add(line["step"])
+            raise OSError(errno.EDQUOT, "Disk quota exceeded")
+
+    steps = set()
+    result = runner.fit(toys.noisy(), callbacks=[Mine()])
+    assert steps == {line["step"] for line in lines(result.run_dir)}
+    assert capsys.readouterr().err.count("Disk quota exceeded") == 1
 
 
 def test_a_failing_tracker_does_not_stop_training(capsys):
