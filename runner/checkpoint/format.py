@@ -5,12 +5,16 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+import safetensors.torch
+import torch
+from safetensors import SafetensorError
 from torch import Tensor
 
 from runner.checkpoint import manifest
 from runner.checkpoint.manifest import VALUES
 from runner.checkpoint.tensor_files import LazyEntries, TensorFiles, write_tensors
 from runner.checkpoint.values import pack, unpack
+from runner.runtime.errors import InputError
 from runner.runtime.run_folder import sync
 
 
@@ -59,3 +63,19 @@ class Checkpoint(LazyEntries):
         value = unpack(self._values[name], self._tensors.__getitem__)
         self.release()
         return value
+
+
+def check_storable(entries: Iterable[tuple[str, Any]]) -> None:
+    """Raise unless a checkpoint could hold these entries. No tensor's values are read."""
+    tried = set()
+    for name, tensor in Contents(entries).tensors:
+        if (kind := (tensor.dtype, tensor.layout)) not in tried:
+            tried.add(kind)
+            try:
+                safetensors.torch.save({"": torch.empty(1, dtype=tensor.dtype, layout=tensor.layout)})
+            except (KeyError, ValueError, RuntimeError, SafetensorError):
+                what = tensor.dtype if tensor.layout == torch.strided else tensor.layout
+                raise InputError(
+                    f"{name.partition('#')[0]} is a tensor of {what}, which a checkpoint cannot store. Keep it as a "
+                    "dense tensor of another type, such as through torch.view_as_real, or out of the state_dict."
+                ) from None

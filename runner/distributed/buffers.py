@@ -129,7 +129,7 @@ class SharedBuffers(Buffers):
                 before.restore()
 
     def following_process_count(self) -> list[str]:
-        """The buffers, other than BatchNorm's, that an update after the first has changed on some process. Collective."""
+        """The buffers, other than BatchNorm's, that a process has changed since the first update. Collective."""
         self._read_changes()
         gathered = self._world.gather((self._changing, bool(self._others())))
         if not self._layout and any(has_others for _, has_others in gathered):

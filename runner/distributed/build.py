@@ -12,7 +12,7 @@ from runner.distributed.ddp import Ddp
 from runner.distributed.strategy import Strategy
 from runner.distributed.world import World
 from runner.distributed.zero import Zero, Zero3
-from runner.optim.elementwise import is_elementwise
+from runner.optim.elementwise import has_modes, is_elementwise
 from runner.optim.optimizers import sparse_parameters
 from runner.runtime.errors import InputError
 from runner.tasks.task import members_of
@@ -77,6 +77,8 @@ def _against_sharding(task: nn.Module, optimizers: Mapping[str, Optimizer | None
     if strategy != "fsdp" and any(parameter.dtype != torch.float32 for parameter in task.parameters()):
         yield "not all of the task's weights are fp32"
     for optimizer in optimizers.values():
-        if optimizer and not is_elementwise(optimizer):
+        if optimizer and has_modes(optimizer) and strategy != "fsdp":
+            yield f"{type(optimizer).__name__}.eval() would change DeepSpeed's copy of the weights, and not the task's"
+        elif optimizer and not is_elementwise(optimizer):
             name = type(optimizer).__name__
             yield f"{name} is not element-wise, so on slices of the weights it would be another algorithm"

@@ -20,7 +20,9 @@ def is_elementwise(optimizer: Optimizer) -> bool:
 
     def moved(cut: Callable[[Tensor], Sequence[Tensor]]) -> Tensor:
         parameters = [nn.Parameter(piece.clone()) for piece in cut(start)]
-        trial = type(optimizer)(parameters, **options)
+        trial: Any = type(optimizer)(parameters, **options)
+        if has_modes(trial):
+            trial.train()
         for gradient in gradients:
             for parameter, piece in zip(parameters, cut(gradient), strict=True):
                 parameter.grad = piece.clone()
@@ -52,3 +54,8 @@ def _placed(key: str, value: Any, parameter: Tensor, optimizer: Optimizer) -> An
         return torch.empty_like(parameter, dtype=value.dtype).copy_(value)
     on_host = key == "step" and not (optimizer.defaults.get("fused") or optimizer.defaults.get("capturable"))
     return value.to("cpu" if on_host else parameter.device, copy=True)
+
+
+def has_modes(optimizer: Any) -> bool:
+    """Whether an optimizer has `train()` and `eval()`, which switch the weights between two points."""
+    return callable(getattr(optimizer, "train", None)) and callable(getattr(optimizer, "eval", None))

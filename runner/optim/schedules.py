@@ -12,9 +12,11 @@ from runner.config.schema import EvalSection, NamedOptimizerSection, OptimizerSe
 from runner.config.targets import build_arguments, check_arguments, locate
 from runner.optim.curves import CURVES, Curve, OneCycle
 from runner.optim.optimizers import Optimizers, class_by_name, settings_of
+from runner.runtime import console
 from runner.runtime.errors import InputError
 from runner.runtime.progress import Progress
 
+_SCHEDULERS_KEYS = {"initial_lr", "max_lr", "min_lr", "base_momentum", "max_momentum"}
 Monitored = Callable[[str | None], float | None]  # a metric's latest value; by default that of eval.monitor
 
 
@@ -97,6 +99,8 @@ class CurveSchedule:
     def __init__(self, curve: Curve, optimizer: Optimizer, momentum_is_set: bool) -> None:
         self.curve, self._groups = curve, list(optimizer.param_groups)
         self._peaks = [float(group["lr"]) for group in self._groups]
+        self._rates: list[float] = []  # as they were last set
+        self._has_warned = False
         self._momentum_key = next((key for key in ("betas", "momentum") if key in optimizer.defaults), "")
         wanted = curve.cycle_momentum if isinstance(curve, OneCycle) else False
         if wanted and not self._momentum_key:
@@ -108,8 +112,15 @@ class CurveSchedule:
 
     def set(self, step: int, total: int) -> None:
         momentum = self.curve.momentum(step, total) if self._cycles and isinstance(self.curve, OneCycle) else None
-        for group, peak in zip(self._groups, self._peaks, strict=True):
-            group["lr"] = self.curve.rate(peak, step, total)
+        if self._rates and self._rates != [group["lr"] for group in self._groups] and not self._has_warned:
+            self._has_warned = True
+            console.warn(
+                f"A learning rate was set by hand in step {step}, but the schedule sets it again after every step. "
+                "To have yours last, use one that leaves it alone: schedule={name: ConstantLR, factor: 1}."
+            )
+        self._rates = [self.curve.rate(peak, step, total) for peak in self._peaks]
+        for group, rate in zip(self._groups, self._rates, strict=True):
+            group["lr"] = rate
             if momentum is not None:
                 group[self._momentum_key] = (momentum, *group["betas"][1:]) if "betas" in group else momentum
 
@@ -200,8 +211,19 @@ class Schedules:
         for stepped, saved in zip(self._stepped, state["schedulers"], strict=True):
             stepped.load_state_dict(saved)
 
-    def catch_up(self, progress: Progress) -> None:
+    def catch_up(self, progress: Progress, state: dict[str, Any]) -> None:
         """In place of `load_state_dict`, when the old settings must not come back."""
+        for name, optimizer in self._optimizers.items():
+            # Some optimizers keep counts and estimates in their groups, beside the settings.
+            parameters = inspect.signature(type(optimizer)).parameters
+            if any(each.kind is each.VAR_KEYWORD for each in parameters.values()):  # then any key may be a setting
+                continue
+            settings = {*parameters, *_SCHEDULERS_KEYS} | (optimizer.param_groups[0].keys() - optimizer.defaults.keys())
+            for group, saved in zip(optimizer.param_groups, state["groups"].get(name, ()), strict=False):
+                if saved.keys() - _SCHEDULERS_KEYS == settings_of(group).keys() - _SCHEDULERS_KEYS:
+                    group.update(
+                        {key: saved[key] for key in saved.keys() - settings if type(saved[key]) in (int, float)}
+                    )
         for stepped in self._stepped:
             stepped.catch_up(progress)
 

@@ -78,11 +78,6 @@ def without_buffer_broadcast() -> dict[str, Any]:
     return {"forward_sync_buffers" if renamed else "broadcast_buffers": False}
 
 
-def add_summary(writer: Any, summary: Any) -> None:
-    """Write a TensorBoard protocol buffer through a `SummaryWriter`."""
-    writer._get_file_writer().add_summary(summary)
-
-
 def registries(module: nn.Module) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any]]:
     """The dicts in which a module holds its own parameters, buffers and children, in the order that torch goes by."""
     return module._parameters, module._buffers, module._modules

@@ -15,7 +15,7 @@ from runner.tasks.outputs import PER
 from runner.tasks.task import IGNORED, Task, is_torchmetric
 
 Loss = str | Callable[..., Tensor]
-Metrics = str | Sequence[str] | Mapping[str, Any]
+Metrics = str | Sequence[Any] | Mapping[str, Any] | nn.ModuleDict
 _LOSSES: dict[str, Callable[..., Tensor]] = {
     "cross_entropy": functional.cross_entropy,
     "nll": functional.nll_loss,
@@ -35,8 +35,8 @@ class Supervised(Task):
         model: Called with the inputs.
         loss: A name such as `cross_entropy` or `mse`, an import path, or a function or module. It is called with the
             prediction and the target, and gives a mean.
-        metrics: A list, or a dict by name. Each is `accuracy`, a function like the loss or its import path, or a
-            torchmetrics metric, which is computed over the whole validation or test set.
+        metrics: A list, a dict by name or a `MetricCollection`. Each is `accuracy`, a function like the loss or its
+            import path, or a torchmetrics metric, which is computed over the whole validation or test set.
     """
 
     def __init__(self, model: nn.Module, loss: Loss = "cross_entropy", metrics: Metrics = ()) -> None:
@@ -44,7 +44,7 @@ class Supervised(Task):
         self.model, self.loss = model, _named(loss, _LOSSES, "loss")
         if getattr(self.loss, "reduction", "mean") != "mean":
             raise InputError(f"The loss {type(self.loss).__name__} must give a mean. Use reduction='mean'.")
-        if not isinstance(metrics, Mapping):
+        if not isinstance(metrics, Mapping | nn.ModuleDict):
             metrics = {_name_of(each): each for each in ([metrics] if isinstance(metrics, str) else metrics)}
         self._ignored = getattr(self.loss, "ignore_index", IGNORED)
         own_accuracy = partial(accuracy, ignore_index=self._ignored)

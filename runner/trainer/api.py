@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import nn
 
 from runner.checkpoint import store
@@ -21,6 +22,7 @@ from runner.trainer import trainer
 from runner.trainer.events import Handler
 from runner.trainer.result import Result
 from runner.trainer.setup.check import load_checked
+from runner.trainer.setup.first_forward import shape_like
 from runner.trainer.setup.objects import GivenObjects, build_task
 
 
@@ -102,5 +104,6 @@ def trained_task(config: Config, checkpoint: Path, task: nn.Module | None = None
             console.warn(f"The task in the run's config.yaml is not the one that {checkpoint.name} was trained with.")
         with in_project(config), generators_restored():
             task = build_task(config)
+    shape_like(task, saved, torch.device("cpu"))
     state_dict.load(task, weights_in(saved), checkpoint)
     return task.eval()

@@ -1,12 +1,14 @@
-"""An exponential moving average of the weights. Each process averages the part that it holds."""
+"""Weights for validation and export that are not the ones being trained. Each process keeps the part that it holds."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 from torch import Tensor
 
 from runner.distributed.strategy import Strategy
-from runner.runtime.torch_internals import foreach_lerp_
+from runner.optim.elementwise import has_modes
+from runner.runtime.torch_internals import foreach_copy_, foreach_lerp_
 
 
 class Ema:
@@ -43,3 +45,45 @@ class Ema:
 
     def _weights(self, to_write: bool = False) -> list[Tensor]:
         return self._strategy.local_weights(to_write) if self.enabled else []
+
+
+class OptimizerModes:
+    """For optimizers with `train()` and `eval()`, such as the schedule-free ones, which put other weights in the task.
+
+    They are put in training mode at once, before any state is loaded into them.
+    """
+
+    def __init__(self, strategy: Strategy, optimizers: Iterable[Any]) -> None:
+        self._strategy, self._optimizers = strategy, list(filter(has_modes, optimizers))
+        self.enabled = bool(self._optimizers)
+        for optimizer in self._optimizers:
+            optimizer.train()
+
+    def eval(self) -> list[Any]:
+        """Put them in eval mode. Returns those that were not, since a handler of the user's may have done it."""
+        switched = []
+        for optimizer in self._optimizers:
+            self._strategy.local_weights(to_write=True)
+            before = _flags(optimizer)
+            optimizer.eval()
+            switched += [optimizer] if _flags(optimizer) != before or not before else []
+        return switched
+
+    @contextmanager
+    def applied(self) -> Iterator[None]:
+        """Within it, the task has the weights to evaluate. Going there and back rounds, so the others are kept."""
+        kept = [each.clone() for each in self._strategy.local_weights()] if self.enabled else []
+        switched = self.eval()
+        try:
+            yield
+        finally:
+            if switched:
+                weights = self._strategy.local_weights(to_write=True)
+                for optimizer in switched:
+                    optimizer.train()
+                foreach_copy_(weights, kept)
+
+
+def _flags(optimizer: Any) -> list[bool]:
+    holders = vars(optimizer), *optimizer.param_groups
+    return [value for holder in holders for value in holder.values() if isinstance(value, bool)]

@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from contextlib import closing
 from pathlib import Path
 
+import torch
+
 from runner.checkpoint import store
 from runner.checkpoint.format import Checkpoint
 from runner.checkpoint.weight_files import weights_in
@@ -20,8 +22,10 @@ from runner.runtime.run_folder import RunFolder, to_json
 from runner.runtime.stopping import StopRequests
 from runner.trainer.evaluator import Evaluator, TrainEvalModes
 from runner.trainer.setup.check import check_code
+from runner.trainer.setup.first_forward import shape_like
 from runner.trainer.setup.loaders import Loaders
 from runner.trainer.setup.objects import GivenObjects, build_objects
+from runner.trainer.setup.ranks import align_task
 from runner.trainer.sync import Interrupted, StepSync
 
 
@@ -38,6 +42,8 @@ def evaluate(config_file: str, which: str, overrides: Sequence[str]) -> Exit:
     with in_project(config), numerics(config.train):
         objects = build_objects(config, GivenObjects(), world, with_training_data=False)
         task, loaders = objects.task, Loaders(config.data, config.seed, objects, world)
+        align_task(task, world)
+        shape_like(task, checkpoint, torch.device("cpu"))
         modes = TrainEvalModes(task)
         with closing(build_strategy(task, {}, config.train, world)) as strategy:
             strategy.load_state_dict(weights_in(checkpoint), path)

@@ -150,7 +150,7 @@ class Run:
         That is in eval mode, at the run's precision, without gradients, and with the moving average's weights if
         there is one. Under zero3 and fsdp, every process must make the same call.
         """
-        with self._trainer.ema.applied():
+        with self._trainer.eval_weights.applied():
             return self._trainer.evaluator.infer(function, data)
 
     def keep(self, name: str, thing: Stateful) -> None:

@@ -1,11 +1,11 @@
 """Everything that a run is at one step, as the entries of a checkpoint."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, Protocol
 
-from torch import nn
+from torch import Tensor, nn
 
 from runner.checkpoint.format import Checkpoint
 from runner.checkpoint.tensor_files import within
@@ -15,7 +15,7 @@ from runner.distributed.world import World
 from runner.runtime.errors import InputError
 from runner.runtime.progress import Progress
 from runner.tasks.task import members_of
-from runner.trainer.ema import Ema
+from runner.trainer.ema import Ema, OptimizerModes
 
 
 class Stateful(Protocol):
@@ -32,14 +32,28 @@ class RunState:
     Args:
         strategy: It holds the weights and the optimizers' state.
         ema: The moving average.
+        modes: The optimizers that have other weights to evaluate.
         about: The config and what was built from it, which every checkpoint records.
+        late_buffers: Gives the names of the buffers that are not as building the task made them.
         restored: The checkpoint that this launch goes on from.
     """
 
-    def __init__(self, strategy: Strategy, ema: Ema, about: dict[str, Any], restored: Checkpoint | None) -> None:
+    def __init__(
+        self,
+        strategy: Strategy,
+        ema: Ema,
+        modes: OptimizerModes,
+        about: dict[str, Any],
+        late_buffers: Callable[[], list[str]],
+        restored: Checkpoint | None,
+    ) -> None:
+        self._modes, self._late_buffers = modes, late_buffers
+        self._eval_weights = ema if ema.enabled else modes
         self._strategy, self._ema, self._about, self._restored = strategy, ema, about, restored
         # Weights, Adam's two moments and the average. A model that is sharded may not fit on one machine.
-        self.copy_bytes = None if strategy.shards_weights else strategy.parameter_count * 4 * (3 + ema.enabled)
+        self.copy_bytes = (
+            None if strategy.shards_weights else strategy.parameter_count * 4 * (3 + self._eval_weights.enabled)
+        )
         self._parts: dict[str, Stateful] = {}
 
     def keep(self, name: str, part: Stateful, restore: bool = True) -> None:
@@ -52,19 +66,27 @@ class RunState:
         if restore and self._restored and f"state/{name}" in self._restored:
             part.load_state_dict(self._restored[f"state/{name}"])
 
+    def parts(self) -> Mapping[str, Stateful]:
+        """What is kept, by name."""
+        return self._parts
+
     def entries(self) -> Iterator[tuple[str, Any]]:
         """A checkpoint's entries, with the large tensors gathered one at a time. Collective."""
         parts = [(f"state/{name}", part.state_dict()) for name, part in self._parts.items()]
-        return itertools.chain([("about", self._about), *parts], self._tensors())
+        return itertools.chain(
+            [("about", self._about | {"late_buffers": self._late_buffers()}), *parts], self._tensors()
+        )
 
     def final_weights(self) -> Iterator[tuple[str, Any]]:
         """The task's whole `state_dict`. Collective."""
-        return self._strategy.gather_state_dict(every_key=True)
+        with self._modes.applied():
+            for name, value in self._strategy.gather_state_dict(every_key=True):
+                yield name, value.clone() if self._modes.enabled and isinstance(value, Tensor) else value
 
     def _tensors(self) -> Iterator[tuple[str, Any]]:
         strategy = self._strategy
-        if self._ema.enabled:
-            with self._ema.applied():  # first and as copies, since the swaps change the weights in place
+        if self._eval_weights.enabled:
+            with self._eval_weights.applied():  # first and as copies, since the swaps change the weights in place
                 for name, value in strategy.gather_state_dict(only_trainable=True):
                     yield f"ema/{name}", value.clone()
         yield from ((f"model/{name}", value) for name, value in strategy.gather_state_dict())

@@ -5,6 +5,8 @@ from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
+import torch
+
 from runner.checkpoint import store
 from runner.checkpoint.format import Checkpoint
 from runner.checkpoint.tensor_files import within
@@ -33,7 +35,7 @@ from runner.runtime.seeds import Purpose, derive, generators_restored, seed_host
 from runner.runtime.stopping import StopRequests, catching_signals
 from runner.runtime.torch_internals import plain_name
 from runner.trainer.checkpointer import Checkpointer
-from runner.trainer.ema import Ema
+from runner.trainer.ema import Ema, OptimizerModes
 from runner.trainer.evaluator import Evaluator, TrainEvalModes
 from runner.trainer.events import Event, Events
 from runner.trainer.metrics.logger import MetricsLogger
@@ -42,17 +44,20 @@ from runner.trainer.metrics.throughput import Throughput, TimeAccount
 from runner.trainer.result import Result
 from runner.trainer.run import Run
 from runner.trainer.setup.changes import accept_changes, define, keep_earlier_best
+from runner.trainer.setup.first_forward import LateBuffers, initialise_lazy, shape_like
 from runner.trainer.setup.folder import LockedRunFolder
 from runner.trainer.setup.listeners import attach_listeners
 from runner.trainer.setup.loaders import Loaders, micro_batch_size
 from runner.trainer.setup.messages import add_hint
 from runner.trainer.setup.objects import GivenObjects, build_objects
 from runner.trainer.setup.provenance import provenance_of, warn_of_changes
+from runner.trainer.setup.ranks import align_optimizers, align_task, check_same_config, check_same_objects
 from runner.trainer.state import GatheredProgress, RunState, lacks_initial_weights
 from runner.trainer.step import TrainStep
 from runner.trainer.sync import AgreedError, Interrupted, Request, StepSync
 from runner.trainer.validation import Validation
 
+_CPU = torch.device("cpu")
 Part = TypeVar("Part", bound=Any)
 
 
@@ -75,6 +80,7 @@ def train(config: Config, given: GivenObjects, debug: bool, started_ago: float =
         config = reconcile(config, 1 if debug else process_count())
         config = for_debugging(config) if debug else config
         world = World.join(config.train, config.guard, alone=debug)
+        check_same_config(config, world)
         stack.enter_context(numerics(config.train))
         locked = stack.enter_context(LockedRunFolder(run_dir_of(config), config.train.resume, world))
         try:
@@ -112,6 +118,7 @@ class Trainer:
         if self.checkpoint:
             self.progress.load_state_dict(self.checkpoint["state/progress"])
         self._build_data(config)
+        self._prepare_task()
         self._build_optimizers()
         self._build_step()
         self._build_validation()
@@ -215,10 +222,12 @@ class Trainer:
         last, ranked = self.folder.checkpoint(self.progress.step), self.validation.ranked_steps()
         best = self.world.on_main(lambda: store.best_whole(self.folder, ranked, last))
         console.say(f"Testing {best.name}.")
+        shape_like(self.task, Checkpoint(best), self.world.device)
         self.strategy.load_state_dict(weights_in(Checkpoint(best)), best)
         try:
             self.logger.log(self.evaluator.measure("test", self._test_loaders))
         finally:
+            shape_like(self.task, Checkpoint(last), self.world.device)
             self.strategy.load_state_dict(within(Checkpoint(last), "model/"), last)
 
     def _commit(self) -> None:
@@ -235,6 +244,8 @@ class Trainer:
         return summary if self.checkpoint and at_end and finished else None
 
     def _result(self, status: str, metrics: dict[str, float]) -> Result:
+        if status == "finished":
+            self._optimizer_modes.eval()  # so that the task is left with the weights to use
         loss = self.validation.record.loss
         return Result(
             status=status,
@@ -251,7 +262,7 @@ class Trainer:
     # Building the parts. Each stage needs those before it.
 
     def _build_data(self, config: Config) -> None:
-        objects = build_objects(config, self._given, self.world)
+        objects = self._objects = build_objects(config, self._given, self.world)
         size = micro_batch_size(config.data, objects.train, self.world, self._earlier.get("micro_batch_size"))
         self.micro_batch_size_is_default = size != config.data.micro_batch_size
         self.task, self.config = objects.task, config.replacing({"data.micro_batch_size": size})
@@ -259,7 +270,16 @@ class Trainer:
         self.train_loader = TrainLoader(self.loaders.training(), config.train, self.clock)
         self._val_loaders, self._test_loaders = self.loaders.held_out("val"), self.loaders.held_out("test")
         self.total_steps = self.train_loader.total_steps(self.progress)
-        self._provenance = provenance_of(objects, self.world.device) if self.world.is_main else {}
+        self._provenance = provenance_of(objects, self.world.device)
+
+    def _prepare_task(self) -> None:
+        """Give the task the same weights in the same order on every process, and room for the checkpoint's."""
+        data, seed = self.config.data.model_copy(update={"workers": 0}), self.config.seed
+        align_task(self.task, self.world)
+        initialise_lazy(self.task, lambda: Loaders(data, seed, self._objects, World(_CPU)).training(), seed)
+        self._late_buffers = LateBuffers(self.task)
+        if self.checkpoint:
+            shape_like(self.task, self.checkpoint, _CPU)
 
     def _build_optimizers(self) -> None:
         """Build the optimizers and schedules. A change that a resume does not allow is refused before any sharding."""
@@ -267,6 +287,8 @@ class Trainer:
         self.optimizers = self._closing(Optimizers(self.task, config.optimizer, config.optimizers, given.optimizer))
         length = self.train_loader.sampler.length
         self._definition = define(config, given, self.optimizers, length, self.loaders.batch_size)
+        check_same_objects(self._definition, self._provenance["data"], self.world)
+        align_optimizers(self.task, self.optimizers.by_name, self.world)
         self.schedules = self._closing(Schedules(self.optimizers, config.schedule, config.eval, given.scheduler))
         self._changes: list[str] = []
         if self.checkpoint:
@@ -281,6 +303,8 @@ class Trainer:
         self.strategy = self._closing(build_strategy(self.task, self.optimizers.by_name, config.train, world))
         self._modes.train()
         self.ema = Ema(self.strategy, config.train.ema_decay)
+        self._optimizer_modes = OptimizerModes(self.strategy, self.optimizers.by_name.values())
+        self.eval_weights = self.ema if self.ema.enabled else self._optimizer_modes
         self.skips = Skips(config.guard.max_skipped, config.train.precision == "fp16", self.record)
         self.time = TimeAccount(self.clock, self.folder.read_summary())
         self.throughput = Throughput(config.log.peak_tflops, config.train.precision, world, progress, self.time)
@@ -334,7 +358,9 @@ class Trainer:
             "buffers": [plain_name(name) for name, _ in self.task.named_buffers()],
             "optimizers": {name: type(each).__name__ for name, each in self.optimizers.by_name.items()},
         }
-        self.state = RunState(self.strategy, self.ema, about, self.checkpoint)
+        self.state = RunState(
+            self.strategy, self.ema, self._optimizer_modes, about, self._late_buffers.names, self.checkpoint
+        )
         parts = self.progress, self.validation, self.logger, self.sync, self.events, self.clock
         self.checkpointer = self._closing(
             Checkpointer(self.config.checkpoint, self.state, self.folder, self.world, *parts)
@@ -355,8 +381,8 @@ class Trainer:
         # The saved rates would undo a change that the user has allowed.
         retuned = any(compare.under(key, ("optimizer", "optimizers", "schedule")) for key in self._changes)
         state.keep("schedules", self.schedules, restore=not retuned)
-        if retuned:
-            self.schedules.catch_up(progress)
+        if retuned and self.checkpoint:
+            self.schedules.catch_up(progress, self.checkpoint["state/schedules"])
 
         source = self.config.train.init_from
         if source and (not self.checkpoint or lacks_initial_weights(self.checkpoint, self.task, Path(source))):
@@ -375,7 +401,7 @@ class Trainer:
             self.folder.record(event, **facts)
 
     def _validate(self) -> dict[str, float]:
-        with self.ema.applied():
+        with self.eval_weights.applied():
             return self.evaluator.measure("val", self._val_loaders)
 
     def _seed_handlers(self, event: Event) -> None:

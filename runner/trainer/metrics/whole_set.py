@@ -40,11 +40,14 @@ class WholeSetMetrics:
         values: dict[str, float] = {}
         for name, metric in self._metrics.items():
             if name in updated:
-                metric.dist_sync_fn, metric.distributed_available_fn = self._gather, lambda: self._world.size > 1
+                members: list[Any] = list(metric.children()) if isinstance(metric, nn.ModuleDict) else [metric]
+                for each in members:
+                    each.dist_sync_fn, each.distributed_available_fn = self._gather, lambda: self._world.size > 1
                 try:
                     values |= _scalars(name, metric.compute())
                 finally:
-                    metric.dist_sync_fn = metric.distributed_available_fn = None
+                    for each in members:
+                        each.dist_sync_fn = each.distributed_available_fn = None
         return values
 
     def _gather(self, state: Tensor, group: Any = None) -> list[Tensor]:

@@ -14,6 +14,7 @@ from runner.trainer.callbacks.histograms import Histograms
 from runner.trainer.callbacks.history import History
 from runner.trainer.callbacks.metrics_file import MetricsFile
 from runner.trainer.callbacks.profiler import Profiler
+from runner.trainer.callbacks.self_check import SelfCheck
 from runner.trainer.callbacks.slow_ranks import SlowRanks
 from runner.trainer.callbacks.summary import Summary
 from runner.trainer.callbacks.watchdog import Watchdog
@@ -75,6 +76,7 @@ def _built_in(
     yield summary
     yield ConsoleOutput(describe_plan(trainer, debug), list(likely_mistakes(trainer)), trainer.validation, debug)
     yield trackers
+    yield SelfCheck(trainer.strategy, trainer.state, world, lambda: trainer.batch, log.every_steps)
     if guard.hang_seconds:
         yield Watchdog(guard, trainer.folder, world, clock)
     if guard.slow_rank_steps and world.size > 1:

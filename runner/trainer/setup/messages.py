@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from runner.data.streams import ShardSampler
+from runner.optim.elementwise import has_modes
 from runner.runtime.console import counted
 from runner.runtime.torch_internals import BatchNorm, Dropout
 
@@ -101,6 +102,11 @@ def likely_mistakes(trainer: "Trainer") -> Iterator[str]:
     for theirs, ours in _LIGHTNING.items():
         if hasattr(type(trainer.task), theirs):
             yield f"{type(trainer.task).__name__}.{theirs} is never called. In its place Lockstep uses {ours}."
+    curves = [
+        each for each in trainer.schedules.descriptions() if each.startswith(("one_cycle", "cosine", "linear", "wsd"))
+    ]
+    if curves and (kinds := [type(each).__name__ for each in trainer.optimizers.by_name.values() if has_modes(each)]):
+        yield f"{kinds[0]} seems to need no schedule, and gets {curves[0]}. Set schedule.name=constant."
     monitor = trainer.validation.monitor
     if (usual := _usual_mode(monitor)) not in (None, config.eval.mode):
         yield (

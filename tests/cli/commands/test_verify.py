@@ -1,5 +1,6 @@
 """`lockstep verify`, on sound tasks and on ones that break the promise."""
 
+import os
 import re
 from pathlib import Path
 
@@ -32,18 +33,72 @@ def test_verify_passes_a_sound_task():
         "straight through: 6 steps",
         "stopped at step 3 and resumed: agrees",
         "on 2 processes with a loader worker: agrees",
-        "  But for model.1.running_mean: buffers are rank zero's, so they and validation follow the process count.",
     ]
     assert not Path("runs").exists()
 
 
-class OwnGenerator(toys.Augmented):
-    def __init__(self, count, seed):
-        super().__init__(count)
-        self.generator = np.random.default_rng(seed)
+class Unseeded(toys.Augmented):
+    def __getitem__(self, index):
+        return self.x[index] + np.random.default_rng().random(), self.y[index]
+
+
+class CountingReads(toys.Augmented):
+    reads = 0
 
     def __getitem__(self, index):
-        return self.x[index] + self.generator.random(), self.y[index]
+        self.reads += 1
+        return self.x[index] + self.reads / 100, self.y[index]
+
+
+class ByWorker(toys.Augmented):
+    def __getitem__(self, index):
+        return self.x[index] + bool(torch.utils.data.get_worker_info()), self.y[index]
+
+
+class ByRank(toys.Augmented):
+    def __getitem__(self, index):
+        return self.x[index] + int(os.environ["RANK"]), self.y[index]
+
+
+class Tracking(runner.tasks.Supervised):
+    def __init__(self, model):
+        super().__init__(model)
+        self.register_buffer("centre", torch.zeros(5))
+
+    def predict(self, x):
+        if self.training:
+            self.centre.lerp_(x.mean(0), 0.1)
+        return self.model(x)
+
+
+class ScoringByHand(runner.tasks.Supervised):
+    def before_eval(self, run):
+        self.seen = 0
+
+    def predict(self, x):
+        self.seen = 0 if self.training else self.seen + len(x)
+        return self.model(x)
+
+    def after_eval(self, run):
+        run.log({"val/seen": self.seen})
+
+
+class ByEpoch(runner.tasks.Supervised):
+    scale = 1
+
+    def before_epoch(self, run):
+        self.scale = run.epoch + 1
+
+    def predict(self, x):
+        return self.model(x) * self.scale
+
+
+class Summing(toys.Language):
+    def forward(self, batch):
+        return self.head(self.embedding(batch["tokens"])).square().mean((1, 2)).sum()
+
+    def weight(self, batch):
+        return len(batch["tokens"])
 
 
 class Counting(runner.tasks.Supervised):
@@ -63,21 +118,29 @@ class Drifting(runner.tasks.Supervised):
 @pytest.mark.parametrize(
     ("override", "expected"),
     [
-        ("data.train={_target_: HERE.OwnGenerator, count: 55, seed: null}", "step 1, first in the batch\n.*not seeded"),
-        (
-            "data.train={_target_: HERE.OwnGenerator, count: 55, seed: 0}",
-            "step 4, first in the batch\n.*data has state",
-        ),
-        (
-            "task={_target_: HERE.Counting, model: {_target_: tests.support.toys.net}}",
-            "step 4, first in train/loss.*\n.*state outside",
-        ),
-        ("task={_target_: HERE.Drifting, model: {_target_: tests.support.toys.net}}", "first in the tensor noise"),
+        ("data.train.Unseeded", "resumed: DIFFERS at step 1, first in the batch\n.*not seeded"),
+        ("data.train.CountingReads", "resumed: DIFFERS at step 4, first in the batch\n.*data has state"),
+        ("data.train.ByWorker", "worker: DIFFERS at step 1, first in the batch\n.*loader's worker"),
+        ("data.train.ByRank", "worker: DIFFERS at step 1, first in the batch\n.*depends on the rank"),
+        ("task.Counting", "resumed: DIFFERS at step 4, first in train/loss.*\n.*state outside"),
+        ("task.ByEpoch", "resumed: DIFFERS at step 4, first in train/loss.*\n.*state outside"),
+        ("task.Drifting", "resumed: DIFFERS.*first in the tensor noise.*\n.*not seeded"),
+        ("task.Tracking", "worker: DIFFERS.*first in the tensor centre.*\n.*rank zero's value is kept"),
+        ("task.ScoringByHand", "worker: DIFFERS at step 2, first in val/seen.*\n.*gathered by hand"),
     ],
 )
-def test_verify_finds_the_first_difference(override, expected, in_started_processes, capsys):
-    assert not verify(load_config(toys.noisy(), [override.replace("HERE", __name__)]), steps=6, processes=2)
-    assert re.search(f"resumed: DIFFERS.*{expected}", capsys.readouterr().out)
+def test_verify_finds_the_first_difference_and_its_cause(override, expected, in_started_processes, capsys):
+    key, _, name = override.rpartition(".")
+    arguments = "model: {_target_: tests.support.toys.net}" if key == "task" else "count: 55"
+    config = load_config(toys.noisy(), [f"{key}={{_target_: {__name__}.{name}, {arguments}}}"])
+    assert not verify(config, steps=6, processes=2)
+    assert re.search(expected, capsys.readouterr().out)
+
+
+def test_verify_names_a_summed_loss(in_started_processes, capsys):
+    config = load_config(toys.language(), ["data.micro_batch_size=null", f"task._target_={__name__}.Summing"])
+    assert not verify(config, steps=2, processes=2)
+    assert "Likely cause: The loss is a sum" in capsys.readouterr().out
 
 
 class Unweighted(toys.Language):

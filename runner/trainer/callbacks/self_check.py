@@ -1,0 +1,130 @@
+"""What only a running task can show: whether its state can be saved, its loss is a mean and its buffers agree."""
+
+import copy
+import math
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from runner.checkpoint.format import check_storable
+from runner.data.batch import SyncedBatch
+from runner.data.nested import count_samples
+from runner.distributed.strategy import Strategy
+from runner.distributed.world import World
+from runner.runtime import console
+from runner.tasks.outputs import read_output
+from runner.tasks.task import members_of
+from runner.trainer.events import Callback
+from runner.trainer.run import Run
+from runner.trainer.state import RunState
+
+_SAMPLES, _REPEATS = 2, 3  # twice would also double a contrastive loss of two samples
+_MOST_KEPT_ELEMENTS = 2**20
+
+
+class SelfCheck(Callback):
+    """Checks the first steps of a launch, and then the buffers once in `every` steps. It changes no result.
+
+    Args:
+        batch: Gives the batch of the step that is about to be made.
+    """
+
+    def __init__(
+        self, strategy: Strategy, state: RunState, world: World, batch: Callable[[], SyncedBatch | None], every: int
+    ) -> None:
+        self._strategy, self._state, self._world, self._batch, self._every = strategy, state, world, batch, every
+        self._steps = 0  # of this launch
+        self._warned_of_buffers = False
+
+    def before_step(self, run: Run) -> None:
+        if self._steps < 2:  # the optimizers have no state before the first
+            self._check_state(run)
+        if self._steps == 1 and not members_of(run.task).update:
+            self._check_loss(run.task)
+        self._steps += 1
+
+    def after_step(self, run: Run) -> None:
+        # Ever more seldom, since it reads from the device. It does so only in steps that do that anyway.
+        lines = self._steps // self._every
+        if self._world.size > 1 and run.step % self._every == 0 and not lines & (lines - 1):
+            self._check_buffers()
+
+    def after_run(self, run: Run) -> None:
+        if self._world.size > 1:
+            self._check_buffers()
+
+    def _check_state(self, run: Run) -> None:
+        entries = [(f"The task's {key}", value) for key, value in run.task.state_dict(keep_vars=True).items()]
+        entries = [(name, value) for name, value in entries if getattr(value, "layout", torch.strided) == torch.strided]
+        for name, optimizer in run.optimizers.items():
+            pieces = (piece for state in optimizer.state.values() for piece in state.items())
+            entries += [(f"The state {key} of the optimizer {name}", value) for key, value in pieces]
+        for name, part in self._state.parts().items():
+            with suppress(Exception):  # it may have no state yet
+                entries.append((name, part.state_dict()))
+        self._world.on_main(lambda: check_storable(entries))
+
+    def _check_loss(self, task: nn.Module) -> None:
+        batch, losses = self._batch(), list[float]()
+        if False not in self._world.gather(self._strategy.loss_is_surely_mean) or not (batch and batch.weight):
+            return
+
+        def measure(data: Any) -> None:
+            with suppress(Exception), _attributes_restored(task):  # not every task takes a batch that was cut
+                for repeats in (1, _REPEATS):
+                    losses.append(float(read_output(task(_repeated(data, count_samples(data), repeats)))["loss"]))
+
+        self._strategy.dry_run(batch, measure)
+        if len(losses) == 2 and losses[0] and math.isclose(losses[1], _REPEATS * losses[0], rel_tol=0.1):
+            console.warn(
+                f"The task's loss is a sum over its samples, and not a mean: it is {losses[0]:.4g} for some, and "
+                f"{losses[1]:.4g} for those {_REPEATS} times over. So the updates grow with the micro-batch size, "
+                "which by default follows the process count. Return the mean, as with reduction='mean'."
+            )
+
+    def _check_buffers(self) -> None:
+        if (names := self._strategy.buffers_following_process_count()) and not self._warned_of_buffers:
+            self._warned_of_buffers = True
+            console.warn(
+                f"Forward calls change the buffer {names[0]}{f' and {len(names) - 1} more' * (len(names) > 1)}. "
+                "Rank zero's value is kept, which has seen only that process's micro-batches. So the result follows "
+                "the process count. To avoid that, change it in after_step, or keep the process count."
+            )
+
+
+def _repeated(data: Any, samples: int, repeats: int) -> Any:
+    """A micro-batch of the first samples of `data`, several times over."""
+    if isinstance(data, Tensor):
+        return torch.cat([data[:_SAMPLES]] * repeats) if data.ndim and len(data) == samples else data.clone()
+    if isinstance(data, Mapping):
+        return {key: _repeated(item, samples, repeats) for key, item in data.items()}
+    if isinstance(data, list | tuple):
+        if len(data) == samples and not any(isinstance(item, Tensor) for item in data):
+            return data[:_SAMPLES] * repeats
+        items = [_repeated(item, samples, repeats) for item in data]
+        return type(data)(*items) if hasattr(data, "_fields") else items
+    return data
+
+
+@contextmanager
+def _attributes_restored(task: nn.Module) -> Iterator[None]:
+    """Undo what forward calls do to the plain counters, lists and small tensors of the task's modules."""
+    kept = [
+        (vars(module), name, value, value.clone() if isinstance(value, Tensor) else copy.copy(value))
+        for module in task.modules()
+        for name, value in vars(module).items()
+        if isinstance(value, int | float | list) or (type(value) is Tensor and value.numel() <= _MOST_KEPT_ELEMENTS)
+    ]
+    try:
+        yield
+    finally:
+        for attributes, name, value, content in kept:
+            attributes[name] = value
+            if isinstance(value, list):
+                value[:] = content
+            elif isinstance(value, Tensor):
+                with suppress(RuntimeError):  # such as a view that repeats its elements
+                    value.data.copy_(content)
