@@ -1,4 +1,5 @@
-"""accelerate launch [its flags] runner/train.py [--config FILE] [--debug] [key=value ...]"""
+"""accelerate launch [its flags] runner/train.py [--config FILE] [--debug] [key=value ...]
+srun [its flags] python -m runner.train [--config FILE] [key=value ...]"""
 
 import sys
 
@@ -13,7 +14,8 @@ import os
 import signal
 from contextlib import nullcontext
 
-from runner.runtime import environment
+from runner.runtime import environment, srun
+from runner.runtime.errors import InputError
 from runner.runtime.launcher_folder import LauncherFolder
 from runner.runtime.stopping import catching_signals, signal_when_parent_dies
 
@@ -36,6 +38,8 @@ def main(arguments: list[str] | None = None) -> None:
         signal_when_parent_dies(signal.SIGHUP)
     # Before torch is imported, so that an early stop request is not lost.
     with nullcontext() if options.debug else catching_signals():
+        if not options.debug and srun.is_one_of_several():
+            _join_tasks(options.config, overrides)
         with fast_imports():
             from runner.runtime.torch_internals import import_compiler
             from runner.trainer.launched import run_and_exit, train_or_evaluate
@@ -43,6 +47,21 @@ def main(arguments: list[str] | None = None) -> None:
             import_compiler()
 
         run_and_exit(lambda: train_or_evaluate(options.config, overrides, options.debug, options.evaluate))
+
+
+def _join_tasks(source: str | None, overrides: list[str]) -> None:
+    """Become one run with srun's other tasks, unless each has a run folder of its own."""
+    from runner.config.load import load_config, run_dir_of
+
+    try:
+        run_dir = str(run_dir_of(load_config(source or "gpt", overrides)))
+    except (InputError, OSError):  # reported later, together with the config's other mistakes
+        run_dir = ""
+    try:
+        srun.join(run_dir)
+    except InputError as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(error.exit_code)
 
 
 if __name__ == "__main__":

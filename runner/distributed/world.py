@@ -2,6 +2,7 @@
 
 import atexit
 import functools
+import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from datetime import timedelta
 from typing import Any, NamedTuple, TypeVar
@@ -79,6 +80,8 @@ class World:
         world = cls(device, dist.get_rank(), dist.get_world_size())
         if dist.get_backend() != "gloo":
             world._host_group = dist.new_group(backend="gloo", timeout=timeout)
+        if environment.is_srun_run() and dist.get_backend() == "nccl":
+            check_own_gpus(world.gather(str(torch.cuda.get_device_properties(device).uuid)))
         return world
 
     def sum(self, values: list[float]) -> list[float]:
@@ -184,9 +187,22 @@ def _store() -> Any:
     return dist.PrefixStore(f"lockstep/{environment.restart_count()}", store)
 
 
+def check_own_gpus(uuids: Sequence[str]) -> None:
+    """Refuse tasks that share a GPU. Their indices do not tell, since SLURM may number each task's GPUs from 0."""
+    for rank, uuid in enumerate(uuids):
+        if (first := uuids.index(uuid)) != rank:
+            raise InputError(
+                f"srun's tasks {first} and {rank} have the same GPU, and each needs its own. "
+                "Ask for as many GPUs on each node as tasks, or set train.device=cpu."
+            )
+
+
 def _choose_device(train: TrainSection) -> torch.device:
     if train.device == "cpu" or (train.device == "auto" and not torch.cuda.is_available()):
         return torch.device("cpu")
+    if environment.is_srun_run() and (shown := torch.cuda.device_count()):
+        # SLURM may show a task only its own GPU. DeepSpeed, too, takes this variable for the GPU's index.
+        os.environ["LOCAL_RANK"] = str(environment.local_rank() % shown)
     index = 0 if environment.shares_gpu() else environment.local_rank()
     if index >= (visible := torch.cuda.device_count()):
         raise InputError(

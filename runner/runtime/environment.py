@@ -1,10 +1,11 @@
-"""What torch elastic and `lockstep job` tell a process through its environment."""
+"""What torch elastic, srun and `lockstep job` tell a process through its environment."""
 
 import json
 import os
 
 JOB_VARIABLE = "LOCKSTEP_JOB"
 COPIES_VARIABLE = "LOCKSTEP_FROZEN_FOLDERS"
+SRUN_VARIABLE = "LOCKSTEP_SRUN"
 
 
 def rank() -> int:
@@ -30,6 +31,16 @@ def local_world_size() -> int | None:
 def shares_gpu() -> bool:
     """Whether all processes are to use the first GPU, over gloo. That is slow, and meant for tests."""
     return os.environ.get("LOCKSTEP_SHARE_GPU") == "1"
+
+
+def srun_tasks() -> int:
+    """The tasks that srun started together. A batch script has SLURM_NTASKS too, but is only one."""
+    return _number("SLURM_STEP_NUM_TASKS") or 1
+
+
+def is_srun_run() -> bool:
+    """Whether the run's processes are srun's own tasks."""
+    return SRUN_VARIABLE in os.environ
 
 
 def restart_count() -> int:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shlex
 import shutil
 import sys
 from pathlib import Path
@@ -254,6 +255,22 @@ def test_the_scripts_for_sbatch_by_hand(cluster):
         assert cluster.wait(number)["JobState"] == "COMPLETED"
         assert history(f"runs/{script}", "start")[0]["processes"] == processes
         assert_close(weights(f"runs/{script}"), toys.plain_language()[0].state_dict())
+
+
+def test_a_task_for_each_gpu_is_one_run_that_saves_on_a_signal(cluster, fit_on):
+    config = job(slow=True)
+    train = sys.executable, "-m", "runner.train", "--config", written(config)
+    tasks = "--nodes=2", "--ntasks-per-node=1", "--gpus-per-task=1"
+    number = cluster.run("sbatch", "--parsable", *tasks, f"--wrap=srun {shlex.join(map(str, train))}").strip()
+    assert await_steps(1)["processes"] == 2
+    cluster.run("scancel", "--signal=USR1", number)
+    assert cluster.wait(number)["ExitCode"] == "75:0"
+    assert saved_steps(RUN)[-1] == summary(RUN)["step"] == json_lines(RUN / "metrics.jsonl")[-1]["step"]
+
+    (RUN / "hurry").touch()
+    cluster.run("srun", *tasks, *train)
+    assert [end["status"] for end in history(RUN, "end")] == ["interrupted", "finished"]
+    assert_same_run(RUN, fit_on(2, config | {"callbacks": []}).run_dir)
 
 
 def test_a_job_script_that_a_release_wrote_still_runs(cluster):
