@@ -15,10 +15,14 @@ demo: setup
 	$(BIN)/lockstep run gpt --processes 2 $(ARGS)
 
 test: setup
-	$(BIN)/pytest --numprocesses 2 --dist loadfile -m 'not cluster' $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadfile -m 'not cluster and not ecosystem' $(ARGS)
 
 test-cluster: setup
 	$(BIN)/pytest --numprocesses 2 --dist loadfile -m cluster $(ARGS)
+
+test-ecosystem: setup
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[ecosystem]'
+	$(BIN)/pytest -m ecosystem tests/ecosystem $(ARGS)
 
 lint: setup
 	$(BIN)/ruff check .

@@ -28,6 +28,7 @@ def closed_world(tmp_path_factory):
             **{f"WANDB_{kind}_DIR": home / "wandb" for kind in ("CONFIG", "CACHE", "DATA")},
             "HF_HOME": home / "hf",
             "HF_HUB_OFFLINE": 1,
+            "NO_ALBUMENTATIONS_UPDATE": 1,
             "LOCKSTEP_CACHE": home / "cache",
             "OMP_NUM_THREADS": 1,
             "GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0",

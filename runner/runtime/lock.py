@@ -19,6 +19,7 @@ from typing import Any
 
 import psutil
 
+from runner.runtime import environment
 from runner.runtime.errors import Exit, InputError
 from runner.runtime.run_folder import RunFolder, read_object
 
@@ -144,7 +145,13 @@ class RunLock:
     def _refusal(self, holder: dict[str, Any]) -> InputError:
         who = f" (process {holder['pid']} on {holder['host']})" if holder else ""
         path = self._folder.path
-        return InputError(f"{path} is in use by a live run{who}. End it with `lockstep stop`, or give a new run_dir.")
+        message = f"{path} is in use by a live run{who}. End it with `lockstep stop`, or give a new run_dir."
+        if (tasks := environment.srun_tasks()) > 1 and not (environment.job() or environment.is_srun_run()):
+            message += (
+                f" srun started {tasks} tasks. To make them one run, use "
+                "`srun python -m runner.train --config FILE`, or `lockstep submit FILE`."
+            )
+        return InputError(message)
 
     def _beat(self) -> None:
         while not self._released.wait(BEAT_SECONDS):

@@ -21,7 +21,8 @@ from runner.trainer.events import Callback
 from runner.trainer.run import Run
 from runner.trainer.state import RunState
 
-_SAMPLES, _REPEATS = 2, 3  # twice would also double a contrastive loss of two samples
+_SAMPLES = 2
+_REPEATS = (1, 2, 4)  # a contrastive loss grows with their logarithm, so two points could not tell it from a sum
 _MOST_KEPT_ELEMENTS = 2**20
 
 
@@ -74,14 +75,15 @@ class SelfCheck(Callback):
 
         def measure(data: Any) -> None:
             with suppress(Exception), _attributes_restored(task):  # not every task takes a batch that was cut
-                for repeats in (1, _REPEATS):
+                for repeats in _REPEATS:
                     losses.append(float(read_output(task(_repeated(data, count_samples(data), repeats)))["loss"]))
 
         self._strategy.dry_run(batch, measure)
-        if len(losses) == 2 and losses[0] and math.isclose(losses[1], _REPEATS * losses[0], rel_tol=0.1):
+        grows = [math.isclose(loss, n * losses[0], rel_tol=0.1) for n, loss in zip(_REPEATS, losses, strict=False)]
+        if sum(grows) == len(_REPEATS) and losses[0]:
             console.warn(
                 f"The task's loss is a sum over its samples, and not a mean: it is {losses[0]:.4g} for some, and "
-                f"{losses[1]:.4g} for those {_REPEATS} times over. So the updates grow with the micro-batch size, "
+                f"{losses[1]:.4g} for those twice over. So the updates grow with the micro-batch size, "
                 "which by default follows the process count. Return the mean, as with reduction='mean'."
             )
 

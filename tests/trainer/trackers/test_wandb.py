@@ -16,6 +16,8 @@ from tests.support import toys
 from tests.support.runs import json_lines, written
 from tests.support.wandb_server import KEY, SUMMARY, WandbServer
 
+pytestmark = pytest.mark.cluster
+
 RUN = Path("run")
 
 
