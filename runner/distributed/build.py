@@ -60,14 +60,18 @@ def refusals(
         yield ("task",), "NCCL cannot reduce sparse gradients. Build the embedding with sparse=False, or use one GPU."
     if train.strategy == "zero3" and train.compile:
         yield ("train", "compile"), "train.compile does not work under zero3. Use fsdp, or turn it off."
-    if train.strategy != "ddp" and (reasons := "; ".join(_against_sharding(task, optimizers, train.strategy))):
+    if train.strategy != "ddp" and (
+        reasons := "; ".join(_against_sharding(task, optimizers, train.strategy, processes))
+    ):
         yield (
             ("train", "strategy"),
             f"train.strategy={train.strategy} cannot be used: {reasons}. Use train.strategy=ddp.",
         )
 
 
-def _against_sharding(task: nn.Module, optimizers: Mapping[str, Optimizer | None], strategy: str) -> Iterator[str]:
+def _against_sharding(
+    task: nn.Module, optimizers: Mapping[str, Optimizer | None], strategy: str, processes: int
+) -> Iterator[str]:
     if members_of(task).update:
         yield "the task has an update of its own"
     if len(optimizers) > 1 and strategy != "fsdp":
@@ -79,6 +83,6 @@ def _against_sharding(task: nn.Module, optimizers: Mapping[str, Optimizer | None
     for optimizer in optimizers.values():
         if optimizer and has_modes(optimizer) and strategy != "fsdp":
             yield f"{type(optimizer).__name__}.eval() would change DeepSpeed's copy of the weights, and not the task's"
-        elif optimizer and not is_elementwise(optimizer):
+        elif optimizer and not is_elementwise(optimizer, processes > 1):
             name = type(optimizer).__name__
             yield f"{name} is not element-wise, so on slices of the weights it would be another algorithm"

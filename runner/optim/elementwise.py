@@ -11,26 +11,33 @@ from torch.optim import Optimizer
 from runner.optim.optimizers import settings_of
 
 
-def is_elementwise(optimizer: Optimizer) -> bool:
-    """Try it: such an optimizer moves a matrix just as it moves the matrix's flat pieces."""
+def is_elementwise(optimizer: Optimizer, across_processes: bool = True) -> bool:
+    """Try it: such an optimizer moves a matrix just as it moves the matrix's flat pieces.
+
+    With `across_processes`, each piece has an optimizer of its own, which sees no sum over the other pieces.
+    """
     accepted = inspect.signature(type(optimizer)).parameters
     options = {key: value for key, value in settings_of(optimizer.defaults).items() if key in accepted}
-    options["lr"] = 0.1
-    start, *gradients = torch.randn(4, 24, generator=torch.Generator().manual_seed(0))
+    options["lr"] = 1.0
+    start, trend, *noise = torch.randn(14, 24, generator=torch.Generator().manual_seed(0))
+    start = start / 100  # so that the smallest steps show
 
-    def moved(cut: Callable[[Tensor], Sequence[Tensor]]) -> Tensor:
+    def movement(cut: Callable[[Tensor], Sequence[Tensor]]) -> Tensor:
         parameters = [nn.Parameter(piece.clone()) for piece in cut(start)]
-        trial: Any = type(optimizer)(parameters, **options)
-        if has_modes(trial):
+        shares = [[each] for each in parameters] if across_processes else [parameters]
+        trials: list[Any] = [type(optimizer)(share, **options) for share in shares]
+        for trial in filter(has_modes, trials):
             trial.train()
-        for gradient in gradients:
-            for parameter, piece in zip(parameters, cut(gradient), strict=True):
+        for each in noise:
+            for parameter, piece in zip(parameters, cut(trend + each), strict=True):
                 parameter.grad = piece.clone()
-            trial.step()
-        return torch.cat([parameter.detach().flatten() for parameter in parameters])
+            for trial in trials:
+                trial.step()
+        return torch.cat([parameter.detach().flatten() for parameter in parameters]) - start
 
     try:
-        return torch.allclose(moved(lambda flat: [flat.view(4, 6)]), moved(lambda flat: flat.split(7)), atol=1e-6)
+        whole, in_pieces = movement(lambda flat: [flat.view(4, 6)]), movement(lambda flat: flat.split(7))
+        return bool((whole - in_pieces).abs().max() <= 1e-4 * whole.abs().max())
     except (ValueError, TypeError, RuntimeError):  # Muon takes only matrices, and LBFGS needs a closure
         return False
 

@@ -25,6 +25,7 @@ from runner.distributed.build import build_strategy
 from runner.distributed.numerics import numerics
 from runner.distributed.strategy import ALL
 from runner.distributed.world import World, process_count
+from runner.optim.extra_state import ExtraOptimizerState
 from runner.optim.optimizers import Optimizers
 from runner.optim.schedules import Schedules
 from runner.optim.stepping import GradGuard
@@ -378,6 +379,7 @@ class Trainer:
         state.keep("gates", self.train_step)
         state.keep("validation", self.validation)
         state.keep("time", self.time)
+        state.keep("optimizers", ExtraOptimizerState(self.optimizers.by_name))
         # The saved rates would undo a change that the user has allowed.
         retuned = any(compare.under(key, ("optimizer", "optimizers", "schedule")) for key in self._changes)
         state.keep("schedules", self.schedules, restore=not retuned)

@@ -150,3 +150,8 @@ CASES = {
 @pytest.mark.parametrize("name", CASES)
 def test_it_trains_as_in_a_plain_loop(on, capsys, name):
     CASES[name]().check(on, capsys)
+
+
+def test_prodigy_is_not_sharded(on):
+    with pytest.raises(runner.InputError, match="Prodigy is not element-wise"):
+        on(2, lambda: prodigy().fit("sharded", "train.strategy=fsdp"))

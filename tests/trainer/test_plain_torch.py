@@ -9,9 +9,10 @@ from torch import nn
 from torch.nn import functional
 
 import runner
+from runner.optim.elementwise import is_elementwise
 from runner.trainer.evaluate import evaluate
 from tests.support import toys
-from tests.support.runs import assert_close, weights
+from tests.support.runs import assert_close, assert_same_run, weights
 
 CONFIG = toys.bare(
     data={"batch_size": 8, "micro_batch_size": 4, "shuffle": False}, train={"epochs": 2}, schedule={"name": "constant"}
@@ -133,3 +134,47 @@ def test_a_rate_that_is_set_by_hand_lasts_or_is_said_not_to(capsys, event):
         config = toys.noisy(name="lasting", schedule={"name": "ConstantLR", "factor": 1})
         result = runner.fit(config, callbacks=[lower, toys.interrupt_at(stop)])
     assert result.metrics["train/lr"] == 0.001 and "warning" not in capsys.readouterr().err
+
+
+class Lookahead(torch.optim.Optimizer):
+    """It keeps state in the optimizer that it wraps, in an attribute, and under a key that is no parameter."""
+
+    def __init__(self, params):
+        self.inner, self.steps = torch.optim.Adam(params, 0.05), 0
+        super().__init__(self.inner.param_groups, self.inner.defaults)
+
+    @torch.no_grad()
+    def step(self, closure=None):
+        self.inner.step()
+        self.steps += 1
+        self.state["pull"] = self.state.get("pull", 0.5) * 0.9
+        for each in self.param_groups[0]["params"] if self.steps % 3 == 0 else ():
+            each.copy_(self.state[each].setdefault("slow", each.clone()).lerp_(each, self.state["pull"]))
+
+
+def test_an_optimizer_that_wraps_another_resumes_exactly(fit_on):
+    config = toys.noisy(optimizer={"_target_": f"{__name__}.Lookahead"}, schedule={"name": "constant"})
+    fit_on(2, config, callbacks=[toys.interrupt_at(4)])
+    assert_same_run(fit_on(2, config).run_dir, fit_on(2, config, "name=unbroken").run_dir)
+
+
+class Normalising(torch.optim.Optimizer):
+    """Its step follows a sum over all parameters, as Prodigy's does."""
+
+    def __init__(self, params, lr=0.1):
+        super().__init__(params, {"lr": lr})
+
+    @torch.no_grad()
+    def step(self, closure=None):
+        (group,) = self.param_groups
+        norm = torch.nn.utils.get_total_norm([each.grad for each in group["params"]])
+        for each in group["params"]:
+            each.sub_(each.grad / norm, alpha=1e-5 * group["lr"])
+
+
+def test_an_optimizer_that_sums_over_parameters_is_not_sharded(fit_on):
+    config = toys.noisy(optimizer={"_target_": f"{__name__}.Normalising"})
+    with pytest.raises(runner.InputError, match="Normalising is not element-wise"):
+        fit_on(2, config, "train.strategy=fsdp")
+    for name in ("ASGD", "Adadelta", "Adagrad", "Adam", "AdamW", "Adamax", "NAdam", "RAdam", "RMSprop", "Rprop", "SGD"):
+        assert is_elementwise(getattr(torch.optim, name)([nn.Parameter(torch.ones(1))])), name

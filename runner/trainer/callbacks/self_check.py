@@ -1,4 +1,4 @@
-"""What only a running task can show: whether its state can be saved, its loss is a mean and its buffers agree."""
+"""What only a running task can show: whether its whole state can be saved, and whether its loss is a mean."""
 
 import copy
 import math
@@ -27,18 +27,17 @@ _MOST_KEPT_ELEMENTS = 2**20
 
 
 class SelfCheck(Callback):
-    """Checks the first steps of a launch, and then the buffers once in `every` steps. It changes no result.
+    """Checks the first two steps of a launch. It changes no result.
 
     Args:
         batch: Gives the batch of the step that is about to be made.
     """
 
     def __init__(
-        self, strategy: Strategy, state: RunState, world: World, batch: Callable[[], SyncedBatch | None], every: int
+        self, strategy: Strategy, state: RunState, world: World, batch: Callable[[], SyncedBatch | None]
     ) -> None:
-        self._strategy, self._state, self._world, self._batch, self._every = strategy, state, world, batch, every
+        self._strategy, self._state, self._world, self._batch = strategy, state, world, batch
         self._steps = 0  # of this launch
-        self._warned_of_buffers = False
 
     def before_step(self, run: Run) -> None:
         if self._steps < 2:  # the optimizers have no state before the first
@@ -47,21 +46,13 @@ class SelfCheck(Callback):
             self._check_loss(run.task)
         self._steps += 1
 
-    def after_step(self, run: Run) -> None:
-        # Ever more seldom, since it reads from the device. It does so only in steps that do that anyway.
-        lines = self._steps // self._every
-        if self._world.size > 1 and run.step % self._every == 0 and not lines & (lines - 1):
-            self._check_buffers()
-
-    def after_run(self, run: Run) -> None:
-        if self._world.size > 1:
-            self._check_buffers()
-
     def _check_state(self, run: Run) -> None:
         entries = [(f"The task's {key}", value) for key, value in run.task.state_dict(keep_vars=True).items()]
         entries = [(name, value) for name, value in entries if getattr(value, "layout", torch.strided) == torch.strided]
         for name, optimizer in run.optimizers.items():
-            pieces = (piece for state in optimizer.state.values() for piece in state.items())
+            pieces = (
+                piece for key, state in optimizer.state.items() if isinstance(key, Tensor) for piece in state.items()
+            )
             entries += [(f"The state {key} of the optimizer {name}", value) for key, value in pieces]
         for name, part in self._state.parts().items():
             with suppress(Exception):  # it may have no state yet
@@ -85,15 +76,6 @@ class SelfCheck(Callback):
                 f"The task's loss is a sum over its samples, and not a mean: it is {losses[0]:.4g} for some, and "
                 f"{losses[1]:.4g} for those twice over. So the updates grow with the micro-batch size, "
                 "which by default follows the process count. Return the mean, as with reduction='mean'."
-            )
-
-    def _check_buffers(self) -> None:
-        if (names := self._strategy.buffers_following_process_count()) and not self._warned_of_buffers:
-            self._warned_of_buffers = True
-            console.warn(
-                f"Forward calls change the buffer {names[0]}{f' and {len(names) - 1} more' * (len(names) > 1)}. "
-                "Rank zero's value is kept, which has seen only that process's micro-batches. So the result follows "
-                "the process count. To avoid that, change it in after_step, or keep the process count."
             )
 
 

@@ -10,6 +10,7 @@ from runner.config.targets import build
 from runner.runtime.errors import InputError
 from runner.tasks.task import event_methods, members_of
 from runner.trainer.callbacks.console_output import ConsoleOutput
+from runner.trainer.callbacks.forward_effects import ForwardEffects
 from runner.trainer.callbacks.histograms import Histograms
 from runner.trainer.callbacks.history import History
 from runner.trainer.callbacks.metrics_file import MetricsFile
@@ -76,7 +77,8 @@ def _built_in(
     yield summary
     yield ConsoleOutput(describe_plan(trainer, debug), list(likely_mistakes(trainer)), trainer.validation, debug)
     yield trackers
-    yield SelfCheck(trainer.strategy, trainer.state, world, lambda: trainer.batch, log.every_steps)
+    yield SelfCheck(trainer.strategy, trainer.state, world, lambda: trainer.batch)
+    yield ForwardEffects(trainer.strategy, trainer.train_step, world, log.every_steps)
     if guard.hang_seconds:
         yield Watchdog(guard, trainer.folder, world, clock)
     if guard.slow_rank_steps and world.size > 1:

@@ -1,0 +1,119 @@
+"""What forward calls do besides giving a loss, where that would make the result follow the layout or the resumes."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from runner.distributed.strategy import Strategy
+from runner.distributed.world import World
+from runner.runtime import console
+from runner.runtime.torch_internals import foreach_norm
+from runner.tasks.task import is_torchmetric, members_of
+from runner.trainer.events import Callback
+from runner.trainer.run import Run
+from runner.trainer.step import TrainStep
+
+
+class ForwardEffects(Callback):
+    """Watches a launch's first updates for counters and changed weights, and the buffers all through the run.
+
+    Args:
+        every: The steps between log lines, at which the device is read anyway.
+    """
+
+    def __init__(self, strategy: Strategy, train_step: TrainStep, world: World, every: int) -> None:
+        self._strategy, self._train_step, self._world, self._every = strategy, train_step, world, every
+        self._steps = 0  # of this launch
+        self._numbers: dict[str, float] | None = None  # before the update that is under way
+        self._increments: list[dict[str, float]] = []
+        self._norms: list[Tensor] | None = None  # of the weights, before the launch's first update
+        self._changed_weights: list[int] = []
+        self._warned_of_buffers = False
+
+    def before_run(self, run: Run) -> None:
+        # Added now, it follows the user's handlers, whose changes are the same on any layout.
+        self._watcher = run.on("before_step", self._before_update, draws=False)
+        self._train_step.register_gradient_hook(lambda _: self._after_backward(run))
+
+    def after_step(self, run: Run) -> None:
+        self._steps += 1
+        lines = self._steps // self._every
+        if self._world.size > 1 and run.step % self._every == 0 and not lines & (lines - 1):  # ever more seldom
+            self._check_buffers()
+
+    def after_run(self, run: Run) -> None:
+        if self._world.size > 1:
+            self._check_buffers()
+
+    def _before_update(self, run: Run) -> None:
+        self._numbers = _numbers_of(run.task)
+        has_copies = self._world.size > 1 or run.config.train.strategy.startswith("zero")
+        if not self._steps and has_copies and not (self._strategy.shards_weights or members_of(run.task).update):
+            self._norms = list(foreach_norm(self._strategy.local_weights()))
+        if self._steps:
+            self._watcher.remove()
+
+    def _after_backward(self, run: Run) -> None:
+        if self._numbers is not None:
+            before, self._numbers = self._numbers, None
+            self._increments.append(
+                {key: now - before[key] for key, now in _numbers_of(run.task).items() if key in before}
+            )
+            self._check_counters()
+        if self._norms is not None:
+            before_norms, self._norms = self._norms, None
+            self._check_weights(before_norms, run)
+        if self._changed_weights:
+            weights = self._strategy.local_weights()
+            for index in self._changed_weights:
+                weights[index].copy_(self._world.from_rank_zero(weights[index]))
+
+    def _check_counters(self) -> None:
+        first, second = self._increments[0], self._increments[1:]
+        if second and (names := [key for key, increment in second[0].items() if 0 != increment == first.get(key)]):
+            console.warn(
+                f"Forward calls count up the task's {names[0]}, which no checkpoint holds. If the loss depends on it, "
+                "the result follows the resumes and the process count. Set it from run.step in before_step instead."
+            )
+
+    def _check_weights(self, before: list[Tensor], run: Run) -> None:
+        weights = self._strategy.local_weights()
+        pairs = torch.stack([torch.stack(before), torch.stack(list(foreach_norm(weights)))], 1).nan_to_num().tolist()
+        gathered = self._world.gather({index: now for index, (then, now) in enumerate(pairs) if now != then})
+        changed = sorted({index for own in gathered for index in own})
+        is_zero = run.config.train.strategy.startswith("zero")
+        if changed and (is_zero or any(own != gathered[0] for own in gathered)):
+            place = weights[changed[0]].data_ptr()
+            name = next(name for name, each in run.task.named_parameters() if each.data_ptr() == place)
+            kept = "Rank zero's value is kept, but this step's gradient follows the process count."
+            outcome = "ZeRO's own copy undoes that." if is_zero else kept
+            console.warn(
+                f"A forward call changed the parameter {name}. {outcome} "
+                "If a layer sets itself up from its first batch, call the model once when you build the task."
+            )
+        self._changed_weights = changed if self._world.size > 1 else []
+
+    def _check_buffers(self) -> None:
+        if (names := self._strategy.buffers_following_process_count()) and not self._warned_of_buffers:
+            self._warned_of_buffers = True
+            console.warn(
+                f"Forward calls change the buffer {names[0]}{f' and {len(names) - 1} more' * (len(names) > 1)}. "
+                "Rank zero's value is kept, which has seen only that process's micro-batches. So the result follows "
+                "the process count. To avoid that, change it in after_step, or keep the process count."
+            )
+
+
+def _numbers_of(task: nn.Module) -> dict[str, float]:
+    """The plain numbers on a task's modules, unless a module saves such state itself or is a metric."""
+
+    def saves_them(module: Any) -> bool:
+        return type(module).get_extra_state is not nn.Module.get_extra_state
+
+    return {
+        f"{path}.{key}".lstrip("."): value
+        for path, module in ([] if saves_them(task) else task.named_modules())
+        if not (saves_them(module) or is_torchmetric(module))
+        for key, value in vars(module).items()
+        if type(value) in (int, float) and not key.startswith("ds_")  # DeepSpeed's own
+    }
