@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from runner.data.agreement import Reading
 from runner.data.transfer import Transfer, pinned
 from runner.runtime.progress import Cursor
 
@@ -29,6 +30,9 @@ class Batch:
     cursor: Cursor  # just after it
     ends_data_epoch: bool = False
     on_device: bool = False  # whether all micro-batches have been moved. Else each is copied when its turn comes
+    reading: Reading | None = None  # for the processes to compare
+    fetch_twice: bool = False  # whether to check that a micro-batch comes out the same again
+    warning: str | None = None  # from whichever process or worker read it
 
     def pin_memory(self) -> "Batch":
         """Called by a DataLoader's pinning thread."""

@@ -8,6 +8,7 @@ from typing import Literal
 import numpy as np
 from numpy.typing import NDArray
 
+from runner.data.agreement import Reading
 from runner.data.batch import Batch, BatchSplitter, MicroBatch
 from runner.runtime.errors import InputError
 from runner.runtime.progress import Cursor
@@ -81,6 +82,7 @@ class IndexSampler(Sampler):
         if self.shuffle:
             indices = permute(indices, self.length, derive(self.seed, Purpose.SHUFFLE, data_epoch))
         rounds, taken = self.splitter.rounds(size), 0
+        reading = Reading(self.name, f"has {self.length} samples") if self.splitter.processes > 1 else None
         for number in range(count):
             micro_batches = []
             for index, start, end in spans:
@@ -89,7 +91,8 @@ class IndexSampler(Sampler):
                 )
                 taken += end - start
             offset += size
-            yield Batch(micro_batches, size, rounds, data_epoch, Cursor(data_epoch, offset), number == left - 1)
+            after = Cursor(data_epoch, offset)
+            yield Batch(micro_batches, size, rounds, data_epoch, after, number == left - 1, reading=reading)
 
 
 _ROUNDS = 8

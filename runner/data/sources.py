@@ -10,8 +10,10 @@ from torch.utils import data as torch_data
 from runner.config.schema import DataSection
 from runner.data.batch import BatchSplitter
 from runner.data.fetch import Collate, Fetcher, fetcher_for, uncollated
+from runner.data.libraries import shuffles_without_seed, splits_by_rank
 from runner.data.samplers import IndexSampler, Sampler, Yield
 from runner.data.streams import ENDLESS_SHARDS, Shards, ShardSampler, StreamSampler
+from runner.runtime import console
 from runner.runtime.errors import InputError
 from runner.runtime.seeds import Purpose, derive
 
@@ -23,6 +25,7 @@ class Source:
     sampler: Sampler
     fetcher: Fetcher
     workers: int
+    dataset: Any = None  # if it is map-style, and the fetcher reads it
     init_worker: Callable[[int], None] | None = None
 
 
@@ -40,9 +43,13 @@ def batch_size_of(data: Any, settings: DataSection) -> int | None:
 
 
 class SourceBuilder:
-    """Makes the source of one set. `name` is its config key: `data.train`, or that of a validation or test set."""
+    """Makes the source of one set. `name` is its config key: `data.train`, or that of a validation or test set.
 
-    def __init__(self, name: str, settings: DataSection, seed: int, splitter: BatchSplitter) -> None:
+    `as_at_first` is for a run that began when only the global generators were seeded, and `__getitems__` not used.
+    """
+
+    def __init__(self, name: str, settings: DataSection, seed: int, splitter: BatchSplitter, as_at_first: bool) -> None:
+        self._as_at_first = as_at_first
         self._name, self._splitter, self._data = name, splitter, settings
         self._split = name.split(".")[1]
         self._is_training = self._split == "train"
@@ -95,7 +102,9 @@ class SourceBuilder:
         if isinstance(data, Shards) and self._is_training:
             if self._data.limit_train:
                 raise InputError(ENDLESS_SHARDS)
-            sharded = self._sampler(ShardSampler, batch_size=batch_size, shards=data, replay=self._data.replay)
+            self._check_order(data, is_shared=False)
+            own = {"shards": data, "replay": self._data.replay, "seeds_own": not self._as_at_first}
+            sharded = self._sampler(ShardSampler, batch_size=batch_size, **own)
             return self._in_one_reader(sharded, collate)
         if isinstance(data, torch_data.IterableDataset):
             return self._in_one_reader(self._streamed(data, "samples", batch_size, drop_last), collate)
@@ -104,7 +113,7 @@ class SourceBuilder:
         sampler = self._sampler(
             IndexSampler, batch_size=batch_size, drop_last=drop_last, length=length, shuffle=shuffle
         )
-        return Source(sampler, fetcher_for(data, self._seed, collate), self._workers)
+        return self._indexed(sampler, data, collate)
 
     def _from_loader(self, loader: torch_data.DataLoader[Any]) -> Source:
         sampler = getattr(loader.batch_sampler, "sampler", loader.sampler)
@@ -127,20 +136,35 @@ class SourceBuilder:
             source = self._from_samples(dataset, loader.batch_size, collate, shuffle, loader.drop_last)
         else:
             sampler = self._streamed(loader.batch_sampler, "index lists", 1)
-            source = Source(sampler, fetcher_for(dataset, self._seed, collate), self._workers)
+            source = self._indexed(sampler, dataset, collate)
         source.init_worker = loader.worker_init_fn
         return source
 
     def _streamed(self, stream: Any, yields: Yield, batch_size: int, drop_last: bool = False) -> Sampler:
         own = {"stream": stream, "length": _length(stream), "yields": yields, "replay": self._data.replay}
+        own |= {"mend": self._check_order(stream), "seeds_own": yields != "index lists" and not self._as_at_first}
         return self._sampler(StreamSampler, batch_size=batch_size, drop_last=drop_last, **own)
+
+    def _check_order(self, stream: Any, is_shared: bool = True) -> str | None:
+        """Refuse a stream that is known to split itself. Return what mends its shuffle, if that has no seed."""
+        several = self._splitter.processes > 1
+        if several and (mend := splits_by_rank(stream)):
+            raise InputError(f"{self._name} is set up to be split by rank, which Lockstep does itself. {mend}")
+        # Where several processes read it, they compare what they get.
+        if (mend := shuffles_without_seed(stream)) and self._is_training and not (several and is_shared):
+            console.warn(f"{self._name} shuffles without a seed, so a resume will repeat and miss samples. {mend}")
+        return mend
+
+    def _indexed(self, sampler: Sampler, dataset: Any, collate: Collate) -> Source:
+        fetcher = fetcher_for(dataset, self._seed, collate, self._name, self._as_at_first)
+        return Source(sampler, fetcher, self._workers, dataset)
 
     def _sampler(self, kind: type[Sampler], **fields: Any) -> Sampler:
         return kind(name=self._name, seed=self._seed, splitter=self._splitter, **fields)
 
     def _in_one_reader(self, sampler: Sampler, collate: Collate | None) -> Source:
         # Several workers would each read their own part, in an order that follows their number.
-        return Source(sampler, Fetcher(self._seed, collate), min(1, self._workers))
+        return Source(sampler, Fetcher(self._seed, collate, self._name, not self._as_at_first), min(1, self._workers))
 
     def _apply_limit(self, sampler: Sampler) -> None:
         key = f"limit_{self._split}"

@@ -26,11 +26,14 @@ class Progress:
     settled: bool = True  # whether what follows a step (validation, the epoch's end, schedulers) has been done
     stopped_early: bool = False
 
-    def begin_step(self) -> bool:
-        """Return whether this step begins an epoch."""
+    @property
+    def between_epochs(self) -> bool:
+        """Whether the next step begins an epoch."""
+        return self.epoch_done or not self.step_in_epoch
+
+    def begin_epoch(self) -> None:
         if self.epoch_done:
             self.epoch, self.step_in_epoch, self.epoch_done = self.epoch + 1, 0, False
-        return self.step_in_epoch == 0
 
     def advance(self, samples: int, weight: float, cursor: Cursor, ends_epoch: bool) -> None:
         self.step += 1

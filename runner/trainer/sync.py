@@ -1,7 +1,8 @@
-"""The one small collective before each batch: its total weight, and whatever any process has asked for."""
+"""The one small collective before each batch: its total weight, a digest of its data, and any process's requests."""
 
 from enum import Enum, auto
 
+from runner.data.agreement import Agreement
 from runner.data.batch import Batch, SyncedBatch
 from runner.distributed.world import World
 from runner.runtime.errors import InputError
@@ -33,6 +34,7 @@ class StepSync:
         self._world, self._stop_requests = world, stop_requests
         self._requested: set[Request] = set()
         self._agreed: set[Request] = set()
+        self._agreement = Agreement()
         self.signalled = False  # whether a signal interrupted the run
 
     def request(self, request: Request) -> None:
@@ -56,11 +58,25 @@ class StepSync:
         self._sum_with_requests([])
 
     def sync_batch(self, batch: Batch) -> SyncedBatch:
-        """Share the requests so far, and what each process has of the batch. Collective."""
-        own = batch.micro_batches
-        weight, idle, main_is_busy = self._sum_with_requests(
-            [sum([micro.weight for micro in own]), not own, bool(own) and self._world.is_main]
+        """Share the requests so far and what each process has of the batch, and compare their data. Collective."""
+        own, reading = batch.micro_batches, batch.reading
+        digest = self._agreement.digest(reading) if reading else 0
+        # In halves and with their squares, which stay exact. Only equal numbers have no variance, and all see that.
+        low, high = digest & 0xFFFF, digest >> 16
+        weight, idle, main_is_busy, lows, highs, squares = self._sum_with_requests(
+            [
+                sum([micro.weight for micro in own]),
+                not own,
+                bool(own) and self._world.is_main,
+                low,
+                high,
+                low**2 + high**2,
+            ]
         )
+        if reading and self._world.size * int(squares) != int(lows) ** 2 + int(highs) ** 2:
+            self._agreement.judge(self._world.gather(self._agreement.evidence(reading)))
+        if reading and reading.error:
+            raise InputError(reading.error)
         return SyncedBatch(batch, weight, idle > 0, main_is_busy > 0)
 
     def raise_if_interrupted(self) -> None:

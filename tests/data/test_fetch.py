@@ -3,14 +3,16 @@
 import collections
 import random
 from dataclasses import dataclass
+from types import SimpleNamespace
 
 import numpy as np
+import pytest
 import torch
-from torch.utils.data import Dataset, Subset, default_collate
+from torch.utils.data import DataLoader, Dataset, Subset, default_collate
 
 from runner.data.batch import BatchSplitter
 from runner.data.fetch import GatherFetcher, fetcher_for
-from runner.data.nested import map_leaves
+from runner.data.nested import count_samples, map_leaves
 from runner.data.samplers import IndexSampler
 from runner.runtime.progress import Cursor
 from runner.runtime.seeds import Purpose, derive, seed_host
@@ -62,3 +64,75 @@ def test_nested_containers_and_objects_are_moved():
     Point = collections.namedtuple("Point", "x")
     moved = map_leaves(lambda leaf: leaf.to("meta"), {"a": [Point(torch.ones(1)), Pair(Graph(), "text")], "b": 3})
     assert moved["a"][0].x.is_meta and moved["a"][1] == Pair("meta", "text") and moved["b"] == 3
+
+
+class Rows(Dataset):
+    """As a `datasets` table with a transform, which gets all rows of a call together."""
+
+    def __init__(self, transform):
+        self.transform = transform
+
+    def __getitem__(self, index):
+        return self.transform([index])[0]
+
+    def __getitems__(self, indices):
+        return self.transform(indices)
+
+
+def fetched(data, micro_batch_size, collate=default_collate, **options):
+    splitter, fetcher = BatchSplitter(micro_batch_size), fetcher_for(data, 5, collate, **options)
+    order = IndexSampler(name="data", seed=5, splitter=splitter, batch_size=4, length=8, shuffle=False)
+    return [micro.data for batch in order.batches(Cursor(), once=True) for micro in fetcher[batch].micro_batches]
+
+
+@pytest.mark.parametrize(
+    ("transform", "collate"),
+    [
+        (lambda rows: [torch.full((max(rows),), row) for row in rows], default_collate),
+        (lambda rows: [torch.full((max(rows),), row + 0 * random.random()) for row in rows], default_collate),
+        (lambda rows: {"rows": torch.tensor(rows)}, lambda batch: batch),
+    ],
+)
+def test_getitems_gives_what_a_dataloader_gives(transform, collate):
+    data = Subset(Rows(transform), range(1, 9))
+    torch.testing.assert_close(fetched(data, 4, collate), list(DataLoader(data, 4, collate_fn=collate)))
+
+
+@pytest.mark.parametrize("micro_batch_size", [1, 4])
+def test_getitems_leaves_each_sample_its_draws(micro_batch_size):
+    data, expected = Rows(lambda rows: [random.random() if row % 7 else 0.0 for row in rows]), []
+    for index in range(8):
+        seed_host(derive(5, Purpose.SAMPLE, 0, index))
+        expected.append(data[index])
+    assert torch.cat(fetched(data, micro_batch_size)).tolist() == expected
+
+
+@dataclass
+class Graphs:
+    nodes: torch.Tensor
+
+    def __len__(self):
+        return 3
+
+
+class Fields(Graphs):
+    def __len__(self):
+        return 1
+
+    def __iter__(self):
+        yield self.nodes
+
+
+@pytest.mark.parametrize(
+    ("batch", "count"),
+    [
+        (SimpleNamespace(x=torch.ones(9), num_graphs=3, to=print), 3),
+        ((SimpleNamespace(x=torch.ones(9), batch_size=3, to=print), torch.ones(9)), 3),
+        (Graphs(torch.ones(9)), 3),
+        (torch.nn.utils.rnn.pack_sequence([torch.ones(3)] * 3), 3),
+        (Fields(torch.ones(9)), 9),
+        (collections.UserDict(x=torch.ones(9)), 9),
+    ],
+)
+def test_a_ready_made_batch_counts_as_many_samples_as_it_says(batch, count):
+    assert count_samples(batch) == count

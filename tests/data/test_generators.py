@@ -1,0 +1,146 @@
+"""A dataset's own generators are seeded for each sample, and what cannot be seeded is warned of."""
+
+import random
+
+import datasets
+import numpy as np
+import pytest
+import torch
+from torch.utils.data import Dataset, IterableDataset, Subset, default_collate
+
+import runner
+from tests.support import toys
+from tests.support.runs import assert_close, weights
+
+CONFIG = toys.bare(data={"batch_size": 4, "micro_batch_size": 2}, train={"steps": 6})
+
+
+class Jitter:
+    """As an augmentation library's transform: its generators take their seeds from the operating system."""
+
+    def __init__(self):
+        self.parts = [{"new": np.random.default_rng(), "other": np.random.Generator(np.random.Philox())}]
+        self.old, self.python, self.torch = np.random.RandomState(), random.Random(), torch.Generator()
+        self.torch.seed()
+
+    def __call__(self):
+        draws = [each.random() for each in (*self.parts[0].values(), self.old, self.python)]
+        return torch.tensor([*draws, torch.rand((), generator=self.torch)], dtype=torch.float32)
+
+
+class Drawn(Dataset):
+    def __init__(self, draw):
+        self.draw = draw
+
+    def __len__(self):
+        return 12
+
+    def __getitem__(self, index):
+        return self.draw(), index % 3
+
+
+class Streamed(IterableDataset):
+    def __init__(self, draw, seed=0):
+        self.draw, self.order = draw, random.Random(seed)
+
+    def __iter__(self):
+        return ((self.draw(), self.order.randrange(3)) for _ in range(12))
+
+
+def jittering():
+    jitter = Jitter()
+
+    def collate(samples):
+        x, y = default_collate(samples)
+        return x + jitter(), y
+
+    return collate
+
+
+def seen(train, *overrides, stop=99, **objects):
+    batches = []
+    note = runner.on("before_step", lambda run: batches.extend(run.batch))
+    callbacks = [note, toys.interrupt_at(stop)]
+    runner.fit(CONFIG, overrides=overrides, task=toys.supervised(), train=train, callbacks=callbacks, **objects)
+    return [torch.cat(parts) for parts in zip(*batches, strict=True)]
+
+
+@pytest.mark.parametrize("make", [lambda: Subset(Drawn(Jitter()), range(12)), lambda: Streamed(Jitter())])
+def test_the_same_model_on_any_layout_and_after_a_resume(fit_on, capsys, make):
+    task = toys.supervised()
+
+    def fit(processes, *overrides, stop=99):
+        objects = {"train": make(), "collate": jittering(), "callbacks": [toys.interrupt_at(stop)]}
+        return fit_on(processes, CONFIG, *overrides, task=task, **objects).run_dir
+
+    fit(2, "data.workers=1", stop=4)
+    assert_close(weights(fit(1)), weights(fit(2, "name=unbroken")))
+    assert "warning" not in capsys.readouterr().out
+
+
+def test_no_two_draws_are_equal_but_those_of_generators_that_start_equal():
+    assert len(seen(Drawn(Jitter()))[0].unique()) == 6 * 4 * 5
+    image, mask = random.Random(3), random.Random(3)
+    x, _ = seen(Drawn(lambda: torch.tensor([image.random(), mask.random(), 0, 0, 0])), "name=twins")
+    assert torch.equal(x[:, 0], x[:, 1]) and len(x[:, 0].unique()) == 24
+
+
+def test_a_stream_keeps_the_order_that_its_own_seed_gives():
+    order = random.Random(7)
+    assert seen(Streamed(Jitter(), seed=7))[1].tolist() == [order.randrange(3) for _ in range(24)]
+
+
+def test_a_run_that_is_under_way_keeps_its_draws(capsys, monkeypatch):
+    def data():
+        own = torch.Generator().manual_seed(5)
+        return Drawn(lambda: torch.rand(5, generator=own))
+
+    with monkeypatch.context() as patch:
+        patch.setattr("runner.trainer.setup.loaders._READING", 1)
+        seen(data(), stop=2)
+    own = torch.Generator().manual_seed(5)
+    expected = torch.stack([torch.rand(5, generator=own) for _ in range(8)])
+    assert torch.equal(seen(data(), stop=4)[0], expected)
+    assert torch.equal(seen(data())[0], expected)
+    assert capsys.readouterr().err.count("keeps its draws") == 3
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_generator_out_of_reach_is_warned_of_once(capsys, workers):
+    data = Drawn(lambda: torch.tensor(np.random.default_rng().random(5), dtype=torch.float32))
+    runner.fit(CONFIG, overrides=[f"data.workers={workers}"], task=toys.supervised(), train=data, debug=not workers)
+    assert capsys.readouterr().err.count("data.train (Drawn) gave other values") == 1
+
+
+def test_reading_twice_leaves_a_counter_alone():
+    class Counting(Drawn):
+        def __init__(self):
+            self.reads = 0
+
+        def __getitem__(self, index):
+            self.reads += 1
+            return torch.full((5,), float(self.reads)), 0
+
+    assert seen(Counting())[0][:, 0].tolist() == list(range(1, 25))
+
+
+@pytest.mark.parametrize(("seed", "warnings"), [(0, 0), (1, 1)])
+def test_a_replay_that_gives_other_samples_is_warned_of(capsys, seed, warnings):
+    class Numbers(IterableDataset):
+        def __init__(self, seed):
+            self.seed = seed
+
+        def __iter__(self):
+            return ((torch.full((5,), float(each)), 0) for each in random.Random(self.seed).sample(range(99), 12))
+
+    seen(Numbers(0), stop=2)
+    seen(Numbers(seed))
+    assert capsys.readouterr().err.count("gave other samples when it was read again") == warnings
+
+
+@pytest.mark.parametrize(("seed", "warnings"), [(0, 0), (None, 1)])
+def test_an_unseeded_shuffle_is_warned_of_on_one_process(capsys, seed, warnings):
+    stream = datasets.Dataset.from_dict({"y": [0, 1, 2] * 8}).to_iterable_dataset().shuffle(seed=seed, buffer_size=9)
+    _, y = seen(stream, collate=lambda rows: (torch.ones(len(rows), 5), torch.tensor([row["y"] for row in rows])))
+    assert capsys.readouterr().err.count("shuffles without a seed") == warnings
+    assert seed is None or y.tolist() == [row["y"] for row in stream]
