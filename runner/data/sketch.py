@@ -52,7 +52,7 @@ def thinned(array: torch.Tensor | NDArray[Any]) -> NDArray[Any] | bytes:
                 return b""
             flat = tensor.detach().reshape(-1)
             array = flat[:: len(flat) // _MOST_VALUES | 1].to("cpu", torch.complex64).real.numpy()
-    values = np.asarray(array).flat[:: array.size // _MOST_VALUES | 1]  # odd, so that it is not one column
+    values = (whole := np.asarray(array)).flat[:: whole.size // _MOST_VALUES | 1]  # odd, so that it is not one column
     if values.dtype.kind in "biuf":
         return values
     return repr([each for each in values.tolist() if isinstance(each, str | bytes | int | float | complex)]).encode()
