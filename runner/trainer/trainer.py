@@ -154,19 +154,33 @@ class Trainer:
     def _loop(self) -> None:
         self._after_step()  # the last launch may have been stopped in the middle of a validation
         with closing(self.train_loader.starting_at(self.progress)) as batches:
-            for batch in batches:
-                self.batch = self.sync.sync_batch(batch)  # the step's one collective on the host
-                self.progress.stopped_early |= self.sync.consume(Request.FINISH)
-                self.sync.raise_if_interrupted()
-                if self.progress.stopped_early:
+            while not self.train_loader.exhausted(self.progress) and not self.progress.stopped_early:
+                begins_epoch = self.progress.between_epochs
+                if begins_epoch:  # its handlers may change the data, so they come before the batch is read
+                    self.sync.sync()
+                    if self._is_asked_to_stop():
+                        break
+                    self._begin_epoch()
+                self.batch = self.sync.sync_batch(next(batches))  # the step's one collective on the host
+                if not begins_epoch and self._is_asked_to_stop():
                     break
                 self._step(self.batch)
                 self._after_step()
 
+    def _is_asked_to_stop(self) -> bool:
+        """Whether the last sync ends the run as finished. It raises `Interrupted` if it ends only the launch."""
+        self.progress.stopped_early |= self.sync.consume(Request.FINISH)
+        self.sync.raise_if_interrupted()
+        return self.progress.stopped_early
+
+    def _begin_epoch(self) -> None:
+        self.progress.begin_epoch()
+        self.train_loader.set_epoch(self.progress.epoch)
+        with self.train_loader.watching():
+            self.events.fire(Event.BEFORE_EPOCH)
+
     def _step(self, batch: SyncedBatch) -> None:
         progress, own = self.progress, batch.local
-        if progress.begin_step():
-            self.events.fire(Event.BEFORE_EPOCH)
         self.events.fire(Event.BEFORE_STEP)
         self.train_step(batch)
         progress.advance(own.samples, batch.weight, own.cursor, self.train_loader.ends_epoch(own, progress))
@@ -180,7 +194,8 @@ class Trainer:
         self.progress.stopped_early |= self.sync.consume(Request.FINISH)  # which validation's syncs may have brought
         self.schedules.advance(self.progress, self.validation.monitored)
         if self.progress.epoch_done:
-            self.events.fire(Event.AFTER_EPOCH)
+            with self.train_loader.watching():
+                self.events.fire(Event.AFTER_EPOCH)
         self.progress.settled = True
         self.logger.flush()
         self.checkpointer.save_if_due()
@@ -267,11 +282,11 @@ class Trainer:
         size = micro_batch_size(config.data, objects.train, self.world, self._earlier.get("micro_batch_size"))
         self.micro_batch_size_is_default = size != config.data.micro_batch_size
         self.task, self.config = objects.task, config.replacing({"data.micro_batch_size": size})
-        self.loaders = Loaders(self.config.data, config.seed, objects, self.world)
+        self.loaders = Loaders(self.config.data, config.seed, objects, self.world, self._earlier)
         self.train_loader = TrainLoader(self.loaders.training(), config.train, self.clock)
         self._val_loaders, self._test_loaders = self.loaders.held_out("val"), self.loaders.held_out("test")
         self.total_steps = self.train_loader.total_steps(self.progress)
-        self._provenance = provenance_of(objects, self.world.device)
+        self._provenance = provenance_of(objects, self.world.device) if self.world.is_main else {}
 
     def _prepare_task(self) -> None:
         """Give the task the same weights in the same order on every process, and room for the checkpoint's."""
@@ -288,7 +303,7 @@ class Trainer:
         self.optimizers = self._closing(Optimizers(self.task, config.optimizer, config.optimizers, given.optimizer))
         length = self.train_loader.sampler.length
         self._definition = define(config, given, self.optimizers, length, self.loaders.batch_size)
-        check_same_objects(self._definition, self._provenance["data"], self.world)
+        check_same_objects(self._definition, self.world)
         align_optimizers(self.task, self.optimizers.by_name, self.world)
         self.schedules = self._closing(Schedules(self.optimizers, config.schedule, config.eval, given.scheduler))
         self._changes: list[str] = []
@@ -354,6 +369,7 @@ class Trainer:
             "definition": self._definition,
             "total_steps": self.total_steps,
             "micro_batch_size": self.config.data.micro_batch_size,
+            "reading": self.loaders.reading,
             "provenance": self._provenance,
             "tied": state_dict.tied_keys(self.task),
             "buffers": [plain_name(name) for name, _ in self.task.named_buffers()],
@@ -373,6 +389,8 @@ class Trainer:
         is_sharded = isinstance(self.train_loader.sampler, ShardSampler)
         # Progress was loaded first, since the other parts are built from it.
         state.keep("progress", GatheredProgress(progress, self.world) if is_sharded else progress, restore=False)
+        self.train_loader.set_epoch(progress.epoch)
+        state.keep("data", self.train_loader.changes)
         state.keep("events", self.events)
         state.keep("journal", self.logger)
         state.keep("skips", self.skips)

@@ -11,7 +11,6 @@ from torch.optim import Optimizer
 from runner.config import compare
 from runner.config.schema import Config
 from runner.distributed.world import World
-from runner.runtime import console
 from runner.runtime.errors import InputError
 from runner.runtime.torch_internals import registries
 
@@ -33,19 +32,14 @@ def check_same_config(config: Config, world: World) -> None:
         raise InputError(f"{difference} {_SAME_CALL}")
 
 
-def check_same_objects(definition: Mapping[str, Any], fingerprints: Mapping[str, str], world: World) -> None:
-    """Raise unless the optimizers, schedulers and data lengths agree, and warn if the data does not. Collective."""
+def check_same_objects(definition: Mapping[str, Any], world: World) -> None:
+    """Raise unless the optimizers, schedulers and data lengths agree. Collective."""
     own = {
         key: value for key, value in definition.items() if not compare.under(key, _TARGETS) or key.endswith(".length")
     }
     if difference := _first_difference(own, world):
         cure = "Give every process all of the data: Lockstep splits it." if ".length" in difference else _SAME_CALL
         raise InputError(f"{difference} {cure}")
-    if difference := _first_difference(fingerprints, world):
-        console.warn(
-            f"The processes seem to hold different data. The fingerprint of {difference} Then samples are repeated "
-            "and missed. Look for a split or a shuffle without a seed, a set, or a folder's listing that is not sorted."
-        )
 
 
 def align_task(task: nn.Module, world: World) -> None:

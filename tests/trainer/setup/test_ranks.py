@@ -46,7 +46,7 @@ def test_what_may_differ_does_and_other_data_is_pointed_out(on, capsys):
     on(2, lambda: runner.fit(toys.noisy(), overrides=[f"data.workers={rank()}"]).step)
     assert "warning" not in capsys.readouterr().out
     on(2, lambda: runner.fit(toys.noisy(name="split"), train=toys.points(40, seed=rank())).step)
-    assert "seem to hold different data. The fingerprint of data.train" in capsys.readouterr().out
+    assert "data.train seems to hold other data on each process" in capsys.readouterr().out
 
 
 class InASetsOrder(runner.Task):
