@@ -1,7 +1,7 @@
 """torch's DistributedDataParallel: every process holds everything."""
 
 from collections.abc import Sequence
-from contextlib import nullcontext
+from contextlib import ExitStack, closing
 from functools import partial
 from typing import Any
 
@@ -9,9 +9,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from runner.distributed.freezing import trainable
+from runner.distributed.reentrant import ReentrantCheckpoints
 from runner.distributed.strategy import Forward, Strategy
 from runner.optim.optimizers import sparse_parameters
-from runner.runtime.torch_internals import foreach_zero_, without_buffer_broadcast
+from runner.runtime.torch_internals import foreach_zero_, remove_ddp_hooks, without_buffer_broadcast
 
 
 class Ddp(Strategy):
@@ -25,6 +27,15 @@ class Ddp(Strategy):
         super()._wrap()
         for parameter in self._parameters.values():  # DDP's own broadcast fails on a sparse buffer
             self._load(parameter, self._world.from_rank_zero(parameter))
+        self._checkpoints = self._undo.enter_context(closing(ReentrantCheckpoints()))
+        self._build()
+
+    def _take_in(self, names: list[str]) -> None:
+        super()._take_in(names)
+        self._release()
+        self._build()
+
+    def _build(self) -> None:
         self._trainable = [parameter for parameter in self._parameters.values() if parameter.requires_grad]
         self._sparse = sparse_parameters(self._task)
         self._all_used = torch.ones(len(self._trainable), device=self._world.device)
@@ -36,6 +47,7 @@ class Ddp(Strategy):
 
         self._armed = False
         self._arrived: set[int] = set()  # in the latest backward pass
+        self._repeated = False  # whether a gradient arrived twice in it
         self._used: set[int] = set()  # in any backward pass since the last reduction
         self._views: list[Tensor | None] = []  # of the buckets, for each parameter with a dense gradient
         self._zeroed: set[int] | None = None  # the gradients that began as zeros in their buckets
@@ -61,20 +73,41 @@ class Ddp(Strategy):
         self._views = [None if each in self._sparse else each.grad for each in self._trainable]
 
     def close(self) -> None:
+        self._release()
+        super().close()
+
+    def _release(self) -> None:
         for hook in self._hooks:
             hook.remove()
+        remove_ddp_hooks(self._ddp)
         del self._ddp
-        super().close()
 
     def _forward(self, function: Forward, data: Any, last: bool = False) -> Any:
         if not torch.is_grad_enabled():
             return super()._forward(function, data)
         if not last and self._zeroed is None:
             self._accumulate_in_buckets()
-        self._armed = last
         self._arrived.clear()
-        with nullcontext() if last else self._ddp.no_sync():
-            return self._ddp(function, data)
+        self._repeated = False
+        self._checkpoints.begin_pass()
+        if not last:
+            with self._ddp.no_sync():
+                return self._ddp(function, data)
+        with ExitStack() as stack:
+
+            def call(data: Any) -> Any:
+                output = function(data)
+                # DDP sends a gradient when it first arrives. If more of it may come, `_reduce` sends them all.
+                self._armed = not self._checkpoints.may_repeat_gradients()
+                if not self._armed:
+                    stack.enter_context(self._ddp.no_sync())
+                return output
+
+            return self._ddp(call, data)
+
+    def _backward(self, loss: Tensor, only: Sequence[nn.Parameter] | None) -> None:
+        super()._backward(loss, only)
+        self._checkpoints.end_pass(self._repeated)
 
     def _accumulate_in_buckets(self) -> None:
         """Gradients that begin as None would be a second copy, beside the buckets, until the last micro-batch."""
@@ -90,14 +123,16 @@ class Ddp(Strategy):
             self._trainable[index].grad = view
 
     def _reduce(self, parameters: Sequence[nn.Parameter]) -> None:
-        if not self._armed:  # this process had nothing to do
-            self._forward(lambda _: None, None, last=True)
+        if not self._armed:  # this process had nothing to do, or has held its gradients back
+            self._arrived.clear()
+            self._ddp(lambda _: None, None)
         self._armed = False
         untouched = (self._zeroed or set()) - self._used
         used = [each.grad is not None and index not in untouched for index, each in enumerate(self._trainable)]
         late = [parameter for index, parameter in enumerate(self._trainable) if index not in self._arrived]
         usage = self._all_used if all(used) else torch.tensor(used, dtype=torch.float32).to(self._world.device)
-        torch.autograd.backward([*late, self._usage], [*map(self._zeros, late), usage.clone()])
+        with trainable(late):
+            torch.autograd.backward([*late, self._usage], [*map(self._zeros, late), usage.clone()])
         self._note_views()
         self._zeroed = None
         self._used.clear()
@@ -115,10 +150,12 @@ class Ddp(Strategy):
                 parameter.grad = None
 
     def _note(self, index: int, _: Any, gradients: tuple[Tensor | None, ...]) -> None:
+        self._repeated |= index in self._arrived
         self._arrived.add(index)
         if gradients[0] is not None:
             self._used.add(index)
 
     def _zeros(self, parameter: nn.Parameter) -> Tensor:
-        zeros = torch.zeros_like(parameter)
-        return zeros.to_sparse(1) if parameter in self._sparse else zeros
+        if parameter in self._sparse:
+            return torch.zeros_like(parameter).to_sparse(1)
+        return parameter.new_zeros(()).expand(parameter.shape)

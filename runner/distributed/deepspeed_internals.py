@@ -1,9 +1,13 @@
 """Every use of a name that DeepSpeed does not document. pyproject.toml bounds its version for this file."""
 
+import inspect
 import logging
 import os
 import sys
 import warnings
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,6 +17,8 @@ from torch.optim import Optimizer
 
 from runner.config.document import dotted
 from runner.runtime.errors import require, suggest
+
+_COLLECTIVES = ("all_gather", "all_reduce", "all_to_all", "barrier", "broadcast", "reduce")  # how their names begin
 
 
 def import_deepspeed(device: torch.device) -> Any:
@@ -106,3 +112,79 @@ def link_optimizer_state(engine: Any) -> None:
     """Stages 1 and 2 link state to parameters after the first group's first step, and so miss the other groups."""
     if engine.zero_optimization_stage() < 3:
         engine.optimizer._relink_hp_params_optimizer_state()
+
+
+def places(engine: Any, optimizer: Optimizer, names: Mapping[Any, str]) -> dict[Tensor, dict[str, slice]]:
+    """For each flat slice, where this process's part of each of its parameters lies in it."""
+    zero, is_stage_3 = engine.optimizer, engine.zero_optimization_stage() == 3
+
+    def place(parameter: Any) -> slice:
+        if is_stage_3:
+            _, start, size = zero.grad_position[zero.get_param_id(parameter)]
+            return slice(start, start + size)
+        if parameter._hp_mapping is None:
+            return slice(0, 0)
+        address = parameter._hp_mapping.get_hp_fragment_address()
+        return slice(address.start, address.start + address.numel)
+
+    groups = zip(flat_parameters(engine, optimizer), zero.fp16_groups if is_stage_3 else zero.bit16_groups, strict=True)
+    return {flat: {names[each]: place(each) for each in group if each in names} for flat, group in groups}
+
+
+def take_over_gradients(engine: Any, before_last_bucket: Callable[[], None]) -> Callable[[nn.Parameter], None]:
+    """Stop stages 1 and 2 from taking gradients as they come. Returns the function that gives them a parameter's."""
+    zero, finish = engine.optimizer, engine.allreduce_gradients
+    while zero._grad_acc_hooks:
+        zero._grad_acc_hooks.pop().remove()
+    engine.allreduce_gradients = _preceded(finish, before_last_bucket)
+    groups = {parameter: index for index, group in enumerate(zero.bit16_groups) for parameter in group}
+    return lambda parameter: zero.process_gradients(parameter, groups[parameter])
+
+
+def reduce_again(engine: Any) -> None:
+    """Have stages 1 and 2 add another round of gradients to those of the last backward pass."""
+    engine.allreduce_gradients()
+
+
+def reduce_bucket(engine: Any) -> None:
+    """Have stage 3 reduce the gradients that wait in its bucket."""
+    for dtype in engine.optimizer.ipg_buckets:
+        engine.optimizer._DeepSpeedZeroOptimizer_Stage3__reduce_and_partition_ipg_grads(dtype)
+
+
+@contextmanager
+def collectives_through(engine: Any, call: Callable[..., Any], note: Callable[[Any], None]) -> Iterator[None]:
+    """Within it, stage 3 makes each collective by way of `call`, and first tells `note` the parameters it is for.
+
+    `note` also gets each module that is recorded for prefetching, since the processes' records must be the same.
+    """
+
+    def note_all(parameters: Any, *_: Any, **__: Any) -> None:
+        for parameter in sorted(parameters, key=lambda each: each.ds_id):  # they come in a set's order
+            note(parameter)
+
+    for each in engine.module.parameters():
+        each.all_gather_coalesced = _preceded(each.all_gather_coalesced, note_all)
+        each.all_gather = _preceded(each.all_gather, lambda *_, own=each, **__: note(own))
+    coordinator = getattr(engine.optimizer, "parameter_offload", engine.optimizer).get_param_coordinator()
+    coordinator.record_module = _preceded(coordinator.record_module, note)
+    if hasattr(engine.optimizer, "_add_grad_to_ipg_bucket"):
+        engine.optimizer._add_grad_to_ipg_bucket = _preceded(engine.optimizer._add_grad_to_ipg_bucket, note)
+    backend = sys.modules["deepspeed.comm.comm"].cdb
+    names = [
+        name for name in dir(backend) if name.startswith(_COLLECTIVES) and inspect.ismethod(getattr(backend, name))
+    ]
+    vars(backend).update({name: partial(call, getattr(backend, name)) for name in names})
+    try:
+        yield
+    finally:
+        for name in names:
+            del vars(backend)[name]
+
+
+def _preceded(function: Callable[..., Any], first: Callable[..., None]) -> Callable[..., Any]:
+    def both(*args: Any, **kwargs: Any) -> Any:
+        first(*args, **kwargs)
+        return function(*args, **kwargs)
+
+    return both

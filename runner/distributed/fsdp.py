@@ -1,6 +1,7 @@
 """torch's FSDP2: weights, gradients and the optimizer's state are sharded, and gathered block by block."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any, cast
 
 import torch
@@ -13,12 +14,13 @@ from torch.optim import Optimizer
 
 from runner.distributed.blocks import blocks_of
 from runner.distributed.half_weights import Fp32Views, gatherable_in_half, is_small
+from runner.distributed.itinerary import Itinerary
 from runner.distributed.strategy import Forward, Strategy
 from runner.optim.elementwise import is_elementwise_state, placed
 from runner.optim.stepping import GradGuard, StepDecision
 from runner.runtime import console
 from runner.runtime.errors import InputError
-from runner.runtime.torch_internals import plain_name
+from runner.runtime.torch_internals import FsdpGroup, plain_name
 
 
 class Fsdp(Strategy):
@@ -26,27 +28,57 @@ class Fsdp(Strategy):
 
     FSDP gathers a whole block in one type. So under bf16 and fp16, the small parameters that autocast leaves in fp32,
     such as a norm's, are replicated and not sharded. So are scalars, at any precision.
+
+    A process that does not run a block when others do still sends its shards, and zeros for the gradients.
     """
 
     shards_weights = True
     _communicates_per_micro_batch = True
 
     def _wrap(self) -> None:
-        names = {id(parameter): name for name, parameter in self._parameters.items()}
+        earlier = dict(self._parameters)
         self._shard_modules()
-        self._parameters = {plain_name(name): parameter for name, parameter in self._task.named_parameters()}
+        self._parameters |= {plain_name(name): parameter for name, parameter in self._task.named_parameters()}
         self._shards = {
             name: nn.Parameter(self._local(parameter)) if isinstance(parameter, DTensor) else parameter
             for name, parameter in self._parameters.items()
         }
+        self.freezing.fill_groups(self._shards)
         for optimizer in self._optimizers.values():
-            for group in optimizer.param_groups:
-                held = [names[id(parameter)] for parameter in group["params"]]
-                states = [optimizer.state.pop(parameter, None) for parameter in group["params"]]
-                group["params"] = [self._shards[name] for name in held]
-                for name, state in zip(held, states, strict=True):
-                    if state:  # Adagrad makes its state at once
-                        self._load_state(optimizer, name, state)
+            for name, parameter in earlier.items():
+                if state := optimizer.state.pop(parameter, None):  # Adagrad makes its state at once
+                    self._load_state(optimizer, name, state)
+        self._watch_collectives()
+
+    def _watch_collectives(self) -> None:
+        with torch.no_grad():  # FSDP sets itself up in its first call, and a block's parameters in their first gather
+            self._root(lambda _: None, None)
+        for unit in self._units:
+            unit.unshard()
+            unit.reshard()
+        names = {parameter: name for name, parameter in self._parameters.items()}
+        self._groups = [group for unit in self._units for group in FsdpGroup.of(unit)]
+        self._gathered = [{names[sharded]: whole for sharded, whole in group.parameters()} for group in self._groups]
+        self._outside_blocks = [pair for group in FsdpGroup.of(self._units[-1]) for pair in group.parameters()]
+        self._itinerary = Itinerary(self._world, self._stand_in)
+        self._used: set[str] = set()  # by this process in this update
+        self._any_used_all = False
+        for index, group in enumerate(self._groups):
+            group.watch(partial(self._itinerary.wait_for, ("gather", index)), partial(self._before_reduce, index))
+
+    def _take_in(self, names: list[str]) -> None:
+        self.freezing.fill_groups(self._shards)
+        for group in self._groups:
+            group.note_trainable()
+
+    def gather_history(self) -> dict[str, Any]:
+        # The plan decides which gradients are added first.
+        return super().gather_history() | {"fsdp_plan": list(self._itinerary.plans.get("train", []))}
+
+    def load_history(self, history: Mapping[str, Any]) -> None:
+        super().load_history(history)
+        plan = [(kind, index) for kind, index in history.get("fsdp_plan", []) if index < len(self._groups)]
+        self._itinerary.plans["train"] = plan
 
     def _shard_modules(self) -> None:
         dtype, world = self._root.dtype, self._world
@@ -76,8 +108,6 @@ class Fsdp(Strategy):
             self._units.append(fully_shard(unit, mesh=mesh, ignored_params=self._replicated, **options))  # type: ignore[call-overload]
             for parameter in own:
                 parameter.data = parameter.new_empty(0)  # the optimizers still refer to it
-        if hasattr(FSDPModule, "set_reduce_scatter_unused_params"):  # newer than torch 2.11
-            self._units[-1].set_reduce_scatter_unused_params(True)
 
     def _policy(self, parameters: list[nn.Parameter], halved: set[nn.Parameter]) -> MixedPrecisionPolicy:
         """The type in which one block's `parameters` are gathered. Gradients are always summed in their own."""
@@ -97,13 +127,57 @@ class Fsdp(Strategy):
         return MixedPrecisionPolicy()
 
     def _forward(self, function: Forward, data: Any, last: bool = False) -> Any:
+        self._itinerary.begin("train" if torch.is_grad_enabled() else "infer")
         output = self._root(function, data)
+        for (
+            sharded,
+            whole,
+        ) in self._outside_blocks:  # the task has seen only the gathered ones, and may have frozen some
+            sharded.requires_grad = whole.requires_grad
         if not torch.is_grad_enabled():  # no backward pass will free what is gathered
+            self._itinerary.end()
             self._drop_gathered()
         return output
 
+    def _backward(self, loss: Tensor, only: Sequence[nn.Parameter] | None) -> None:
+        super()._backward(loss, only)
+        for group in self._groups:
+            group.finish_backward()
+        self._any_used_all = self._itinerary.end(not self._unused())
+
+    def _unused(self) -> set[str]:
+        return {
+            name for name in self.freezing.joined.keys() - self._used if self._parameters[name] not in self._replicated
+        }
+
+    def _before_reduce(self, index: int) -> None:
+        if any(whole.grad is not None for whole in self._gathered[index].values()):
+            self._itinerary.wait_for(("reduce", index))
+            self._complete_gradients(index)
+
+    def _complete_gradients(self, index: int) -> None:
+        """FSDP reduces only the gradients that there are, so every process must have the same ones."""
+        for name, whole in self._gathered[index].items():
+            if name not in self.freezing.joined:
+                whole.grad = None
+            elif whole.grad is None:
+                whole.grad = torch.zeros_like(whole)
+            elif not self._is_dummy:
+                self._used.add(name)
+
+    def _stand_in(self, key: tuple[str, int]) -> None:
+        kind, index = key
+        if kind == "gather":
+            self._groups[index].send_shards()
+        else:
+            self._complete_gradients(index)
+            self._groups[index].reduce_now()
+
     def _reduce(self, parameters: Sequence[nn.Parameter]) -> None:
-        """Average the replicated parameters' gradients. One that no process used keeps none, as in plain torch."""
+        """Average the replicated parameters' gradients. Any that no process used keeps none, as in plain torch."""
+        for name in self._unused_everywhere(self._unused(), self._any_used_all):
+            self._parameters[name].grad = None
+        self._used.clear()
         held = [each for each in parameters if each in self._replicated]
         if not held or self._world.size == 1:
             return

@@ -34,19 +34,18 @@ def _left_out(value: Any, save_frozen: bool) -> bool:
 
 
 def entries(
-    task: nn.Module, gather: Callable[[nn.Parameter], Tensor], every_key: bool, only_trainable: bool, also: Set[str]
+    task: nn.Module, gather: Callable[[nn.Parameter], Tensor], every_key: bool, only: Set[str] | None, also: Set[str]
 ) -> Iterator[tuple[str, Any]]:
     """What is saved of a task, one entry at a time.
 
     `gather` gives a parameter's whole value. The frozen parameters named in `also` are saved whatever the task says.
+    With `only`, nothing but those names is.
     """
     save_frozen = members_of(task).save_frozen
     for keys, value in _keyed(task):
-        is_parameter = isinstance(value, nn.Parameter)
-        if not _left_out(value, save_frozen or plain_name(keys[0]) in also) and (
-            not only_trainable or (is_parameter and value.requires_grad)
-        ):
-            whole = gather(value) if is_parameter else value
+        name = plain_name(keys[0])
+        if not _left_out(value, save_frozen or name in also) and (only is None or name in only):
+            whole = gather(value) if isinstance(value, nn.Parameter) else value
             for key in keys if every_key else keys[:1]:
                 yield plain_name(key), whole
 

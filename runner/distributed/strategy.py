@@ -4,6 +4,7 @@
 """
 
 import inspect
+from collections import ChainMap
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager, nullcontext
 from pathlib import Path
@@ -22,12 +23,14 @@ from runner.distributed.blocks import ReplacedForwards, checkpoint_activations
 from runner.distributed.buffers import SharedBuffers
 from runner.distributed.compiler import Compiler
 from runner.distributed.forward_timer import ForwardTimer
+from runner.distributed.freezing import Freezing, trainable
 from runner.distributed.half_weights import HalvedFrozenWeights, casts_not_saved
 from runner.distributed.world import World
 from runner.optim.elementwise import placed
 from runner.optim.fused_adam import FusedAdam
 from runner.optim.optimizers import parameters_of
 from runner.optim.stepping import GradGuard, StepDecision, divide_gradients, gradient_norm, step_optimizer
+from runner.runtime.errors import InputError
 from runner.runtime.seeds import mix, seed_host_and_device
 from runner.runtime.torch_internals import plain_name
 from runner.tasks.outputs import Term, is_surely_mean, loss_of, read_output, terms_of
@@ -85,9 +88,10 @@ class Strategy:
         self._task, self._optimizers, self._train, self._world = task, optimizers, train, world
         self._root, self._buffers = Root(task, train, world.device), SharedBuffers(task, world)
         self._parameters = {plain_name(name): parameter for name, parameter in task.named_parameters()}
-        names = {parameter: name for name, parameter in self._parameters.items()}
-        self._names = {key: [names[each] for each in parameters_of(own)] for key, own in optimizers.items()}
-        self._kernels = {optimizer: FusedAdam(optimizer) for optimizer in optimizers.values()}
+        self.freezing = Freezing(self._parameters, optimizers)
+        self.on_unfrozen: list[Callable[[], None]] = []  # called when parameters that began frozen join the training
+        self._untrained: dict[str, Tensor] = {}  # their values until then, where earlier checkpoints lack them
+        self._is_dummy = False  # whether the micro-batch that is running is one
         self._needs_closure = any(map(_needs_closure, optimizers.values()))
         self._needs_dummies = self._communicates_per_micro_batch or (train.sync_batchnorm and world.size > 1)
         self._loaded_frozen: set[str] = set()  # which the task cannot build again, so checkpoints hold them
@@ -102,17 +106,41 @@ class Strategy:
                 if buffer.layout == torch.strided:
                     buffer.data = world.from_rank_zero(buffer)
         with ExitStack() as self._undo:
-            forwards = self._undo.enter_context(closing(ReplacedForwards()))
+            self._undo.callback(self.freezing.close)
+            self._forwards = forwards = self._undo.enter_context(closing(ReplacedForwards()))
             self._compiler = self._undo.enter_context(closing(Compiler(task, train, forwards)))
             checkpoint_activations(task, train.activation_checkpointing, forwards)
             self._compiler.attach([each for each in task.parameters() if each.requires_grad], forwards)
-            never_saved = not members_of(task).save_frozen and not train.init_from
-            if self._root.dtype and never_saved and not self.shards_weights:
-                self._undo.callback(HalvedFrozenWeights(task, self._root.dtype, world.device).close)
+            self._halving = self._undo.enter_context(ExitStack())
+            self._halve_frozen()
             self._wrap()
             self._undo = self._undo.pop_all()
+        self._note_held()
+
+    def _halve_frozen(self) -> None:
+        never_saved = not members_of(self._task).save_frozen and not self._train.init_from
+        if self._root.dtype and never_saved and not self.shards_weights:
+            self._halving.callback(HalvedFrozenWeights(self._task, self._root.dtype, self._world.device).close)
+
+    def _note_held(self) -> None:
+        self._names = {key: self.freezing.held_by(key) for key in self._optimizers}
         self._held = {key: [self._parameters[name] for name in names] for key, names in self._names.items()}
         self._held[ALL] = [parameter for held in self._held.values() for parameter in held]
+        self._kernels = {optimizer: FusedAdam(optimizer) for optimizer in self._optimizers.values()}
+
+    def _join(self, names: list[str]) -> None:
+        """Train these parameters, which began frozen, from now on."""
+        self.freezing.join(names)
+        with trainable(self._parameters[name] for name in self.freezing.joined):
+            self._halving.close()
+            self._halve_frozen()
+            self._take_in(names)
+            self._compiler.attach([self._parameters[name] for name in names], self._forwards)
+            self._note_held()
+            if not members_of(self._task).save_frozen:
+                self._untrained |= {name: self._gather(self._parameters[name]).to("cpu", copy=True) for name in names}
+            for callback in self.on_unfrozen:
+                callback()
 
     def close(self) -> None:
         """Let go of the task."""
@@ -128,12 +156,19 @@ class Strategy:
         `on_gradients` is called when the gradients are whole, before they are clipped. Returns this process's values
         to log, and what the guard decided.
         """
+        if unfrozen := self.freezing.unfrozen():
+            self._join(unfrozen)
         if self._needs_closure:
             self.keep_on_device(batch.local)
         name = objective.optimizer
         optimizers = list(self._optimizers.values()) if name == ALL else [self._optimizers[name]]
         buffers, dummy = self._buffers.begin_update(), self._dummy_input(batch)
         terms = self._accumulate(batch, dummy, objective, self._buffers.end_micro_batch)
+        if unfrozen := self.freezing.unfrozen():
+            raise InputError(
+                f"{unfrozen[0]} began frozen and was unfrozen in a forward call, which is too late for that step. "
+                "Unfreeze it in before_step, or build the task with it trainable and freeze it in before_run."
+            )
         on_gradients()
         if self._needs_closure:
             decision = self._line_search(lambda: self._accumulate(batch, dummy, objective), optimizers, objective)
@@ -185,6 +220,7 @@ class Strategy:
         only = None if objective.optimizer == ALL else self._held[objective.optimizer]
         rounds = own.rounds if self._needs_dummies else len(own.micro_batches)
         terms: list[Term] = []
+        self._is_dummy = False
         for number, (micro, data) in enumerate(zip(own.micro_batches, own.inputs(self._transfer), strict=True), 1):
             seed_host_and_device(mix(objective.seed, micro.index), self._world.device)
             self.timer.start()
@@ -206,11 +242,16 @@ class Strategy:
             self.outputs = {name: value for name, value, _ in latest}
             terms += latest
         for number in range(len(own.micro_batches) + 1, rounds + 1):
+            self._is_dummy = True
             with self._buffers.preserved():
                 function = self._compiler.compiled(objective.function)
                 self._backward(loss_of(read_output(self._forward(function, copied(dummy), number == rounds))) * 0, only)
         self._reduce(self._held[objective.optimizer])
         return terms
+
+    def _unused_everywhere(self, unused: set[str], any_used_all: bool) -> set[str]:
+        """Of the parameters that this process left `unused`, those that all did. As a rule, it needs no collective."""
+        return set() if any_used_all else set.intersection(*self._world.gather(unused))
 
     def _dummy_input(self, batch: SyncedBatch) -> Any:
         """Real data to run at weight zero, or None if this process needs none. An empty batch would give NaN."""
@@ -249,13 +290,25 @@ class Strategy:
     def gather_state_dict(self, every_key: bool = False, only_trainable: bool = False) -> Iterator[tuple[str, Any]]:
         """The task's state, one whole tensor at a time. A tied weight comes once, unless `every_key` is set."""
         self._drop_gathered()
-        return state_dict.entries(self._task, self._gather, every_key, only_trainable, self._loaded_frozen)
+        trained = self.freezing.joined.keys()
+        only = trained if only_trainable else None
+        return state_dict.entries(self._task, self._gather, every_key, only, self._loaded_frozen | trained)
 
     def load_state_dict(self, saved: Mapping[str, Any], source: Path) -> None:
         """Give the task the `saved` weights and buffers. `source` is named in errors."""
         self._drop_gathered()
         self._loaded_frozen |= state_dict.differing_frozen(self._task, saved, self._gather)
-        state_dict.load(self._task, saved, source, self._shape, self._load)
+        whole = ChainMap(saved, self._untrained) if self._untrained else saved  # type: ignore[arg-type]
+        state_dict.load(self._task, whole, source, self._shape, self._load)
+
+    def gather_history(self) -> dict[str, Any]:
+        """What the updates so far have changed, besides tensors. Any strategy can load it. Not collective."""
+        return self.freezing.state_dict()
+
+    def load_history(self, history: Mapping[str, Any]) -> None:
+        """Take what `gather_history` gave, before the tensors are loaded."""
+        if joined := self.freezing.restore(history):
+            self._join(joined)
 
     def gather_optimizer_state(self) -> Iterator[tuple[str, Any]]:
         """Each piece of the optimizers' state, whole, as `<optimizer>/<parameter>/<key>`."""
@@ -279,7 +332,7 @@ class Strategy:
     def gather_gradients(self) -> Iterator[tuple[str, Tensor, Tensor]]:
         """The name, whole value and whole gradient of each parameter that has one. From `on_gradients` only."""
         for name, parameter in self._parameters.items():
-            if parameter.requires_grad and (gradient := self._gather_gradient(parameter)) is not None:
+            if name in self.freezing.joined and (gradient := self._gather_gradient(parameter)) is not None:
                 yield name, self._gather(parameter), gradient
 
     def buffers_following_process_count(self) -> list[str]:
@@ -290,7 +343,7 @@ class Strategy:
         """This process's part of each parameter that an optimizer holds. They may be changed if `to_write` is set."""
         if to_write:
             self._drop_gathered()
-        return [self._local(parameter) for parameter in dict.fromkeys(self._held[ALL])]
+        return [self._local(self._parameters[name]) for name in self.freezing.joined]
 
     # What a strategy overrides
 
@@ -301,13 +354,20 @@ class Strategy:
             for parameter, state in optimizer.state.items():
                 state.update(placed(state, parameter, optimizer))
 
+    def _take_in(self, names: list[str]) -> None:
+        """Have the optimizers hold these parameters too, and synchronise them from now on."""
+        self.freezing.fill_groups(self._parameters)
+
     def _forward(self, function: Forward, data: Any, last: bool = False) -> Any:
         """Run one micro-batch. Gradients are synchronised in the backward pass that follows the `last` one."""
         return self._root.forward(function, data)
 
     def _backward(self, loss: Tensor, only: Sequence[nn.Parameter] | None) -> None:
         """Add to the gradients of all parameters, or `only` some."""
-        torch.autograd.backward(loss, inputs=only)
+        if only is None:
+            torch.autograd.backward(loss)
+        elif wanted := [parameter for parameter in only if parameter.requires_grad]:
+            torch.autograd.backward(loss, inputs=wanted)
 
     def _reduce(self, parameters: Sequence[nn.Parameter]) -> None:
         """Finish averaging these parameters' gradients over the processes."""

@@ -5,7 +5,9 @@ under the other strategies, because DeepSpeed's own would change the arithmetic.
 """
 
 import copy
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import closing, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,11 +18,15 @@ from torch.optim import Optimizer
 from runner.config.external.setting import OFFLOAD_SECTIONS
 from runner.config.schema import TrainSection
 from runner.distributed import deepspeed_internals
+from runner.distributed.freezing import trainable
+from runner.distributed.gradient_queue import GradientQueue, backward_order
 from runner.distributed.half_weights import gatherable_in_half
+from runner.distributed.pieces import IN_FLAT, Pieces
+from runner.distributed.same_collectives import SameCollectives
 from runner.distributed.strategy import Forward, Strategy
 from runner.optim.elementwise import is_elementwise_state, placed
 from runner.optim.stepping import GradGuard, StepDecision, step_optimizer
-from runner.runtime import console
+from runner.runtime.errors import InputError
 
 # In elements. DeepSpeed's own buckets are 2 GB each, and its stage 3 keeps a billion parameters gathered.
 _BUCKET = 2**23
@@ -39,16 +45,45 @@ class Zero(Strategy):
         settings = engine_settings(self._train, self._world.device, self._task)
         self._partition(settings)
         self._engine, *_ = self._deepspeed.initialize(model=self._root, optimizer=self._optimizer, config=settings)
+        self._linked = self._is_last = self._any_used_all = False
+        self._used: set[str] = set()  # by this process in this update
+        self._unused: set[str] = set()  # by every process in the latest update
+        self._trained = {each: name for name, each in self._parameters.items() if name in self.freezing.joined}
+        self._hooks = [each.register_hook(partial(self._note, name)) for each, name in self._trained.items()]
         if self._optimizer:
             deepspeed_internals.keep_optimizer(self._engine, self._optimizer)
-        self._linked = False
-        self._used: set[int] = set()
-        self._trainable_tensors = sum(parameter.requires_grad for parameter in self._parameters.values())
-        self._hooks = [
-            parameter.register_post_accumulate_grad_hook(lambda used: self._used.add(id(used)))
-            for parameter in self._parameters.values()
-            if parameter.requires_grad
-        ]
+            places = deepspeed_internals.places(self._engine, self._optimizer, self._trained)
+            self._pieces = Pieces(self._optimizer, places)
+        self._keep_in_step()
+
+    def _keep_in_step(self) -> None:
+        """See to it that the processes' collectives match, whichever parameters each of them uses."""
+        hand_on = deepspeed_internals.take_over_gradients(self._engine, lambda: self._queue.flush())
+        order = backward_order(self._task, list(self._trained))
+        self._queue: GradientQueue = self._undo.enter_context(closing(GradientQueue(order, hand_on)))
+
+    def _note(self, name: str, gradient: Tensor | None) -> None:
+        if gradient is not None and not self._is_dummy:
+            self._used.add(name)
+
+    def _take_in(self, names: list[str]) -> None:
+        raise InputError(
+            f"{names[0]} began frozen and was unfrozen later, but train.strategy={self._train.strategy} shards only "
+            "what is trainable at the start. Build the task with it trainable and freeze it in before_run, or use "
+            "ddp or fsdp."
+        )
+
+    def gather_history(self) -> dict[str, Any]:
+        return super().gather_history() | {"zero_steps_apart": self._pieces.apart}
+
+    def load_history(self, history: Mapping[str, Any]) -> None:
+        super().load_history(history)
+        self._pieces.apart = history.get("zero_steps_apart", False)  # a kernel may round a flat slice differently
+
+    def load_optimizer_state(self, saved: Mapping[str, Any], optimizers: Collection[str]) -> None:
+        self._loaded: dict[str, dict[str, Any]] = {}
+        super().load_optimizer_state(saved, optimizers)
+        self._pieces.restore(self._loaded)
 
     def _partition(self, settings: dict[str, Any]) -> None:
         self._task.to(self._world.device)
@@ -61,21 +96,37 @@ class Zero(Strategy):
 
     def _forward(self, function: Forward, data: Any, last: bool = False) -> Any:
         if torch.is_grad_enabled():
+            self._is_last = last
             self._engine.set_gradient_accumulation_boundary(last)
         return self._engine(function, data)
 
     def _backward(self, loss: Tensor, only: Sequence[nn.Parameter] | None) -> None:
         self._engine.backward(loss, scale_wrt_gas=False)
+        self._end_pass(len(self._used) == len(self._trained))
+
+    def _end_pass(self, used_all: bool) -> None:
+        if self._is_last:
+            complete, late = self._world.sum([used_all, bool(self._queue.late)])
+            self._any_used_all = bool(complete)
+            if late:
+                deepspeed_internals.reduce_again(self._engine)
+
+    def _reduce(self, parameters: Sequence[nn.Parameter]) -> None:
+        self._unused = self._unused_everywhere(self.freezing.joined.keys() - self._used, self._any_used_all)
+        self._used.clear()
 
     def _step(self, optimizers: Sequence[Optimizer], guard: GradGuard) -> StepDecision:
-        self._warn_of_unused()
+        if self._unused:
+            self._pieces.split()
+        self._linked &= not self._pieces.apart  # a parameter's first step may make new state
         optimizer, decisions = self._optimizer, list[StepDecision]()
         own_step, had_own = optimizer.step, "step" in vars(optimizer)
 
         def guarded_step() -> None:  # the engine calls it once for each flat slice
             if not decisions:
                 decisions.append(guard.decide(deepspeed_internals.gradient_norm(self._engine).to(self._world.device)))
-            step_optimizer(optimizer, decisions[0], own_step)
+            with self._pieces.in_place_of_flats(self._unused) if self._pieces.apart else nullcontext():
+                step_optimizer(optimizer, decisions[0], own_step)
 
         vars(optimizer)["step"] = guarded_step
         try:
@@ -89,48 +140,35 @@ class Zero(Strategy):
             return guard.decide(torch.full((), torch.inf, device=self._world.device))
         return decisions[0]
 
-    def _warn_of_unused(self) -> None:
-        if self._hooks and len(self._used) < self._trainable_tensors:
-            unused = [
-                name for name, each in self._parameters.items() if each.requires_grad and id(each) not in self._used
-            ]
-            console.warn(
-                f"A step did not use {', '.join(unused[:3])}. ZeRO gives such a parameter a zero gradient, so weight "
-                "decay and momentum still move it, as they would not under ddp. Freeze it, or use ddp."
-            )
-            while self._hooks:
-                self._hooks.pop().remove()
-        self._used.clear()
-
     def _load(self, parameter: nn.Parameter, whole: Tensor) -> None:
         super()._load(parameter, whole)
-        if parameter.requires_grad:
+        if parameter in self._trained:
             self._deepspeed.utils.safe_set_full_fp32_param(parameter, whole)
 
     def _gather_gradient(self, parameter: nn.Parameter) -> Tensor | None:
-        return self._deepspeed.utils.safe_get_full_grad(parameter)  # type: ignore[no-any-return]
+        if self._trained[parameter] in self._unused:
+            return None
+        with trainable([parameter]):  # DeepSpeed has nothing for a frozen one
+            return self._deepspeed.utils.safe_get_full_grad(parameter)  # type: ignore[no-any-return]
 
     def _gather_state(self, optimizer: Optimizer, name: str) -> Iterator[tuple[str, Any]]:
-        flat = deepspeed_internals.flat_parameters(self._engine, self._optimizer)[0]
-        state = self._optimizer.state.get(flat, {})
-        if state:
-            self._link_state()
-        for key, value in state.items():
-            if is_elementwise_state(key, value, flat.shape):
-                yield key, self._deepspeed.utils.safe_get_full_optimizer_state(self._parameters[name], key)
-            else:
-                yield key, value
+        parameter = self._parameters[name]
+        for key, value in self._pieces.state_of(name).items():
+            if value is IN_FLAT:
+                self._link_state()
+                with trainable([parameter]):
+                    value = self._deepspeed.utils.safe_get_full_optimizer_state(parameter, key)
+            yield key, value
 
     def _load_state(self, optimizer: Optimizer, name: str, state: Mapping[str, Any]) -> None:
         parameter = self._parameters[name]
         elementwise = [key for key, value in state.items() if is_elementwise_state(key, value, self._shape(parameter))]
-        for flat in deepspeed_internals.flat_parameters(self._engine, self._optimizer):
-            held = self._optimizer.state[flat]
-            for key, value in state.items():
-                if key in elementwise and key not in held:
-                    held[key] = torch.zeros_like(flat)
-                elif key not in elementwise and (key not in held or (key == "step" and value > held[key])):
-                    held |= placed({key: value}, flat, self._optimizer)
+        flat, others = self._pieces.flats[name], {key: state[key] for key in state if key not in elementwise}
+        held = self._optimizer.state[flat]
+        if new := {key: torch.zeros_like(flat) for key in elementwise if key not in held}:
+            self._linked = False
+        held |= new | placed(others, flat, self._optimizer)
+        self._loaded[name] = placed(others, flat, self._optimizer) | dict.fromkeys(elementwise, IN_FLAT)
         self._link_state()
         for key in elementwise:
             self._write_state(parameter, key, state[key])
@@ -155,6 +193,29 @@ class Zero3(Zero):
             for parameter in self._halved:
                 deepspeed_internals.gather_in(self._root.dtype, parameter)
 
+    def _keep_in_step(self) -> None:
+        self._same, self._passes = SameCollectives(self._world), 0
+        names: dict[Any, str] = {each: name for name, each in (*self._parameters.items(), *self._task.named_modules())}
+        note, call = lambda each: self._same.note(names.get(each, "")), self._same.call
+        self._undo.enter_context(deepspeed_internals.collectives_through(self._engine, call, note))
+
+    def _note(self, name: str, gradient: Tensor | None) -> None:
+        super()._note(name, gradient)
+        if self._parameters[name].grad is not None:  # a reentrant checkpoint brings more, and a bucket takes it once
+            deepspeed_internals.reduce_bucket(self._engine)
+
+    def _forward(self, function: Forward, data: Any, last: bool = False) -> Any:
+        # An update's first pass finds other weights gathered than the later ones do.
+        self._same.begin("infer" if not torch.is_grad_enabled() else "later" if self._passes else "first")
+        output = super()._forward(function, data, last)
+        if not torch.is_grad_enabled():
+            self._same.end()
+        return output
+
+    def _end_pass(self, used_all: bool) -> None:
+        self._passes = 0 if self._is_last else self._passes + 1
+        self._any_used_all = self._same.end(used_all)
+
     def _partition(self, settings: dict[str, Any]) -> None:
         self._root.saves_no_casts = True
         self._halved = gatherable_in_half(self._task)
@@ -176,8 +237,9 @@ class Zero3(Zero):
     def _load(self, parameter: nn.Parameter, whole: Tensor) -> None:
         own = self._own_part(parameter, whole)
         self._local(parameter).copy_(own)
-        if parameter.requires_grad and self._optimizer:
-            self._deepspeed.utils.safe_set_local_fp32_param(parameter, own)
+        if parameter in self._trained:
+            with trainable([parameter]):
+                self._deepspeed.utils.safe_set_local_fp32_param(parameter, own)
 
     def _local(self, parameter: nn.Parameter) -> Tensor:
         return deepspeed_internals.shard(parameter)

@@ -128,10 +128,8 @@ def _adopt(given: GivenOptimizers, task: nn.Module) -> dict[str, Optimizer]:
         by_name = dict(given) if isinstance(given, Mapping) else {str(index): each for index, each in enumerate(given)}
     own = {id(parameter) for parameter in task.parameters()}
     for name, optimizer in by_name.items():
-        for group in optimizer.param_groups:
-            if any(id(parameter) not in own for parameter in group["params"]):
-                raise InputError(f"The optimizer {name} holds a parameter that is not the task's. Add it to the task.")
-            group["params"] = [parameter for parameter in group["params"] if parameter.requires_grad]
+        if any(id(parameter) not in own for parameter in parameters_of(optimizer)):
+            raise InputError(f"The optimizer {name} holds a parameter that is not the task's. Add it to the task.")
     return by_name
 
 

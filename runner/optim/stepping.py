@@ -91,6 +91,8 @@ def step_optimizer(optimizer: Optimizer, decision: StepDecision, step: Callable[
     """Step an optimizer as decided. `step` takes the place of its own method."""
     step = step or optimizer.step
     held = parameters_of(optimizer)
+    if not held:  # all of its parameters are frozen
+        return
     if optimizer.defaults.get("fused") and _ready_for_skip(optimizer):
         # The same two attributes that torch's GradScaler sets. Offloaded weights are on another device.
         device = held[0].device

@@ -11,10 +11,8 @@ from runner.data.batch import SyncedBatch
 from runner.distributed.strategy import ALL, Forward, Objective, Strategy
 from runner.optim.optimizers import Optimizers
 from runner.optim.stepping import GradGuard
-from runner.runtime.errors import InputError
 from runner.runtime.progress import Progress
 from runner.runtime.seeds import Purpose, derive, mix, seed_host_and_device
-from runner.runtime.torch_internals import plain_name
 from runner.tasks.task import members_of
 from runner.trainer.ema import Ema
 from runner.trainer.metrics.logger import MetricsLogger
@@ -59,12 +57,10 @@ class TrainStep:
         self._seed, self._device, self._progress, self._logger, self._ema = seed, device, progress, logger, ema
         self._own_update = members_of(task).update
         self._key = derive(seed, Purpose.FORWARD)
-        self._frozen = {plain_name(name): each for name, each in task.named_parameters() if not each.requires_grad}
         self._gradient_hooks: list[Callable[[Tensor | None], None]] = []
 
     def __call__(self, batch: SyncedBatch) -> None:
-        if self._frozen:
-            self._check_still_frozen()
+        self._strategy.freezing.check_held()
         if not batch.weight:  # every label is masked
             return
         if self._own_update:
@@ -96,14 +92,6 @@ class TrainStep:
 
         objective = Objective(function, name, guard, mix(mix(self._key, self._progress.step), count))
         self._logger.add_update(name, *self._strategy.update(batch, objective, on_gradients))
-
-    def _check_still_frozen(self) -> None:
-        for name, parameter in self._frozen.items():
-            if parameter.requires_grad:
-                raise InputError(
-                    f"{name} was unfrozen during the run, but no optimizer holds it. Leave it trainable and give its "
-                    "group a rate of 0 at first, or start a second run with train.init_from."
-                )
 
     def state_dict(self) -> dict[str, Any]:
         return {name: guard.state_dict() for name, guard in self._guards.items()}

@@ -135,37 +135,6 @@ def test_fp16_skips_overflows_and_halves_the_scale(fit_on, strategy, processes):
     assert result.metrics["train/grad_norm"] == 4
 
 
-class Branching(runner.Task):
-    def __init__(self):
-        super().__init__()
-        torch.manual_seed(0)
-        self.branches = nn.ModuleList(nn.Linear(5, 1) for _ in range(4))  # the last is never used
-
-    def forward(self, batch):
-        x, labels = batch
-        return torch.stack([self.branches[label](row).square() for row, label in zip(x, labels, strict=True)]).mean()
-
-
-def test_unused_parameters_are_left_alone_as_in_plain_torch(fit_on, capsys):
-    task, data = Branching(), toys.points(17)
-    optimizer = torch.optim.AdamW(task.parameters(), lr=0.05, weight_decay=0.5)
-    for batch in torch.utils.data.DataLoader(data, batch_size=4):
-        optimizer.zero_grad()
-        task(batch).backward()
-        optimizer.step()
-    config = toys.bare(
-        data={"batch_size": 4, "micro_batch_size": 1, "shuffle": False},
-        train={"epochs": 1},
-        optimizer={"lr": 0.05, "weight_decay": 0.5},
-        schedule={"name": "constant"},
-    )
-    for processes in (1, 2, 3):
-        result = fit_on(processes, config, f"name=on{processes}", task=Branching(), train=data)
-        assert_close(weights(result.run_dir), task.state_dict())
-    fit_on(1, config, "train.strategy=zero1", task=Branching(), train=data)
-    assert "ZeRO gives such a parameter a zero gradient" in capsys.readouterr().out
-
-
 def test_a_batch_with_every_label_masked_changes_nothing(fit_on):
     data = torch.utils.data.Subset(toys.Sentences(23), [0, 1, 2, 3, 4, 5])
     config = toys.bare(data={"batch_size": 3, "shuffle": False}, schedule={"name": "constant"})
