@@ -66,4 +66,4 @@ class GradientQueue:
 def backward_order(task: nn.Module, parameters: Sequence[nn.Parameter]) -> list[nn.Parameter]:
     """The last of `parameters` first, and embeddings at the end, wherever the task registered them."""
     tables = {module.weight for module in task.modules() if isinstance(module, nn.Embedding | nn.EmbeddingBag)}
-    return sorted(parameters[::-1], key=lambda parameter: parameter in tables)
+    return sorted(parameters, key=lambda parameter: parameter not in tables)[::-1]
