@@ -28,8 +28,8 @@ def samples():
     return TensorDataset(toys.points(17).tensors[0], torch.tensor(ways))
 
 
-def plain(task, data):
-    optimizer = torch.optim.AdamW(task.parameters(), **ADAMW)
+def plain(task, data, optimizer=None):
+    optimizer = optimizer or torch.optim.AdamW(task.parameters(), **ADAMW)
     for batch in DataLoader(range(len(data)), batch_size=4):
         optimizer.zero_grad()
         for index in batch:
@@ -173,3 +173,13 @@ def test_a_reentrant_checkpoint_around_a_layer_that_is_used_again(fit_on, strate
     data = TensorDataset(toys.points(13).tensors[0], torch.tensor(loops))
     result = fit_on(2, CONFIG, f"train.strategy={strategy}", *overrides, task=Looped(), train=data)
     assert_close(weights(result.run_dir), plain(Looped(), data))
+
+
+@pytest.mark.parametrize(("name", "options"), [("SGD", {"momentum": 0.9}), ("Adagrad", {"lr_decay": 0.5})])
+def test_zero_leaves_unused_parameters_alone_with_other_optimizers(fit_on, name, options):
+    task, options = Heads(), {"lr": 0.02, "weight_decay": 0.5, **options}
+    config = CONFIG | {"optimizer": {"name": name, **options}}
+    result = fit_on(2, config, "train.strategy=zero1", task=Heads(), train=samples())
+    assert_close(
+        weights(result.run_dir), plain(task, samples(), getattr(torch.optim, name)(task.parameters(), **options))
+    )
