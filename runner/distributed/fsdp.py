@@ -129,10 +129,8 @@ class Fsdp(Strategy):
     def _forward(self, function: Forward, data: Any, last: bool = False) -> Any:
         self._itinerary.begin("train" if torch.is_grad_enabled() else "infer")
         output = self._root(function, data)
-        for (
-            sharded,
-            whole,
-        ) in self._outside_blocks:  # the task has seen only the gathered ones, and may have frozen some
+        # The task has seen only the gathered ones, and may have frozen some.
+        for sharded, whole in self._outside_blocks:
             sharded.requires_grad = whole.requires_grad
         if not torch.is_grad_enabled():  # no backward pass will free what is gathered
             self._itinerary.end()

@@ -89,7 +89,9 @@ class Strategy:
         self._root, self._buffers = Root(task, train, world.device), SharedBuffers(task, world)
         self._parameters = {plain_name(name): parameter for name, parameter in task.named_parameters()}
         self.freezing = Freezing(self._parameters, optimizers)
-        self.on_unfrozen: list[Callable[[], None]] = []  # called when parameters that began frozen join the training
+        self._unfreeze_hooks: list[
+            Callable[[], None]
+        ] = []  # called when parameters that began frozen join the training
         self._untrained: dict[str, Tensor] = {}  # their values until then, where earlier checkpoints lack them
         self._is_dummy = False  # whether the micro-batch that is running is one
         self._needs_closure = any(map(_needs_closure, optimizers.values()))
@@ -139,12 +141,16 @@ class Strategy:
             self._note_held()
             if not members_of(self._task).save_frozen:
                 self._untrained |= {name: self._gather(self._parameters[name]).to("cpu", copy=True) for name in names}
-            for callback in self.on_unfrozen:
+            for callback in self._unfreeze_hooks:
                 callback()
 
     def close(self) -> None:
         """Let go of the task."""
         self._undo.close()
+
+    def register_unfreeze_hook(self, hook: Callable[[], None]) -> None:
+        """Have `hook` called when parameters that began frozen have joined the training. Not collective."""
+        self._unfreeze_hooks.append(hook)
 
     # Running a batch
 

@@ -78,6 +78,11 @@ def without_buffer_broadcast() -> dict[str, Any]:
     return {"forward_sync_buffers" if renamed else "broadcast_buffers": False}
 
 
+def remove_ddp_hooks(ddp: DistributedDataParallel) -> None:
+    """Have DDP let go of the parameters now, and not when it is collected."""
+    ddp._remove_autograd_hooks()
+
+
 def registries(module: nn.Module) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any]]:
     """The dicts in which a module holds its own parameters, buffers and children, in the order that torch goes by."""
     return module._parameters, module._buffers, module._modules
@@ -91,3 +96,65 @@ def unsaved_buffers(module: nn.Module) -> set[str]:
 def takes_mean(node: Any) -> bool:
     """Whether a node of the autograd graph is a mean, or one of torch's losses with `reduction="mean"`."""
     return bool(node.name().startswith("MeanBackward") or getattr(node, "_saved_reduction", None) == 1)
+
+
+class FsdpGroup:
+    """The parameters that FSDP gathers and reduces together, and the two collectives that it makes for them."""
+
+    def __init__(self, group: Any) -> None:
+        self._group, self._reduce = group, group.post_backward
+
+    @classmethod
+    def of(cls, unit: Any) -> list["FsdpGroup"]:
+        state = unit._get_fsdp_state()
+        groups = state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else [state._fsdp_param_group]
+        return [cls(group) for group in groups if group]
+
+    def parameters(self) -> list[tuple[nn.Parameter, nn.Parameter]]:
+        """Each one as it is sharded, and as it is gathered. The group must have been gathered once."""
+        return [(each.sharded_param, each._unsharded_param) for each in self._group.fsdp_params]
+
+    def watch(self, before_gather: Callable[[], None], before_reduce: Callable[[], None]) -> None:
+        """`before_reduce` is also called where there is no gradient, and so no collective."""
+        group, gather = self._group, self._group.unshard
+
+        def unshard(*args: Any, **kwargs: Any) -> None:
+            if group._all_gather_result is None and not group.is_unsharded:
+                before_gather()
+            gather(*args, **kwargs)
+
+        def post_backward(*_: Any) -> None:
+            before_reduce()
+            self._reduce()
+
+        group.unshard, group.post_backward = unshard, torch.compiler.disable(post_backward)
+
+    def send_shards(self) -> None:
+        """Take part in a gather, and keep nothing of it."""
+        group, processes = self._group, self._group._all_gather_process_group
+        shards = [
+            each._sharded_param_data.detach().to(each.param_dtype or each.orig_dtype) for each in group.fsdp_params
+        ]
+        is_mixed = len({each.dtype for each in shards}) > 1
+        own = torch.cat([each.view(torch.uint8) if is_mixed else each for each in shards])
+        group._all_gather_comm(own.new_empty(len(own) * processes.size()), own, processes, async_op=False)
+
+    def reduce_now(self) -> None:
+        """Reduce the gradients that there are, and leave the group where it is in its pass."""
+        group = self._group
+        earlier, group.reshard_after_backward = (group._training_state, group.reshard_after_backward), False
+        self._reduce()
+        group._wait_for_post_backward()
+        group._training_state, group.reshard_after_backward = earlier
+
+    def finish_backward(self) -> None:
+        """FSDP overlooks a group that a reentrant checkpoint gathers again after its gradients were reduced."""
+        if (group := self._group).is_unsharded:
+            state = group._training_state
+            group.post_backward()
+            group._wait_for_post_backward()
+            group._training_state = state
+
+    def note_trainable(self) -> None:
+        """FSDP takes the gradients' types from the parameters that were trainable at its first call."""
+        self._group._init_mp_dtypes()

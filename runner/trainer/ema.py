@@ -24,6 +24,10 @@ class Ema:
         for average, weights in zip(self._averages, self._weights(), strict=True):
             average.copy_(weights)
 
+    def extend(self) -> None:
+        """Average the weights that have just been unfrozen too. Until now they were their own average."""
+        self._averages += [weights.clone() for weights in self._weights()[len(self._averages) :]]
+
     def update(self) -> None:
         if self.enabled:
             foreach_lerp_(self._averages, self._weights(), 1 - self._decay)

@@ -107,5 +107,14 @@ class TrainEvalModes:
         for name in self._frozen:
             self._task.get_submodule(name).eval()
 
+    def release_unfrozen(self) -> None:
+        """Put the parts that are no longer frozen in training mode, for good."""
+        parts = {name: self._task.get_submodule(name) for name in self._frozen}
+        self._frozen = [
+            name for name, part in parts.items() if not any(each.requires_grad for each in part.parameters())
+        ]
+        for name, part in parts.items():
+            part.train(name not in self._frozen)
+
     def eval(self) -> None:
         self._task.eval()

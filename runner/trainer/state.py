@@ -105,6 +105,13 @@ class RunState:
         checkpoint.release()
 
 
+class StrategyHistory:
+    """What the updates have changed besides tensors, such as which parameters are frozen."""
+
+    def __init__(self, strategy: Strategy) -> None:
+        self.state_dict, self.load_state_dict = strategy.gather_history, strategy.load_history
+
+
 class GatheredProgress:
     """Progress over `Shards`, where each process knows the cursors of only its own."""
 

@@ -53,7 +53,7 @@ from runner.trainer.setup.messages import add_hint
 from runner.trainer.setup.objects import GivenObjects, build_objects
 from runner.trainer.setup.provenance import provenance_of, warn_of_changes
 from runner.trainer.setup.ranks import align_optimizers, align_task, check_same_config, check_same_objects
-from runner.trainer.state import GatheredProgress, RunState, lacks_initial_weights
+from runner.trainer.state import GatheredProgress, RunState, StrategyHistory, lacks_initial_weights
 from runner.trainer.step import TrainStep
 from runner.trainer.sync import AgreedError, Interrupted, Request, StepSync
 from runner.trainer.validation import Validation
@@ -139,6 +139,7 @@ class Trainer:
         self.checkpointer.check_best_is_kept()
         try:
             self.events.fire(Event.BEFORE_RUN)
+            self.strategy.freezing.start()
             self.status = self._train_and_test()
             self.events.fire(Event.AFTER_RUN)
             self.logger.flush()
@@ -321,6 +322,8 @@ class Trainer:
         self.ema = Ema(self.strategy, config.train.ema_decay)
         self._optimizer_modes = OptimizerModes(self.strategy, self.optimizers.by_name.values())
         self.eval_weights = self.ema if self.ema.enabled else self._optimizer_modes
+        self.strategy.register_unfreeze_hook(self.ema.extend)
+        self.strategy.register_unfreeze_hook(self._modes.release_unfrozen)
         self.skips = Skips(config.guard.max_skipped, config.train.precision == "fp16", self.record)
         self.time = TimeAccount(self.clock, self.folder.read_summary())
         self.throughput = Throughput(config.log.peak_tflops, config.train.precision, world, progress, self.time)
@@ -395,6 +398,7 @@ class Trainer:
         state.keep("journal", self.logger)
         state.keep("skips", self.skips)
         state.keep("gates", self.train_step)
+        state.keep("strategy", StrategyHistory(self.strategy))
         state.keep("validation", self.validation)
         state.keep("time", self.time)
         state.keep("optimizers", ExtraOptimizerState(self.optimizers.by_name))
