@@ -33,7 +33,7 @@ def is_elementwise(optimizer: Optimizer, across_processes: bool = True) -> bool:
                 parameter.grad = piece.clone()
             for trial in trials:
                 trial.step()
-        return torch.cat([parameter.detach().flatten() for parameter in parameters]) - start
+        return torch.cat([parameter.detach().flatten() for parameter in parameters]).sub(start)
 
     try:
         whole, in_pieces = movement(lambda flat: [flat.view(4, 6)]), movement(lambda flat: flat.split(7))

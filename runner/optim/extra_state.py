@@ -23,7 +23,7 @@ class ExtraOptimizerState:
         self._built = {name: _numbers(each) for name, each in self._optimizers.items()}
 
     def state_dict(self) -> dict[str, Any]:
-        saved = {}
+        saved: dict[str, Any] = {}
         for name, optimizer in self._optimizers.items():
             held = parameters_of(optimizer) if name in self._inner else []
             own = {
@@ -43,7 +43,7 @@ class ExtraOptimizerState:
                 continue
             vars(optimizer).update(saved["numbers"])
             for key, value in saved["shared"].items():
-                optimizer.state[key] = value  # type: ignore[index]
+                optimizer.state[key] = value
             if len(saved["parameters"]) == len(held):
                 for parameter, own in zip(held, saved["parameters"], strict=True):
                     optimizer.state[parameter] = placed(own, parameter, optimizer)

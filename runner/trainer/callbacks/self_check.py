@@ -96,7 +96,7 @@ def _repeated(data: Any, samples: int, repeats: int) -> Any:
 @contextmanager
 def _attributes_restored(task: nn.Module) -> Iterator[None]:
     """Undo what forward calls do to the plain counters, lists and small tensors of the task's modules."""
-    kept = [
+    kept: list[tuple[dict[str, Any], str, Any, Any]] = [
         (vars(module), name, value, value.clone() if isinstance(value, Tensor) else copy.copy(value))
         for module in task.modules()
         for name, value in vars(module).items()
