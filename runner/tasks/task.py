@@ -72,4 +72,5 @@ def event_methods(task: nn.Module, events: Iterable[str]) -> dict[str, Callable[
 def is_torchmetric(metric: Any) -> bool:
     """Whether a metric keeps state over a whole set, as torchmetrics' do, and is not a mean over samples."""
     is_collection = isinstance(metric, nn.ModuleDict)  # a MetricCollection, whose members do the syncing
-    return all(hasattr(metric, method) for method in ("update", "compute", "reset", *["sync"] * (not is_collection)))
+    methods = ("update", "compute", "reset", *["sync"] * (not is_collection))
+    return all(hasattr(type(metric), method) for method in methods)  # a model's own __getattr__ may raise anything

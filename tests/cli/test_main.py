@@ -37,7 +37,7 @@ def test_a_runs_name_is_answered_with_its_folder():
 def a_run():
     Path("runs/a").mkdir(parents=True)
     Path("runs/a/config.yaml").write_text("train: {steps: 1}")
-    Path("runs/a/summary.json").write_text('{"status": "finished"}')
+    Path("runs/a/summary.json").write_text('{"status": "finished", "restarts": 0, "goodput": 1}')
 
 
 def no_room():

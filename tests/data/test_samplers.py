@@ -1,6 +1,7 @@
 """Which samples of a map-style dataset go where."""
 
 import itertools
+import os
 
 import pytest
 import torch
@@ -58,6 +59,9 @@ def test_each_sample_is_read_once_an_epoch_and_a_resume_reads_no_earlier_one(on)
     def reads(*callbacks):
         data, config = Counted(), toys.bare(data={"batch_size": 8, "micro_batch_size": 4}, train={"epochs": 2})
         runner.fit(config, task=toys.supervised(), train=data, callbacks=callbacks)
+        if os.environ["RANK"] == "0":  # a launch reads its first micro-batch twice, to see that it repeats
+            assert data.reads[:4] == data.reads[4:8]
+            del data.reads[:4]
         return data.reads
 
     before = on(2, lambda: reads(toys.interrupt_at(3, "after_epoch")))

@@ -73,7 +73,7 @@ def test_activation_checkpointing_keeps_the_dropout_masks(fit_on, on, strategy):
         passes = []
 
         def watch(run):
-            run.task.blocks[0].norm.register_forward_hook(lambda module, *_: passes.append(module.training))
+            run.task.blocks[0].norm.register_forward_hook(lambda *_: passes.append(torch.is_grad_enabled()))
 
         overrides = [f"train.strategy={strategy}", "train.activation_checkpointing=Block"]
         runner.fit(config, overrides=overrides, callbacks=[runner.on("before_run", watch)])

@@ -53,18 +53,18 @@ class Deep(runner.Task):
 
 
 class Gathers(TorchDispatchMode, runner.Callback):
-    """The bytes that the all-gathers of the third step deliver."""
+    """The bytes that the all-gathers of the sixth step deliver. By then zero3's prefetching has settled."""
 
     def __init__(self):
         super().__init__()
         self.bytes = 0
 
     def before_step(self, run):
-        if run.step == 2:
+        if run.step == 5:
             self.__enter__()
 
     def after_step(self, run):
-        if run.step == 3:
+        if run.step == 6:
             self.__exit__(None, None, None)
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
@@ -84,8 +84,9 @@ def test_no_rank_holds_the_model_and_the_result_is_that_of_ddp(on, kind):
 
     def train(strategy):
         task, gathers = Deep(kind), Gathers()
-        runner.fit(toys.bare(**BF16), overrides=layout(strategy), task=task, train=data, callbacks=[gathers])
-        return task.held[-1] / (DEPTH * WIDTH**2), gathers.bytes / (DEPTH * WIDTH**2) / 2
+        overrides = [*layout(strategy), "train.steps=6"]
+        runner.fit(toys.bare(**BF16), overrides=overrides, task=task, train=data, callbacks=[gathers])
+        return max(task.held[2:]) / (DEPTH * WIDTH**2), gathers.bytes / (DEPTH * WIDTH**2) / 2
 
     assert on(2, lambda: train("ddp"))[0][0] > 2, "autocast's copies show in this measure"
     for strategy in ("fsdp", "zero3"):

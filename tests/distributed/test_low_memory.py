@@ -1,5 +1,6 @@
 """Building a model outside the process's memory."""
 
+import ctypes
 import re
 from pathlib import Path
 
@@ -13,6 +14,7 @@ STATUS = Path("/proc/self/status")
 
 
 def anonymous_mb():
+    ctypes.CDLL(None).malloc_trim(0)  # what earlier tests freed would be used again, unseen
     return int(re.search(r"RssAnon:\s+(\d+)", STATUS.read_text())[1]) / 1024
 
 

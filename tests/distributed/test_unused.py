@@ -118,7 +118,8 @@ def test_steps_that_go_alike_need_no_negotiation(on, strategy):
         task = runner.tasks.Supervised(nn.Sequential(nn.Linear(5, 400), nn.Linear(400, 400), nn.Linear(400, 3)))
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(World, "gather", lambda *args: calls.append(None) or gather(*args))
-            runner.fit(toys.bare(), overrides=overrides, task=task, train=toys.points(24), callbacks=[count])
+            config = toys.bare(log={"every_steps": 9})
+            runner.fit(config, overrides=overrides, task=task, train=toys.points(24), callbacks=[count])
         return counts[4] - counts[2]
 
     assert on(2, gathers) == [0, 0]

@@ -5,6 +5,8 @@ import re
 from contextlib import contextmanager
 from pathlib import Path
 
+_TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # mallopt's names for them
+
 
 class _Heap(ctypes.Structure):
     _fields_ = [(f"field{number}", ctypes.c_size_t) for number in range(10)]
@@ -25,7 +27,12 @@ def added_peak_mb():
     def status(name):
         return int(re.search(rf"{name}:\s+(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
 
+    # glibc raises this threshold as it goes, and then keeps freed tensors. So earlier tests would show in the figure.
+    libc = ctypes.CDLL(None)
+    libc.mallopt(_MMAP_THRESHOLD, 2**20)
     Path("/proc/self/clear_refs").write_text("5")
     before, result = status("VmRSS"), []
     yield result
     result.append(status("VmHWM") - before)
+    libc.mallopt(_MMAP_THRESHOLD, 2**25)
+    libc.mallopt(_TRIM_THRESHOLD, 2**26)

@@ -91,7 +91,7 @@ class Operations(TorchDispatchMode, runner.Callback):
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
         if function.namespace == "c10d":
-            self.counts["small" if args[0][0].numel() < 10 else "gradients"] += 1
+            self.counts["small" if args[0][0].dtype == torch.float64 else "gradients"] += 1
         elif function.overloadpacket in (
             torch.ops.aten._local_scalar_dense,
             torch.ops.aten.nonzero,

@@ -77,7 +77,7 @@ def refusal_and_steps(on, objects, **data):
         (lambda: Stream(lambda epoch: range(48 - 8 * rank())), "on rank 1 it ends after item 40", 4),
         (lambda: Stream(lambda epoch: range(48 * rank())), "on rank 0 it has no more samples", 0),
         (lambda: DataLoader(toys.points(48), 8, sampler=own_part(0)), "gives other samples", 0),
-        (lambda: Subset(toys.points(47), range(rank(), 47, 2)), "on rank 1 it has 23 samples", 0),
+        (lambda: Subset(toys.points(47), range(rank(), 47, 2)), "24 on rank 0, and 23 on rank 1", 0),
         (lambda: split_dataset_by_node(table(), rank(), 2), "Remove split_dataset_by_node", 0),
     ],
 )

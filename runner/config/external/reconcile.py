@@ -6,6 +6,7 @@ from runner.config.external import accelerate
 from runner.config.external.deepspeed import DeepSpeedJson, offload_device, read_json
 from runner.config.external.setting import ACCUMULATION, OFFLOAD_SECTIONS, ExternalSetting
 from runner.config.schema import Config
+from runner.runtime.console import counted
 from runner.runtime.errors import InputError
 
 _UNSET = (None, "auto", "none", False)
@@ -92,7 +93,7 @@ def _adopt_accumulation(config: Config, external: ExternalSetting, processes: in
     if (ours := math.ceil(math.ceil(batch_size / micro_batch_size) / processes)) != external.value:
         raise InputError(
             f"The config has data.batch_size={batch_size} and data.micro_batch_size={micro_batch_size}, which is "
-            f"{ours} micro-batches per step on {processes} processes, but {external.source} is {external.value}. "
-            "Set that to auto."
+            f"{counted(ours, 'micro-batch')} per step on {counted(processes, 'process')}, but {external.source} is "
+            f"{external.value}. Set that to auto."
         )
     return config

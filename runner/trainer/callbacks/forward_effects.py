@@ -78,7 +78,7 @@ class ForwardEffects(Callback):
             )
 
     def _check_weights(self, before: list[Tensor], run: Run) -> None:
-        weights = self._strategy.local_weights()
+        weights = self._strategy.local_weights()[: len(before)]  # this update may have unfrozen more
         pairs = torch.stack([torch.stack(before), torch.stack(list(foreach_norm(weights)))], 1).nan_to_num().tolist()
         gathered = self._world.gather({index: now for index, (then, now) in enumerate(pairs) if now != then})
         changed = sorted({index for own in gathered for index in own})

@@ -13,6 +13,7 @@ from runner.runtime.errors import InputError
 from tests.support import toys
 
 HOME = Path("runs/run")
+SUMMARY = '{"status": "finished", "restarts": 0, "goodput": 1}'
 
 
 def make(*names, text="x = 1"):
@@ -37,7 +38,8 @@ def test_source_is_copied_data_is_linked_and_runs_and_environments_are_left_out(
     source = {"model.py", "src/deep/er/net.py", "src/deep/er/kernel.cu", "src/sizes.yaml", "data/prepare.py"}
     make(*source, "data/train.bin", "images/cats/1.png", "vendor/.nosnapshot", "vendor/big.py", ".cache/a.py")
     make("env/pyvenv.cfg", "env/lib/a.py", "envs/c/conda-meta/history", ".git/hook.py", "src/__pycache__/a.pyc")
-    make("old/a/config.yaml", "old/a/summary.json", "old/a/export/modeling.py")
+    make("old/a/config.yaml", "old/a/export/modeling.py")
+    make("old/a/summary.json", text=SUMMARY)
     make("data/all.json", text="0" * 100_001)
     make(*(f"shards/{number}.txt" for number in range(2001)), "shards/download.py")
     make((shared := tmp_path_factory.mktemp("shared")) / "common.py")
@@ -68,7 +70,8 @@ def test_folders_outside_the_working_one_keep_their_places(monkeypatch):
 
 
 def test_a_new_snapshot_says_what_changed_and_replaces_only_its_own_files(capsys):
-    make("kept.py", "edited.py", "dropped.py", HOME / "config.yaml", HOME / "summary.json", HOME / "code/mine.py")
+    make("kept.py", "edited.py", "dropped.py", HOME / "config.yaml", HOME / "code/mine.py")
+    make(HOME / "summary.json", text=SUMMARY)
     take()
     assert listing() == ({"mine.py"}, set())
     manifest = HOME / "code-2/.lockstep-snapshot.json"
