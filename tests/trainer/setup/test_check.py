@@ -64,7 +64,10 @@ def submit(*words):
         (["train.strategy=zero2", "optimizer=null", TWO_OPTIMIZERS], "there are several optimizers"),
         (["slurm.gpus_per_node=2", SPARSE], "NCCL cannot reduce sparse gradients"),
         (["slurm={gpus_per_node: 0, nodes: 2}", "train.sync_batchnorm=true"], "needs GPUs"),
-        (["slurm.nodes=2", "train.deepspeed={gradient_accumulation_steps: 2}"], "1 micro-batch per step on 2 processes"),
+        (
+            ["slurm.nodes=2", "train.deepspeed={gradient_accumulation_steps: 2}"],
+            "1 micro-batch per step on 2 processes",
+        ),
         (["train.activation_checkpointing=Blok"], "the task has no Blok. Did you mean Block?"),
         (["optimizer.groups=[{params: [bloks], lr: 1}]"], "bloks matches no trainable parameter"),
     ],
