@@ -13,6 +13,8 @@ from pydantic import (
 
 from runner.config.document import TRUTH
 
+_JOINERS = dict.fromkeys([0x200C, 0x200D])  # not printable, yet part of Persian words and of emoji
+
 
 def _listed(value: Any) -> Any:
     return [value] if isinstance(value, str) else value
@@ -41,8 +43,8 @@ def _limit(value: Any) -> int | float:
 
 
 def _one_line(text: str) -> str:
-    if not text or not text.isprintable():
-        raise ValueError("give one line of text")
+    if not text or not text.translate(_JOINERS).isprintable():
+        raise ValueError("give one line of text, with no tab or invisible character")
     return text
 
 

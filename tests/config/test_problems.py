@@ -70,3 +70,8 @@ def test_several_mistakes_are_reported_together():
         load(content, "log.every_step=1", check=check_code)
     places = [line.partition(": ")[0] for line in str(caught.value).splitlines()]
     assert places == ["command line", "my.yaml:1", "my.yaml:5", "my.yaml:8", "my.yaml:12"]
+
+
+def test_a_joiner_inside_a_name_is_no_mistake():
+    name = "\U0001f468\u200d\U0001f52c"
+    assert load(CLEAN + f"name: {name}\n").name == name
