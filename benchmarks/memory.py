@@ -53,6 +53,7 @@ def train(strategy: str, precision: str, folder: str) -> None:
             "gpt", overrides=overrides, callbacks=[*callbacks, runner.on("after_step", runner.Run.interrupt, once=3)]
         )
         gc.collect()
+        gc.collect()  # DeepSpeed ties each parameter into a cycle, which is garbage only after the first
     peaks.append(peak_since_last_call_mb() - bare)
     Path(folder, f"{os.environ['RANK']}.json").write_text(json.dumps([peaks[1], max(peaks)]))
 
