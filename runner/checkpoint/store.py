@@ -133,7 +133,7 @@ def choose(folder: RunFolder, which: str) -> Path:
         return verified(path)
     last = CheckpointStore(folder).newest_whole()
     if last is None:
-        raise InputError(f"{folder.path} has no checkpoint yet. Let the run save one first.")
+        raise InputError(f"{folder.path} has no checkpoint. Let the run save one, or put back those that it had.")
     return best_whole(folder, [step for _, step, _ in manifest.ranking(last)], last) if which == "best" else last
 
 

@@ -25,7 +25,8 @@ def rewind(run_dir: Path, which: str) -> int:
             raise InputError(f"{path} is not one of this run's steps. To go on from it, name it in train.resume.")
         own_files.adopt(folder)
         if summary := folder.read_summary():
-            folder.write_summary(summary | {"status": "interrupted", "step": step, "best": best_of(folder, step)})
+            then = {"status": "interrupted", "step": step, "best": best_of(folder, step)}
+            folder.write_summary(summary | then | ({} if step == summary.get("step") else {"metrics": {}}))
         store.CheckpointStore(folder).go_back_to(step)
     finally:
         lock.release()

@@ -64,6 +64,7 @@ class LockedRunFolder:
         self._progress = progress
         if not self._lock:
             return
+        self._check_not_meant_as_branch(config.name)
         with self.folder.writing():
             self._lock.announce(self.tokens[0])
             _mend_small_files(self.folder)
@@ -74,6 +75,15 @@ class LockedRunFolder:
                 self.folder.update_identity(resumed_from=self._resume)
             else:
                 self._store.set_aside_after(progress.step)
+
+    def _check_not_meant_as_branch(self, name: str | None) -> None:
+        """A new name chooses a new folder only if the config has no `run_dir`, and a run's own config has one."""
+        named = self.checkpoint if self._goes_to_named else None
+        if named and self._is_own(named.folder) and named["about"]["config"]["name"] != name:
+            raise InputError(
+                f"name is {name}, but run_dir is still {self.folder.path}, which would go back to {named.folder.name} "
+                "in place. For a branch, give a new run_dir too. To go back in place, use `lockstep rewind`."
+            )
 
     def _take(self) -> None:
         path = self.folder.path
@@ -131,7 +141,8 @@ class LockedRunFolder:
         if newest is None and (has_saved or folder.read_summary().get("status") in ("finished", "interrupted")):
             raise InputError(
                 f"{folder.path} holds a run whose checkpoints are gone from {folder.checkpoints}. Put them back, or "
-                "name one elsewhere in train.resume. To start over, give a new run_dir, or delete this one."
+                "name one elsewhere in train.resume. To start over, give a new run_dir, or delete this one"
+                f"{', which still holds the final weights' * any(folder.path.glob('model*.safetensors'))}."
             )
         if reached > max(folder.checkpoint_steps(), default=0):
             console.warn(f"{folder.checkpoint(reached)} is gone, so the run goes on from an earlier checkpoint.")

@@ -69,6 +69,7 @@ def test_rewind_goes_back_to_the_same_checkpoint_as_often_as_asked(unbroken):
     assert "back at step 6" in lockstep("rewind", "runs/run", "--checkpoint=6")
     for _ in range(2):
         assert (status("runs/run")["state"], status("runs/run")["step"]) == ("interrupted", 6)
+        assert status("runs/run")["latest"] is None  # and not that of a step which has been undone
         runner.fit(scored())
         assert history("runs/run", "start")[-1]["step"] == 6
         assert_same_run("runs/run", unbroken)
@@ -78,6 +79,25 @@ def test_rewind_goes_back_to_the_same_checkpoint_as_often_as_asked(unbroken):
     runner.fit(scored(), overrides=[aside])
     assert history("runs/run", "start")[-1]["step"] == 10
     assert_same_run("runs/run", unbroken)
+
+
+def test_a_branch_from_a_runs_own_config_does_not_take_that_run_back():
+    runner.fit(scored(), callbacks=[interrupt_at(7)])
+    parent = contents("runs/run/checkpoints"), lines("runs/run"), Path("runs/run/config.yaml").read_text()
+    with pytest.raises(runner.InputError, match="For a branch, give a new run_dir too"):
+        runner.fit("runs/run/config.yaml", overrides=[STEP_6, "name=branch"])
+    assert runner.fit("runs/run/config.yaml", overrides=[STEP_6, "name=branch", "run_dir=runs/branch"]).step > 7
+    assert (contents("runs/run/checkpoints"), lines("runs/run"), Path("runs/run/config.yaml").read_text()) == parent
+
+
+def test_a_finished_run_does_not_report_a_best_whose_checkpoint_is_gone(capsys):
+    best = runner.fit(scored()).best["step"]
+    shutil.rmtree(f"runs/run/checkpoints/step-{best:08}")
+    assert runner.fit(scored()).best["step"] in saved_steps("runs/run")
+    assert f"was at step {best}, but its checkpoint" in capsys.readouterr().err
+    shutil.rmtree("runs/run/checkpoints")
+    with pytest.raises(runner.InputError, match="still holds the final weights"):
+        runner.fit(scored())
 
 
 def test_a_branch_has_its_parents_curve_and_best_and_can_be_killed_at_once(unbroken, capsys):
