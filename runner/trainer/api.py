@@ -24,6 +24,7 @@ from runner.trainer.result import Result
 from runner.trainer.setup.check import load_checked
 from runner.trainer.setup.first_forward import shape_like
 from runner.trainer.setup.objects import GivenObjects, build_task
+from runner.trainer.task_settings import load_epoch_settings
 
 
 def fit(
@@ -106,4 +107,5 @@ def trained_task(config: Config, checkpoint: Path, task: nn.Module | None = None
             task = build_task(config)
     shape_like(task, saved, torch.device("cpu"))
     state_dict.load(task, weights_in(saved), checkpoint)
+    load_epoch_settings(task, saved)
     return task.eval()

@@ -20,13 +20,14 @@ from runner.runtime.clock import Clock
 from runner.runtime.errors import Exit, InputError
 from runner.runtime.run_folder import RunFolder, to_json
 from runner.runtime.stopping import StopRequests
-from runner.trainer.evaluator import Evaluator, TrainEvalModes
+from runner.trainer.evaluator import Evaluator
 from runner.trainer.setup.check import check_code
 from runner.trainer.setup.first_forward import shape_like
 from runner.trainer.setup.loaders import Loaders
 from runner.trainer.setup.objects import GivenObjects, build_objects
 from runner.trainer.setup.ranks import align_task
 from runner.trainer.sync import Interrupted, StepSync
+from runner.trainer.task_settings import TrainEvalModes, load_epoch_settings
 
 
 def evaluate(config_file: str, which: str, overrides: Sequence[str]) -> Exit:
@@ -44,6 +45,7 @@ def evaluate(config_file: str, which: str, overrides: Sequence[str]) -> Exit:
         task, loaders = objects.task, Loaders(config.data, config.seed, objects, world)
         align_task(task, world)
         shape_like(task, checkpoint, torch.device("cpu"))
+        load_epoch_settings(task, checkpoint)
         modes = TrainEvalModes(task)
         with closing(build_strategy(task, {}, config.train, world)) as strategy:
             strategy.load_state_dict(weights_in(checkpoint), path)

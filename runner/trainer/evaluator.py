@@ -15,6 +15,7 @@ from runner.tasks.outputs import terms_of
 from runner.trainer.metrics.means import Means, read_terms
 from runner.trainer.metrics.whole_set import WholeSetMetrics
 from runner.trainer.sync import AgreedError, StepSync
+from runner.trainer.task_settings import TrainEvalModes
 
 _PENDING_TERMS = 4096
 
@@ -26,7 +27,7 @@ class Evaluator:
         self,
         task: nn.Module,
         strategy: Strategy,
-        modes: "TrainEvalModes",
+        modes: TrainEvalModes,
         sync: StepSync,
         world: World,
         clock: Clock,
@@ -42,12 +43,8 @@ class Evaluator:
 
     @contextmanager
     def _inference(self) -> Iterator[None]:
-        self._modes.eval()
-        try:
-            with self._strategy.inference():
-                yield
-        finally:
-            self._modes.train()
+        with self._modes.evaluating(), self._strategy.inference():
+            yield
 
     def measure(self, split: str, loaders: dict[str, Loader]) -> dict[str, float]:
         """Metrics such as `val/loss`. Collective, and it raises `Interrupted` if a stop request comes in.
@@ -82,39 +79,3 @@ class Evaluator:
         if "loss" not in means.values():
             raise AgreedError(f"The task's weight() is 0 for all of {loader.sampler.name}. Give it some labels.")
         return means, self._whole_set.compute()
-
-
-class TrainEvalModes:
-    """Switches between training and evaluation, and keeps frozen parts, such as a teacher, in eval mode.
-
-    A part is frozen when none of its parameters needs a gradient, and it is either a direct child of the task or
-    arrived in eval mode. So the dropout in a LoRA model's frozen blocks stays on.
-    """
-
-    def __init__(self, task: nn.Module) -> None:
-        self._task = task
-        children = set(task.children())
-        # By name, since SyncBatchNorm takes the place of the modules that it converts.
-        self._frozen = [
-            name
-            for name, module in task.named_modules()
-            if (module in children or not module.training)
-            and {parameter.requires_grad for parameter in module.parameters()} == {False}
-        ]
-
-    def train(self) -> None:
-        self._task.train()
-        for name in self._frozen:
-            self._task.get_submodule(name).eval()
-
-    def release_unfrozen(self) -> None:
-        """Put the parts that are no longer frozen in training mode, for good."""
-        parts = {name: self._task.get_submodule(name) for name in self._frozen}
-        self._frozen = [
-            name for name, part in parts.items() if not any(each.requires_grad for each in part.parameters())
-        ]
-        for name, part in parts.items():
-            part.train(name not in self._frozen)
-
-    def eval(self) -> None:
-        self._task.eval()

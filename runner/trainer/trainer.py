@@ -37,7 +37,7 @@ from runner.runtime.stopping import StopRequests, catching_signals
 from runner.runtime.torch_internals import plain_name
 from runner.trainer.checkpointer import Checkpointer
 from runner.trainer.ema import Ema, OptimizerModes
-from runner.trainer.evaluator import Evaluator, TrainEvalModes
+from runner.trainer.evaluator import Evaluator
 from runner.trainer.events import Event, Events
 from runner.trainer.metrics.logger import MetricsLogger
 from runner.trainer.metrics.skips import Skips
@@ -56,6 +56,7 @@ from runner.trainer.setup.ranks import align_optimizers, align_task, check_same_
 from runner.trainer.state import GatheredProgress, RunState, StrategyHistory, lacks_initial_weights
 from runner.trainer.step import TrainStep
 from runner.trainer.sync import AgreedError, Interrupted, Request, StepSync
+from runner.trainer.task_settings import EpochSettings, TrainEvalModes
 from runner.trainer.validation import Validation
 
 _CPU = torch.device("cpu")
@@ -133,13 +134,16 @@ class Trainer:
                 f"{self.folder.path} finished at step {self.progress.step}. There is nothing to do. "
                 "For a new run, give another name."
             )
+            self.checkpointer.check_best_is_kept()
+            self._settings.start()
             return self._result("finished", summary["metrics"])
         self.trackers = attach_listeners(self, self._given.callbacks, debug, self._stack)
         self.world.on_main(self._commit)
         self.checkpointer.check_best_is_kept()
         try:
             self.events.fire(Event.BEFORE_RUN)
-            self.strategy.freezing.start()
+            for switches in (self.strategy.freezing, self._modes, self._settings):
+                switches.start()
             self.status = self._train_and_test()
             self.events.fire(Event.AFTER_RUN)
             self.logger.flush()
@@ -177,8 +181,12 @@ class Trainer:
     def _begin_epoch(self) -> None:
         self.progress.begin_epoch()
         self.train_loader.set_epoch(self.progress.epoch)
-        with self.train_loader.watching():
-            self.events.fire(Event.BEFORE_EPOCH)
+        self._fire_between_epochs(Event.BEFORE_EPOCH)
+
+    def _fire_between_epochs(self, event: Event) -> None:
+        """A resume does not fire it again, so what its handlers change is noted."""
+        with self.train_loader.watching(), self._settings.watching():
+            self.events.fire(event)
 
     def _step(self, batch: SyncedBatch) -> None:
         progress, own = self.progress, batch.local
@@ -195,8 +203,7 @@ class Trainer:
         self.progress.stopped_early |= self.sync.consume(Request.FINISH)  # which validation's syncs may have brought
         self.schedules.advance(self.progress, self.validation.monitored)
         if self.progress.epoch_done:
-            with self.train_loader.watching():
-                self.events.fire(Event.AFTER_EPOCH)
+            self._fire_between_epochs(Event.AFTER_EPOCH)
         self.progress.settled = True
         self.logger.flush()
         self.checkpointer.save_if_due()
@@ -206,7 +213,8 @@ class Trainer:
             return
         if self._val_loaders:
             self.checkpointer.save_before_first_validation()
-        self.validation.run()
+        with self._modes.validating():
+            self.validation.run()
 
     # How a launch ends
 
@@ -242,7 +250,8 @@ class Trainer:
         shape_like(self.task, Checkpoint(best), self.world.device)
         self.strategy.load_state_dict(weights_in(Checkpoint(best)), best)
         try:
-            self.logger.log(self.evaluator.measure("test", self._test_loaders))
+            with self._settings.as_in(Checkpoint(best)):
+                self.logger.log(self.evaluator.measure("test", self._test_loaders))
         finally:
             shape_like(self.task, Checkpoint(last), self.world.device)
             self.strategy.load_state_dict(within(Checkpoint(last), "model/"), last)
@@ -319,6 +328,7 @@ class Trainer:
         self._modes = TrainEvalModes(self.task)  # after the optimizers, which freeze what they leave out
         self.strategy = self._closing(build_strategy(self.task, self.optimizers.by_name, config.train, world))
         self._modes.train()
+        self._settings = EpochSettings(self.task, world)
         self.ema = Ema(self.strategy, config.train.ema_decay)
         self._optimizer_modes = OptimizerModes(self.strategy, self.optimizers.by_name.values())
         self.eval_weights = self.ema if self.ema.enabled else self._optimizer_modes
@@ -394,6 +404,8 @@ class Trainer:
         state.keep("progress", GatheredProgress(progress, self.world) if is_sharded else progress, restore=False)
         self.train_loader.set_epoch(progress.epoch)
         state.keep("data", self.train_loader.changes)
+        state.keep("modes", self._modes)
+        state.keep("settings", self._settings)
         state.keep("events", self.events)
         state.keep("journal", self.logger)
         state.keep("skips", self.skips)

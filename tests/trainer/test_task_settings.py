@@ -1,15 +1,18 @@
-"""Frozen parts of a task."""
+"""Frozen parts of a task, and what handlers set on its modules."""
 
 import copy
+from types import SimpleNamespace
 
 import pytest
 import torch
 from torch.nn import functional
 
 import runner
-from runner.trainer.evaluator import TrainEvalModes
+from runner.config.schema import GuardSection, TrainSection
+from runner.distributed.world import World
+from runner.trainer.task_settings import EpochSettings, TrainEvalModes
 from tests.support import toys
-from tests.support.runs import assert_close
+from tests.support.runs import assert_close, weights
 
 
 class Distil(runner.Task):
@@ -50,3 +53,99 @@ def test_a_frozen_batchnorm_stays_in_eval_mode_when_it_is_replaced():
     torch.nn.SyncBatchNorm.convert_sync_batchnorm(task)
     modes.train()
     assert task.model[0].training and not task.model[1].training
+
+
+class Staged(runner.Task):
+    """Each epoch weighs the loss anew, and the second freezes the BatchNorm."""
+
+    def __init__(self):
+        super().__init__()
+        self.model, self.scale, self.decay = toys.net(batchnorm=True), 1.0, 1.0
+
+    def forward(self, batch):
+        return self.scale * self.decay * functional.cross_entropy(self.model(batch[0]), batch[1])
+
+    def before_epoch(self, run):
+        self.scale = 1 + run.epoch
+        if run.epoch == 1:
+            self.model[1].eval().requires_grad_(False)
+
+    def after_epoch(self, run):
+        self.decay *= 0.9
+
+
+def staged():
+    torch.manual_seed(0)
+    return Staged()
+
+
+STAGED = toys.bare(
+    data={"batch_size": 8, "micro_batch_size": 4, "shuffle": False},
+    train={"epochs": 3},
+    optimizer={"name": "SGD", "lr": 0.1},
+    schedule={"name": "ConstantLR", "factor": 1},
+)
+
+
+def staged_by_hand():
+    task, (x, y) = staged(), toys.points(24).tensors
+    optimizer = torch.optim.SGD(task.parameters(), lr=0.1)
+    for epoch in range(3):
+        task.before_epoch(SimpleNamespace(epoch=epoch))
+        for start in range(0, 24, 8):
+            optimizer.zero_grad()
+            for part in (slice(start, start + 4), slice(start + 4, start + 8)):
+                (task((x[part], y[part])) / 2).backward()
+            optimizer.step()
+        task.after_epoch(None)
+    return task.state_dict()
+
+
+@pytest.mark.parametrize(("processes", "strategy"), [(1, "ddp"), (2, "ddp"), (2, "fsdp")])
+def test_what_epoch_handlers_set_outlasts_validations_and_resumes(fit_on, processes, strategy):
+    overrides = "eval.every_steps=2", f"train.strategy={strategy}"
+    for stop in (4, 6, 7, None):
+        objects = {"task": staged(), "train": toys.points(24), "val": toys.points(8)}
+        objects["callbacks"] = [toys.interrupt_at(stop)]
+        if processes == 1:
+            result = runner.fit(STAGED, overrides=overrides, **objects)
+        else:
+            result = fit_on(processes, STAGED, *overrides, **objects)
+        assert result.step == (stop or 9)
+    assert_close(weights(result.run_dir), staged_by_hand())
+
+
+def test_the_test_and_a_loaded_task_have_the_settings_of_their_checkpoint():
+    data = {"train": toys.points(24), "val": toys.points(8), "test": toys.points(8)}
+    result = runner.fit(STAGED, overrides=["eval.every_steps=2"], task=staged(), **data)
+    assert result.best["step"] == 2 and result.task.scale == 3
+    assert result.metrics["test/loss"] == result.best["value"]
+    loaded = runner.load_task(result.run_dir, checkpoint="last", task=staged())
+    assert (loaded.scale, loaded.decay) == (3, result.task.decay)
+
+
+@pytest.mark.parametrize(
+    ("event", "part", "lasts"),
+    [("before_run", "model.1", True), ("before_eval", "model", False), ("before_eval", "", False)],
+)
+def test_a_switch_to_eval_mode_lasts_unless_it_was_meant_for_the_validation(event, part, lasts):
+    seen = []
+    callbacks = [
+        runner.on(event, lambda run: run.task.get_submodule(part).eval()),
+        runner.on("before_step", lambda run: seen.append(run.task.model[1].training)),
+    ]
+    objects = {"task": toys.supervised(batchnorm=True), "train": toys.points(8), "val": toys.points(8)}
+    runner.fit(STAGED, callbacks=callbacks, **objects)
+    assert seen == [not lasts] * 3
+
+
+def test_a_setting_is_not_kept_if_the_processes_differ_or_it_goes_with_a_table(on):
+    def kept():
+        world, task = World.join(TrainSection(device="cpu"), GuardSection()), staged()
+        settings = EpochSettings(task, world)
+        with settings.watching():
+            task.rank, task.stage = world.rank, "late"
+            task.model.length, task.model.table = 7, torch.arange(7)
+        return settings.state_dict()
+
+    assert on(2, kept)[0] == [("", "stage", "late")]
