@@ -12,6 +12,8 @@ from tests.support.language_models import causal_lm, token_rows
 from tests.support.memory import allocated_bytes
 from tests.support.runs import assert_close, assert_same_run, curve, weights
 
+pytestmark = pytest.mark.cluster
+
 WIDTH, DEPTH = 512, 24
 BF16 = {"data": {"batch_size": 2, "micro_batch_size": 1}, "optimizer": {"name": "SGD", "lr": 0.1}}
 # Stage 3's own limits would let it keep all of so small a model.

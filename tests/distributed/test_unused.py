@@ -11,6 +11,8 @@ from runner.distributed.world import World
 from tests.support import toys
 from tests.support.runs import assert_close, assert_same_run, weights
 
+pytestmark = pytest.mark.cluster
+
 ADAMW = {"lr": 0.02, "weight_decay": 0.5, "eps": 1e-4}
 CONFIG = toys.bare(
     data={"batch_size": 4, "micro_batch_size": 1, "shuffle": False},

@@ -17,6 +17,8 @@ from runner.runtime.errors import InputError
 from tests.support import toys
 from tests.support.runs import history, written
 
+pytestmark = pytest.mark.cluster
+
 JOIN = """
 import json, os, sys
 from runner.runtime import srun

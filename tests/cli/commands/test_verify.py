@@ -87,7 +87,7 @@ class ByEpoch(runner.tasks.Supervised):
     scale = 1
 
     def before_epoch(self, run):
-        self.scale = run.epoch + 1
+        self.scale = torch.tensor(run.epoch + 1)  # a plain number would come back at a resume
 
     def predict(self, x):
         return self.model(x) * self.scale

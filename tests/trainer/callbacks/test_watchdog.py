@@ -6,6 +6,8 @@ import subprocess
 import sys
 import time
 
+import pytest
+
 from tests.support import toys
 from tests.support.commands import lockstep, run, wait_until
 from tests.support.runs import (
@@ -15,6 +17,8 @@ from tests.support.runs import (
     json_lines,
     written,
 )
+
+pytestmark = pytest.mark.cluster
 
 
 def test_a_long_first_step_validation_or_save_is_no_hang():
