@@ -36,7 +36,10 @@ _NOMINAL_TFLOPS = 1.0  # so that the FLOPs are counted on a device whose peak is
 
 def tests() -> Figures:
     """tests/gpu. One GPU is shared by two processes over gloo; two or more run the same tests over NCCL."""
-    command = [sys.executable, "-m", "pytest", str(ROOT / "tests/gpu"), "--junitxml=tests.xml", "--durations=10"]
+    # The tuned path compiles for as long as all the other tests take, so it begins first.
+    files = sorted((ROOT / "tests/gpu").glob("test_*.py"), key=lambda path: path.stem != "test_tuned_path")
+    command = [sys.executable, "-m", "pytest", *map(str, files), "--junitxml=tests.xml", "--durations=10"]
+    command.append("--maxschedchunk=1")
     options = ["-p", "no:cacheprovider", "-v", f"--numprocesses={0 if GPUS > 1 else min(4, os.cpu_count() or 1)}"]
     code = subprocess.call([*command, *options], env=os.environ | {"LOCKSTEP_REHEARSE": "1"})
     cases = list(ElementTree.parse("tests.xml").iter("testcase"))
