@@ -5,17 +5,27 @@ import shutil
 import pytest
 import torch
 
+import runner
+from runner.tasks import losses
 from tests.support.commands import ROOT, accelerate
 from tests.support.runs import curve
 
 # Each micro-batch has more logits than one chunk of the compiled loss.
-MICRO_BATCH = 48 if torch.cuda.is_available() else 12
+MICRO_BATCH = 48 if torch.cuda.is_available() else 2
 JOB = [
     *("--config=gpt-124m", "task.model={context: 128, width: 32, layers: 2, heads: 2}", "task.sample_bytes=0"),
     *("data.train.context=128", "data.val=null", f"data.batch_size={4 * MICRO_BATCH}", "data.workers=1"),
     *(f"data.micro_batch_size={MICRO_BATCH}", "train.steps=5", "optimizer.lr=0.02", "schedule={name: constant}"),
-    *("log={every_steps: 1, peak_tflops: 1, wandb: {mode: disabled}}",),
+    *(
+        "log={every_steps: 1, peak_tflops: 1, wandb: {mode: disabled}}",
+        f"callbacks=[{{_target_: {__name__}.smaller_cpu_chunks}}]",
+    ),
 ]
+
+
+def smaller_cpu_chunks():
+    """Two chunks of the usual size take minutes for each launch on a CPU without bf16 instructions."""
+    return runner.on("before_run", lambda run: losses._CHUNK_ELEMENTS.update(cpu=2**21))
 
 
 @pytest.mark.skipif(not shutil.which("g++"), reason="inductor needs a C++ compiler")
