@@ -7,7 +7,6 @@ from typing import Annotated
 import typer
 from typer import Argument, Context, Option
 
-from runner.cli.commands.status import describe, find_runs, table
 from runner.cli.starting import Processes
 from runner.runtime.errors import InputError
 
@@ -20,12 +19,15 @@ def status(
     path: Runs = Path("runs"), as_json: Annotated[bool, Option("--json", help="As a JSON list.")] = False
 ) -> None:
     """Show where runs stand."""
+    from runner.cli.commands.status import describe, find_runs, table
+
     rows = describe(find_runs(path))
     print(json.dumps(rows, indent=2) if as_json else table(rows))
 
 
 def stop(path: Runs) -> None:
     """Ask runs to save and stop. A SLURM job is not requeued."""
+    from runner.cli.commands.status import find_runs
     from runner.cli.commands.stop import stop
 
     for run in find_runs(path):
@@ -76,6 +78,7 @@ def report(
     ] = None,
 ) -> None:
     """Write one self-contained HTML page about the runs."""
+    from runner.cli.commands.status import describe, find_runs
     from runner.cli.report.runs import report
 
     paths = paths or [Path("runs")]

@@ -22,6 +22,7 @@ def test_bad_input_gives_one_message_and_help_needs_no_torch():
     for arguments, code in [(["--help"], 0), (["status", "."], 2)]:
         imported = run(sys.executable, "-X", "importtime", LOCKSTEP, *arguments, code=code)
         assert "typer" in imported and "torch" not in imported.replace("PyTorch", "")
+        assert ("runner.cli.commands" in imported) == ("status" in arguments)
 
 
 def test_check_prints_the_resolved_config_and_its_verdict():
