@@ -105,3 +105,8 @@ def wrapped(data: Any) -> list[Any]:
     elif isinstance(data, ConcatDataset | ChainDataset) and isinstance(data.datasets, list | tuple):
         inner = data.datasets
     return list({id(each): each for each in [data, *(deeper for part in inner for deeper in wrapped(part))]}.values())
+
+
+def is_same(earlier: Any, now: Any) -> bool:
+    """Whether they are one object, or equal plain values of one type."""
+    return earlier is now or (type(now) in PLAIN and type(earlier) is type(now) and earlier == now)

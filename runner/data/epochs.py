@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from runner.data.contents import PLAIN, Held, contents, members, path_of, wrapped
+from runner.data.contents import PLAIN, Held, contents, is_same, members, path_of, wrapped
 from runner.data.sketch import digest_of, thinned
 from runner.runtime import console
 
@@ -42,7 +42,7 @@ class HandlerChanges:
         changed = False
         for held, (earlier, mark) in zip(self._held, before, strict=True):
             now, new_mark = _look_at(held.value)
-            keys = [key for key, value in now.items() if not _is_same(earlier.get(key, _MISSING), value)]
+            keys = [key for key, value in now.items() if not is_same(earlier.get(key, _MISSING), value)]
             for key in keys:
                 self._note(held, key, now[key])
             if new_mark != mark:
@@ -96,7 +96,3 @@ def _look_at(value: Any) -> tuple[dict[Any, Any], int | None]:
         is_dense = isinstance(value, np.ndarray) or (value.layout == torch.strided and not value.is_nested)
         return {}, digest_of([{"": thinned(value)}]) if is_dense and not isinstance(value, np.memmap) else None
     return members(value), len(value) if isinstance(value, list | set) else None
-
-
-def _is_same(earlier: Any, now: Any) -> bool:
-    return earlier is now or (type(now) in PLAIN and type(earlier) is type(now) and earlier == now)

@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from runner.checkpoint.format import Checkpoint
-from runner.data.contents import PLAIN
+from runner.data.contents import PLAIN, is_same
 from runner.distributed.world import World
 from runner.runtime.torch_internals import plain_name
 from runner.tasks.task import is_torchmetric
@@ -44,13 +44,12 @@ class TrainEvalModes:
 
     def release_unfrozen(self) -> None:
         """Put the parts that are no longer frozen in training mode, for good."""
-        for name in list(self._frozen):
-            part = self._task.get_submodule(name)
-            if any(each.requires_grad for each in part.parameters()):
-                self._frozen.remove(name)
-                part.train()
-            else:
-                part.eval()  # it may lie within a part that has just been released
+        parts = {name: self._task.get_submodule(name) for name in self._frozen}
+        self._frozen = [
+            name for name, part in parts.items() if not any(each.requires_grad for each in part.parameters())
+        ]
+        for name, part in parts.items():
+            part.train(name not in self._frozen)
 
     @contextmanager
     def validating(self) -> Iterator[None]:
@@ -118,7 +117,7 @@ class EpochSettings:
             if not name or _tensor_ids(module) == tensors:
                 for key, value in vars(module).items():
                     old = earlier.get(key, _MISSING)
-                    if type(value) in PLAIN and key != "training" and (type(old) is not type(value) or old != value):
+                    if type(value) in PLAIN and key != "training" and not is_same(old, value):
                         self._originals.setdefault((name, key), old)
 
     @contextmanager
