@@ -28,88 +28,88 @@ from runner.trainer.trackers.tracker import Tracker, Trackers
 from runner.trainer.trackers.wandb import Wandb
 
 if TYPE_CHECKING:
-    from runner.trainer.trainer import Trainer
+    from runner.trainer.parts import Parts
 
 
-def attach_listeners(trainer: "Trainer", given: Sequence[Any], debug: bool, stack: ExitStack) -> Trackers:
+def attach_listeners(parts: "Parts", given: Sequence[Any], debug: bool, stack: ExitStack) -> Trackers:
     """Attach the built-in callbacks, the task, the config's callbacks and the `given` ones. They run in that order."""
-    events, own = trainer.events, [*build(trainer.config.callbacks), *given]
+    events, own = parts.events, [*build(parts.config.callbacks), *given]
     listeners = [each for each in own if not isinstance(each, Tracker)]
-    metrics_file = MetricsFile(trainer.folder)
-    summary = Summary(trainer.folder, trainer.validation, trainer.skips, trainer.time, trainer.sync)
-    trackers = _trackers(trainer, [each for each in own if isinstance(each, Tracker)], metrics_file, summary)
-    stack.callback(trackers.finish, trainer.run)
-    for listener in (trainer.task, *listeners):
+    metrics_file = MetricsFile(parts.folder)
+    summary = Summary(parts.folder, parts.validation, parts.skips, parts.time, parts.sync)
+    trackers = _trackers(parts, [each for each in own if isinstance(each, Tracker)], metrics_file, summary)
+    stack.callback(trackers.finish, parts.run)
+    for listener in (parts.task, *listeners):
         events.register(*getattr(type(listener), "events", ()))
 
     kept = Counter[str]()
-    for callback in _built_in(trainer, metrics_file, summary, trackers, debug):
+    for callback in _built_in(parts, metrics_file, summary, trackers, debug):
         if hasattr(callback, "close"):
             stack.enter_context(closing(callback))
-        _attach(trainer, callback, kept, draws=False)
-    for event, method in event_methods(trainer.task, Event).items():
+        _attach(parts, callback, kept, draws=False)
+    for event, method in event_methods(parts.task, Event).items():
         events.add(Handler(event, method))
     for listener in listeners:
         if isinstance(listener, Handler):
             events.add(listener)
         else:
-            _attach(trainer, listener, kept, draws=True)
-    if trainer.throughput.peak and not members_of(trainer.task).update:
-        _count_flops_once(trainer)  # after the user's handlers, which may change the batch
+            _attach(parts, listener, kept, draws=True)
+    if parts.throughput.peak and not members_of(parts.task).update:
+        _count_flops_once(parts)  # after the user's handlers, which may change the batch
     return trackers
 
 
-def _trackers(trainer: "Trainer", trackers: list[Tracker], metrics_file: MetricsFile, summary: Summary) -> Trackers:
-    log = trainer.config.log
+def _trackers(parts: "Parts", trackers: list[Tracker], metrics_file: MetricsFile, summary: Summary) -> Trackers:
+    log = parts.config.log
     if log.wandb.mode != "disabled":
         trackers.append(Wandb(log.wandb, lambda: metrics_file.length, summary.of))
     if log.tensorboard:
-        trackers.append(TensorBoard(trainer.validation.best))
-    return Trackers(trackers if trainer.world.is_main else [])
+        trackers.append(TensorBoard(parts.validation.best))
+    return Trackers(trackers if parts.world.is_main else [])
 
 
 def _built_in(
-    trainer: "Trainer", metrics_file: MetricsFile, summary: Summary, trackers: Trackers, debug: bool
+    parts: "Parts", metrics_file: MetricsFile, summary: Summary, trackers: Trackers, debug: bool
 ) -> Iterator[Callback]:
-    log, guard, world, clock = trainer.config.log, trainer.config.guard, trainer.world, trainer.clock
+    log, guard, world, clock = parts.config.log, parts.config.guard, parts.world, parts.clock
     yield metrics_file
-    yield History(trainer.folder, world)
+    yield History(parts.folder, world)
     yield summary
-    yield ConsoleOutput(describe_plan(trainer, debug), list(likely_mistakes(trainer)), trainer.validation, debug)
+    yield ConsoleOutput(describe_plan(parts, debug), list(likely_mistakes(parts)), parts.validation, debug)
     yield trackers
-    yield SelfCheck(trainer.strategy, trainer.state, world, lambda: trainer.batch)
-    yield ForwardEffects(trainer.strategy, trainer.train_step, world, log.every_steps)
+    yield SelfCheck(parts.strategy, parts.state, world, lambda: parts.batch)
+    yield ForwardEffects(parts.strategy, parts.train_step, world, log.every_steps)
     if guard.hang_seconds:
-        yield Watchdog(guard, trainer.folder, world, clock)
+        yield Watchdog(guard, parts.folder, world, clock)
     if guard.slow_rank_steps and world.size > 1:
-        yield SlowRanks(guard.slow_rank_steps, world, clock, trainer.strategy.timer, trainer.record)
+        yield SlowRanks(guard.slow_rank_steps, world, clock, parts.strategy.timer, parts.record)
     if log.histograms_every_steps:
-        yield Histograms(log.histograms_every_steps, trainer.strategy, trainer.train_step, trackers)
+        yield Histograms(log.histograms_every_steps, parts.strategy, parts.train_step, trackers)
     if log.profile.start:
         yield Profiler(log.profile.start, log.profile.steps)
 
 
-def _count_flops_once(trainer: "Trainer") -> None:
+def _count_flops_once(parts: "Parts") -> None:
     def count(run: Run) -> None:
-        if trainer.batch and trainer.batch.weight:
+        if parts.batch and parts.batch.weight:
             handler.remove()
-            trainer.throughput.count_flops(trainer.task, trainer.strategy, trainer.batch)
+            parts.throughput.count_flops(parts.task, parts.strategy, parts.batch)
 
-    handler = trainer.events.add(Handler(Event.BEFORE_STEP, count))
+    handler = parts.events.add(Handler(Event.BEFORE_STEP, count))
 
 
-def _attach(trainer: "Trainer", callback: Any, kept: Counter[str], draws: bool) -> None:
+def _attach(parts: "Parts", callback: Any, kept: Counter[str], draws: bool) -> None:
     if not isinstance(callback, Callback):
         raise InputError(
             f"callbacks: {callback!r} is not a runner.Callback or a runner.Tracker. "
             "For a plain function, use runner.on(event, function)."
         )
     # Also on a process that leaves the callback out, so that all give the later ones the same names.
-    name = _state_name(trainer.checkpoint, type(callback).__name__, kept) if hasattr(callback, "state_dict") else None
-    if trainer.world.is_main or not callback.main_only:
-        trainer.events.attach(callback, draws)
+    name = _state_name(parts.checkpoint, type(callback).__name__, kept) if hasattr(callback, "state_dict") else None
+    if parts.world.is_main or not callback.main_only:
+        parts.events.attach(callback, draws)
         if name:
-            trainer.state.keep(name, cast(Stateful, callback))
+            parts.state.keep(name, cast(Stateful, callback))
 
 
 def _state_name(checkpoint: Checkpoint | None, class_name: str, kept: Counter[str]) -> str:

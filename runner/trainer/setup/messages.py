@@ -15,70 +15,68 @@ from runner.runtime.console import counted
 from runner.runtime.torch_internals import BatchNorm, Dropout
 
 if TYPE_CHECKING:
-    from runner.trainer.trainer import Trainer
+    from runner.trainer.parts import Parts
 
 _INDENT = 11
 
 
-def describe_plan(trainer: "Trainer", debug: bool) -> str:
+def describe_plan(parts: "Parts", debug: bool) -> str:
     """The lines that a launch begins with."""
     rows = {
-        "run": f"{trainer.folder.path} (debug mode: a few steps, in a temporary folder)"
-        if debug
-        else trainer.folder.path,
-        "layout": _layout(trainer),
-        "parameters": _parameters(trainer),
-        "batch": _batch(trainer),
-        "optimizer": _optimizers(trainer),
-        "steps": _steps(trainer),
+        "run": f"{parts.folder.path} (debug mode: a few steps, in a temporary folder)" if debug else parts.folder.path,
+        "layout": _layout(parts),
+        "parameters": _parameters(parts),
+        "batch": _batch(parts),
+        "optimizer": _optimizers(parts),
+        "steps": _steps(parts),
     }
     return "\n".join(f"{name:<{_INDENT}}{value}" for name, value in rows.items())
 
 
-def _layout(trainer: "Trainer") -> str:
-    world, train = trainer.world, trainer.config.train
+def _layout(parts: "Parts") -> str:
+    world, train = parts.world, parts.config.train
     device = torch.cuda.get_device_name(world.device) if world.device.type == "cuda" else "CPU"
     text = f"{counted(world.size, 'process')} on {device}, {train.strategy}, {train.precision}"
     return f"{text}, compiled" if train.compile else text
 
 
-def _parameters(trainer: "Trainer") -> str:
-    count, trainable = trainer.strategy.parameter_count, trainer.strategy.trainable_count
+def _parameters(parts: "Parts") -> str:
+    count, trainable = parts.strategy.parameter_count, parts.strategy.trainable_count
     return f"{count:,}, {trainable:,} trainable" if trainable < count else f"{count:,}"
 
 
-def _optimizers(trainer: "Trainer") -> str:
-    kinds = [type(each).__name__ for each in trainer.optimizers.by_name.values()]
-    return f"{' and '.join(kinds)}; {' and '.join(trainer.schedules.descriptions())}"
+def _optimizers(parts: "Parts") -> str:
+    kinds = [type(each).__name__ for each in parts.optimizers.by_name.values()]
+    return f"{' and '.join(kinds)}; {' and '.join(parts.schedules.descriptions())}"
 
 
-def _steps(trainer: "Trainer") -> str:
-    text = f"{trainer.total_steps:,}" if trainer.total_steps else f"{trainer.config.train.epochs} epochs of the stream"
-    if trainer.train_loader.steps_per_epoch:
-        text += f", {trainer.train_loader.steps_per_epoch:,} an epoch"
-    if not trainer.checkpoint:
+def _steps(parts: "Parts") -> str:
+    text = f"{parts.total_steps:,}" if parts.total_steps else f"{parts.config.train.epochs} epochs of the stream"
+    if parts.train_loader.steps_per_epoch:
+        text += f", {parts.train_loader.steps_per_epoch:,} an epoch"
+    if not parts.checkpoint:
         return text
-    source = trainer.checkpoint.folder
-    is_own = source.parent.resolve() == trainer.folder.checkpoints.resolve()
+    source = parts.checkpoint.folder
+    is_own = source.parent.resolve() == parts.folder.checkpoints.resolve()
     return f"{text}; resuming from {source.name}" if is_own else f"{text}; branching from {source}"
 
 
-def _batch(trainer: "Trainer") -> str:
-    text, busy, cure = _cut(trainer)
-    if trainer.train_loader.sampler.yields != "indices":
+def _batch(parts: "Parts") -> str:
+    text, busy, cure = _cut(parts)
+    if parts.train_loader.sampler.yields != "indices":
         text += ", in the data's own order"
-    if (idle := trainer.world.size - busy) > 0:
+    if (idle := parts.world.size - busy) > 0:
         text += f"\n{'':<{_INDENT}}{counted(idle, 'process')} will be idle: {cure}"
     return text
 
 
-def _cut(trainer: "Trainer") -> tuple[str, int, str]:
+def _cut(parts: "Parts") -> tuple[str, int, str]:
     """How a batch is cut, how many processes that could keep busy, and what would keep more of them so."""
-    size, splitter, sampler = trainer.loaders.batch_size, trainer.loaders.splitter, trainer.train_loader.sampler
+    size, splitter, sampler = parts.loaders.batch_size, parts.loaders.splitter, parts.train_loader.sampler
     if sampler.yields == "batches":
         return counted(sampler.batch_size, "ready-made batch"), sampler.batch_size, "raise data.batches_per_step"
     if size is None:
-        busy = trainer.world.size if trainer.config.data.micro_batch_size else 1
+        busy = parts.world.size if parts.config.data.micro_batch_size else 1
         return "as the sampler makes it", busy, "set data.micro_batch_size"
     shards = len(sampler.shards.streams) if isinstance(sampler, ShardSampler) else None
     count = shards * splitter.count(size // shards) if shards else splitter.count(size)
@@ -96,29 +94,29 @@ _LESS_IS_BETTER = {"loss", "error", "err", "perplexity", "ppl", "mae", "mse", "r
 _MORE_IS_BETTER = {"acc", "accuracy", "f1", "auc", "auroc", "precision", "recall", "iou", "miou", "dice", "bleu"}
 
 
-def likely_mistakes(trainer: "Trainer") -> Iterator[str]:
+def likely_mistakes(parts: "Parts") -> Iterator[str]:
     """Warnings of what is allowed, but is probably not what the user meant."""
-    config = trainer.config
+    config = parts.config
     for theirs, ours in _LIGHTNING.items():
-        if hasattr(type(trainer.task), theirs):
-            yield f"{type(trainer.task).__name__}.{theirs} is never called. In its place Lockstep uses {ours}."
+        if hasattr(type(parts.task), theirs):
+            yield f"{type(parts.task).__name__}.{theirs} is never called. In its place Lockstep uses {ours}."
     curves = [
-        each for each in trainer.schedules.descriptions() if each.startswith(("one_cycle", "cosine", "linear", "wsd"))
+        each for each in parts.schedules.descriptions() if each.startswith(("one_cycle", "cosine", "linear", "wsd"))
     ]
-    if curves and (kinds := [type(each).__name__ for each in trainer.optimizers.by_name.values() if has_modes(each)]):
+    if curves and (kinds := [type(each).__name__ for each in parts.optimizers.by_name.values() if has_modes(each)]):
         yield f"{kinds[0]} seems to need no schedule, and gets {curves[0]}. Set schedule.name=constant."
-    monitor = trainer.validation.monitor
+    monitor = parts.validation.monitor
     if (usual := _usual_mode(monitor)) not in (None, config.eval.mode):
         yield (
             f"eval.mode is {config.eval.mode}, so the best checkpoint will be the one with the "
             f"{'least' if usual == 'max' else 'most'} {monitor}. For the opposite, set eval.mode={usual}."
         )
-    if trainer.micro_batch_size_is_default and any(map(_follows_micro_batches, trainer.task.modules())):
+    if parts.micro_batch_size_is_default and any(map(_follows_micro_batches, parts.task.modules())):
         yield (
             "Dropout and BatchNorm follow the micro-batch size, which by default follows the process count. "
             "Set data.micro_batch_size to learn the same weights on any number of processes."
         )
-    if config.train.device == "auto" and trainer.world.device.type == "cpu" and os.environ.get("SLURM_GPUS_ON_NODE"):
+    if config.train.device == "auto" and parts.world.device.type == "cpu" and os.environ.get("SLURM_GPUS_ON_NODE"):
         yield (
             "This job has GPUs, but torch sees none, so it trains on the CPU. Check torch's build and the driver, "
             "or set slurm.gpus_per_node=0. With train.device=cuda this would be an error."
