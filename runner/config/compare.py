@@ -63,6 +63,8 @@ def accepted_changes(
             "The schedule depends on the run's length, so the steps already taken would have had other learning "
             f"rates. To train on from these weights, start a new run with train.init_from={run_dir}."
         )
+    if "train.skip_steps" in refused:
+        lines.append("Those are the steps already taken. To skip one of them, first go back with `lockstep rewind`.")
     names = ",".join([*config.train.allow_changes, *refused])
     lines.append(f"Set it back, give a new run_dir, or accept the change with 'train.allow_changes=[{names}]'.")
     raise InputError("\n".join(lines))

@@ -91,6 +91,11 @@ def contradictions(config: Config) -> Problems:
         yield ("data",), "ready-made batches are not cut or collated. Remove batch_size, micro_batch_size and collate."
     if isinstance(slurm.nodes, str) and not (data.micro_batch_size or data.batches_per_step):
         yield ("slurm", "nodes"), "on a range of nodes the model is the same only with data.micro_batch_size. Set it."
+    if config.train.exact and not (data.micro_batch_size or data.batches_per_step):
+        yield (
+            ("train", "exact"),
+            "the bits are the same only if every layout cuts a batch alike. Set data.micro_batch_size.",
+        )
     if slurm.time and 0 < slurm_seconds(slurm.time) <= slurm.warning_seconds:
         cause = f"SLURM reads {slurm.time} as {slurm_seconds(slurm.time)} seconds, within slurm.warning_seconds"
         yield ("slurm", "time"), f"{cause} ({slurm.warning_seconds}). Change one of them; an hour is 1:00:00."

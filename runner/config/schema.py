@@ -15,6 +15,7 @@ from runner.config.values import (
     Nodes,
     Positive,
     SlurmTime,
+    Steps,
     Texts,
     Whole,
     any_case,
@@ -116,6 +117,8 @@ class TrainSection(Section):
     """Updates to make."""
     steps_per_epoch: Learned[Count | None] = None
     """Default: one data epoch, which reads the data once. When set, the data cycles on across epochs."""
+    skip_steps: Learned[Steps] = Field(default_factory=list)
+    """Steps that make no update, such as `[120, 300-310]`. All else stays in place. A resume may add later ones."""
     clip_grad_norm: Learned[Positive | None] = None
     """Clip gradients to this global norm."""
     precision: Learned[Annotated[Literal["auto", "fp32", "tf32", "bf16", "fp16"], any_case]] = "auto"
@@ -130,6 +133,10 @@ class TrainSection(Section):
         ]
     ] = False
     """Use `torch.compile`: `true`, or one of its modes."""
+    exact: Free[bool] = False
+    """The same bits on any process count and strategy. Needs `data.micro_batch_size`, implies `deterministic`."""
+    threads: Free[Count | None] = None
+    """CPU threads of each process. Default: a share of the cores, or 1 under `exact` on a CPU, where it is learned."""
     deterministic: Free[bool] = False
     """Use only deterministic kernels, which a bit-exact resume on a GPU needs."""
     resume: Free[str] = "auto"

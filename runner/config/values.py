@@ -70,6 +70,30 @@ def _nodes(value: int | str) -> int | str:
     return value if dash else int(low)
 
 
+def step_range(value: int | str) -> range:
+    """The steps that `120` or `300-310` stands for."""
+    first, dash, last = (part.strip() for part in str(value).partition("-"))
+    if not (first.isdecimal() and int(first) >= 1 and (not dash or (last.isdecimal() and int(last) >= int(first)))):
+        raise ValueError("give a step from 1 up, such as 120, or a range such as 300-310")
+    return range(int(first), int(last or first) + 1)
+
+
+def steps_up_to(values: list[int | str], last: int) -> list[str]:
+    """Those of these steps and ranges that are not after `last`, in one spelling."""
+    spans: list[list[int]] = []
+    for steps in sorted(map(step_range, values), key=lambda steps: steps.start):
+        if spans and steps.start <= spans[-1][1] + 1:
+            spans[-1][1] = max(spans[-1][1], min(steps[-1], last))
+        elif steps.start <= last:
+            spans.append([steps.start, min(steps[-1], last)])
+    return [str(first) if first == end else f"{first}-{end}" for first, end in spans]
+
+
+def _steps(value: Any) -> int | str:
+    steps = step_range(value)
+    return steps.start if steps.start == steps[-1] else f"{steps.start}-{steps[-1]}"
+
+
 def without_null_target(node: dict[str, Any]) -> dict[str, Any]:
     """`_target_: null` has done its work once the layers are merged: it put aside the target of an earlier one."""
     return {key: value for key, value in node.items() if key != "_target_" or value is not None}
@@ -93,3 +117,7 @@ Texts = Annotated[list[str], BeforeValidator(_listed)]
 Lines = Annotated[list[Line], BeforeValidator(_listed)]
 Nodes = Annotated[int | str, AfterValidator(_nodes)]
 SlurmTime = Annotated[str, AfterValidator(_slurm_time), WithJsonSchema({"type": ["string", "integer"]})]
+Steps = Annotated[
+    list[Annotated[int | str, PlainValidator(_steps), WithJsonSchema({"type": ["integer", "string"]})]],
+    BeforeValidator(lambda value: [value] if isinstance(value, int | str) else value),
+]

@@ -17,6 +17,7 @@ class MicroBatch:
     position: int  # of its first sample, in the data epoch
     data: Any  # at first indices or samples; after fetching, what the task is called with
     weight: float  # at first its samples; then what the task says
+    round: int  # by round and then by rank, the micro-batches are in one order on any number of processes
 
 
 @dataclass(slots=True)
@@ -86,6 +87,6 @@ class BatchSplitter:
     def cut(self, samples: Sequence[Any], position: int, first_index: int = 0) -> list[MicroBatch]:
         """This process's micro-batches of `samples`, the first of which is at `position` in the data epoch."""
         return [
-            MicroBatch(first_index + index, position + start, samples[start:end], end - start)
+            MicroBatch(first_index + index, position + start, samples[start:end], end - start, index // self.processes)
             for index, start, end in self.own(len(samples))
         ]

@@ -86,9 +86,8 @@ class IndexSampler(Sampler):
         for number in range(count):
             micro_batches = []
             for index, start, end in spans:
-                micro_batches.append(
-                    MicroBatch(index, offset + start, indices[taken : taken + end - start], end - start)
-                )
+                data, turn = indices[taken : taken + end - start], index // self.splitter.processes
+                micro_batches.append(MicroBatch(index, offset + start, data, end - start, turn))
                 taken += end - start
             offset += size
             after = Cursor(data_epoch, offset)

@@ -81,7 +81,9 @@ class StreamSampler(Sampler):
             if sizes:
                 samples, rounds = sum(sizes), -(-len(items) // self.splitter.processes)
                 own = range(self.splitter.rank, len(items), self.splitter.processes)
-                micro_batches = [MicroBatch(index, start + index, items[index], sizes[index]) for index in own]
+                micro_batches = [
+                    MicroBatch(each, start + each, items[each], sizes[each], turn) for turn, each in enumerate(own)
+                ]
             else:
                 if self.yields == "index lists":
                     items, start = list(items[0]), start << 32
@@ -235,14 +237,17 @@ class ShardSampler(Sampler):
         own = range(self.splitter.rank, count, self.splitter.processes)
         cursors = {shard: Cursor(*(cursor.state or {}).get(shard, ())) for shard in own}
         readers = {shard: self._readers[shard].groups(cursors[shard]) for shard in own}
-        rounds = cutter.count(share) * -(-count // self.splitter.processes)
+        most_shards = -(-count // self.splitter.processes)
+        rounds = cutter.count(share) * most_shards
         for offset in itertools.count(cursor.offset, self.batch_size):
             micro_batches = []
             for shard, reader in readers.items():
                 groups = list(itertools.islice(reader, share))
                 cursors[shard] = groups[-1][1]
                 samples = [items[0] for items, _, _ in groups]
-                micro_batches += cutter.cut(samples, offset + shard * share, shard * cutter.count(share))
+                for micro in cutter.cut(samples, offset + shard * share, shard * cutter.count(share)):
+                    micro.round = micro.round * most_shards + shard // self.splitter.processes
+                    micro_batches.append(micro)
             state = {shard: tuple(each) for shard, each in cursors.items()}
             yield Batch(micro_batches, self.batch_size, rounds, 0, Cursor(0, offset + self.batch_size, state))
 

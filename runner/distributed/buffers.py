@@ -98,10 +98,13 @@ class SharedBuffers(Buffers):
     becomes rank zero's, which follows the process count if forward calls keep changing it.
     """
 
+    _statistics_class = RunningStatistics
+
     def __init__(self, task: nn.Module, world: World) -> None:
         super().__init__(task)
         self._task, self._world = task, world
-        self._statistics = RunningStatistics(task, world)
+        self.leader = 0  # the rank whose buffers are kept
+        self._statistics = self._statistics_class(task, world)
         self._layout: list[Any] | None = None  # of the other buffers, as the processes last agreed on it
         self._changes: Tensor | None = None  # for each of their bytes, whether an update has changed it
         self._changing: set[str] = set()
@@ -118,8 +121,8 @@ class SharedBuffers(Buffers):
 
     def end_update(self, before: Snapshot | None, skipped: Tensor, rounds: int) -> None:
         """Combine the processes' buffers, or undo the update's changes if it was skipped. Collective."""
-        if self._world.size > 1:
-            self._statistics.combine(rounds * self._world.size)
+        if self._world.size > 1 or self._world.exact:
+            self._statistics.combine(rounds * self._world.size, self.leader)
             if self._layout != []:
                 self._share_others(before)
         if before and (now := self.snapshot()):
@@ -143,16 +146,17 @@ class SharedBuffers(Buffers):
         now = Snapshot.of(slots) if (slots := self._others()) else None
         layout = now.layout() if now else []
         if self._world.sum([layout != self._layout])[0]:
-            self._adopt_rank_zeros(now)
+            self._adopt_leaders(now)
         elif now:
             earlier = dict(zip(before.layout(), before.values(), strict=True)) if before else {}
             if all(each in earlier for each in layout):
                 changed = now.flat != torch.cat([earlier[each].view(-1).view(torch.uint8) for each in layout])
                 self._changes = changed if self._changes is None else self._changes.logical_or_(changed)
-            dist.broadcast(now.flat, 0)
-            now.restore()
+            if self._world.size > 1:
+                dist.broadcast(now.flat, self.leader)
+                now.restore()
 
-    def _adopt_rank_zeros(self, now: Snapshot | None) -> None:
+    def _adopt_leaders(self, now: Snapshot | None) -> None:
         """The slow way, for the first update and for one in which a buffer appeared or changed its size."""
         self._read_changes()
         if self._layout is not None:
@@ -160,7 +164,7 @@ class SharedBuffers(Buffers):
             self._changing |= self._resized & resized
             self._resized |= resized
         own = {slot.name: slot.tensor for slot in (now.slots if now else ())}
-        theirs = self._world.broadcast({name: each.detach().cpu() for name, each in own.items()})
+        theirs = self._world.broadcast({name: each.detach().cpu() for name, each in own.items()}, self.leader)
         for name in own.keys() - theirs.keys():
             owner, _, key = name.rpartition(".")
             setattr(self._task.get_submodule(owner), key, None)

@@ -9,6 +9,8 @@ from torch.optim import Optimizer
 from runner.config.document import Problems
 from runner.config.schema import TrainSection
 from runner.distributed.ddp import Ddp
+from runner.distributed.exact.strategy import ExactDdp
+from runner.distributed.exact.zero import ExactZero
 from runner.distributed.strategy import Strategy
 from runner.distributed.world import World
 from runner.distributed.zero import Zero, Zero3
@@ -26,19 +28,28 @@ def build_strategy(task: nn.Module, optimizers: Mapping[str, Optimizer], train: 
         raise InputError("\n".join(message for _, message in refused))
     if train.sync_batchnorm and world.size > 1:
         nn.SyncBatchNorm.convert_sync_batchnorm(task)
+    kind = _exact_class if train.exact else _usual_class
     if not optimizers and train.strategy in _WHOLE_WEIGHTS:
-        return Strategy(task, optimizers, train, world)
-    return _strategy_class(train.strategy, world)(task, optimizers, train, world)
+        return kind("ddp", 1)(task, optimizers, train, world)
+    return kind(train.strategy, world.size)(task, optimizers, train, world)
 
 
-def _strategy_class(strategy: str, world: World) -> type[Strategy]:
+def _usual_class(strategy: str, processes: int) -> type[Strategy]:
     if strategy == "ddp":
-        return Ddp if world.size > 1 else Strategy
+        return Ddp if processes > 1 else Strategy
     if strategy == "fsdp":
         from runner.distributed.fsdp import Fsdp
 
         return Fsdp
     return Zero3 if strategy == "zero3" else Zero
+
+
+def _exact_class(strategy: str, _processes: int) -> type[Strategy]:
+    if strategy == "fsdp":
+        from runner.distributed.exact.fsdp import ExactFsdp
+
+        return ExactFsdp
+    return ExactDdp if strategy == "ddp" else ExactZero
 
 
 def refusals(
@@ -54,6 +65,8 @@ def refusals(
             ("train", "sync_batchnorm"),
             "train.sync_batchnorm needs GPUs: torch's SyncBatchNorm does not run on a CPU.",
         )
+    if train.exact:
+        yield from ((("train", "exact"), f"train.exact cannot be used {each}") for each in _against_exact(task, train))
     if not optimizers and train.strategy in _WHOLE_WEIGHTS:
         return
     if sparse_parameters(task) and processes > 1 and device.type == "cuda":
@@ -67,6 +80,22 @@ def refusals(
             ("train", "strategy"),
             f"train.strategy={train.strategy} cannot be used: {reasons}. Use train.strategy=ddp.",
         )
+
+
+def _against_exact(task: nn.Module, train: TrainSection) -> Iterator[str]:
+    if train.strategy == "zero3":
+        yield "under zero3, which reduces inside its own hooks. Use train.strategy=fsdp, which shards as much."
+    if train.offload != "none":
+        yield "with train.offload: a CPU rounds the optimizer's step differently. Use train.strategy=fsdp without it."
+    if train.sync_batchnorm or any(isinstance(module, nn.SyncBatchNorm) for module in task.modules()):
+        yield "with SyncBatchNorm, which pools as many micro-batches as there are processes. Use plain BatchNorm."
+    if str(train.compile).startswith("max-autotune"):
+        yield f"with train.compile={train.compile}, which picks kernels by timing them. Use train.compile=true."
+    if sparse_parameters(task):
+        yield "with sparse gradients. Build the embedding with sparse=False."
+    strided = [name for name, each in task.named_parameters() if not each.is_contiguous()]
+    if strided and train.strategy != "ddp":
+        yield f"under {train.strategy}, which would change how {strided[0]} lies in memory. Use train.strategy=ddp."
 
 
 def _against_sharding(

@@ -4,6 +4,7 @@ import inspect
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,9 +13,10 @@ from torch import Tensor, nn
 from runner.config.schema import TrainSection
 from runner.distributed.blocks import Call, ReplacedForwards, blocks_of
 from runner.runtime import console
-from runner.runtime.torch_internals import compile_options, is_compiled_node, more_recompiles
+from runner.runtime.torch_internals import compile_options, is_compiled_node, more_recompiles, recompiles_or_failure
 
 _DEEP = 16  # blocks. Beyond this, a graph of the whole model takes minutes to compile at every launch
+_MOST_SHAPES = 64  # for each function, in an exact run
 
 
 class Compiler:
@@ -22,16 +24,22 @@ class Compiler:
 
     One graph of the whole task runs fastest. Where gathers or activation checkpoints stand between the blocks, and
     in a deep model, the blocks are compiled on their own, and those of one class and shape share their code.
+
+    In an exact run the code must not depend on the layout. So it is always cut at the blocks, and made for each
+    shape of input: code for any size would follow the shapes that this process happened to see first.
     """
 
     def __init__(self, task: nn.Module, train: TrainSection, forwards: ReplacedForwards) -> None:
         self._options = _options(train) if train.compile else {}
         self.enabled, self._cuda_graphs = bool(train.compile), bool(self._options.get("triton.cudagraphs"))
+        self._compile = partial(torch.compile, options=self._options, dynamic=False if train.exact else None)
         self._compiled: dict[Call, Call] = {}
         self._undo = ExitStack()
-        blocks = _repeated_blocks(task) if self.enabled else []
+        blocks = [] if not self.enabled else blocks_of(task) if train.exact else _repeated_blocks(task)
+        if self.enabled and train.exact:
+            self._undo.enter_context(recompiles_or_failure(_MOST_SHAPES))
         is_deep = len(blocks) > _DEEP and not self._cuda_graphs
-        if blocks and (train.strategy == "fsdp" or train.activation_checkpointing or is_deep):
+        if blocks and (train.exact or train.strategy == "fsdp" or train.activation_checkpointing or is_deep):
             self._compile_blocks(blocks, forwards)
         else:
             blocks = []
@@ -55,7 +63,7 @@ class Compiler:
             torch.compiler.cudagraph_mark_step_begin()
         if function in self._compiled:
             return self._compiled[function]
-        compiled: Call = torch.compile(function, options=self._options)
+        compiled: Call = self._compile(function)
         # A lambda is a new object in each step, so it is left to torch's own cache, which goes by its code.
         if not inspect.isfunction(function):
             self._compiled[function] = compiled
@@ -76,7 +84,7 @@ class Compiler:
 
     def _compile_blocks(self, blocks: list[nn.Module], forwards: ReplacedForwards) -> None:
         def in_training(forward: Call) -> Call:
-            compiled = torch.compile(forward, options=self._options)
+            compiled = self._compile(forward)
             return lambda *args, **kwargs: (compiled if torch.is_grad_enabled() else forward)(*args, **kwargs)
 
         for block in blocks:
@@ -93,6 +101,8 @@ def _options(train: TrainSection) -> dict[str, Any]:
         console.warn(
             f"train.compile={train.compile} runs without CUDA graphs under fsdp, whose weights move at each gather."
         )
+    if train.exact:
+        options["deterministic"] = True  # else it picks among kernels by timing them
     # Inductor's own random numbers would give other dropout masks than the same config gets in debug mode.
     return options | {"fallback_random": True}
 

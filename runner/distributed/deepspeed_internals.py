@@ -131,11 +131,29 @@ def places(engine: Any, optimizer: Optimizer, names: Mapping[Any, str]) -> dict[
     return {flat: {names[each]: place(each) for each in group if each in names} for flat, group in groups}
 
 
+def own_part(parameter: Any) -> slice:
+    """The elements of a flattened parameter that this process steps, under stages 1 and 2."""
+    if parameter._hp_mapping is None:
+        return slice(0, 0)
+    address = parameter._hp_mapping.lp_fragment_address
+    return slice(address.start, address.start + address.numel)
+
+
+def share_weights(engine: Any) -> None:
+    """Have stages 1 and 2 bring the stepped flat slices into every process's weights."""
+    engine.optimizer.update_lp_params()
+
+
+def ignore_gradients(engine: Any) -> None:
+    """Stop stages 1 and 2 from taking gradients as they come."""
+    while engine.optimizer._grad_acc_hooks:
+        engine.optimizer._grad_acc_hooks.pop().remove()
+
+
 def take_over_gradients(engine: Any, before_last_bucket: Callable[[], None]) -> Callable[[nn.Parameter], None]:
-    """Stop stages 1 and 2 from taking gradients as they come. Returns the function that gives them a parameter's."""
+    """Returns the function that gives stages 1 and 2 a parameter's gradient. They take none otherwise."""
     zero, finish = engine.optimizer, engine.allreduce_gradients
-    while zero._grad_acc_hooks:
-        zero._grad_acc_hooks.pop().remove()
+    ignore_gradients(engine)
     engine.allreduce_gradients = _preceded(finish, before_last_bucket)
     groups = {parameter: index for index, group in enumerate(zero.bit16_groups) for parameter in group}
     return lambda parameter: zero.process_gradients(parameter, groups[parameter])

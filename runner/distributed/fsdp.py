@@ -34,6 +34,7 @@ class Fsdp(Strategy):
 
     shards_weights = True
     _communicates_per_micro_batch = True
+    _training_pass = "train"  # its kind, in the itinerary
 
     def _wrap(self) -> None:
         earlier = dict(self._parameters)
@@ -82,7 +83,7 @@ class Fsdp(Strategy):
 
     def _shard_modules(self) -> None:
         dtype, world = self._root.dtype, self._world
-        halved = gatherable_in_half(self._task) if dtype else set()
+        halved = gatherable_in_half(self._task) if dtype and self._rounds_weights_early else set()
         self._replicated = {
             each
             for each in self._parameters.values()
@@ -127,7 +128,7 @@ class Fsdp(Strategy):
         return MixedPrecisionPolicy()
 
     def _forward(self, function: Forward, data: Any, last: bool = False) -> Any:
-        self._itinerary.begin("train" if torch.is_grad_enabled() else "infer")
+        self._itinerary.begin(self._training_pass if torch.is_grad_enabled() else "infer")
         output = self._root(function, data)
         # The task has seen only the gathered ones, and may have frozen some.
         for sharded, whole in self._outside_blocks:

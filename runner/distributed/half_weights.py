@@ -123,12 +123,16 @@ class HalvedFrozenWeights:
 
 
 @contextmanager
-def casts_not_saved() -> Iterator[None]:
+def casts_not_saved(exact: bool = False) -> Iterator[None]:
     """Within it, the backward pass keeps no 16-bit copy of an fp32 weight, and casts the weight again instead.
 
     Autocast's copies would add up to the whole model on every process, however the weights themselves are sharded.
+    With `exact`, it leaves out the functions of which autocast rounds only some steps.
     """
-    with _MarkCasts(), torch.autograd.graph.saved_tensors_hooks(_pack, _unpack):
+    with (
+        _MarkCasts(_PRODUCTS if exact else _PRODUCTS | _COMPOSITES),
+        torch.autograd.graph.saved_tensors_hooks(_pack, _unpack),
+    ):
         yield
 
 
@@ -151,8 +155,9 @@ class _Cast(NamedTuple):
     dtype: torch.dtype
 
 
+_COMPOSITES = {functional.multi_head_attention_forward, torch.einsum}
 _PRODUCTS = {
-    *(functional.linear, functional.multi_head_attention_forward, torch.einsum, Tensor.__matmul__, Tensor.__rmatmul__),
+    *(functional.linear, Tensor.__matmul__, Tensor.__rmatmul__),
     *(getattr(owner, name) for owner in (torch, Tensor) for name in ("matmul", "mm", "bmm", "addmm", "baddbmm")),
     *(getattr(torch, f"conv{kind}{rank}d") for kind in ("", "_transpose") for rank in (1, 2, 3)),
 }
@@ -161,8 +166,12 @@ _PRODUCTS = {
 class _MarkCasts(TorchFunctionMode):
     """Makes the casts that autocast is about to make, and notes on each which weight it came from."""
 
+    def __init__(self, products: Collection[Any]) -> None:
+        super().__init__()
+        self._products = products
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in _PRODUCTS and torch.is_grad_enabled():
+        if func in self._products and torch.is_grad_enabled():
             args = [_marked(each) if isinstance(each, Tensor) else each for each in args]
         return func(*args, **(kwargs or {}))
 

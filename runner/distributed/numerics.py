@@ -11,19 +11,30 @@ from runner.config.schema import TrainSection
 
 
 @contextmanager
-def numerics(train: TrainSection) -> Iterator[None]:
+def numerics(train: TrainSection, device: torch.device) -> Iterator[None]:
     """Set the switches as the config says, and afterwards as they were. Left alone, cuDNN would use TF32 in fp32."""
     cudnn = torch.backends.cudnn
     with ExitStack() as undo:
         _set_tf32(undo, in_matmul=train.precision == "tf32", in_cudnn=train.precision != "fp32")
         undo.callback(setattr, cudnn, "benchmark", cudnn.benchmark)
-        if train.deterministic:
+        if threads := threads_of(train, device):
+            undo.callback(torch.set_num_threads, torch.get_num_threads())
+            torch.set_num_threads(threads)
+        if train.exact:  # fsdp's hooks rule this path out, so no strategy may take it
+            undo.callback(torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled())
+            torch.backends.mha.set_fastpath_enabled(False)
+        if train.deterministic or train.exact:
             os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
             cudnn.benchmark = False
             undo.callback(torch.use_deterministic_algorithms, torch.are_deterministic_algorithms_enabled())
             torch.use_deterministic_algorithms(True)
         with torch.enable_grad():
             yield
+
+
+def threads_of(train: TrainSection, device: torch.device) -> int | None:
+    """The CPU threads that a run asks for. A CPU's kernels split their sums by thread, so an exact run always does."""
+    return train.threads or (1 if train.exact and device.type == "cpu" else None)
 
 
 def _set_tf32(undo: ExitStack, in_matmul: bool, in_cudnn: bool) -> None:

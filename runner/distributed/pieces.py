@@ -35,6 +35,10 @@ class Pieces:
         flat = self.flats[name]
         return _marked(self._optimizer.state.get(flat, {}), flat)
 
+    def place_of(self, name: str) -> slice:
+        """Where this process's part of a parameter lies in its flat slice."""
+        return self._places[self.flats[name]][name]
+
     def split(self) -> None:
         """Step the parameters one by one from now on."""
         if not self.apart:
@@ -49,7 +53,7 @@ class Pieces:
             self.apart |= len(ages) > 1
 
     @contextmanager
-    def in_place_of_flats(self, unused: Collection[str]) -> Iterator[None]:
+    def in_place_of_flats(self, unused: Collection[str]) -> Iterator[dict[str, Tensor]]:
         """Within it, the optimizer holds a view of each parameter that is not `unused`, with its gradient and state."""
         groups, state = self._optimizer.param_groups, self._optimizer.state
         flats = [group["params"] for group in groups]
@@ -61,7 +65,7 @@ class Pieces:
             group["params"] = list(own.values())
             pieces |= own
         try:
-            yield
+            yield pieces
         finally:
             for group, held in zip(groups, flats, strict=True):
                 group["params"] = held
@@ -69,8 +73,7 @@ class Pieces:
                 self._keep(name, piece, state.pop(piece))
 
     def _piece(self, name: str) -> Tensor:
-        flat, state = self.flats[name], self._optimizer.state
-        place = self._places[flat][name]
+        flat, place, state = self.flats[name], self.place_of(name), self._optimizer.state
         assert flat.grad is not None
         piece = nn.Parameter(flat.detach()[place])
         piece.grad = flat.grad[place]
@@ -85,7 +88,7 @@ class Pieces:
             if value is IN_FLAT:
                 if key not in held:
                     held[key] = torch.zeros_like(flat)
-                held[key][self._places[flat][name]] = state[key]  # no copy, unless the optimizer made a new tensor
+                held[key][self.place_of(name)] = state[key]  # no copy, unless the optimizer made a new tensor
 
 
 def _marked(state: Mapping[str, Any], like: Tensor) -> dict[str, Any]:

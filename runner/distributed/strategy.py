@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from runner.config.schema import TrainSection
-from runner.data.batch import Batch, SyncedBatch
+from runner.data.batch import Batch, MicroBatch, SyncedBatch
 from runner.data.nested import copied, moved
 from runner.data.transfer import transfer_to
 from runner.distributed import state_dict
@@ -59,12 +59,13 @@ class Root(nn.Module):
         self.dtype, self._device_type = _AUTOCAST.get(train.precision), device.type
         self.caches_casts = train.strategy not in ("zero3", "fsdp")  # the cache lasts for the whole forward call
         self.saves_no_casts = False  # for sharded weights that reach autocast in fp32
+        self._exact = train.exact
 
     def forward(self, function: Forward, data: Any) -> Any:
         if self.dtype is None:
             output = function(data)
         else:
-            sparing = casts_not_saved() if self.saves_no_casts else nullcontext()
+            sparing = casts_not_saved(self._exact) if self.saves_no_casts else nullcontext()
             with torch.autocast(self._device_type, self.dtype, cache_enabled=self.caches_casts), sparing:
                 output = function(data)
         # The sharded strategies hook the tensors that they find in the output, and do not look into objects.
@@ -83,10 +84,13 @@ class Strategy:
 
     shards_weights = False  # then all processes must make the same forward calls, also in validation
     _communicates_per_micro_batch = False  # then a process with fewer micro-batches than others must run dummies
+    _averages_gradients = True  # over the processes. Else they are summed
+    _rounds_weights_early = True  # whether weights may be held or sent in 16 bits, where autocast would round them
+    _buffers_class = SharedBuffers
 
     def __init__(self, task: nn.Module, optimizers: Mapping[str, Optimizer], train: TrainSection, world: World) -> None:
         self._task, self._optimizers, self._train, self._world = task, optimizers, train, world
-        self._root, self._buffers = Root(task, train, world.device), SharedBuffers(task, world)
+        self._root, self._buffers = Root(task, train, world.device), self._buffers_class(task, world)
         self._parameters = {plain_name(name): parameter for name, parameter in task.named_parameters()}
         self.freezing = Freezing(self._parameters, optimizers)
         self._unfreeze_hooks: list[
@@ -121,7 +125,7 @@ class Strategy:
 
     def _halve_frozen(self) -> None:
         never_saved = not members_of(self._task).save_frozen and not self._train.init_from
-        if self._root.dtype and never_saved and not self.shards_weights:
+        if self._root.dtype and never_saved and self._rounds_weights_early and not self.shards_weights:
             self._halving.callback(HalvedFrozenWeights(self._task, self._root.dtype, self._world.device).close)
 
     def _note_held(self) -> None:
@@ -168,8 +172,8 @@ class Strategy:
             self.keep_on_device(batch.local)
         name = objective.optimizer
         optimizers = list(self._optimizers.values()) if name == ALL else [self._optimizers[name]]
-        buffers, dummy = self._buffers.begin_update(), self._dummy_input(batch)
-        terms = self._accumulate(batch, dummy, objective, self._buffers.end_micro_batch)
+        buffers = self._buffers.begin_update()
+        terms = self._accumulate(batch, objective, self._buffers.end_micro_batch)
         if unfrozen := self.freezing.unfrozen():
             raise InputError(
                 f"{unfrozen[0]} began frozen and was unfrozen in a forward call, which is too late for that step. "
@@ -177,21 +181,21 @@ class Strategy:
             )
         on_gradients()
         if self._needs_closure:
-            decision = self._line_search(lambda: self._accumulate(batch, dummy, objective), optimizers, objective)
+            decision = self._line_search(lambda: self._accumulate(batch, objective), optimizers, objective)
         else:
             decision = self._step(optimizers, objective.guard)
         self._buffers.end_update(buffers, decision.skipped, batch.local.rounds)
         return terms, decision
 
-    def evaluate(self, batch: SyncedBatch, seed: int) -> Iterator[tuple[dict[str, Any], float]]:
-        """The task's outputs for each of this process's micro-batches, with its weight. Within `inference` only."""
+    def evaluate(self, batch: SyncedBatch, seed: int) -> Iterator[tuple[MicroBatch, dict[str, Any]]]:
+        """Each of this process's micro-batches, with the task's outputs for it. Within `inference` only."""
         own, needs_dummies = batch.local, self.shards_weights and batch.weight
         dummy = self._dummy_input(batch) if needs_dummies else None
         for micro, data in zip(own.micro_batches, own.inputs(self._transfer), strict=True):
             seed_host_and_device(mix(seed, micro.position), self._world.device)
-            yield read_output(self._forward(self._task, data)), micro.weight
+            yield micro, read_output(self._evaluated(data))
         for _ in range(own.rounds - len(own.micro_batches) if needs_dummies else 0):
-            self._forward(self._task, copied(dummy))
+            self._evaluated(copied(dummy))
 
     @contextmanager
     def inference(self) -> Iterator[None]:
@@ -219,23 +223,20 @@ class Strategy:
         batch.keep_on_device(self._transfer)
 
     def _accumulate(
-        self, batch: SyncedBatch, dummy: Any, objective: Objective, after_each: Callable[[int], None] | None = None
+        self, batch: SyncedBatch, objective: Objective, after_each: Callable[[int], None] | None = None
     ) -> list[Term]:
         """Leave the gradient of the global batch's weighted mean loss in the parameters."""
-        own, scale = batch.local, objective.guard.loss_scale
-        only = None if objective.optimizer == ALL else self._held[objective.optimizer]
-        rounds = own.rounds if self._needs_dummies else len(own.micro_batches)
+        scale, only = objective.guard.loss_scale, self._only(objective)
         terms: list[Term] = []
-        self._is_dummy = False
-        for number, (micro, data) in enumerate(zip(own.micro_batches, own.inputs(self._transfer), strict=True), 1):
+        for micro, data, is_last in self._turns(batch, objective):
             seed_host_and_device(mix(objective.seed, micro.index), self._world.device)
             self.timer.start()
-            outputs = read_output(self._forward(self._compiler.compiled(objective.function), data, number == rounds))
+            outputs = read_output(self._forward(self._compiler.compiled(objective.function), data, is_last))
             if self._communicates_per_micro_batch:  # then the backward pass waits for the others, so it is not timed
                 self.timer.stop()
             share = micro.weight / batch.weight
-            # The gradients are averaged over the processes, and the shares already sum to one.
-            loss, factor = loss_of(outputs), share * self._world.size
+            # The shares already sum to one, so an average over the processes must be undone.
+            loss, factor = loss_of(outputs), share * (self._world.size if self._averages_gradients else 1)
             if self.loss_is_surely_mean is None:
                 self.loss_is_surely_mean = is_surely_mean(loss)
                 self._compiler.warn_if_mostly_eager(loss)
@@ -247,13 +248,12 @@ class Strategy:
             latest = terms_of(outputs, share, copy=self._compiler.enabled)
             self.outputs = {name: value for name, value, _ in latest}
             terms += latest
-        for number in range(len(own.micro_batches) + 1, rounds + 1):
-            self._is_dummy = True
-            with self._buffers.preserved():
-                function = self._compiler.compiled(objective.function)
-                self._backward(loss_of(read_output(self._forward(function, copied(dummy), number == rounds))) * 0, only)
         self._reduce(self._held[objective.optimizer])
         return terms
+
+    def _only(self, objective: Objective) -> list[nn.Parameter] | None:
+        """The parameters that an objective's gradient is wanted for, unless that is all of them."""
+        return None if objective.optimizer == ALL else self._held[objective.optimizer]
 
     def _unused_everywhere(self, unused: set[str], any_used_all: bool) -> set[str]:
         """Of the parameters that this process left `unused`, those that all did. As a rule, it needs no collective."""
@@ -281,9 +281,9 @@ class Strategy:
         def closure() -> Any:
             self._task.zero_grad()
             with self._buffers.preserved():
-                loss = sum(float(value) * share for key, value, share in accumulate() if key == "loss")
+                losses = [float(value) * share for key, value, share in accumulate() if key == "loss"]
             divide_gradients(held, decision.divisor)
-            return torch.tensor(self._world.sum([loss])[0])
+            return torch.tensor(self._world.total(losses))
 
         if not decision.skipped.item():
             for optimizer in optimizers:
@@ -363,6 +363,23 @@ class Strategy:
     def _take_in(self, names: list[str]) -> None:
         """Have the optimizers hold these parameters too, and synchronise them from now on."""
         self.freezing.fill_groups(self._parameters)
+
+    def _turns(self, batch: SyncedBatch, objective: Objective) -> Iterator[tuple[MicroBatch, Any, bool]]:
+        """This process's micro-batches, each with its input and whether it is the last. Any dummies follow them."""
+        own, dummy = batch.local, self._dummy_input(batch)
+        rounds = own.rounds if self._needs_dummies else len(own.micro_batches)
+        self._is_dummy = False
+        for number, (micro, data) in enumerate(zip(own.micro_batches, own.inputs(self._transfer), strict=True), 1):
+            yield micro, data, number == rounds
+        for number in range(len(own.micro_batches) + 1, rounds + 1):
+            self._is_dummy = True
+            with self._buffers.preserved():
+                output = self._forward(self._compiler.compiled(objective.function), copied(dummy), number == rounds)
+                self._backward(loss_of(read_output(output)) * 0, self._only(objective))
+
+    def _evaluated(self, data: Any) -> Any:
+        """The task's output for a micro-batch of a validation or test set."""
+        return self._forward(self._task, data)
 
     def _forward(self, function: Forward, data: Any, last: bool = False) -> Any:
         """Run one micro-batch. Gradients are synchronised in the backward pass that follows the `last` one."""

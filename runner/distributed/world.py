@@ -56,8 +56,9 @@ class World:
     Host values go over gloo even on GPUs, because reading what NCCL reduced would wait for the device.
     """
 
-    def __init__(self, device: torch.device, rank: int = 0, size: int = 1) -> None:
+    def __init__(self, device: torch.device, rank: int = 0, size: int = 1, exact: bool = False) -> None:
         self.device, self.rank, self.size = device, rank, size
+        self.exact = exact  # whether a result must have the same bits on any number of processes
         self.is_main = rank == 0
         self._host_group: Any = None
         self._names: list[str] = []
@@ -68,7 +69,7 @@ class World:
         device = _choose_device(train)
         size = 1 if alone else process_count()
         if size == 1 and train.strategy == "ddp":
-            return cls(device)
+            return cls(device, exact=train.exact)
         # A process that waits for a slow save must outlast the watchdog, which knows more than a timeout does.
         timeout = timedelta(seconds=2 * max(guard.grace_seconds, guard.hang_seconds or 0, 900))
         if size > 1 and not (dist.is_initialized() and dist.get_backend() == "gloo"):
@@ -77,7 +78,7 @@ class World:
             backend = "nccl" if device.type == "cuda" and not environment.shares_gpu() else "gloo"
             dist.init_process_group(backend, store=_store(), rank=environment.rank(), world_size=size, timeout=timeout)
             atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
-        world = cls(device, dist.get_rank(), dist.get_world_size())
+        world = cls(device, dist.get_rank(), dist.get_world_size(), train.exact)
         if dist.get_backend() != "gloo":
             world._host_group = dist.new_group(backend="gloo", timeout=timeout)
         if environment.is_srun_run() and dist.get_backend() == "nccl":
@@ -103,6 +104,12 @@ class World:
         for work in [*works, *(group.send([totals], rank, _SUM_TAG) for rank in hop.targets)]:
             work.wait()
         return functools.reduce(torch.add, terms)
+
+    def total(self, terms: list[float]) -> float:
+        """The sum of all processes' terms. In an exact run, it does not depend on which process has which."""
+        if self.exact:
+            return sum(sorted(term for own in self.gather(terms) for term in own))
+        return self.sum([sum(terms)])[0]
 
     def sum_named(self, values: Mapping[str, float]) -> dict[str, float]:
         """Sums by name, where a process may lack any name. It takes one collective, unless a name is new."""

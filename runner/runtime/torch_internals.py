@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from torch.nn.modules.dropout import _DropoutNd
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 # Base classes.
 BatchNorm = _BatchNorm
@@ -20,7 +22,7 @@ DispatchMode = TorchDispatchMode
 
 # One kernel for a whole list of tensors.
 foreach_copy_, foreach_div_, foreach_lerp_ = torch._foreach_copy_, torch._foreach_div_, torch._foreach_lerp_
-foreach_norm, foreach_zero_ = torch._foreach_norm, torch._foreach_zero_
+foreach_add_, foreach_norm, foreach_zero_ = torch._foreach_add_, torch._foreach_norm, torch._foreach_zero_
 
 
 def fused_adam_kernel(decoupled_weight_decay: bool) -> Callable[..., None]:
@@ -65,6 +67,17 @@ def is_compiled_node(node: Any) -> bool:
     return bool(node.name() == "CompiledFunctionBackward")
 
 
+def recompiles_or_failure(limit: int) -> AbstractContextManager[Any]:
+    """Within it, a function that has been compiled `limit` times raises, and is not left to run eagerly."""
+    limits = {"recompile_limit": limit, "accumulated_recompile_limit": 16 * limit}
+    return torch._dynamo.config.patch(limits | {"fail_on_recompile_limit_hit": True})  # type: ignore[no-any-return]
+
+
+def will_run(node: Any) -> bool:
+    """Whether the backward pass that is under way reaches this node of the autograd graph."""
+    return torch._C._will_engine_execute_node(node)
+
+
 def flop_formula(operator: Any) -> Callable[..., int] | None:
     """What torch's FLOP counter calls with an operator's arguments, and its result as `out_val`."""
     from torch.utils.flop_counter import flop_registry
@@ -103,6 +116,7 @@ class FsdpGroup:
 
     def __init__(self, group: Any) -> None:
         self._group, self._reduce = group, group.post_backward
+        self._forget_calls: Callable[[], None] = lambda: None
 
     @classmethod
     def of(cls, unit: Any) -> list["FsdpGroup"]:
@@ -129,6 +143,33 @@ class FsdpGroup:
 
         group.unshard, group.post_backward = unshard, torch.compiler.disable(post_backward)
 
+    def leave_graph_alone(self) -> None:
+        """Learn from hooks when the backward pass is done with the group, and not from a node that FSDP adds.
+
+        That node sums the gradients of an input's uses within the block, which changes the order of additions.
+        """
+        group, calls = self._group, set[object]()
+
+        def register(args: Any, kwargs: Any) -> tuple[Any, Any]:
+            inputs = [each for each in tree_leaves((args, kwargs)) if isinstance(each, Tensor) and each.requires_grad]
+            if not (torch.is_grad_enabled() and inputs):
+                return args, kwargs
+            call, engine = object(), torch.autograd.Variable._execution_engine
+            if torch._C._current_graph_task_id() != -1:  # a checkpoint runs it again, for a pass that is nested or none
+                on_first_gradient(inputs, lambda _: engine.queue_callback(group.post_backward))
+            else:  # nodes run latest first, so those of the block come before the node that made any of its inputs
+                calls.add(call)
+                on_first_gradient([each for each in inputs if not each.is_leaf], lambda _: end(call))
+            return args, kwargs
+
+        def end(call: object) -> None:
+            calls.discard(call)
+            if not calls:
+                group.post_backward()
+
+        on_first_gradient = partial(torch.autograd.graph.register_multi_grad_hook, mode="any")
+        group._register_post_backward_hook, self._forget_calls = register, calls.clear
+
     def send_shards(self) -> None:
         """Take part in a gather, and keep nothing of it."""
         group, processes = self._group, self._group._all_gather_process_group
@@ -149,6 +190,7 @@ class FsdpGroup:
 
     def finish_backward(self) -> None:
         """FSDP overlooks a group that a reentrant checkpoint gathers again after its gradients were reduced."""
+        self._forget_calls()
         if (group := self._group).is_unsharded:
             state = group._training_state
             group.post_backward()

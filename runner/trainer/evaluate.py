@@ -40,7 +40,7 @@ def evaluate(config_file: str, which: str, overrides: Sequence[str]) -> Exit:
     checkpoint = Checkpoint(path)
     if not config.data.batch_size:  # it came from a DataLoader
         config = config.replacing({"data.batch_size": checkpoint["about"]["definition"].get("data.batch_size")})
-    with in_project(config), numerics(config.train):
+    with in_project(config), numerics(config.train, world.device):
         objects = build_objects(config, GivenObjects(), world, with_training_data=False)
         task, loaders = objects.task, Loaders(config.data, config.seed, objects, world)
         align_task(task, world)

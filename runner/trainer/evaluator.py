@@ -12,7 +12,7 @@ from runner.distributed.world import World
 from runner.runtime.clock import Clock
 from runner.runtime.seeds import Purpose, derive
 from runner.tasks.outputs import terms_of
-from runner.trainer.metrics.means import Means, read_terms
+from runner.trainer.metrics.means import Means, pooled, read_terms
 from runner.trainer.metrics.whole_set import WholeSetMetrics
 from runner.trainer.sync import AgreedError, StepSync
 from runner.trainer.task_settings import TrainEvalModes
@@ -61,21 +61,26 @@ class Evaluator:
         return {f"{split}/{key}": value for key, value in overall.values().items()} | metrics
 
     def _measure(self, loader: Loader) -> tuple[Means, dict[str, float]]:
-        local, pending = Means(), []
+        means, read, pending = Means(), [], []
         self._whole_set.reset()
         with closing(loader.one_epoch()) as batches:
             for own in batches:
                 self._clock.beat()
                 batch = self._sync.sync_batch(own)
                 self._sync.raise_if_interrupted()
-                for outputs, weight in self._strategy.evaluate(batch, self._seed):
-                    self._whole_set.update(outputs)
-                    pending += terms_of(outputs, weight)
+                for micro, outputs in self._strategy.evaluate(batch, self._seed):
+                    self._whole_set.update(micro.index, outputs)
+                    pending += terms_of(outputs, micro.weight)
+                self._whole_set.end_batch()
                 if len(pending) > _PENDING_TERMS:
-                    local.add(read_terms(pending))
+                    read += read_terms(pending)
                     pending = []
-        local.add(read_terms(pending))
-        means = local.over(self._world)
+        read += read_terms(pending)
+        if self._world.exact:
+            means.add(*pooled([read], self._world))
+        else:
+            means.add(read)
+            means = means.over(self._world)
         if "loss" not in means.values():
             raise AgreedError(f"The task's weight() is 0 for all of {loader.sampler.name}. Give it some labels.")
         return means, self._whole_set.compute()

@@ -112,7 +112,7 @@ class Parts:
         config, given, step = self.config, self._given, self.progress.step
         self.optimizers = self._closing(Optimizers(self.task, config.optimizer, config.optimizers, given.optimizer))
         length = self.train_loader.sampler.length
-        self._definition = define(config, given, self.optimizers, length, self.loaders.batch_size)
+        self._definition = define(config, given, self.optimizers, length, self.loaders.batch_size, self.world.device)
         check_same_objects(self._definition, self.world)
         align_optimizers(self.task, self.optimizers.by_name, self.world)
         self.schedules = self._closing(Schedules(self.optimizers, config.schedule, config.eval, given.scheduler))
@@ -152,7 +152,7 @@ class Parts:
             self.strategy,
             self.optimizers,
             guards,
-            config.seed,
+            config,
             world.device,
             progress,
             self.logger,

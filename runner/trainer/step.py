@@ -7,6 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from runner.config.schema import Config
+from runner.config.values import step_range
 from runner.data.batch import SyncedBatch
 from runner.distributed.strategy import ALL, Forward, Objective, Strategy
 from runner.optim.optimizers import Optimizers
@@ -47,21 +49,23 @@ class TrainStep:
         strategy: Strategy,
         optimizers: Optimizers,
         guards: dict[str, GradGuard],
-        seed: int,
+        config: Config,
         device: torch.device,
         progress: Progress,
         logger: MetricsLogger,
         ema: Ema,
     ) -> None:
         self._task, self._strategy, self._optimizers, self._guards = task, strategy, optimizers, guards
-        self._seed, self._device, self._progress, self._logger, self._ema = seed, device, progress, logger, ema
+        self._device, self._progress, self._logger, self._ema = device, progress, logger, ema
+        self._seed, self._passed_over = config.seed, [step_range(each) for each in config.train.skip_steps]
         self._own_update = members_of(task).update
-        self._key = derive(seed, Purpose.FORWARD)
+        self._key = derive(self._seed, Purpose.FORWARD)
         self._gradient_hooks: list[Callable[[Tensor | None], None]] = []
 
     def __call__(self, batch: SyncedBatch) -> None:
         self._strategy.freezing.check_held()
-        if not batch.weight:  # every label is masked
+        # A batch has no weight if every label is masked.
+        if not batch.weight or any(self._progress.step + 1 in steps for steps in self._passed_over):
             return
         if self._own_update:
             self._strategy.keep_on_device(batch.local)

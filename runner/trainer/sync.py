@@ -63,9 +63,11 @@ class StepSync:
         digest = self._agreement.digest(reading) if reading else 0
         # In halves and with their squares, which stay exact. Only equal numbers have no variance, and all see that.
         low, high = digest & 0xFFFF, digest >> 16
-        weight, idle, main_is_busy, lows, highs, squares = self._sum_with_requests(
+        weights = [micro.weight for micro in own]
+        weight, may_round, idle, main_is_busy, lows, highs, squares = self._sum_with_requests(
             [
-                sum([micro.weight for micro in own]),
+                sum(weights),
+                self._world.exact and any(each % 1 for each in weights),
                 not own,
                 bool(own) and self._world.is_main,
                 low,
@@ -77,7 +79,7 @@ class StepSync:
             self._agreement.judge(self._world.gather(self._agreement.evidence(reading)))
         if reading and reading.error:
             raise InputError(reading.error)
-        return SyncedBatch(batch, weight, idle > 0, main_is_busy > 0)
+        return SyncedBatch(batch, self._world.total(weights) if may_round else weight, idle > 0, main_is_busy > 0)
 
     def raise_if_interrupted(self) -> None:
         """Raise `Interrupted` if the last sync brought a stop request."""

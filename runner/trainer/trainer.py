@@ -56,7 +56,7 @@ def train(config: Config, given: GivenObjects, debug: bool, started_ago: float =
         config = for_debugging(config) if debug else config
         world = World.join(config.train, config.guard, alone=debug)
         check_same_config(config, world)
-        stack.enter_context(numerics(config.train))
+        stack.enter_context(numerics(config.train, world.device))
         locked = stack.enter_context(LockedRunFolder(run_dir_of(config), config.train.resume, world))
         try:
             result = Trainer(config, given, world, locked, clock, stack).fit(debug)

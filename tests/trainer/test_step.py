@@ -123,3 +123,29 @@ def test_collectives_and_host_reads_between_log_lines(on, overrides, reads):
         return operations.counts
 
     assert on(2, count) == [Counter(gradients=5, small=5, read=reads)] * 2
+
+
+def test_skipped_steps_leave_every_other_batch_and_rate_in_place():
+    config = toys.language(optimizer={"name": "SGD", "lr": 0.1}, schedule={"name": "linear", "warmup": 0})
+    rates = curve(runner.fit(config, overrides=["name=whole"]).run_dir, "train/lr")
+    runner.fit(config, overrides=["train.skip_steps=2"], callbacks=[toys.interrupt_at(4)])
+    with pytest.raises(runner.InputError, match=r"(?s)skip_steps=\[2\], and now it is \[2-4\].*lockstep rewind"):
+        runner.fit(config, overrides=["train.skip_steps=[2, 3-7]"])
+    result = runner.fit(config, overrides=["train.skip_steps=[5-7, 2]"])
+
+    torch.manual_seed(0)
+    task = toys.Language()
+    batches = list(torch.utils.data.DataLoader(toys.Sentences(23), batch_size=11)) * 4
+    for step, (batch, rate) in enumerate(zip(batches, rates, strict=True), 1):
+        if step not in (2, 5, 6, 7):
+            task.zero_grad()
+            task(batch)["loss"].backward()
+            nn.utils.clip_grad_norm_(task.parameters(), 1.0)
+            torch.optim.SGD(task.parameters(), lr=rate).step()
+    assert_close(weights(result.run_dir), task.state_dict())
+
+
+@pytest.mark.parametrize("steps", ["0", "[5-3]", "[1.5]", "[true]", "[-4]", "[3-]"])
+def test_steps_to_skip_must_be_steps(steps):
+    with pytest.raises(runner.InputError, match="or a range such as 300-310"):
+        runner.fit(toys.language(), overrides=[f"train.skip_steps={steps}"])

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from runner.distributed.strategy import Strategy
 from runner.distributed.world import World
 from runner.runtime import console
+from runner.runtime.errors import InputError
 from runner.runtime.torch_internals import foreach_norm
 from runner.tasks.task import is_torchmetric, members_of
 from runner.trainer.events import Callback
@@ -24,6 +25,7 @@ class ForwardEffects(Callback):
 
     def __init__(self, strategy: Strategy, train_step: TrainStep, world: World, every: int) -> None:
         self._strategy, self._train_step, self._world, self._every = strategy, train_step, world, every
+        self._watches_buffers = world.size > 1 or world.exact
         self._steps = 0  # of this launch
         self._numbers: dict[str, float] | None = None  # before the update that is under way
         self._increments: list[dict[str, float]] = []
@@ -39,16 +41,16 @@ class ForwardEffects(Callback):
     def after_step(self, run: Run) -> None:
         self._steps += 1
         lines = self._steps // self._every
-        if self._world.size > 1 and run.step % self._every == 0 and not lines & (lines - 1):  # ever more seldom
+        if self._watches_buffers and run.step % self._every == 0 and not lines & (lines - 1):  # ever more seldom
             self._check_buffers()
 
     def after_run(self, run: Run) -> None:
-        if self._world.size > 1:
+        if self._watches_buffers:
             self._check_buffers()
 
     def _before_update(self, run: Run) -> None:
         self._numbers = _numbers_of(run.task)
-        has_copies = self._world.size > 1 or run.config.train.strategy.startswith("zero")
+        has_copies = self._world.size > 1 or self._world.exact or run.config.train.strategy.startswith("zero")
         if not self._steps and has_copies and not (self._strategy.shards_weights or members_of(run.task).update):
             self._norms = list(foreach_norm(self._strategy.local_weights()))
         if self._steps:
@@ -83,25 +85,32 @@ class ForwardEffects(Callback):
         gathered = self._world.gather({index: now for index, (then, now) in enumerate(pairs) if now != then})
         changed = sorted({index for own in gathered for index in own})
         is_zero = run.config.train.strategy.startswith("zero")
-        if changed and (is_zero or any(own != gathered[0] for own in gathered)):
+        if changed and (is_zero or self._world.exact or any(own != gathered[0] for own in gathered)):
             place = weights[changed[0]].data_ptr()
             name = next(name for name, each in run.task.named_parameters() if each.data_ptr() == place)
+            advice = "If a layer sets itself up from its first batch, call the model once when you build the task."
+            if self._world.exact:
+                raise InputError(
+                    f"A forward call changed the parameter {name}, which the micro-batches on other processes cannot "
+                    f"see. {advice} Else change it in after_step, or turn train.exact off."
+                )
             kept = "Rank zero's value is kept, but this step's gradient follows the process count."
             outcome = "ZeRO's own copy undoes that." if is_zero else kept
-            console.warn(
-                f"A forward call changed the parameter {name}. {outcome} "
-                "If a layer sets itself up from its first batch, call the model once when you build the task."
-            )
+            console.warn(f"A forward call changed the parameter {name}. {outcome} {advice}")
         self._changed_weights = changed if self._world.size > 1 else []
 
     def _check_buffers(self) -> None:
         if (names := self._strategy.buffers_following_process_count()) and not self._warned_of_buffers:
             self._warned_of_buffers = True
-            console.warn(
-                f"Forward calls change the buffer {names[0]}{f' and {len(names) - 1} more' * (len(names) > 1)}. "
-                "Rank zero's value is kept, which has seen only that process's micro-batches. So the result follows "
-                "the process count. To avoid that, change it in after_step, or keep the process count."
+            outcome = (
+                "Under train.exact, only what a batch's first micro-batch does to it is kept. To count them all, "
+                "change it in after_step."
+                if self._world.exact
+                else "Rank zero's value is kept, which has seen only that process's micro-batches. So the result "
+                "follows the process count. To avoid that, change it in after_step, or keep the process count."
             )
+            more = f" and {len(names) - 1} more" * (len(names) > 1)
+            console.warn(f"Forward calls change the buffer {names[0]}{more}. {outcome}")
 
 
 def _numbers_of(task: nn.Module) -> dict[str, float]:

@@ -14,7 +14,7 @@ from runner.runtime.progress import Progress
 from runner.runtime.run_folder import KINDS, kind_of
 from runner.tasks.outputs import Term
 from runner.trainer.events import Event, Events
-from runner.trainer.metrics.means import Means, read_terms
+from runner.trainer.metrics.means import Means, ReadTerm, pooled, read_terms
 from runner.trainer.metrics.skips import Skips
 
 _MOST_PENDING = 1000
@@ -100,19 +100,36 @@ class MetricsLogger:
         for _, _, own, decision in pending:
             terms += [("", decision.skipped, 0), ("grad_norm", decision.norm, 1 / self._world.size), *own]
         numbers = iter(read_terms(terms))
-        this_epoch, earlier, outcomes = Means(), Means(), []
+        applied, outcomes = [], []
         for step, optimizer, own, _ in pending:
-            (_, skipped, _), *read = [next(numbers) for _ in range(len(own) + 2)]
-            outcomes.append((step, bool(skipped), read[0][1]))
+            (_, skipped, _), norm, *read = [next(numbers) for _ in range(len(own) + 2)]
+            outcomes.append((step, bool(skipped), norm[1]))
             if not skipped:
+                read = [("grad_norm", norm[1], float(self._world.is_main)) if self._world.exact else norm, *read]
                 named = [(f"{optimizer}/{name}", value, weight) for name, value, weight in read] if optimizer else read
-                (this_epoch if step > self._epoch_start else earlier).add(named)
-        if pending[0].step <= self._epoch_start:
+                applied.append((step, named))
+        if self._world.exact:
+            self._add_in_order(applied)
+        else:
+            self._add_sums(applied, any_earlier=pending[0].step <= self._epoch_start)
+        self._skips.note(outcomes)
+
+    def _add_sums(self, updates: list[tuple[int, list[ReadTerm]]], any_earlier: bool) -> None:
+        this_epoch, earlier = Means(), Means()
+        for step, terms in updates:
+            (this_epoch if step > self._epoch_start else earlier).add(terms)
+        if any_earlier:
             self._window.merge(earlier.over(self._world))
         this_epoch = this_epoch.over(self._world)
         self._window.merge(this_epoch)
         self._epoch.merge(this_epoch)
-        self._skips.note(outcomes)
+
+    def _add_in_order(self, updates: list[tuple[int, list[ReadTerm]]]) -> None:
+        """Term by term, so that neither the layout nor the time of a save changes a sum."""
+        for (step, _), terms in zip(updates, pooled([terms for _, terms in updates], self._world), strict=True):
+            self._window.add(terms)
+            if step > self._epoch_start:
+                self._epoch.add(terms)
 
     def log(self, values: Mapping[str, Any]) -> None:
         step = self._progress.step

@@ -1,5 +1,6 @@
 """Weighted means of values that stay on the device until somebody needs them."""
 
+import itertools
 import struct
 from collections.abc import Iterable, Sequence
 
@@ -8,6 +9,8 @@ from torch import Tensor
 
 from runner.distributed.world import World
 from runner.tasks.outputs import PER, Term
+
+ReadTerm = tuple[str, float, float]
 
 
 def read_values(values: Sequence[Tensor | float]) -> list[float]:
@@ -23,10 +26,18 @@ def read_values(values: Sequence[Tensor | float]) -> list[float]:
     return numbers
 
 
-def read_terms(terms: Sequence[Term]) -> list[tuple[str, float, float]]:
+def read_terms(terms: Sequence[Term]) -> list[ReadTerm]:
     """The terms with their values as numbers."""
     numbers = read_values([value for _, value, _ in terms])
     return [(name, number, weight) for (name, _, weight), number in zip(terms, numbers, strict=True)]
+
+
+def pooled(groups: list[list[ReadTerm]], world: World) -> list[list[ReadTerm]]:
+    """Each group with all processes' terms, in an order that does not show which process had which. Collective."""
+    return [
+        sorted(itertools.chain(*group), key=lambda term: (term[0] != "loss", term))
+        for group in zip(*world.gather(groups), strict=True)
+    ]
 
 
 class Means:
@@ -35,7 +46,7 @@ class Means:
     def __init__(self, sums: dict[str, list[float]] | None = None) -> None:
         self.sums = sums or {}  # by name: the weighted sum, and the sum of the weights
 
-    def add(self, terms: Iterable[tuple[str, float, float]]) -> None:
+    def add(self, terms: Iterable[ReadTerm]) -> None:
         for name, value, weight in terms:
             sums = self.sums.setdefault(name, [0.0, 0.0])
             sums[0] += value * weight

@@ -1,11 +1,13 @@
 """Metrics such as F1, which are not a mean over samples and so need the whole set."""
 
+import itertools
 from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from runner.data.nested import copied, moved
 from runner.distributed.world import World
 from runner.runtime.errors import InputError, suggest
 from runner.tasks.task import members_of
@@ -18,13 +20,17 @@ class WholeSetMetrics:
         self._world = world
         self._metrics = {name: each.to(world.device) for name, each in members_of(task).metrics.items()}
         self._updated: set[str] = set()
+        # A sum of the processes' states would round by their count. So each process is given every update, in order.
+        self._shares_updates = world.exact and world.size > 1 and bool(self._metrics)
+        self._waiting: list[tuple[int, str, Any]] = []
 
     def reset(self) -> None:
         self._updated.clear()
         for metric in self._metrics.values():
             metric.reset()
 
-    def update(self, outputs: dict[str, Any]) -> None:
+    def update(self, index: int, outputs: dict[str, Any]) -> None:
+        """Take the outputs of the micro-batch at `index` in its batch."""
         for name, arguments in outputs.items():
             if isinstance(arguments, tuple):
                 if name not in self._metrics:
@@ -32,17 +38,28 @@ class WholeSetMetrics:
                         f"The task returned a tuple under {name}, but task.metrics has no torchmetrics metric of "
                         f"that name. {suggest(name, self._metrics)}"
                     )
-                self._metrics[name].update(*arguments)
                 self._updated.add(name)
+                if self._shares_updates:
+                    self._waiting.append((index, name, moved(copied(arguments), "cpu")))
+                else:
+                    self._metrics[name].update(*arguments)
+
+    def end_batch(self) -> None:
+        """Collective."""
+        if self._shares_updates:
+            gathered, self._waiting = self._world.gather(self._waiting), []
+            for _, name, arguments in sorted(itertools.chain(*gathered), key=lambda each: each[0]):
+                self._metrics[name].update(*moved(arguments, self._world.device))
 
     def compute(self) -> dict[str, float]:
         updated = set[str]().union(*self._world.gather(self._updated)) if self._metrics else ()
         values: dict[str, float] = {}
+        gathers_states = self._world.size > 1 and not self._shares_updates
         for name, metric in self._metrics.items():
             if name in updated:
                 members: list[Any] = list(metric.children()) if isinstance(metric, nn.ModuleDict) else [metric]
                 for each in members:
-                    each.dist_sync_fn, each.distributed_available_fn = self._gather, lambda: self._world.size > 1
+                    each.dist_sync_fn, each.distributed_available_fn = self._gather, lambda: gathers_states
                 try:
                     values |= _scalars(name, metric.compute())
                 finally:

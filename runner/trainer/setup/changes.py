@@ -3,6 +3,7 @@
 import inspect
 from typing import Any
 
+import torch
 from torch.optim import Optimizer
 
 from runner.checkpoint.format import Checkpoint
@@ -10,6 +11,8 @@ from runner.checkpoint.store import CheckpointStore
 from runner.config import compare
 from runner.config.load import run_dir_of
 from runner.config.schema import Config
+from runner.config.values import steps_up_to
+from runner.distributed.numerics import threads_of
 from runner.optim.optimizers import Optimizers, settings_of
 from runner.optim.schedules import Schedule, Schedules, as_schedules
 from runner.runtime import console
@@ -17,9 +20,16 @@ from runner.runtime.errors import InputError
 from runner.runtime.run_folder import RunFolder
 from runner.trainer.setup.objects import GivenObjects
 
+_LEARNED_IF_EXACT = ("data.micro_batch_size", "train.threads")  # between two launches that are both exact
+
 
 def define(
-    config: Config, given: GivenObjects, optimizers: Optimizers, length: int | None, batch_size: int | None
+    config: Config,
+    given: GivenObjects,
+    optimizers: Optimizers,
+    length: int | None,
+    batch_size: int | None,
+    device: torch.device,
 ) -> dict[str, Any]:
     """Describe the config, the built optimizers and the data as config keys, so that a resume can compare them."""
     facts: dict[str, Any] = {"data.train.length": length, "data.batch_size": batch_size}
@@ -31,7 +41,17 @@ def define(
             facts |= _optimizer_facts(optimizer, f"optimizer.{name}")
     for index, schedule in enumerate(as_schedules(given.scheduler)):
         facts |= _schedule_facts(schedule, f"schedule.{index}")
-    return compare.definition(config, facts)
+    definition = compare.definition(config, facts)
+    if config.train.exact:
+        definition["data.micro_batch_size"] = config.data.micro_batch_size
+        definition |= {"train.threads": threads_of(config.train, device)} if device.type == "cpu" else {}
+    return definition
+
+
+def _compared(definition: dict[str, Any], other: dict[str, Any], step: int) -> dict[str, Any]:
+    """What of a definition must match the `other` at a resume from `step`."""
+    kept = {key: value for key, value in definition.items() if key in other or key not in _LEARNED_IF_EXACT}
+    return kept | {"train.skip_steps": f"[{', '.join(steps_up_to(kept.get('train.skip_steps', []), step))}]"}
 
 
 def _optimizer_facts(optimizer: Optimizer, prefix: str) -> dict[str, str]:
@@ -64,14 +84,15 @@ def accept_changes(
 ) -> list[str]:
     """The keys that differ from those in the checkpoint's `about`. Raises unless each is allowed."""
     can_stretch = schedules.can_stretch(step, saved["total_steps"], total)
-    changes = compare.accepted_changes(saved["definition"], definition, config, can_stretch, run_dir_of(config))
+    old, new = _compared(saved["definition"], definition, step), _compared(definition, saved["definition"], step)
+    changes = compare.accepted_changes(old, new, config, can_stretch, run_dir_of(config))
     if total is not None and total < step:
         raise InputError(
             f"{config.run_dir} is at step {step}, and the config now ends it at step {max(0, total)}. "
             "Set train.steps or train.epochs back, or give a new run_dir."
         )
     for key in changes:
-        console.say(f"{key} changes from {saved['definition'].get(key)} to {definition.get(key)}.")
+        console.say(f"{key} changes from {old.get(key)} to {new.get(key)}.")
     if "data.train.length" in changes and config.data.shuffle:
         console.warn(
             "The training data has another length, so the rest of this data epoch is shuffled anew. "

@@ -134,7 +134,7 @@ class Preflight:
         patterns = [(each.no_decay, each.groups, getattr(each, "params", ())) for each in sections.values()]
         yield from self._once(self._check_modules, config, config.task, train.activation_checkpointing, patterns)
         kinds = [(each.name, each.target, sorted(each.arguments)) for each in sections.values()]
-        layout = train.strategy, train.compile, train.sync_batchnorm, train.device
+        layout = train.strategy, train.compile, train.sync_batchnorm, train.device, train.exact, train.offload
         yield from self._once(self._check_strategy, config, config.task, layout, kinds)
 
     def _check_modules(self, config: Config) -> Problems:

@@ -1,0 +1,140 @@
+"""What all exact strategies share, and the one in which every process holds everything."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from runner.data.batch import MicroBatch, SyncedBatch
+from runner.distributed.exact.buffers import ExactBuffers
+from runner.distributed.exact.exchange import GradientExchange
+from runner.distributed.gradient_queue import backward_order
+from runner.distributed.reentrant import ReentrantCheckpoints
+from runner.distributed.strategy import Objective, Strategy
+from runner.runtime.seeds import mix, seed_host_and_device
+from runner.runtime.torch_internals import foreach_norm
+
+_AFTER_ALL = 2**40  # in place of a micro-batch's index, for what the optimizer draws
+
+
+class Exact(Strategy):
+    """Each micro-batch is computed as on one process, and only its finished gradient travels.
+
+    The gradients are added in the micro-batches' order. Norms are taken of whole tensors, in one order too.
+    """
+
+    _averages_gradients = False
+    _rounds_weights_early = False
+    _keeps_whole_gradients = True
+    _buffers_class = ExactBuffers
+    _buffers: ExactBuffers
+
+    def _wrap(self) -> None:
+        self._root.caches_casts = (
+            False  # with the cache, a weight that is used twice has its gradient summed in 16 bits
+        )
+        self._checkpoints = self._undo.enter_context(closing(ReentrantCheckpoints()))
+        self._exchanges: dict[str, GradientExchange] = {}  # by the optimizer's name
+        self._undo.callback(self._drop_exchanges)
+        self._unused_names: set[str] = set()  # by every process in the latest update
+        super()._wrap()
+
+    def _take_in(self, names: list[str]) -> None:
+        super()._take_in(names)
+        self._drop_exchanges()
+
+    def _drop_exchanges(self) -> None:
+        while self._exchanges:
+            self._exchanges.popitem()[1].close()
+
+    def _exchange_for(self, optimizer: str) -> GradientExchange:
+        if optimizer not in self._exchanges:
+            names, receivers = {each: name for name, each in self._parameters.items()}, self._receivers()
+            order = [names[each] for each in backward_order(self._task, self._in_task_order(self._held[optimizer]))]
+            self._exchanges[optimizer] = GradientExchange(
+                {name: receivers[name] for name in order}, self._world, self._keeps_whole_gradients, self._send_ready
+            )
+        return self._exchanges[optimizer]
+
+    def _in_task_order(self, parameters: Sequence[nn.Parameter]) -> list[nn.Parameter]:
+        wanted = set(parameters)
+        return [each for each in self._parameters.values() if each in wanted]
+
+    def _turns(self, batch: SyncedBatch, objective: Objective) -> Iterator[tuple[MicroBatch, Any, bool]]:
+        own, self._exchange = batch.local, self._exchange_for(objective.optimizer)
+        own.micro_batches.sort(key=lambda micro: micro.round)
+        by_round, inputs = {micro.round: micro for micro in own.micro_batches}, own.inputs(self._transfer)
+        self._first_round = min(by_round, default=own.rounds)
+        self._exchange.begin_update()
+        for number in range(own.rounds):
+            self._exchange.begin_round(is_last=number + 1 == own.rounds)
+            if micro := by_round.get(number):
+                self._checkpoints.begin_pass()
+                self._buffers.begin_micro_batch(number)
+                yield micro, next(inputs), False
+                self._buffers.rewind()
+            else:
+                self._sit_out()
+        seed_host_and_device(mix(objective.seed, _AFTER_ALL), self._world.device)
+
+    def _backward(self, loss: Tensor, only: Sequence[nn.Parameter] | None) -> None:
+        with self._exchange.watching(self._checkpoints):
+            Strategy._backward(self, loss, only)
+        self._end_round()
+
+    def _reduce(self, parameters: Sequence[nn.Parameter]) -> None:
+        exchange, world = self._exchange, self._world
+        used_all, main_leads = world.sum([not exchange.unused, world.is_main and not self._first_round])
+        self._unused_names = self._unused_everywhere(exchange.unused, bool(used_all))
+        first_rounds = [0] if main_leads else world.gather(self._first_round)
+        self._buffers.leader = first_rounds.index(min(first_rounds))
+        exchange.end_update()
+        norms: list[Tensor] = []
+        for bucket in exchange.buckets:
+            if totals := {name: each for name, each in bucket.totals().items() if name not in self._unused_names}:
+                norms += foreach_norm(list(totals.values()))
+                self._hand_over(totals)
+        self._whole_norm = torch.linalg.vector_norm(
+            torch.stack(norms or [torch.zeros((), device=world.device)])
+        ).float()
+
+    def _norm(self, parameters: Sequence[Tensor]) -> Tensor:
+        return self._whole_norm  # type: ignore[no-any-return]
+
+    def _evaluated(self, data: Any) -> Any:
+        with self._buffers.preserved():
+            return super()._evaluated(data)
+
+    # What a sharded strategy overrides
+
+    def _receivers(self) -> Mapping[str, Tensor]:
+        """The tensors that a backward pass leaves its gradients in, by name."""
+        return self._parameters
+
+    def _send_ready(self) -> None:
+        """Send the buckets that are complete. The backward pass goes on meanwhile."""
+        self._exchange.send(self._exchange.ready)
+
+    def _sit_out(self) -> None:
+        """Take part in a round in which this process has no micro-batch."""
+        self._end_round()
+
+    def _end_round(self) -> None:
+        self._exchange.end_backward()
+        self._exchange.send(self._exchange.ready)
+
+    def _hand_over(self, gradients: Mapping[str, Tensor]) -> None:
+        """Put what this process needs of these whole gradients where the optimizers find it."""
+        for name, gradient in gradients.items():
+            self._parameters[name].grad = gradient
+
+
+class ExactDdp(Exact):
+    """For one process too."""
+
+    def _wrap(self) -> None:
+        super()._wrap()
+        for parameter in self._parameters.values() if self._world.size > 1 else ():
+            self._load(parameter, self._world.from_rank_zero(parameter))

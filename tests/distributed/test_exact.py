@@ -1,0 +1,220 @@
+"""`train.exact`: any sequence of layouts ends on the bits of one process."""
+
+import itertools
+
+import pytest
+import torch
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
+from torch import nn
+from torch.utils.data import IterableDataset
+
+import runner
+from runner.distributed.exact import exchange
+from tests.support import toys
+from tests.support.exact import TRAITS, Mixed, assert_same_bits, bits, mixed, through
+from tests.support.runs import assert_close, curve, weights
+
+pytestmark = pytest.mark.cluster
+
+ALONE = [(1, "ddp")]
+LAYOUTS = list(itertools.product((1, 2, 3), ("ddp", "fsdp", "zero1", "zero2")))
+TOUR = [(3, "fsdp"), (2, "zero1"), (3, "ddp"), (2, "fsdp")]
+OPTIMIZERS = [{"lr": 0.01, "weight_decay": 0.1}, {"name": "SGD", "lr": 0.05}, {"name": "RMSprop", "lr": 0.003}]
+names = map(str, itertools.count())
+
+
+def assert_as_alone(on, config, layouts, make=dict):
+    moved = through(on, next(names), config, layouts, **make())
+    alone = through(on, next(names), config, ALONE, **make())
+    assert_same_bits(moved, alone)
+    return alone
+
+
+@settings(max_examples=8)
+@given(
+    traits=st.sets(st.sampled_from([*TRAITS, "reentrant"])).map(sorted),
+    cut=st.tuples(st.integers(2, 23), st.integers(1, 6)),
+    precision=st.sampled_from(["fp32", "bf16", "fp16"]),
+    optimizer=st.sampled_from(OPTIMIZERS),
+    layouts=st.lists(st.sampled_from(LAYOUTS), min_size=1, max_size=3),
+)
+@example(TRAITS, (11, 3), "fp32", OPTIMIZERS[0], TOUR)
+@example([*TRAITS, "reentrant"], (11, 3), "bf16", OPTIMIZERS[0], TOUR)
+def test_any_task_cut_and_layouts_give_the_same_bits(on, traits, cut, precision, optimizer, layouts):
+    assert_as_alone(on, mixed(traits, *cut, precision=precision) | {"optimizer": optimizer}, layouts)
+
+
+def test_without_it_the_same_layouts_give_other_bits(on):
+    config = mixed(exact=False)
+    assert bits(through(on, "two", config, [(2, "ddp")])) != bits(through(on, "one", config, ALONE))
+
+
+def test_the_bits_are_those_of_a_plain_loop_that_accumulates(on):
+    traits = ["tied", "frozen", "unused", "branches", "twice", "attention", "batchnorm"]
+    config = mixed(traits, steps=3, clip_grad_norm=None) | {"optimizer": {"lr": 0.01}, "schedule": {"name": "constant"}}
+    torch.manual_seed(0)
+    task, data = Mixed(traits), toys.Sentences(23)
+    optimizer = torch.optim.AdamW(task.parameters(), lr=0.01, fused=True)
+    for cuts in ([0, 3, 6, 9, 11], [11, 14, 17, 20, 22], [22, 23]):
+        parts = [toys.whole([data[index] for index in range(*span)]) for span in itertools.pairwise(cuts)]
+        for part in filter(task.weight, parts):
+            (task(part)["loss"] * (task.weight(part) / sum(map(task.weight, parts)))).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    trained = weights(through(on, "exact", config, [(3, "fsdp")]))
+    assert_close({name: trained[name] for name, _ in task.named_parameters()}, task.named_parameters(), tolerance=0)
+    assert_close(trained, task.state_dict(), tolerance=1e-6)  # BatchNorm's statistics are summed in 64 bits
+
+
+class Overflowing(Mixed):
+    def forward(self, batch):
+        outputs = super().forward(batch)
+        return outputs | {"loss": outputs["loss"] * (torch.inf if len(batch["tokens"]) == 1 else 1)}
+
+
+def test_skipped_updates_recomputed_activations_and_a_late_unfreezing(on):
+    config = mixed(precision="fp16", activation_checkpointing=["Layer"])
+    config["task"]["_target_"] = f"{__name__}.Overflowing"
+    assert curve(assert_as_alone(on, config, TOUR), "train/skipped")[-1] >= 2
+
+    def thawed():
+        torch.manual_seed(0)
+        task, thaw = Mixed(), runner.on("before_step", lambda run: run.task.first.requires_grad_(run.step >= 3))
+        return {"task": task, "optimizer": torch.optim.Adam(task.parameters(), fused=True), "callbacks": [thaw]}
+
+    config = {key: value for key, value in mixed().items() if key not in ("task", "optimizer")}
+    alone = assert_as_alone(on, config, [(3, "fsdp"), (2, "fsdp"), (3, "ddp")], thawed)
+    assert "optimizer/main/first.weight/exp_avg" in bits(alone)
+
+
+class Duel(runner.Task):
+    """Two updates in a step, one of them by a line search, and a buffer that forward calls keep changing."""
+
+    def __init__(self):
+        super().__init__()
+        self.maker, self.judge = toys.net(0.2, batchnorm=True), nn.utils.parametrizations.spectral_norm(nn.Linear(3, 1))
+
+    def forward(self, batch):
+        return (self.judge(self.maker(batch[0]))[:, 0] - batch[1]).square().mean()
+
+    def weight(self, batch):
+        return float(batch[1][0] != 1)  # so that rank zero does not always have the first micro-batch
+
+    def update(self, step):
+        step.minimize(self, "judge")
+        step.minimize(lambda batch: self(batch) + self.maker(torch.randn(4, 5)).square().mean(), "maker")
+
+
+def test_a_tasks_own_update(on, capsys):
+    optimizers = {"judge": {"params": ["judge"], "name": "LBFGS", "max_iter": 2}, "maker": {"params": ["maker"]}}
+    config = toys.noisy(task={"_target_": f"{__name__}.Duel"}, optimizers=optimizers, schedule={"name": "constant"})
+    del config["optimizer"]
+    config["train"] = {"steps": 6, "exact": True, "device": "cpu"}
+    assert_as_alone(on, config, [(3, "ddp"), (2, "ddp")])
+    assert "only what a batch's first micro-batch does to it is kept" in capsys.readouterr().out
+
+
+class Endless(IterableDataset):
+    def __init__(self, seed):
+        self.data = toys.points(40, seed)
+
+    def __iter__(self):
+        return itertools.cycle(self.data)
+
+
+class Scored(runner.Task):
+    def __init__(self):
+        import torchmetrics
+
+        super().__init__()
+        torch.manual_seed(0)
+        self.net, self.metrics = toys.net(0.2, batchnorm=True), {"error": torchmetrics.MeanSquaredError()}
+
+    def forward(self, batch):
+        logits = self.net(batch[0])
+        return {"loss": nn.functional.cross_entropy(logits, batch[1]), "error": (logits[:, 0].detach(), batch[1])}
+
+
+def test_shards_and_metrics_of_a_whole_set(on):
+    def objects():
+        return {"task": Scored(), "train": runner.Shards([Endless(seed) for seed in range(4)]), "val": toys.points(53)}
+
+    config = toys.bare(data={"batch_size": 16, "micro_batch_size": 2}, train={"steps": 6, "exact": True})
+    assert curve(assert_as_alone(on, config, [(2, "ddp"), (3, "fsdp")], objects), "val/error")
+
+
+def test_compiled(on):
+    config = mixed(["tied", "dropout"], 8, 2, compile=True, steps=4)
+    config["data"]["train"]["count"] = 32
+    assert_as_alone(on, config, [(2, "fsdp"), (2, "ddp")])
+
+
+@pytest.mark.parametrize("strategy", ["ddp", "zero2", "fsdp"])
+def test_buckets_leave_during_the_backward_pass(on, strategy):
+    """So when the first layer's turn comes, the last holds no gradient, and under fsdp no whole weights either."""
+
+    def fit():
+        torch.manual_seed(0)
+        task, seen, last = Mixed(["unused"]), [], []
+        task.layers[2].up.register_forward_hook(lambda module, *_: last.append(module.weight))
+
+        def look(_, __, output):
+            output.register_hook(
+                lambda _: seen.append((last[-1].grad is None, last[-1].untyped_storage().nbytes() > 0))
+            )
+
+        task.layers[0].down.register_forward_hook(look)
+        config = toys.bare(data={"batch_size": 4, "micro_batch_size": 1}, train={"steps": 2, "exact": True})
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(exchange, "_LEAST_BYTES", 1)
+            runner.fit(config, overrides=[f"train.strategy={strategy}"], task=task, train=toys.Sentences(3))
+        return set(seen)
+
+    assert on(1, fit) == [{(True, strategy != "fsdp")}]
+
+
+def test_it_may_be_turned_on_and_off_but_the_cut_and_the_threads_then_stay():
+    def fit(stop, *overrides):
+        return runner.fit(mixed(), overrides=overrides, callbacks=[toys.interrupt_at(stop)]).step
+
+    assert fit(1, "train.exact=false", "data.micro_batch_size=4") == 1
+    assert fit(2) == 2
+    for key, was in (("data.micro_batch_size", 3), ("train.threads", 1)):
+        with pytest.raises(runner.InputError, match=f"started with {key}={was}, and now it is 2"):
+            fit(3, f"{key}=2")
+    assert fit(3, "train.exact=false", "data.micro_batch_size=2") == 3
+
+
+def test_the_threads_are_fixed_for_the_run_and_then_given_back():
+    seen = []
+    note = runner.on("before_step", lambda run: seen.append(torch.get_num_threads()), once=1)
+    torch.set_num_threads(2)
+    try:
+        for number, overrides in enumerate(([], ["train.threads=3"], ["train.exact=false"])):
+            runner.fit(mixed(steps=1), overrides=[f"name=run{number}", *overrides], callbacks=[note])
+        assert [*seen, torch.get_num_threads()] == [1, 3, 2, 2]
+    finally:
+        torch.set_num_threads(1)
+
+
+class SettingItselfUp(Mixed):
+    def forward(self, batch):
+        self.head.weight.data.mul_(0.9)
+        return super().forward(batch)
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("data.micro_batch_size=null", "Set data.micro_batch_size"),
+        ("train.strategy=zero3", "Use train.strategy=fsdp"),
+        ("train={strategy: zero2, offload: optimizer}", "with train.offload"),
+        ("train.sync_batchnorm=true", "Use plain BatchNorm"),
+        ("train.compile=max-autotune", "Use train.compile=true"),
+        (f"task._target_={__name__}.SettingItselfUp", "changed the parameter embedding.weight"),
+    ],
+)
+def test_what_cannot_be_exact_is_refused_with_the_nearest_thing(on, override, message):
+    with pytest.raises(runner.InputError, match=message):
+        on(1, lambda: runner.fit(mixed(), overrides=[override]).step)
