@@ -62,6 +62,14 @@ def ranking(folder: Path) -> list[tuple[float, int, int]]:
     return [tuple(entry["value"]) for entry in state["ranking"]]
 
 
+def fingerprint(folder: Path) -> str | None:
+    """That of a checkpoint's weights, unless it has none or cannot be read."""
+    try:
+        return str(json.loads((folder / VALUES).read_bytes())["about"]["fingerprint"])
+    except (OSError, ValueError, KeyError, TypeError):
+        return None
+
+
 def listed_files(folder: Path) -> dict[str, Any]:
     """The manifest's files. It may name only those that the format has, so no load leaves the folder."""
     try:

@@ -12,16 +12,15 @@ from runner.runtime.errors import InputError
 
 RunDir = Annotated[Path, Argument(metavar="RUN_DIR")]
 Runs = Annotated[Path, Argument(metavar="RUN_DIR", help="A run, or a folder of runs.")]
+Several = Annotated[list[Path] | None, Argument(metavar="RUN_DIR", help="Runs, or folders of runs. Default: runs.")]
 Which = Annotated[str, Option(metavar="WHICH", help="best, last, a step, or a checkpoint's name or path.")]
 
 
-def status(
-    path: Runs = Path("runs"), as_json: Annotated[bool, Option("--json", help="As a JSON list.")] = False
-) -> None:
-    """Show where runs stand."""
+def status(paths: Several = None, as_json: Annotated[bool, Option("--json", help="As a JSON list.")] = False) -> None:
+    """Show where runs stand, and where their weights part."""
     from runner.cli.commands.status import describe, find_runs, table
 
-    rows = describe(find_runs(path))
+    rows = describe([run for path in paths or [Path("runs")] for run in find_runs(path)])
     print(json.dumps(rows, indent=2) if as_json else table(rows))
 
 
@@ -70,9 +69,7 @@ def rewind(
 
 
 def report(
-    paths: Annotated[
-        list[Path] | None, Argument(metavar="RUN_DIR", help="Runs, or folders of runs. Default: runs.")
-    ] = None,
+    paths: Several = None,
     output: Annotated[
         Path | None, Option(dir_okay=False, help="Default: report.html in the folder, or here for several.")
     ] = None,

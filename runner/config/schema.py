@@ -273,7 +273,7 @@ class LogSection(Section):
 
 
 class GuardSection(Section):
-    """What to do about bad updates, hangs and slow ranks."""
+    """What to do about bad updates, hangs, and ranks that drift or are slow."""
 
     max_skipped: Free[Count] = 25
     """Fail after this many non-finite updates in a row."""
@@ -285,6 +285,8 @@ class GuardSection(Section):
     """Write every rank's stack and exit when no step ends for this long. `null`: never."""
     grace_seconds: Free[Positive] = 7200.0
     """The same limit for the first step, a validation batch or a save."""
+    drift_steps: Free[Count | None] = 500
+    """Compare the processes' copies of the weights once in this many steps, besides at each save. `null`: only then."""
     slow_rank_steps: Free[Count | None] = 100
     """Compare the ranks' speeds once in this many steps. `null`: never."""
 

@@ -216,6 +216,11 @@ class Fsdp(Strategy):
         tensor = parameter.detach()
         return tensor.to_local() if isinstance(tensor, DTensor) else tensor
 
+    def _start(self, parameter: nn.Parameter) -> int | None:
+        if not isinstance(parameter, DTensor):
+            return None
+        return self._world.rank * -(-len(parameter) // self._world.size) * parameter.shape[1:].numel()
+
     def _drop_gathered(self) -> None:
         for unit in self._units:
             unit.reshard()

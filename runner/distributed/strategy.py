@@ -93,9 +93,7 @@ class Strategy:
         self._root, self._buffers = Root(task, train, world.device), self._buffers_class(task, world)
         self._parameters = {plain_name(name): parameter for name, parameter in task.named_parameters()}
         self.freezing = Freezing(self._parameters, optimizers)
-        self._unfreeze_hooks: list[
-            Callable[[], None]
-        ] = []  # called when parameters that began frozen join the training
+        self._unfreeze_hooks: list[Callable[[], None]] = []
         self._untrained: dict[str, Tensor] = {}  # their values until then, where earlier checkpoints lack them
         self._is_dummy = False  # whether the micro-batch that is running is one
         self._needs_closure = any(map(_needs_closure, optimizers.values()))
@@ -351,6 +349,15 @@ class Strategy:
             self._drop_gathered()
         return [self._local(self._parameters[name]) for name in self.freezing.joined]
 
+    def local_parts(self) -> Iterator[tuple[str, Tensor, int | None]]:
+        """`local_weights` by name, each with the element at which it starts, or None if every process has all of it."""
+        for name in self.freezing.joined:
+            parameter = self._parameters[name]
+            part, start = self._local(parameter), self._start(parameter)
+            if start is not None:  # a shard may be padded
+                part = part.view(-1)[: max(0, self._shape(parameter).numel() - start)]
+            yield name, part, start
+
     # What a strategy overrides
 
     def _wrap(self) -> None:
@@ -417,6 +424,10 @@ class Strategy:
     def _local(self, parameter: nn.Parameter) -> Tensor:
         """The part of a parameter that this process holds."""
         return parameter.detach()
+
+    def _start(self, parameter: nn.Parameter) -> int | None:
+        """The element of the flattened parameter at which that part starts, if it is sharded."""
+        return None
 
     def _gather(self, parameter: nn.Parameter) -> Tensor:
         """The whole parameter."""

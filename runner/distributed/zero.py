@@ -244,6 +244,9 @@ class Zero3(Zero):
     def _local(self, parameter: nn.Parameter) -> Tensor:
         return deepspeed_internals.shard(parameter)
 
+    def _start(self, parameter: nn.Parameter) -> int | None:
+        return self._world.rank * self._local(parameter).numel()
+
     def _drop_gathered(self) -> None:
         deepspeed_internals.release_gathered(self._engine)
 

@@ -7,10 +7,15 @@ from time import perf_counter
 
 
 class Clock:
-    """Charges every second to one phase: startup, steps, validation or saving."""
+    """Charges every second to one phase: startup, steps, validation or saving.
 
-    def __init__(self, started_ago: float = 0.0) -> None:
-        self.phase = "startup"
+    Args:
+        started_ago: The seconds that this launch has already spent on starting.
+        before: The seconds that the process spent before that, on a launch that went back to its checkpoint.
+    """
+
+    def __init__(self, started_ago: float = 0.0, before: float = 0.0) -> None:
+        self.phase, self.before = "startup", before
         self.last_beat = perf_counter()
         self.waited_for_data = 0.0  # a part of the steps' time
         self._since = self.last_beat - started_ago

@@ -19,6 +19,7 @@ from runner.runtime.errors import InputError, RunError
 from runner.runtime.progress import Progress
 from runner.runtime.run_folder import RunFolder
 from runner.trainer.events import Event, Events
+from runner.trainer.fingerprints import Fingerprints
 from runner.trainer.metrics.logger import MetricsLogger
 from runner.trainer.state import RunState
 from runner.trainer.sync import Request, StepSync
@@ -42,6 +43,7 @@ class Checkpointer:
     sync: StepSync
     events: Events
     clock: Clock
+    fingerprints: Fingerprints
 
     def __post_init__(self) -> None:
         on_end = partial(self.sync.request, Request.WRITTEN)
@@ -134,7 +136,7 @@ class Checkpointer:
             self.sync.cancel(Request.SAVE)
             self.logger.collect()
             self.logger.flush()
-            contents = Contents(self.state.entries())
+            contents = Contents(self.state.entries(self.fingerprints.take()))
             if self.world.is_main:
                 self._writer.start(self.progress.step, contents, self.validation.ranked_steps(), may_overlap)
             else:

@@ -30,6 +30,7 @@ from runner.trainer.checkpointer import Checkpointer
 from runner.trainer.ema import Ema, OptimizerModes
 from runner.trainer.evaluator import Evaluator
 from runner.trainer.events import Event, Events
+from runner.trainer.fingerprints import Fingerprints
 from runner.trainer.metrics.logger import MetricsLogger
 from runner.trainer.metrics.skips import Skips
 from runner.trainer.metrics.throughput import Throughput, TimeAccount
@@ -134,6 +135,7 @@ class Parts:
         self.eval_weights = self.ema if self.ema.enabled else self._optimizer_modes
         self.strategy.register_unfreeze_hook(self.ema.extend)
         self.strategy.register_unfreeze_hook(self._modes.release_unfrozen)
+        self.fingerprints = Fingerprints(self.strategy, world, progress, self.folder, self._given.can_be_built_again())
         self.skips = Skips(config.guard.max_skipped, config.train.precision == "fp16", self.record)
         self.time = TimeAccount(self.clock, self.folder.read_summary())
         self.throughput = Throughput(config.log.peak_tflops, config.train.precision, world, progress, self.time)
@@ -145,6 +147,7 @@ class Parts:
             self.events,
             self.skips,
             self.throughput.measure,
+            self.fingerprints.take if config.train.exact else None,
         )
         guards = {name: GradGuard(config.train, config.guard, world.device) for name in (ALL, *self.optimizers.by_name)}
         self.train_step = TrainStep(
@@ -161,7 +164,9 @@ class Parts:
 
     def _build_validation(self) -> None:
         config, world, clock = self.config, self.world, self.clock
-        seconds_left = config.train.max_minutes and config.train.max_minutes * 60 - clock.seconds("startup")
+        seconds_left = (
+            config.train.max_minutes and config.train.max_minutes * 60 - clock.seconds("startup") - clock.before
+        )
         requests = StopRequests(self.folder if world.is_main else None, self._locked.tokens, seconds_left)
         self.sync = StepSync(world, requests)
         self.evaluator = Evaluator(self.task, self.strategy, self._modes, self.sync, world, clock, config.seed)
@@ -191,7 +196,7 @@ class Parts:
         self.state = RunState(
             self.strategy, self.ema, self._optimizer_modes, about, self._late_buffers.names, self.checkpoint
         )
-        parts = self.progress, self.validation, self.logger, self.sync, self.events, self.clock
+        parts = self.progress, self.validation, self.logger, self.sync, self.events, self.clock, self.fingerprints
         self.checkpointer = self._closing(
             Checkpointer(self.config.checkpoint, self.state, self.folder, self.world, *parts)
         )
@@ -227,6 +232,7 @@ class Parts:
         if self.checkpoint:
             state.restore_tensors(self.checkpoint)
             self.checkpointer.mark_saved()
+            self.fingerprints.latest, self.fingerprints.step = self._earlier.get("fingerprint"), progress.step
         self.schedules.start(progress, self.total_steps)
 
     # What the parts call

@@ -19,6 +19,7 @@ class Result:
         best_loss: The least loss.
         best_epoch: The epoch of the least loss, from 0.
         task: The task, with its last weights. Under zero3 and fsdp, use `load_task` instead.
+        fingerprint: A hash of those weights' bits, the same on any layout.
     """
 
     status: str
@@ -30,3 +31,4 @@ class Result:
     best_loss: float | None
     best_epoch: int | None
     task: Any = field(repr=False)
+    fingerprint: str | None = None

@@ -70,12 +70,11 @@ class RunState:
         """What is kept, by name."""
         return self._parts
 
-    def entries(self) -> Iterator[tuple[str, Any]]:
+    def entries(self, fingerprint: str) -> Iterator[tuple[str, Any]]:
         """A checkpoint's entries, with the large tensors gathered one at a time. Collective."""
         parts = [(f"state/{name}", part.state_dict()) for name, part in self._parts.items()]
-        return itertools.chain(
-            [("about", self._about | {"late_buffers": self._late_buffers()}), *parts], self._tensors()
-        )
+        about = self._about | {"late_buffers": self._late_buffers(), "fingerprint": fingerprint}
+        return itertools.chain([("about", about), *parts], self._tensors())
 
     def final_weights(self) -> Iterator[tuple[str, Any]]:
         """The task's whole `state_dict`. Collective."""

@@ -1,6 +1,8 @@
 """One launch of a run: the loop runs until the run ends or is asked to stop."""
 
+import gc
 from contextlib import ExitStack, closing, suppress
+from time import monotonic
 from typing import Any
 
 import torch
@@ -22,6 +24,7 @@ from runner.runtime.clock import Clock
 from runner.runtime.seeds import generators_restored
 from runner.runtime.stopping import catching_signals
 from runner.trainer.events import Event
+from runner.trainer.fingerprints import Drifted
 from runner.trainer.parts import Parts
 from runner.trainer.result import Result
 from runner.trainer.setup.changes import keep_earlier_best
@@ -45,7 +48,7 @@ def train(config: Config, given: GivenObjects, debug: bool, started_ago: float =
         debug: Whether to make a few steps in this process alone, in a temporary folder.
         started_ago: The seconds that the process has spent on starting, which count against `train.max_minutes`.
     """
-    clock = Clock(started_ago)
+    clock, began = Clock(started_ago), monotonic() - started_ago
     with ExitStack() as stack:
         stack.enter_context(in_project(config))
         stack.enter_context(generators_restored())
@@ -58,11 +61,18 @@ def train(config: Config, given: GivenObjects, debug: bool, started_ago: float =
         check_same_config(config, world)
         stack.enter_context(numerics(config.train, world.device))
         locked = stack.enter_context(LockedRunFolder(run_dir_of(config), config.train.resume, world))
-        try:
-            result = Trainer(config, given, world, locked, clock, stack).fit(debug)
-        except Exception as error:
-            add_hint(error, config.train.strategy)
-            raise
+        while True:
+            try:
+                with ExitStack() as launch:
+                    result = Trainer(config, given, world, locked, clock, launch).fit(debug)
+                break
+            except Drifted:
+                clock = Clock(before=monotonic() - began)
+                locked.find_newest()
+            except Exception as error:
+                add_hint(error, config.train.strategy)
+                raise
+            gc.collect()  # the device may have room for only one task
     world.barrier()  # nobody goes on before rank zero has written all and let go of the folder
     return result
 
@@ -226,4 +236,5 @@ class Trainer(Parts):
             best_loss=loss.get("best"),
             best_epoch=loss.get("best_epoch"),
             task=self.task,
+            fingerprint=self.fingerprints.latest,
         )

@@ -1,10 +1,12 @@
 """`lockstep status`: finding runs, and where they stand, going by their files, their locks and SLURM's queue."""
 
 import os
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from runner.checkpoint import manifest
+from runner.cli.commands.parting import compared
 from runner.cli.launcher import slurm
 from runner.runtime import console, lock
 from runner.runtime.errors import InputError
@@ -32,7 +34,8 @@ def describe(runs: list[RunFolder]) -> list[dict[str, Any]]:
     """A row of facts for each run. SLURM is asked once for all of them."""
     facts = [(run, run.read_summary(), run.read_job().get("job", "")) for run in runs]
     queue = slurm.states(job for _, summary, job in facts if job and summary.get("status") != "finished")
-    return [_describe(run, summary, job, queue.get(job)) for run, summary, job in facts]
+    rows = [_describe(run, summary, job, queue.get(job)) for run, summary, job in facts]
+    return [row | {"compared": each} for row, each in zip(rows, compared(runs), strict=True)]
 
 
 def _describe(run: RunFolder, summary: dict[str, Any], job: str, queued_as: str | None) -> dict[str, Any]:
@@ -44,10 +47,11 @@ def _describe(run: RunFolder, summary: dict[str, Any], job: str, queued_as: str 
     elif state == "running":
         state = "died"
     metrics, step, total = summary.get("metrics", {}), summary.get("step", 0), summary.get("total_steps")
-    best = summary.get("best")
+    best, fingerprint = summary.get("best"), (summary.get("fingerprint"), summary.get("fingerprint_step"))
     if state != "running":  # what a launch did after its last checkpoint is not kept
         whole = (each for each in reversed(run.checkpoint_steps()) if not _fault(run, each))
         step, summarised = next(whole, 0), step
+        fingerprint = manifest.fingerprint(run.checkpoint(step)), step
         if step != summarised:
             state = {"not started": "died", "finished": "damaged", "interrupted": "damaged"}.get(state, state)
             metrics = {name: value for name, value in metrics.items() if name.startswith("perf/")}
@@ -63,6 +67,8 @@ def _describe(run: RunFolder, summary: dict[str, Any], job: str, queued_as: str 
         "metric": metric,
         "latest": metrics.get(metric),
         "best": (best or {}).get("value"),
+        "fingerprint": fingerprint[0],
+        "fingerprint_step": fingerprint[0] and fingerprint[1],
         "parent": read_object(run.identity).get("parent"),
         "restarts": summary.get("restarts", 0),
         "seconds_left": round((total - step) / speed) if total and speed and state != "finished" else None,
@@ -92,12 +98,28 @@ def table(rows: list[dict[str, Any]]) -> str:
     def number(value: float | None) -> str:
         return "-" if value is None else f"{value:.4g}"
 
-    cells = [["RUN", "STATE", "JOB", "STEP", "METRIC", "LATEST", "BEST", "RESTARTS", "TIME LEFT"]]
+    cells = [["RUN", "STATE", "JOB", "STEP", "METRIC", "LATEST", "BEST", "RESTARTS", "TIME LEFT", "FINGERPRINT"]]
     for row in rows:
         step = f"{row['step']}/{row['total_steps']}" if row["total_steps"] else str(row["step"])
         left = "-" if row["seconds_left"] is None else console.duration(row["seconds_left"])
         scores = row["metric"], number(row["latest"]), number(row["best"])
-        cells.append([row["run"], row["state"], row["job"] or "-", step, *scores, str(row["restarts"]), left])
+        earlier = f" at {row['fingerprint_step']}" * (row["fingerprint_step"] not in (None, row["step"]))
+        rest = str(row["restarts"]), left, (row["fingerprint"] or "-") + earlier
+        cells.append([row["run"], row["state"], row["job"] or "-", step, *scores, *rest])
     cells = [[cell if cell.isprintable() else repr(cell) for cell in line] for line in cells]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in cells)
+    return "\n".join([*("  ".join(map(str.ljust, line, widths)).rstrip() for line in cells), *partings(rows)])
+
+
+def partings(rows: Sequence[dict[str, Any]]) -> Iterator[str]:
+    """A sentence for each run that can be compared with an earlier one."""
+    for row in rows:
+        if other := row["compared"]:
+            runs = " and ".join(name if name.isprintable() else repr(name) for name in (other["run"], row["run"]))
+            same, differs = other["same_at"], other["differs_at"]
+            if not differs:
+                yield f"{runs} have the same weights at step {same}, the last that both have a record of."
+            elif same:
+                yield f"{runs} have the same weights at step {same}, and part by step {differs}."
+            else:
+                yield f"{runs} already differ at step {differs}, the first that both have a record of."

@@ -89,6 +89,8 @@ def first_difference(expected: Trace, actual: Trace, tolerance: float, same_cut:
         return Difference(
             expected.step, "buffer" if only_buffers else "task", f"the tensor {name} (by {apart[name]:.3g})"
         )
+    if not tolerance and expected.checkpoint["about"]["fingerprint"] != actual.checkpoint["about"]["fingerprint"]:
+        return Difference(expected.step, "task", "the weights' fingerprint")  # as with NaN, or the sign of a zero
     return in_validation and in_validation._replace(at_fault="validation")
 
 

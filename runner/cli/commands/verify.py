@@ -74,7 +74,8 @@ class _Trials:
         self._repeats = True  # whether the same launch gives the same result twice
         self._straight = self._run("straight", 1)
         self._about = self._straight.checkpoint["about"]
-        self._tolerance = 1e-4 if self._about["config"]["train"]["precision"] == "fp32" else 2e-2
+        round_off = 1e-4 if self._about["config"]["train"]["precision"] == "fp32" else 2e-2
+        self._tolerance = 0.0 if config.train.exact else round_off
         console.say(f"straight through: {self._straight.step} steps")
 
     def resumed(self) -> bool:
@@ -89,7 +90,7 @@ class _Trials:
     def elsewhere(self) -> bool:
         gpus = torch.cuda.device_count() if self._config.train.device != "cpu" else 0
         count = min(self._processes, gpus or self._processes)
-        title = f"on {console.counted(count, 'process')} with a loader worker"
+        title = f"on {console.counted(count, 'process')} with a loader worker{', bit for bit' * (not self._tolerance)}"
         changes: dict[str, Any] = {"data.workers": 1, "data.micro_batch_size": self._about["micro_batch_size"]}
         try:
             difference = first_difference(self._straight, self._run("moved", count, **changes), self._tolerance)

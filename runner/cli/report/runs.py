@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from runner.cli.commands.status import partings
 from runner.cli.report.page import Chart, Mark, Series, render
 from runner.config.compare import flatten, shown
 from runner.config.document import read_file
@@ -61,7 +62,7 @@ def report(folders: Sequence[RunFolder], statuses: Sequence[dict[str, Any]]) -> 
     values = {key: [shown(config.get(key)) for config in configs] for key in keys}
     differences = {key: row for key, row in values.items() if len(set(row)) > 1}
     title = runs[0]["name"] if len(runs) == 1 else f"{len(runs)} runs"
-    return render(title, charts, runs=runs, differences=differences, phases=_PHASES)
+    return render(title, charts, runs=runs, differences=differences, partings=list(partings(statuses)), phases=_PHASES)
 
 
 def _config(folder: RunFolder) -> dict[str, Any]:
@@ -76,6 +77,7 @@ def _curves(folder: RunFolder) -> dict[str, tuple["array[float]", "array[float]"
     curves: dict[str, tuple[array[float], array[float]]] = {}
     for line in read_lines(folder.metrics):
         step = line.pop("step", 0)
+        line.pop("fingerprint", None)
         for name, value in line.items():
             if name not in curves:
                 curves[name] = array("d"), array("d")

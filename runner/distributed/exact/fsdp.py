@@ -29,14 +29,8 @@ class ExactFsdp(Exact, Fsdp):
         for group in self._groups:
             group.leave_graph_alone()
         self._places: dict[Tensor, Place] = {
-            shard: self._place(self._parameters[name]) for name, shard in self._shards.items()
+            self._shards[name]: Place(self._start(each) or 0, each.numel()) for name, each in self._parameters.items()
         }
-
-    def _place(self, parameter: nn.Parameter) -> Place:
-        if parameter in self._replicated or not parameter.numel():
-            return Place(0, parameter.numel())
-        rows = -(-len(parameter) // self._world.size)
-        return Place(self._world.rank * rows * (parameter.numel() // len(parameter)), parameter.numel())
 
     def _policy(self, parameters: list[nn.Parameter], halved: set[nn.Parameter]) -> MixedPrecisionPolicy:
         self._root.saves_no_casts = not self._compiler.enabled

@@ -32,9 +32,7 @@ class Exact(Strategy):
     _buffers: ExactBuffers
 
     def _wrap(self) -> None:
-        self._root.caches_casts = (
-            False  # with the cache, a weight that is used twice has its gradient summed in 16 bits
-        )
+        self._root.caches_casts = False  # else a weight that is used twice has its gradient summed in 16 bits
         self._checkpoints = self._undo.enter_context(closing(ReentrantCheckpoints()))
         self._exchanges: dict[str, GradientExchange] = {}  # by the optimizer's name
         self._undo.callback(self._drop_exchanges)

@@ -8,6 +8,7 @@ from typing import Any
 from runner.runtime import console
 from runner.runtime.run_folder import RunFolder
 from runner.trainer.events import Callback
+from runner.trainer.fingerprints import Fingerprints
 from runner.trainer.run import Run
 from runner.trainer.validation import Validation
 
@@ -19,7 +20,10 @@ class ConsoleOutput(Callback):
 
     main_only = True
 
-    def __init__(self, plan: str, warnings: Sequence[str], validation: Validation, debug: bool) -> None:
+    def __init__(
+        self, plan: str, warnings: Sequence[str], validation: Validation, fingerprints: Fingerprints, debug: bool
+    ) -> None:
+        self._fingerprints = fingerprints
         self._plan, self._warnings, self._validation, self._debug = plan, warnings, validation, debug
         self._wants_bar = sys.stdout.isatty() and not debug  # a bar would draw over a debugger's prompt
         self._bar: Any = None
@@ -56,8 +60,9 @@ class ConsoleOutput(Callback):
         console.say(self._last_words(run))
 
     def _last_words(self, run: Run) -> str:
+        fingerprint = f" The weights' fingerprint is {self._fingerprints.latest}." * bool(self._fingerprints.latest)
         if run.status != "finished":
-            return f"Interrupted and saved at step {run.step}. Run the same command to continue."
+            return f"Interrupted and saved at step {run.step}.{fingerprint} Run the same command to continue."
         text = f"Finished at step {run.step}."
         if self._debug:
             return text
@@ -65,7 +70,7 @@ class ConsoleOutput(Callback):
             text += f" The best {best['metric']} was {best['value']:.4g}, at step {best['step']}."
             if not RunFolder(run.run_dir).checkpoint(best["step"]).exists():
                 text += " Its checkpoint was not kept, since checkpoint.keep_best is 0."
-        return f"{text} The run is in {run.run_dir}."
+        return f"{text}{fingerprint} The run is in {run.run_dir}."
 
     def close(self) -> None:
         if self._bar:

@@ -9,6 +9,7 @@ from typing import Any
 from runner.runtime import console
 from runner.runtime.run_folder import RunFolder, parse_line, to_json, write_atomically
 from runner.trainer.events import Callback
+from runner.trainer.metrics.logger import MetricsLogger
 from runner.trainer.run import Run
 
 
@@ -21,8 +22,8 @@ class MetricsFile(Callback):
 
     main_only = True
 
-    def __init__(self, folder: RunFolder) -> None:
-        self._path = folder.metrics
+    def __init__(self, folder: RunFolder, logger: MetricsLogger) -> None:
+        self._path, self._logger = folder.metrics, logger
         self._descriptor: int | None = None
         self.length = 0  # of the file, in bytes
         self._unwritten = b""
@@ -65,7 +66,8 @@ class MetricsFile(Callback):
         return b"".join(kept) + str(saved.get("last_lines", "")).encode()
 
     def on_log(self, run: Run) -> None:
-        line = f"{to_json(dict(run.line))}\n"
+        fingerprint = self._logger.fingerprint if "train/grad_norm" in run.line else None
+        line = to_json(dict(run.line) | ({"fingerprint": fingerprint} if fingerprint else {})) + "\n"
         if run.line["step"] != self._last_step:
             self._last_step, self._last_lines = int(run.line["step"]), ""
         self._last_lines += line

@@ -7,6 +7,7 @@ from typing import Any
 
 from runner.runtime.run_folder import RunFolder, read_lines, read_object
 from runner.trainer.events import Callback
+from runner.trainer.fingerprints import Fingerprints
 from runner.trainer.metrics.skips import Skips
 from runner.trainer.metrics.throughput import TimeAccount
 from runner.trainer.run import Run
@@ -20,13 +21,19 @@ class Summary(Callback):
     """Keeps the file about a second fresh, from a thread of its own."""
 
     def __init__(
-        self, folder: RunFolder, validation: Validation, skips: Skips, account: TimeAccount, sync: StepSync
+        self,
+        folder: RunFolder,
+        validation: Validation,
+        skips: Skips,
+        account: TimeAccount,
+        sync: StepSync,
+        fingerprints: Fingerprints,
     ) -> None:
         self._folder, self._validation, self._skips, self._account = folder, validation, skips, account
         starts = sum(line.get("event") == "start" for line in read_lines(folder.history))
         self._restarts = max(starts, folder.read_summary().get("restarts", -1) + 1)
         self._parent: dict[str, Any] | None = None
-        self._sync, self._due_at = sync, 0.0
+        self._sync, self._fingerprints, self._due_at = sync, fingerprints, 0.0
         self._writer = ThreadPoolExecutor(1, "lockstep-summary")  # a shared file system may take seconds to answer
         self._queued: list[Future[None]] = []
 
@@ -84,6 +91,8 @@ class Summary(Callback):
             "best": self._validation.best(),
             "monitor": self._validation.monitor,
             "metrics": dict(run.metrics),
+            "fingerprint": self._fingerprints.latest,
+            "fingerprint_step": self._fingerprints.latest and self._fingerprints.step,
             "skipped": self._skips.count,
             "restarts": self._restarts,
             "parent": self._parent,

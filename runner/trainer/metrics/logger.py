@@ -34,6 +34,7 @@ class MetricsLogger:
         every: Steps between training lines.
         optimizers: By name, for their rates.
         extras: Gives more values for each training line.
+        fingerprint: Gives the weights' fingerprint, if each training line is to have one in the file.
     """
 
     def __init__(
@@ -45,7 +46,10 @@ class MetricsLogger:
         events: Events,
         skips: Skips,
         extras: Callable[[], Mapping[str, float]],
+        fingerprint: Callable[[], str] | None,
     ) -> None:
+        self._take_fingerprint = fingerprint
+        self.fingerprint: str | None = None  # for the latest training line. A handler's line has only numbers
         self._every, self._world, self._optimizers, self._extras = every, world, optimizers, extras
         self._progress, self._events, self._skips = progress, events, skips
         self._pending: list[_Update] = []
@@ -73,6 +77,7 @@ class MetricsLogger:
         if self._progress.step == self._logged_step:
             return
         self.collect()
+        self.fingerprint = self._take_fingerprint and self._take_fingerprint()
         values = _training_values(self._window) | {"train/lr": float(self._rates[0]) if self._rates else 0.0}
         if len(self._rates) > 1:
             values |= {

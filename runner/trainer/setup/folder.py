@@ -54,6 +54,11 @@ class LockedRunFolder:
             if error and self._created and not self._is_worth_keeping(error):
                 own_files.remove_unused(self.folder, self._created)
 
+    def find_newest(self) -> None:
+        """Take the newest checkpoint, for another launch in this process. Collective."""
+        path, self._goes_to_named = self._world.on_main(self._store.newest_whole), False
+        self.checkpoint = Checkpoint(path) if path else None
+
     def _is_worth_keeping(self, error: BaseException) -> bool:
         """A new folder is removed again if its launch was refused before its first step."""
         crashed = self.folder.summary.exists() and not isinstance(error, InputError)

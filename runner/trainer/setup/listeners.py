@@ -35,8 +35,8 @@ def attach_listeners(parts: "Parts", given: Sequence[Any], debug: bool, stack: E
     """Attach the built-in callbacks, the task, the config's callbacks and the `given` ones. They run in that order."""
     events, own = parts.events, [*build(parts.config.callbacks), *given]
     listeners = [each for each in own if not isinstance(each, Tracker)]
-    metrics_file = MetricsFile(parts.folder)
-    summary = Summary(parts.folder, parts.validation, parts.skips, parts.time, parts.sync)
+    metrics_file = MetricsFile(parts.folder, parts.logger)
+    summary = Summary(parts.folder, parts.validation, parts.skips, parts.time, parts.sync, parts.fingerprints)
     trackers = _trackers(parts, [each for each in own if isinstance(each, Tracker)], metrics_file, summary)
     stack.callback(trackers.finish, parts.run)
     for listener in (parts.task, *listeners):
@@ -47,6 +47,8 @@ def attach_listeners(parts: "Parts", given: Sequence[Any], debug: bool, stack: E
         if hasattr(callback, "close"):
             stack.enter_context(closing(callback))
         _attach(parts, callback, kept, draws=False)
+    if (every := parts.config.guard.drift_steps) and parts.world.size > 1:
+        parts.run.on("after_step", lambda _: parts.fingerprints.take(), every=every, draws=False)
     for event, method in event_methods(parts.task, Event).items():
         events.add(Handler(event, method))
     for listener in listeners:
@@ -75,7 +77,8 @@ def _built_in(
     yield metrics_file
     yield History(parts.folder, world)
     yield summary
-    yield ConsoleOutput(describe_plan(parts, debug), list(likely_mistakes(parts)), parts.validation, debug)
+    plan, mistakes = describe_plan(parts, debug), list(likely_mistakes(parts))
+    yield ConsoleOutput(plan, mistakes, parts.validation, parts.fingerprints, debug)
     yield trackers
     yield SelfCheck(parts.strategy, parts.state, world, lambda: parts.batch)
     yield ForwardEffects(parts.strategy, parts.train_step, world, log.every_steps)

@@ -29,6 +29,10 @@ class GivenObjects:
     scheduler: Any = None
     callbacks: Sequence[Any] = ()
 
+    def can_be_built_again(self) -> bool:
+        """Whether the run could start over in this process. Training changes a task, and uses a stream up."""
+        return self.task is None and self.train is None
+
     def taken_out_of(self, config: Config) -> Config:
         """The config without the entries that these objects stand in for."""
         keys = {"task": self.task} | {f"data.{key}": getattr(self, key) for key in ("train", "val", "test", "collate")}

@@ -149,6 +149,7 @@ def _whole_lines(metrics: Path, length: int) -> Iterator[dict[str, Any]]:
             except ValueError:
                 continue
             if isinstance(line, dict) and isinstance(line.get("step"), int):
+                line.pop("fingerprint", None)  # which only the file has
                 yield line
 
 
