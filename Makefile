@@ -12,7 +12,7 @@ setup: .venv/installed
 	touch $@
 
 demo: setup
-	$(BIN)/lockstep run gpt --processes 2 $(ARGS)
+	$(BIN)/lockstep run gpt train.exact=true data.micro_batch_size=8 --processes 2 $(ARGS)
 
 test: setup
 	$(BIN)/pytest --numprocesses 2 --dist loadfile -m 'not cluster and not ecosystem' $(ARGS)

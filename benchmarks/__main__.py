@@ -4,7 +4,7 @@ import os
 import subprocess
 import sys
 
-QUICK = ["speed", "distributed", "startup", "growth", "agreement", "checkpoints"]
+QUICK = ["speed", "distributed", "exact", "startup", "growth", "agreement", "checkpoints"]
 LONG = ["memory", "chaos", "trainer_parity"]
 
 for name in sys.argv[1:] or QUICK:

@@ -1,4 +1,7 @@
-"""SIGKILL at random moments, saves included. Every run must still end with the unbroken run's weights and losses."""
+"""SIGKILL at random moments, saves included. Every run must still end with the unbroken run's weights and losses.
+
+The runs are exact, and each restart draws a process count and a strategy. With --strategy, they keep one layout.
+"""
 
 import argparse
 import contextlib
@@ -21,6 +24,7 @@ from runner.config.document import dump
 from runner.runtime.run_folder import RunFolder, read_lines
 
 _STEPS_PER_KILL = 8
+_EXACT_STRATEGIES = ("ddp", "fsdp", "zero1", "zero2")
 
 
 class Augmented(Dataset[tuple[torch.Tensor, int]]):
@@ -44,9 +48,10 @@ class Report:
     kills: int = 0
     during_a_save: int = 0
     victims: Counter[str] = field(default_factory=Counter)
+    layouts: Counter[tuple[int, str]] = field(default_factory=Counter)  # of the launches
 
 
-def survive(folder: Path, kills: int, seed: int, kills_per_run: int = 10) -> Report:
+def survive(folder: Path, kills: int, seed: int, strategy: str | None = None, kills_per_run: int = 10) -> Report:
     chance, report, config = random.Random(seed), Report(), folder / "chaos.yaml"
     settings = {
         "task": {"_target_": "runner.tasks.Supervised", "model": {"_target_": "benchmarks.chaos.model"}},
@@ -63,12 +68,16 @@ def survive(folder: Path, kills: int, seed: int, kills_per_run: int = 10) -> Rep
     }
     config.write_text(dump(settings))
 
-    def start(run: RunFolder) -> "subprocess.Popen[bytes]":
-        command = [sys.executable, "-m", "runner", "run", str(config), f"run_dir={run.path}", "--processes=2"]
-        return subprocess.Popen([*command, "--max-restarts=1000"], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+    def start(run: RunFolder, is_reference: bool = False) -> "subprocess.Popen[bytes]":
+        drawn = (1, "ddp") if is_reference else (chance.randint(1, 3), chance.choice(_EXACT_STRATEGIES))
+        processes, name = (2, strategy) if strategy else drawn
+        report.layouts[processes, name] += not is_reference
+        command = [sys.executable, "-m", "runner", "run", str(config), f"run_dir={run.path}", f"train.strategy={name}"]
+        command += [f"--processes={processes}", "--max-restarts=1000" if strategy else "train.exact=true"]
+        return subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
 
     unbroken = RunFolder(folder / "unbroken")
-    if start(unbroken).wait():
+    if start(unbroken, is_reference=True).wait():
         raise RuntimeError(f"the unbroken run of {config} failed")
     while report.kills < kills:
         run, starts = RunFolder(folder / f"run-{report.runs}"), 0
@@ -78,7 +87,9 @@ def survive(folder: Path, kills: int, seed: int, kills_per_run: int = 10) -> Rep
                 report.kills += 1
                 report.victims[victim] += 1
                 report.during_a_save += any(run.checkpoints.glob(".partial-*"))
-                launcher = start(run) if victim == "launcher" else launcher
+                if victim == "launcher" or not strategy:  # else the launcher restarts its processes
+                    launcher.wait()
+                    launcher = start(run)
         report.runs += 1
         report.runs_that_differ += bool(launcher.wait()) or _outcome(run) != _outcome(unbroken)
     return report
@@ -125,9 +136,12 @@ def _outcome(run: RunFolder) -> tuple[bytes, list[tuple[int, float]]]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--kills", type=int, default=100)
+    parser.add_argument("--kills", type=int, default=200)
+    parser.add_argument("--strategy", help="keep this one, on two processes, without train.exact")
+    options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
-        report = survive(Path(folder), parser.parse_args().kills, seed=0)
+        report = survive(Path(folder), options.kills, seed=0, strategy=options.strategy)
+    print("Launches:", ", ".join(f"{count} of {name} on {on}" for (on, name), count in sorted(report.layouts.items())))
     print(f"{report.kills} kills ({dict(report.victims)}), {report.during_a_save} of them during a save")
     print(f"{report.runs - report.runs_that_differ} of {report.runs} runs ended bit-identical to the unbroken run")
     sys.exit(report.runs_that_differ > 0)

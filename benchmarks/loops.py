@@ -112,9 +112,9 @@ def by_hand_with_deepspeed(workload: Workload, task: nn.Module, tick: Tick) -> N
     engine.destroy()
 
 
-def lockstep(workload: Workload, task: nn.Module, tick: Tick, strategy: str = "ddp") -> None:
-    """With its defaults, less W&B, which no contender has."""
-    train = {"steps": workload.steps, "clip_grad_norm": 1.0, "strategy": strategy, "compile": workload.compile}
+def lockstep(workload: Workload, task: nn.Module, tick: Tick, **settings: Any) -> None:
+    """With its defaults, less W&B, which no contender has. `settings` are keys of the config's `train`."""
+    train = {"steps": workload.steps, "clip_grad_norm": 1.0, "compile": workload.compile, **settings}
     with tempfile.TemporaryDirectory() as folder:
         shared = [folder]
         if dist.is_initialized():

@@ -26,6 +26,7 @@ def main(arguments: list[str] | None = None) -> None:
     parser.add_argument("--config", help="a YAML file, or a bundled name")
     parser.add_argument("--debug", action="store_true", help="a few steps on one device, in a temporary folder")
     parser.add_argument("--evaluate", help=argparse.SUPPRESS)  # `lockstep eval` gives a checkpoint here
+    parser.add_argument("--replay", type=int, help=argparse.SUPPRESS)  # `lockstep replay` gives a step here
     parser.add_argument("--local_rank", help=argparse.SUPPRESS)  # from DeepSpeed's own launcher
     options, overrides = parser.parse_known_args(arguments)
     if options.debug:
@@ -42,11 +43,11 @@ def main(arguments: list[str] | None = None) -> None:
             _join_tasks(options.config, overrides)
         with fast_imports():
             from runner.runtime.torch_internals import import_compiler
-            from runner.trainer.launched import run_and_exit, train_or_evaluate
+            from runner.trainer.launched import do_as_asked, run_and_exit
 
             import_compiler()
 
-        run_and_exit(lambda: train_or_evaluate(options.config, overrides, options.debug, options.evaluate))
+        run_and_exit(lambda: do_as_asked(options.config, overrides, options.debug, options.evaluate, options.replay))
 
 
 def _join_tasks(source: str | None, overrides: list[str]) -> None:

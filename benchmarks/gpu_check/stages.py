@@ -18,7 +18,7 @@ import torch
 
 from benchmarks import harness
 from benchmarks.harness import DEVICE
-from runner.runtime.run_folder import read_lines, write_atomically
+from runner.runtime.run_folder import read_lines, read_object, write_atomically
 from runner.trainer.metrics.flops import peak_flops
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -66,6 +66,27 @@ def gpt() -> Figures:
         yield f"Lockstep on {GPUS} GPUs", _train("all", GPUS, "--config=gpt-124m", "task.sample_bytes=0", *GPT)
     if failed:
         raise SystemExit(f"{' and '.join(failed)} failed.")
+
+
+def exact() -> Figures:
+    """gpt-124m, eager, under train.exact: what that costs, and whether three layouts end on one fingerprint.
+
+    Two processes share a single GPU over gloo, which shows their bits and says nothing of their speed.
+    """
+    common = "--config=gpt-124m", "task.sample_bytes=0", *GPT, "train.compile=false"
+    common += ("data.batch_size=64", "data.micro_batch_size=16") if GPUS else ()
+    os.environ["LOCKSTEP_SHARE_GPU"] = str(int(GPUS == 1))
+    fingerprints = {}
+    for processes, strategy in ((1, "ddp"), (max(2, GPUS), "ddp"), (max(2, GPUS), "fsdp")):
+        name, layout = f"{strategy}-on-{processes}", (*common, f"train.strategy={strategy}")
+        figures = _train(name, processes, *layout, "train.exact=true")
+        figures["fingerprint"] = fingerprints[name] = read_object(Path("runs", name, "summary.json"))["fingerprint"]
+        if processes <= max(1, GPUS):
+            usual = _train(f"usual-{name}", processes, *layout)
+            figures["time_over_usual"] = usual["tokens_per_second"] / figures["tokens_per_second"]
+        yield name, figures
+    if len(set(fingerprints.values())) > 1:
+        raise SystemExit(f"The layouts ended on different weights: {fingerprints}.")
 
 
 def profile() -> Figures:
@@ -141,7 +162,7 @@ def _train(name: str, processes: int, *arguments: str) -> dict[str, Any]:
     }
 
 
-STAGES: dict[str, Callable[[], Figures]] = {each.__name__: each for each in (tests, gpt, profile, llama, saves)}
+STAGES: dict[str, Callable[[], Figures]] = {each.__name__: each for each in (tests, gpt, exact, profile, llama, saves)}
 
 if __name__ == "__main__":
     gathered = {}

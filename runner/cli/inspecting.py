@@ -41,6 +41,33 @@ def evaluate(context: Context, run_dir: RunDir, checkpoint: Which = "best", proc
     raise typer.Exit(evaluate(run_dir, checkpoint, context.args, Layout(processes)))
 
 
+def replay(
+    context: Context,
+    run_dir: RunDir,
+    step: Annotated[int, Option(min=1, metavar="N", help="As it is numbered in the log.")],
+    processes: Annotated[int, Option(min=1, metavar="N", help="For a model that one device cannot hold.")] = 1,
+    debug: Annotated[bool, Option("--debug", help="Stop in that step's forward pass, in pdb.")] = False,
+    micro_batch: Annotated[int | None, Option(min=0, metavar="N", help="Where --debug stops. Default: 0.")] = None,
+    samples: Annotated[bool, Option("--samples", help="Only list that step's samples.")] = False,
+) -> None:
+    """Make a step again, and look into it.
+
+    It trains from the checkpoint before that step, and compares with the log. The run is left untouched.
+    """
+    if [debug, samples, processes > 1].count(True) > 1:
+        raise InputError("Give only one of --debug, --samples and --processes. The first two run in this process.")
+    if micro_batch is not None and not debug:
+        raise InputError("--micro-batch says where --debug stops. Add --debug, or leave it out.")
+    if samples:
+        from runner.trainer.replay.samples import list_samples
+
+        print(list_samples(run_dir, step, context.args))
+        return
+    from runner.cli.commands.run import replay
+
+    raise typer.Exit(replay(run_dir, step, context.args, processes, (micro_batch or 0) if debug else None))
+
+
 def export(
     run_dir: RunDir,
     checkpoint: Which = "best",

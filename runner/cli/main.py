@@ -26,6 +26,7 @@ _WITH_OVERRIDES: dict[str, Any] = {
 for _command in (starting.run, starting.check, starting.submit, starting.verify, starting.find_lr):
     app.command(**_WITH_OVERRIDES)(_command)
 app.command("eval", **_WITH_OVERRIDES)(inspecting.evaluate)
+app.command(**_WITH_OVERRIDES)(inspecting.replay)
 for _plain in (
     inspecting.status,
     inspecting.stop,

@@ -62,8 +62,8 @@ def text_lines(path: Path) -> Iterator[tuple[int, int, str]]:
             offset += len(line)
 
 
-def json_records(path: Path, fields: Sequence[str] = ()) -> Iterator[tuple[int, Any]]:
-    """Each object of a JSON Lines file, with its offset. Blank lines are passed over."""
+def json_records(path: Path, fields: Sequence[str] = ()) -> Iterator[tuple[int, int, Any]]:
+    """Each object of a JSON Lines file, after its line's number and offset. Blank lines are passed over."""
     for number, offset, line in text_lines(path):
         if line.strip():
             try:
@@ -73,7 +73,7 @@ def json_records(path: Path, fields: Sequence[str] = ()) -> Iterator[tuple[int, 
             for field in fields:
                 if not isinstance(record, dict) or record.get(field) is None:
                     raise InputError(f"{path}:{number}: there is no field {field}. Add it, or name another field.")
-            yield offset, record
+            yield number, offset, record
 
 
 def cached(files: Sequence[Path], recipe: object, make: Callable[[Path], object]) -> Path:

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch.utils.data import Dataset
 
 from runner.datasets.files import read_at
@@ -71,7 +72,17 @@ class TokenFile(Dataset[dict[str, torch.Tensor]]):
         return self._count
 
     def __getitem__(self, index: int) -> dict[str, torch.Tensor]:
+        return {"input_ids": torch.from_numpy(self._read(self._start_of(index), self._length).astype(np.int64))}
+
+    def source_of(self, index: int) -> str:
+        """Where a window lies in the file."""
+        start = self._start_of(index)
+        return f"{self._path}, tokens {start} to {start + self._length - 1}"
+
+    def _start_of(self, index: int) -> int:
+        return self._first + range(self._count)[index] * (self._length - 1)
+
+    def _read(self, start: int, count: int) -> NDArray[np.unsignedinteger]:
         # A read, not a map: that would keep every page that was ever used among the process's own.
-        offset = (self._first + range(self._count)[index] * (self._length - 1)) * self._dtype.itemsize
-        window = read_at(self._path, self._version, offset, self._length * self._dtype.itemsize)
-        return {"input_ids": torch.from_numpy(np.frombuffer(window, self._dtype).astype(np.int64))}
+        size = self._dtype.itemsize
+        return np.frombuffer(read_at(self._path, self._version, start * size, count * size), self._dtype)

@@ -40,8 +40,9 @@ class ReplacedForwards:
         self._earlier: list[tuple[nn.Module, Call | None]] = []
 
     def wrap(self, module: nn.Module, wrapper: Callable[[Call], Call]) -> None:
+        wrapped = functools.wraps(module.forward)(wrapper(module.forward))
         self._earlier.append((module, vars(module).get("forward")))
-        module.forward = functools.wraps(module.forward)(wrapper(module.forward))
+        module.forward = wrapped
 
     def close(self) -> None:
         while self._earlier:

@@ -72,6 +72,9 @@ class Fsdp(Strategy):
         for group in self._groups:
             group.note_trainable()
 
+    def receivers(self) -> Mapping[str, Tensor]:
+        return self._parameters | {name: whole for group in self._gathered for name, whole in group.items()}
+
     def gather_history(self) -> dict[str, Any]:
         # The plan decides which gradients are added first.
         return super().gather_history() | {"fsdp_plan": list(self._itinerary.plans.get("train", []))}

@@ -25,6 +25,7 @@ from runner.distributed.compiler import Compiler
 from runner.distributed.forward_timer import ForwardTimer
 from runner.distributed.freezing import Freezing, trainable
 from runner.distributed.half_weights import HalvedFrozenWeights, casts_not_saved
+from runner.distributed.probe import Probe
 from runner.distributed.world import World
 from runner.optim.elementwise import placed
 from runner.optim.fused_adam import FusedAdam
@@ -103,7 +104,7 @@ class Strategy:
         self.parameter_count = sum(each.numel() for each in task.parameters())
         self.trainable_count = sum(each.numel() for each in task.parameters() if each.requires_grad)
         self.loss_is_surely_mean: bool | None = None  # going by the graph of this process's first loss
-        self.timer = ForwardTimer(world.device)
+        self.timer, self.probe = ForwardTimer(world.device), Probe()
         self.outputs: dict[str, Any] = {}  # the scalars of this process's latest training micro-batch
         if world.size > 1:
             for buffer in task.buffers():
@@ -183,6 +184,7 @@ class Strategy:
         else:
             decision = self._step(optimizers, objective.guard)
         self._buffers.end_update(buffers, decision.skipped, batch.local.rounds)
+        self.probe.after_update(name, decision)
         return terms, decision
 
     def evaluate(self, batch: SyncedBatch, seed: int) -> Iterator[tuple[MicroBatch, dict[str, Any]]]:
@@ -228,8 +230,9 @@ class Strategy:
         terms: list[Term] = []
         for micro, data, is_last in self._turns(batch, objective):
             seed_host_and_device(mix(objective.seed, micro.index), self._world.device)
+            function = self.probe.before_forward(micro, self._compiler.compiled(objective.function))
             self.timer.start()
-            outputs = read_output(self._forward(self._compiler.compiled(objective.function), data, is_last))
+            outputs = read_output(self._forward(function, data, is_last))
             if self._communicates_per_micro_batch:  # then the backward pass waits for the others, so it is not timed
                 self.timer.stop()
             share = micro.weight / batch.weight
@@ -238,9 +241,10 @@ class Strategy:
             if self.loss_is_surely_mean is None:
                 self.loss_is_surely_mean = is_surely_mean(loss)
                 self._compiler.warn_if_mostly_eager(loss)
-            loss = loss if factor == 1 else loss * factor
-            self._backward(loss if scale is None else loss * scale, only)
+            weighted = loss if factor == 1 else loss * factor
+            self._backward(weighted if scale is None else weighted * scale, only)
             self.timer.stop()
+            self.probe.after_backward(micro, loss, factor, scale)
             if after_each:
                 after_each(micro.index)
             latest = terms_of(outputs, share, copy=self._compiler.enabled)
@@ -359,6 +363,10 @@ class Strategy:
             yield name, part, start
 
     # What a strategy overrides
+
+    def receivers(self) -> Mapping[str, Tensor]:
+        """The tensors that a backward pass leaves its gradients in, by name. Not collective."""
+        return self._parameters
 
     def _wrap(self) -> None:
         """Put the task on the device, and set up whatever synchronises it."""

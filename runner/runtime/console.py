@@ -1,6 +1,7 @@
 """Messages for the user, printed once however many processes there are."""
 
 import sys
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import TextIO
 
@@ -33,3 +34,10 @@ def duration(seconds: float) -> str:
 def counted(number: int, noun: str) -> str:
     """For nouns such as process and batch, whose plural ends in -es."""
     return f"{number} {noun}" if number == 1 else f"{number} {noun}es"
+
+
+def table(rows: Sequence[Sequence[str]]) -> str:
+    """Cells in aligned columns. One with a control character is quoted, so that it stays text."""
+    rows = [[cell if cell.isprintable() else repr(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)

@@ -24,13 +24,19 @@ from runner.trainer.setup.objects import GivenObjects
 from runner.trainer.trainer import train
 
 
-def train_or_evaluate(source: str | None, overrides: Sequence[str], debug: bool, checkpoint: str | None) -> Exit:
-    """Train or, given a `checkpoint`, evaluate it."""
+def do_as_asked(
+    source: str | None, overrides: Sequence[str], debug: bool, checkpoint: str | None, step: int | None
+) -> Exit:
+    """Train. Or, given a `checkpoint`, evaluate it. Or, given a `step`, replay it."""
     if source is None:
         console.say("No --config was given, so this trains the bundled gpt.")
         source = "gpt"
     if checkpoint is not None:
         return evaluate(source, checkpoint, overrides)
+    if step is not None:
+        from runner.trainer.replay.replay import replay
+
+        return replay(Path(source).parent, step, overrides)
     config = load_checked(source, overrides)
     result = train(config, GivenObjects(), debug, started_ago=time.time() - psutil.Process().create_time())
     return Exit.DONE if result.status == "finished" else Exit.INTERRUPTED

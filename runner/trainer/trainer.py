@@ -94,9 +94,7 @@ class Trainer(Parts):
         self.world.on_main(self._commit)
         self.checkpointer.check_best_is_kept()
         try:
-            self.events.fire(Event.BEFORE_RUN)
-            for switches in (self.strategy.freezing, self._modes, self._settings):
-                switches.start()
+            self._begin_run()
             self.status = self._train_and_test()
             self.events.fire(Event.AFTER_RUN)
             self.logger.flush()
@@ -108,6 +106,11 @@ class Trainer(Parts):
         return self._result(self.status, self.logger.latest)
 
     # The loop
+
+    def _begin_run(self) -> None:
+        self.events.fire(Event.BEFORE_RUN)
+        for switches in (self.strategy.freezing, self._modes, self._settings):
+            switches.start()
 
     def _loop(self) -> None:
         self._after_step()  # the last launch may have been stopped in the middle of a validation

@@ -20,11 +20,11 @@ def test_a_key_that_does_not_say_is_found_even_in_a_free_section():
 
 
 def test_a_resume_compares_the_keys_that_checkpoints_have_recorded():
-    """A key that joins these needs a default of null, or every older run would seem to have changed it."""
+    """A key that joins these needs a default of null or [], or every older run would seem to have changed it."""
     assert set(keys_marked(Effect.LEARNED)) == {
         *("seed", "task", "optimizer", "optimizers", "schedule", "guard.spike_factor", "guard.spike_window"),
         *("data.train", "data.collate", "data.batch_size", "data.batches_per_step"),
         *("data.shuffle", "data.drop_last", "data.limit_train", "train.steps_per_epoch", "train.clip_grad_norm"),
-        *("train.precision", "train.ema_decay", "train.sync_batchnorm"),
+        *("train.precision", "train.ema_decay", "train.sync_batchnorm", "train.skip_steps"),
     }
     assert set(keys_marked(Effect.LENGTH)) == {"train.steps", "train.epochs"}

@@ -17,7 +17,7 @@ from tests.support.runs import assert_close, assert_same_run, weights
 def test_compile_is_applied_once(monkeypatch):
     graphs, real, cuda_graphs = [], torch.compile, []
 
-    def counting(function, options):
+    def counting(function, options, dynamic):
         cuda_graphs.append(options.get("triton.cudagraphs"))
         return real(function, backend=lambda graph, inputs: graphs.append(graph) or graph)
 
@@ -54,7 +54,7 @@ def compiled_by(patch, forward=lambda graph: graph, backward=lambda graph: graph
         (lambda graph, inputs, each=each: make_boxed_func(each(graph)) for each in (forward, backward)),
     )
     backend = aot_autograd(fw_compiler=of_forward, bw_compiler=of_backward)
-    patch.setattr(torch, "compile", lambda function, options: real(function, backend=backend))
+    patch.setattr(torch, "compile", lambda function, options, dynamic: real(function, backend=backend, dynamic=dynamic))
 
 
 def reusing_its_outputs(graph):

@@ -1,10 +1,13 @@
 """Training on the device: the promise under each strategy, and what must not make the host wait."""
 
+import importlib.util
+
 import pytest
 import torch
 
 import runner
 from tests.support import toys
+from tests.support.exact import assert_same_bits, mixed, through
 from tests.support.language_models import causal_lm, token_rows
 from tests.support.runs import assert_close, assert_same_run, curve, json_lines, weights
 
@@ -30,6 +33,15 @@ def test_plain_torch_and_exact_resumes(fit_on, device, strategy, processes):
                 processes, toys.noisy(), *overrides, f"name={precision}", callbacks=[toys.interrupt_at(stop)]
             )
         assert_same_run(resumed.run_dir, unbroken.run_dir)
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
+def test_an_exact_run_ends_on_the_same_bits_on_any_layouts(on, device, precision):
+    config = mixed(precision=precision, device=device.partition("=")[2])
+    tour = [(2, "fsdp"), (2, "ddp"), (1, "fsdp"), (2, "fsdp")]
+    if torch.cuda.device_count() != 1 and importlib.util.find_spec("deepspeed"):
+        tour[2] = (2, "zero1")
+    assert_same_bits(through(on, "moved", config, tour), through(on, "alone", config, [(1, "ddp")]))
 
 
 def test_dropout_masks_do_not_depend_on_the_process(fit_on, device):
@@ -59,10 +71,12 @@ def test_a_llama_under_fsdp_in_bf16_follows_ddp_and_has_its_flops_counted(fit_on
 
 
 @on_a_gpu
+@pytest.mark.parametrize("exact", [False, True])
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
-def test_nothing_waits_for_the_gpu_between_log_lines(device, waits_forbidden, precision):
+def test_nothing_waits_for_the_gpu_between_log_lines(device, waits_forbidden, precision, exact):
     config = toys.bare(data={"batch_size": 16, "micro_batch_size": 4}, log={"every_steps": 10})
     overrides = [device, "train.steps=10", "train.clip_grad_norm=1", f"train.precision={precision}"]
+    overrides.append(f"train.exact={exact}")
     given = {"task": toys.supervised(batchnorm=True), "train": toys.points(400), "callbacks": waits_forbidden}
     assert runner.fit(config, overrides=overrides, **given).step == 10
 

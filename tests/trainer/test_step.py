@@ -9,6 +9,7 @@ from torch.nn import functional
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import runner
+from runner.data.nested import tensors_in
 from tests.support import toys
 from tests.support.runs import assert_close, assert_same_run, curve, weights
 
@@ -91,7 +92,7 @@ class Operations(TorchDispatchMode, runner.Callback):
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
         if function.namespace == "c10d":
-            self.counts["small" if args[0][0].dtype == torch.float64 else "gradients"] += 1
+            self.counts["small" if next(iter(tensors_in(args))).dtype == torch.float64 else "gradients"] += 1
         elif function.overloadpacket in (
             torch.ops.aten._local_scalar_dense,
             torch.ops.aten.nonzero,
@@ -123,6 +124,18 @@ def test_collectives_and_host_reads_between_log_lines(on, overrides, reads):
         return operations.counts
 
     assert on(2, count) == [Counter(gradients=5, small=5, read=reads)] * 2
+
+
+@pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
+def test_an_exact_run_reads_nothing_from_the_device_between_log_lines(on, strategy):
+    def count():
+        train = {"steps": 9, "clip_grad_norm": 1, "exact": True, "strategy": strategy, "precision": "fp16"}
+        config = toys.bare(data={"batch_size": 16, "micro_batch_size": 4}, train=train, log={"every_steps": 10})
+        task = toys.supervised(batchnorm=True)
+        runner.fit(config, task=task, train=toys.points(400), callbacks=[operations := Operations()])
+        return operations.counts["read"], operations.counts["gradients"] > 0
+
+    assert on(2, count) == [(0, True)] * 2
 
 
 def test_skipped_steps_leave_every_other_batch_and_rate_in_place():

@@ -1,4 +1,4 @@
-"""`lockstep run`, `eval` and `check`: launches on this machine, and the check of a config before a launch or a job."""
+"""`lockstep run`, `eval`, `replay` and `check`: launches on this machine, and the check that comes before one."""
 
 import functools
 import sys
@@ -40,6 +40,17 @@ def evaluate(run_dir: Path, checkpoint: str, overrides: Sequence[str], layout: L
     """Start the processes that evaluate a run's `checkpoint`."""
     config = RunFolder.existing(run_dir).config
     return _with_message(*launch(["--config", str(config), "--evaluate", checkpoint, *overrides], layout))
+
+
+def replay(run_dir: Path, step: int, overrides: Sequence[str], processes: int, stop_in: int | None) -> Exit:
+    """One process is this one, so that a debugger has the terminal."""
+    config = RunFolder.existing(run_dir).config
+    if processes > 1:
+        return _with_message(*launch(["--config", str(config), "--replay", str(step), *overrides], Layout(processes)))
+    with fast_imports():
+        from runner.trainer.replay.replay import replay
+
+    return replay(run_dir, step, overrides, stop_in)
 
 
 def _with_message(code: Exit, message: str) -> Exit:

@@ -106,9 +106,7 @@ def table(rows: list[dict[str, Any]]) -> str:
         earlier = f" at {row['fingerprint_step']}" * (row["fingerprint_step"] not in (None, row["step"]))
         rest = str(row["restarts"]), left, (row["fingerprint"] or "-") + earlier
         cells.append([row["run"], row["state"], row["job"] or "-", step, *scores, *rest])
-    cells = [[cell if cell.isprintable() else repr(cell) for cell in line] for line in cells]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    return "\n".join([*("  ".join(map(str.ljust, line, widths)).rstrip() for line in cells), *partings(rows)])
+    return "\n".join([console.table(cells), *partings(rows)])
 
 
 def partings(rows: Sequence[dict[str, Any]]) -> Iterator[str]:

@@ -36,9 +36,6 @@ class ExactFsdp(Exact, Fsdp):
         self._root.saves_no_casts = not self._compiler.enabled
         return MixedPrecisionPolicy()
 
-    def _receivers(self) -> Mapping[str, Tensor]:
-        return self._parameters | {name: whole for group in self._gathered for name, whole in group.items()}
-
     def _before_reduce(self, index: int) -> None:
         """FSDP reduces nothing."""
 

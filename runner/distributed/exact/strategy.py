@@ -49,7 +49,7 @@ class Exact(Strategy):
 
     def _exchange_for(self, optimizer: str) -> GradientExchange:
         if optimizer not in self._exchanges:
-            names, receivers = {each: name for name, each in self._parameters.items()}, self._receivers()
+            names, receivers = {each: name for name, each in self._parameters.items()}, self.receivers()
             order = [names[each] for each in backward_order(self._task, self._in_task_order(self._held[optimizer]))]
             self._exchanges[optimizer] = GradientExchange(
                 {name: receivers[name] for name in order}, self._world, self._keeps_whole_gradients, self._send_ready
@@ -106,10 +106,6 @@ class Exact(Strategy):
             return super()._evaluated(data)
 
     # What a sharded strategy overrides
-
-    def _receivers(self) -> Mapping[str, Tensor]:
-        """The tensors that a backward pass leaves its gradients in, by name."""
-        return self._parameters
 
     def _send_ready(self) -> None:
         """Send the buckets that are complete. The backward pass goes on meanwhile."""

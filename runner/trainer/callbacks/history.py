@@ -14,7 +14,7 @@ from runner.runtime import environment
 from runner.runtime.run_folder import RunFolder
 from runner.trainer.events import Callback
 from runner.trainer.run import Run
-from runner.trainer.setup.provenance import library_versions
+from runner.trainer.setup.provenance import device_name, library_versions
 
 
 class History(Callback):
@@ -37,6 +37,7 @@ class History(Callback):
             processes=self._world.size,
             strategy=run.config.train.strategy,
             device=self._world.device.type,
+            device_name=device_name(self._world.device),
             threads=torch.get_num_threads(),
             host=socket.gethostname(),
             job=os.environ.get("SLURM_JOB_ID"),

@@ -50,7 +50,8 @@ class MetricsLogger:
     ) -> None:
         self._take_fingerprint = fingerprint
         self.fingerprint: str | None = None  # for the latest training line. A handler's line has only numbers
-        self._every, self._world, self._optimizers, self._extras = every, world, optimizers, extras
+        self.is_due: Callable[[int], bool] = lambda step: step % every == 0  # whether a step has a training line
+        self._world, self._optimizers, self._extras = world, optimizers, extras
         self._progress, self._events, self._skips = progress, events, skips
         self._pending: list[_Update] = []
         self._window, self._epoch, self._epoch_start = Means(), Means(), 0
@@ -67,7 +68,7 @@ class MetricsLogger:
     def after_step(self, is_last: bool) -> None:
         if self._progress.step_in_epoch == 1:
             self._epoch, self._epoch_start = Means(), self._progress.step - 1
-        if is_last or self._progress.step % self._every == 0:
+        if is_last or self.is_due(self._progress.step):
             self.log_training()
         elif len(self._pending) >= _MOST_PENDING:
             self.collect()

@@ -33,14 +33,11 @@ if TYPE_CHECKING:
 
 def attach_listeners(parts: "Parts", given: Sequence[Any], debug: bool, stack: ExitStack) -> Trackers:
     """Attach the built-in callbacks, the task, the config's callbacks and the `given` ones. They run in that order."""
-    events, own = parts.events, [*build(parts.config.callbacks), *given]
-    listeners = [each for each in own if not isinstance(each, Tracker)]
+    listeners, own_trackers = _users_own(parts, given)
     metrics_file = MetricsFile(parts.folder, parts.logger)
     summary = Summary(parts.folder, parts.validation, parts.skips, parts.time, parts.sync, parts.fingerprints)
-    trackers = _trackers(parts, [each for each in own if isinstance(each, Tracker)], metrics_file, summary)
+    trackers = _trackers(parts, own_trackers, metrics_file, summary)
     stack.callback(trackers.finish, parts.run)
-    for listener in (parts.task, *listeners):
-        events.register(*getattr(type(listener), "events", ()))
 
     kept = Counter[str]()
     for callback in _built_in(parts, metrics_file, summary, trackers, debug):
@@ -49,16 +46,33 @@ def attach_listeners(parts: "Parts", given: Sequence[Any], debug: bool, stack: E
         _attach(parts, callback, kept, draws=False)
     if (every := parts.config.guard.drift_steps) and parts.world.size > 1:
         parts.run.on("after_step", lambda _: parts.fingerprints.take(), every=every, draws=False)
-    for event, method in event_methods(parts.task, Event).items():
-        events.add(Handler(event, method))
-    for listener in listeners:
-        if isinstance(listener, Handler):
-            events.add(listener)
-        else:
-            _attach(parts, listener, kept, draws=True)
+    _attach_users(parts, listeners, kept)
     if parts.throughput.peak and not members_of(parts.task).update:
         _count_flops_once(parts)  # after the user's handlers, which may change the batch
     return trackers
+
+
+def attach_users_own(parts: "Parts") -> None:
+    """Attach only the task and the config's callbacks, less any trackers."""
+    _attach_users(parts, _users_own(parts, ())[0], Counter())
+
+
+def _users_own(parts: "Parts", given: Sequence[Any]) -> tuple[list[Any], list[Tracker]]:
+    own = [*build(parts.config.callbacks), *given]
+    listeners = [each for each in own if not isinstance(each, Tracker)]
+    for listener in (parts.task, *listeners):
+        parts.events.register(*getattr(type(listener), "events", ()))
+    return listeners, [each for each in own if isinstance(each, Tracker)]
+
+
+def _attach_users(parts: "Parts", listeners: Sequence[Any], kept: Counter[str]) -> None:
+    for event, method in event_methods(parts.task, Event).items():
+        parts.events.add(Handler(event, method))
+    for listener in listeners:
+        if isinstance(listener, Handler):
+            parts.events.add(listener)
+        else:
+            _attach(parts, listener, kept, draws=True)
 
 
 def _trackers(parts: "Parts", trackers: list[Tracker], metrics_file: MetricsFile, summary: Summary) -> Trackers:

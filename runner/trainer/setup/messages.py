@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import nn
 
+from runner.config.values import step_range
 from runner.data.streams import ShardSampler
 from runner.optim.elementwise import has_modes
 from runner.runtime.console import counted
@@ -37,7 +38,7 @@ def _layout(parts: "Parts") -> str:
     world, train = parts.world, parts.config.train
     device = torch.cuda.get_device_name(world.device) if world.device.type == "cuda" else "CPU"
     text = f"{counted(world.size, 'process')} on {device}, {train.strategy}, {train.precision}"
-    return f"{text}, compiled" if train.compile else text
+    return text + ", compiled" * bool(train.compile) + ", exact" * train.exact
 
 
 def _parameters(parts: "Parts") -> str:
@@ -116,6 +117,8 @@ def likely_mistakes(parts: "Parts") -> Iterator[str]:
             "Dropout and BatchNorm follow the micro-batch size, which by default follows the process count. "
             "Set data.micro_batch_size to learn the same weights on any number of processes."
         )
+    if late := [each for each in config.train.skip_steps if step_range(each).start > (parts.total_steps or math.inf)]:
+        yield f"train.skip_steps has {late[0]}, and the run ends at step {parts.total_steps}, so that skips nothing."
     if config.train.device == "auto" and parts.world.device.type == "cpu" and os.environ.get("SLURM_GPUS_ON_NODE"):
         yield (
             "This job has GPUs, but torch sees none, so it trains on the CPU. Check torch's build and the driver, "

@@ -52,12 +52,17 @@ def provenance_of(objects: UserObjects, device: torch.device) -> dict[str, Any]:
         "data": {key: fingerprint(data) for key, data in sets.items() if key == "data.train" or data},
         "versions": versions,
         "hardware": {
-            "the device": torch.cuda.get_device_name(device)
-            if on_gpu
-            else f"a CPU ({torch.backends.cpu.get_cpu_capability()})",
+            "the device": device_name(device),
             **({} if on_gpu else {"the thread count": torch.get_num_threads()}),
         },
     }
+
+
+def device_name(device: torch.device) -> str:
+    """Its kind, as far as that decides which kernels run."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    return f"a CPU ({torch.backends.cpu.get_cpu_capability()})"
 
 
 def library_versions() -> dict[str, str]:

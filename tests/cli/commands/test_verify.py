@@ -161,3 +161,22 @@ def test_verify_tells_whether_the_default_micro_batch_size_matters(override, agr
     output = capsys.readouterr().out
     assert f"another process count: {'agrees' if agrees else 'DIFFERS at step 1'}" in output
     assert agrees or "Set data.micro_batch_size" in output
+
+
+class NudgedByRank(toys.Language):
+    def forward(self, batch):
+        return super().forward(batch)["loss"] * (1 + 1e-6 * int(os.environ.get("RANK", "0")))
+
+
+@pytest.mark.parametrize(
+    ("task", "exact", "agrees"),
+    [
+        ("tests.support.toys.Language", True, True),
+        ("HERE.NudgedByRank", True, False),
+        ("HERE.NudgedByRank", False, True),
+    ],
+)
+def test_verify_asks_an_exact_run_for_equal_bits(task, exact, agrees, in_started_processes, capsys):
+    config = load_config(toys.language(), [f"train.exact={exact}", f"task._target_={task.replace('HERE', __name__)}"])
+    assert verify(config, steps=2, processes=2) == agrees
+    assert ("bit for bit" in capsys.readouterr().out) == exact

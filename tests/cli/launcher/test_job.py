@@ -13,6 +13,7 @@ from runner.config.load import load_config
 from tests.support import toys
 from tests.support.cluster import AWKWARD, Cluster, job_in
 from tests.support.commands import LOCKSTEP, ROOT, wait_until
+from tests.support.exact import assert_same_bits
 from tests.support.runs import (
     RUN,
     assert_close,
@@ -80,8 +81,9 @@ def test_a_time_limit_and_a_requeue_from_outside_change_nothing(cluster, fit_on)
     assert_same_run(RUN, fit_on(2, config | {"callbacks": []}).run_dir)
 
 
-def test_a_zero2_job_loses_a_node_and_finishes_on_the_other(cluster, fit_on):
+def test_an_exact_zero2_job_loses_a_node_and_ends_on_the_same_bits_on_the_other(cluster, fit_on):
     config = job(slow=True, nodes="1-2")
+    config["train"]["exact"] = True
     number = cluster.submit(written(config), "train.strategy=zero2")
     await_steps(1)
     cluster.run("scontrol", "update", "node=n2", "state=down", "reason=test")
@@ -92,7 +94,7 @@ def test_a_zero2_job_loses_a_node_and_finishes_on_the_other(cluster, fit_on):
     finally:
         cluster.run("scontrol", "update", "node=n2", "state=resume")
     assert [(start["strategy"], start["processes"]) for start in history(RUN, "start")] == [("zero2", 2), ("zero2", 1)]
-    assert_close(weights(RUN), weights(fit_on(2, config | {"callbacks": []}).run_dir))
+    assert_same_bits(RUN, fit_on(1, config | {"callbacks": []}).run_dir)
 
 
 def test_stopped_and_cancelled_jobs_save_and_stay_so(cluster):

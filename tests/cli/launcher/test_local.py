@@ -70,7 +70,7 @@ def test_every_way_of_stopping_saves_and_resumes_exactly(fit_on):
 
 
 def test_random_kills_leave_the_unbroken_runs_weights(tmp_path):
-    report = survive(tmp_path, kills=3, seed=0)
+    report = survive(tmp_path, kills=3, seed=0, strategy="ddp")
     assert (report.kills, report.runs_that_differ) == (3, 0)
     assert report.victims.keys() == {"rank", "launcher"}
 
