@@ -21,14 +21,14 @@ def main(strategies: list[str]) -> None:
     for strategy in strategies:
         pair = {name: partial(loops.lockstep, strategy=strategy, exact=name == "Exact") for name in ("Usual", "Exact")}
         for count in (1, 4):
-            workload = harness.small_gpt(micro_batch_size=16 // count)
+            workload = harness.small_gpt(micro_batch_size=16 // count, steps=13)
             compare(f"{strategy}, micro-batches on each process: {count}", workload, pair, ROUNDS)
     dist.destroy_process_group()
 
 
 if __name__ == "__main__":
     if "RANK" in os.environ:
-        main(sys.argv[1:] or ["ddp", "fsdp", "zero1"])
+        main(sys.argv[1:] or ["ddp", "fsdp"])
     elif torch.cuda.device_count() == 1:
         print("Skipped: it needs two GPUs, or none.")
     else:

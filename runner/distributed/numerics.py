@@ -28,6 +28,10 @@ def numerics(train: TrainSection, device: torch.device) -> Iterator[None]:
             cudnn.benchmark = False
             undo.callback(torch.use_deterministic_algorithms, torch.are_deterministic_algorithms_enabled())
             torch.use_deterministic_algorithms(True)
+        if train.exact and not train.deterministic:  # filling every new tensor with NaN changes no sound result
+            filling: Any = torch.utils.deterministic
+            undo.callback(setattr, filling, "fill_uninitialized_memory", filling.fill_uninitialized_memory)
+            filling.fill_uninitialized_memory = False
         with torch.enable_grad():
             yield
 

@@ -139,7 +139,7 @@ class GradientExchange:
                 continue
             if len(self._under_way) == _UNDER_WAY:
                 self._finish_oldest()
-            term = bucket.sum.new_term()
+            term = bucket.sum.new_term(zeroed=len(gradients) < len(bucket.parameters))  # the gaps are never read
             _for_each(foreach_copy_, bucket.views(term), gradients)
             self._under_way.append((bucket.sum.add(term), bucket.sum if self._is_last else None))
 

@@ -36,9 +36,9 @@ class OrderedSum:
         self.whole = rows.view(-1) if len(rows) == world.size else None
         self.own = rows[world.rank if keeps_whole else 0]
 
-    def new_term(self) -> Tensor:
-        """A vector of zeros, to fill and `add`. It may be longer than was asked for."""
-        return self.own.new_zeros(self._shape).view(-1)
+    def new_term(self, zeroed: bool = True) -> Tensor:
+        """A vector to fill and `add`. It may be longer than was asked for."""
+        return (self.own.new_zeros if zeroed else self.own.new_empty)(self._shape).view(-1)
 
     def add(self, term: Tensor) -> Wait:
         """Begin this round's exchange. The rounds must be waited for in their order. Collective."""
