@@ -2,7 +2,6 @@
 
 import os
 import subprocess
-import sys
 from functools import partial
 
 import torch
@@ -14,22 +13,21 @@ from benchmarks.harness import DEVICE, compare
 ROUNDS = 15
 
 
-def main(strategies: list[str]) -> None:
+def main() -> None:
     if DEVICE.type == "cuda":
         torch.cuda.set_device(DEVICE)
     dist.init_process_group("nccl" if DEVICE.type == "cuda" else "gloo")
-    for strategy in strategies:
-        pair = {name: partial(loops.lockstep, strategy=strategy, exact=name == "Exact") for name in ("Usual", "Exact")}
-        for count in (1, 4):
-            workload = harness.small_gpt(micro_batch_size=16 // count, steps=13)
-            compare(f"{strategy}, micro-batches on each process: {count}", workload, pair, ROUNDS)
+    pair = {"Usual": loops.lockstep, "Exact": partial(loops.lockstep, exact=True)}
+    for count in (1, 4):
+        workload = harness.small_gpt(micro_batch_size=16 // count, steps=13)
+        compare(f"Micro-batches on each process: {count}", workload, pair, ROUNDS)
     dist.destroy_process_group()
 
 
 if __name__ == "__main__":
     if "RANK" in os.environ:
-        main(sys.argv[1:] or ["ddp", "fsdp"])
+        main()
     elif torch.cuda.device_count() == 1:
         print("Skipped: it needs two GPUs, or none.")
     else:
-        subprocess.run(harness.accelerate(2, "-m", "benchmarks.exact", *sys.argv[1:]), check=True)
+        subprocess.run(harness.accelerate(2, "-m", "benchmarks.exact"), check=True)

@@ -218,3 +218,15 @@ class SettingItselfUp(Mixed):
 def test_what_cannot_be_exact_is_refused_with_the_nearest_thing(on, override, message):
     with pytest.raises(runner.InputError, match=message):
         on(1, lambda: runner.fit(mixed(), overrides=[override]).step)
+
+
+class Pooling(Mixed):
+    def forward(self, batch):
+        torch.distributed.all_reduce(torch.ones(1))
+        return super().forward(batch)
+
+
+@pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
+def test_a_task_that_communicates_by_itself_is_refused(fit_on, strategy):
+    with pytest.raises(runner.InputError, match="test_exact calls all_reduce in a forward call"):
+        fit_on(2, mixed(TRAITS, 2, 1, strategy=strategy), f"task._target_={__name__}.Pooling")

@@ -111,6 +111,7 @@ def quantiser():
         lambda: Loss(nn.ModuleList([nn.Linear(4, 4), VectorQuantize(4, codebook_size=8)]), loss),
         lambda: TensorDataset(noise(5, 4)),
         warns="Forward calls change the buffer model.1._codebook",
+        inexact="vector_quantize_pytorch calls all_reduce in a forward call",
     )
 
 

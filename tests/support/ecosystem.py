@@ -1,8 +1,10 @@
 """Takes somebody else's model, data or optimizer through one process, two and a resume, beside a plain torch loop."""
 
+import contextlib
 import dataclasses
 from collections.abc import Callable
 
+import pytest
 import torch
 
 import runner
@@ -36,6 +38,7 @@ class Case:
     overrides: tuple = (f"data.batch_size={BATCH}", f"data.micro_batch_size={MICRO_BATCH}")
     count: Callable | None = None  # what a micro-batch's loss is a mean over, unless all have the same size
     warns: str | None = None  # what two processes must say, since they cannot give one process's result
+    inexact: str | None = None  # why train.exact is refused
 
     def fit(self, name, *overrides, stop=99, seen=None):
         torch.manual_seed(0)
@@ -83,4 +86,9 @@ class Case:
         else:
             assert "warning:" not in printed
             assert_close(weights("runs/two"), expected)
+        self.fit("exact", "train.exact=true")
+        with pytest.raises(runner.InputError, match=self.inexact) if self.inexact else contextlib.nullcontext():
+            for each, stop in ((strategy.replace("zero3", "fsdp"), 2), ("train.strategy=ddp", 99)):
+                on(2, lambda each=each, stop=stop: self.fit("moved", "train.exact=true", each, stop=stop))
+            assert_same_run("runs/moved", "runs/exact")
         return seen

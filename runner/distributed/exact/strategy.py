@@ -1,6 +1,6 @@
 """What all exact strategies share, and the one in which every process holds everything."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing
 from typing import Any
 
@@ -10,11 +10,13 @@ from torch import Tensor, nn
 from runner.data.batch import MicroBatch, SyncedBatch
 from runner.distributed.exact.buffers import ExactBuffers
 from runner.distributed.exact.exchange import GradientExchange
+from runner.distributed.exact.own_collectives import without_collectives
 from runner.distributed.gradient_queue import backward_order
 from runner.distributed.reentrant import ReentrantCheckpoints
 from runner.distributed.strategy import Objective, Strategy
 from runner.runtime.seeds import mix, seed_host_and_device
 from runner.runtime.torch_internals import foreach_norm
+from runner.tasks.outputs import Term
 
 _AFTER_ALL = 2**40  # in place of a micro-batch's index, for what the optimizer draws
 
@@ -59,6 +61,13 @@ class Exact(Strategy):
     def _in_task_order(self, parameters: Sequence[nn.Parameter]) -> list[nn.Parameter]:
         wanted = set(parameters)
         return [each for each in self._parameters.values() if each in wanted]
+
+    def _accumulate(
+        self, batch: SyncedBatch, objective: Objective, after_each: Callable[[int], None] | None = None
+    ) -> list[Term]:
+        if self._world.size > 1 and objective.optimizer not in self._exchanges and not self._compiler.enabled:
+            objective = objective._replace(function=without_collectives(objective.function))  # in its first update
+        return super()._accumulate(batch, objective, after_each)
 
     def _turns(self, batch: SyncedBatch, objective: Objective) -> Iterator[tuple[MicroBatch, Any, bool]]:
         own, self._exchange = batch.local, self._exchange_for(objective.optimizer)
