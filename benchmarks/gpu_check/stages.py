@@ -139,6 +139,13 @@ def saves() -> Figures:
         yield name, checkpoints.measure(background, checkpoints.WIDTH if GPUS else 128)
 
 
+def plan() -> Figures:
+    """The peak that `lockstep plan` gives, beside CUDA's own."""
+    from benchmarks import plan
+
+    yield from plan.compare(plan.CASES) if GPUS else plan.compare([("fsdp", "bf16", 8)], width=128)
+
+
 def _train(name: str, processes: int, *arguments: str) -> dict[str, Any]:
     """A run through `accelerate launch runner/train.py`, and its figures after the first five steps."""
     peak = _PEAK or 1e12 * _NOMINAL_TFLOPS
@@ -162,7 +169,9 @@ def _train(name: str, processes: int, *arguments: str) -> dict[str, Any]:
     }
 
 
-STAGES: dict[str, Callable[[], Figures]] = {each.__name__: each for each in (tests, gpt, exact, profile, llama, saves)}
+STAGES: dict[str, Callable[[], Figures]] = {
+    each.__name__: each for each in (tests, gpt, exact, profile, llama, saves, plan)
+}
 
 if __name__ == "__main__":
     gathered = {}

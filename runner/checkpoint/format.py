@@ -11,53 +11,89 @@ from safetensors import SafetensorError
 from torch import Tensor
 
 from runner.checkpoint import manifest
-from runner.checkpoint.manifest import VALUES
-from runner.checkpoint.tensor_files import LazyEntries, TensorFiles, write_tensors
+from runner.checkpoint.manifest import INDEX, VALUES, Files
+from runner.checkpoint.shards import Shard, ShardFiles, index_text, own_parts, place, read_whole
+from runner.checkpoint.tensor_files import LazyEntries, TensorFiles, write_file, write_tensors
 from runner.checkpoint.values import pack, unpack
 from runner.runtime.errors import InputError
 from runner.runtime.run_folder import sync
 
 
 class Contents:
-    """What is to be saved. `values` is complete once `tensors` has been read to its end."""
+    """What one rank writes of a checkpoint: its parts of the shards, and on rank zero all else too.
 
-    def __init__(self, entries: Iterable[tuple[str, Any]]) -> None:
-        self.values: dict[str, Any] = {}
-        self.tensors: Iterable[tuple[str, Tensor]] = self._split(entries)
+    Args:
+        entries: By name. All ranks must give the same shards.
+        rank: This one's.
+        ranks: How many there are.
+        file_bytes: The size at which a new file is begun.
+        share_copies: Whether the tensors that every rank has are shared out. Else rank zero writes them.
+    """
 
-    def _split(self, entries: Iterable[tuple[str, Any]]) -> Iterator[tuple[str, Tensor]]:
+    def __init__(
+        self, entries: Iterable[tuple[str, Any]], rank: int, ranks: int, file_bytes: int, share_copies: bool
+    ) -> None:
+        self._rank, self._file_bytes = rank, file_bytes
+        self._values: dict[str, Any] = {}
+        self.tensors: dict[str, Tensor] = {}  # they may be replaced by copies
+        shards: dict[str, Shard] = {}
         for name, value in entries:
-            if isinstance(value, Tensor):
-                yield name, value
-            else:
-                inner: dict[str, Tensor] = {}
-                self.values[name] = pack(value, name, inner)
-                yield from inner.items()
+            if isinstance(value, Shard) and (value.group_size > 1 or share_copies):
+                shards[name] = value
+            elif rank == 0 and isinstance(value, Shard):
+                self.tensors[name] = value.local.reshape(-1)[: value.shape.numel()].view(value.shape)
+            elif rank == 0 and isinstance(value, Tensor):
+                self.tensors[name] = value
+            elif rank == 0:
+                self._values[name] = pack(value, name, self.tensors)
+        self._index = place(shards, ranks, file_bytes)
+        self.tensors.update(own_parts(shards, self._index, rank))
 
+    def write(self, folder: Path) -> Files:
+        """Write and sync this rank's files, and return what the manifest is to say of them."""
+        files: dict[Path, dict[str, Tensor]] = {}
+        for name in self.tensors.keys() & self._index.keys():
+            path = folder / manifest.shard_file(self._rank, self._index[name].file)
+            files.setdefault(path, {})[name] = self.tensors[name]
+        for path, tensors in files.items():
+            write_file(tensors, path)
+        written = [*files, *(self._write_rest(folder) if self._rank == 0 else ())]
+        if written:
+            sync(folder)
+        return manifest.describe(sorted(written))
 
-def write(folder: Path, step: int, contents: Contents, shard_bytes: int) -> None:
-    """Write a checkpoint's files into `folder`, the manifest last, and sync them."""
-    shards = write_tensors(contents.tensors, lambda number: folder / f"tensors-{number:05}.safetensors", shard_bytes)
-    (folder / VALUES).write_text(json.dumps(contents.values, allow_nan=False))
-    sync(folder / VALUES)
-    manifest.write(folder, step, [*shards, folder / VALUES])
+    def _write_rest(self, folder: Path) -> Iterator[Path]:
+        whole = ((name, tensor) for name, tensor in self.tensors.items() if name not in self._index)
+        yield from write_tensors(whole, lambda number: folder / f"tensors-{number:05}.safetensors", self._file_bytes)
+        texts = {VALUES: json.dumps(self._values, allow_nan=False)}
+        for name, text in (texts | ({INDEX: index_text(self._index)} if self._index else {})).items():
+            (folder / name).write_text(text)
+            sync(folder / name)
+            yield folder / name
 
 
 class Checkpoint(LazyEntries):
-    """The entries of the checkpoint in `folder`. A tensor is read only when it is asked for."""
+    """The entries of the checkpoint in `folder`. A tensor is read only when it is asked for.
+
+    `unread` has the same entries, with a `StoredTensor` for each that is in shards, so that a part can be read.
+    """
 
     def __init__(self, folder: Path) -> None:
-        self.folder = folder
-        self._tensors = TensorFiles(folder / name for name in manifest.listed_files(folder) if name != VALUES)
+        self.folder, files = folder, manifest.listed_files(folder)
+        self._tensors = TensorFiles(folder / name for name in files if name.startswith("tensors-"))
+        self._shards = ShardFiles(folder) if INDEX in files else None
         self._values = json.loads((folder / VALUES).read_text())
         whole = (name for name in self._tensors if "#" not in name)  # the others are parts of a value
-        super().__init__([*whole, *self._values], self._entry)
+        self.unread = LazyEntries([*(self._shards.index if self._shards else ()), *whole, *self._values], self._entry)
+        super().__init__(self.unread, lambda name: read_whole(self._entry(name)))
 
     def release(self) -> None:
         """Let go of the file that was read last, so that it can be pruned."""
         self._tensors.release()
 
     def _entry(self, name: str) -> Any:
+        if self._shards and name in self._shards.index:
+            return self._shards.stored(name)
         if name not in self._values:
             return self._tensors[name]
         value = unpack(self._values[name], self._tensors.__getitem__)
@@ -67,8 +103,11 @@ class Checkpoint(LazyEntries):
 
 def check_storable(entries: Iterable[tuple[str, Any]]) -> None:
     """Raise unless a checkpoint could hold these entries. No tensor's values are read."""
-    tried = set()
-    for name, tensor in Contents(entries).tensors:
+    tried, tensors = set(), list[tuple[str, Tensor]]()
+    for name, value in entries:
+        pack(value, name, inner := dict[str, Tensor]())
+        tensors += inner.items()
+    for name, tensor in tensors:
         if (kind := (tensor.dtype, tensor.layout)) not in tried:
             tried.add(kind)
             try:

@@ -1,16 +1,18 @@
 """The checkpoints of a run folder. A `step-` name is only ever given to a whole one, by a rename."""
 
+import secrets
 import shutil
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
 from runner.checkpoint import manifest
+from runner.checkpoint.manifest import Verify
 from runner.runtime import console
 from runner.runtime.errors import InputError, RunError
 from runner.runtime.run_folder import RunFolder, read_object, sync
 
-_KEEP = "keep"
+KEEP = "keep"
 
 
 class CheckpointStore:
@@ -19,23 +21,40 @@ class CheckpointStore:
     def __init__(self, folder: RunFolder) -> None:
         self._folder = folder
 
+    def partial(self, step: int, token: str) -> Path:
+        """Where a checkpoint is written. With a new `token`, no node has seen that name or still writes under it."""
+        return self._folder.checkpoints / f".partial-{self._folder.checkpoint(step).name}-{token}"
+
+    def make_room(self, partial: Path) -> None:
+        """Make that folder. Any number of ranks may."""
+        partial.parent.mkdir(exist_ok=True)  # and no parents, if the run folder has been moved from under the run
+        partial.mkdir(exist_ok=True)
+
+    def discard(self, partial: Path) -> None:
+        """Remove that folder, unless it has become a checkpoint."""
+        _remove(partial)
+
     def add(self, step: int, write: Callable[[Path], object]) -> None:
         """Make the checkpoint of `step` from what `write` puts in an empty folder."""
-        final = self._folder.checkpoint(step)
-        partial, replaced = _prefixed(final, ".partial-"), _prefixed(final, ".replaced-")
+        partial = self.partial(step, secrets.token_hex(4))
         try:
-            _remove(partial)
-            final.parent.mkdir(exist_ok=True)  # and no parents, if the run folder has been moved from under the run
-            partial.mkdir()
+            self.make_room(partial)
             write(partial)
+            self.commit(step, partial)
+        finally:
+            self.discard(partial)
+
+    def commit(self, step: int, partial: Path) -> None:
+        """Make a folder with all of its files on disk the checkpoint of `step`."""
+        final = self._folder.checkpoint(step)
+        try:
             if self._folder.metrics.exists():  # the checkpoint says how long this file is
                 sync(self._folder.metrics)
             if final.exists():  # saved before this step's validation, and now after it
-                final.rename(replaced)
+                final.rename(_prefixed(final, ".replaced-"))
             partial.rename(final)
             sync(final.parent)
         finally:
-            _remove(partial)
             self.recover()
         if not read_object(self._folder.identity).get("has_saved"):
             with suppress(OSError):
@@ -55,7 +74,7 @@ class CheckpointStore:
         for replaced in self._folder.checkpoints.glob(".replaced-step-*"):
             final = replaced.with_name(replaced.name.removeprefix(".replaced-"))
             if final.exists():
-                for path in _added_files(replaced):
+                for path in added_files(replaced):
                     path.rename(final / path.name)
                 _remove(replaced)
             else:
@@ -64,25 +83,18 @@ class CheckpointStore:
             for leftover in self._folder.checkpoints.glob(pattern):
                 _remove(leftover)
 
-    def prune(self, keep: int, ranked_steps: Sequence[int], keep_best: int) -> None:
-        """Delete all but the newest, the best, and those into which somebody has put a file."""
-        steps = self._folder.checkpoint_steps()
-        kept = {*steps[-keep:], *[step for step in ranked_steps if step in steps][:keep_best]}
-        for step in set(steps) - kept:
-            if not _added_files(path := self._folder.checkpoint(step)):
+    def prune(self, keep: int, ranked_steps: Sequence[int], keep_best: int, in_use: Iterable[int]) -> None:
+        """Delete all but the newest, the best, those `in_use`, and those into which somebody has put a file."""
+        for step in surplus(self._folder.checkpoint_steps(), keep, ranked_steps, keep_best).difference(in_use):
+            if not added_files(path := self._folder.checkpoint(step)):
                 _remove(path.rename(_prefixed(path, ".deleted-")))
 
-    def pin(self, step: int, reason: str) -> None:
-        """Keep a checkpoint from being pruned."""
-        if (path := self._folder.checkpoint(step)).is_dir() and not (path / _KEEP).exists():
-            (path / _KEEP).write_text(f"{reason} It is not pruned while this file is here.\n")
-
-    def newest_whole(self) -> Path | None:
+    def newest_whole(self, verify: Verify = manifest.verify) -> Path | None:
         """None if there is no checkpoint at all."""
         faults = []
         for step in reversed(self._folder.checkpoint_steps()):
             path = self._folder.checkpoint(step)
-            if fault := manifest.fault(path):
+            if fault := manifest.fault(path, verify):
                 faults.append(f"{path} {fault}.")
                 continue
             for fault in faults:
@@ -95,8 +107,13 @@ class CheckpointStore:
 
     def go_back_to(self, step: int) -> None:
         """Make this checkpoint the newest, and keep it, so that the run can go back to it again."""
-        self.pin(step, "The run went back to this checkpoint.")
+        pin(self._folder.checkpoint(step), "The run went back to this checkpoint.")
         self._folder.record("rewind", step=step)
+        self.give_up_after(step)
+
+    def give_up_after(self, step: int) -> None:
+        """Set the later checkpoints aside, and note that, so that a mirror does not bring them back."""
+        self._folder.update_identity(rewinds=[*read_object(self._folder.identity).get("rewinds", []), step])
         self.set_aside_after(step)
 
     def set_aside_after(self, step: int) -> None:
@@ -111,18 +128,29 @@ class CheckpointStore:
                 console.say(f"Moved {path.name} to {path.rename(aside)}.")
 
 
-def verified(path: Path) -> Path:
+def surplus(steps: Sequence[int], keep: int, ranked_steps: Sequence[int], keep_best: int) -> set[int]:
+    """Those of these steps, oldest first, that are neither among the newest nor among the best."""
+    return set(steps) - {*steps[-keep:], *[step for step in ranked_steps if step in steps][:keep_best]}
+
+
+def pin(checkpoint: Path, reason: str) -> None:
+    """Keep a checkpoint from being pruned."""
+    if checkpoint.is_dir() and not (checkpoint / KEEP).exists():
+        (checkpoint / KEEP).write_text(f"{reason} It is not pruned while this file is here.\n")
+
+
+def verified(path: Path, verify: Verify = manifest.verify) -> Path:
     """`path`, which a user has named, if it is a whole checkpoint."""
     if not path.is_dir():
         raise InputError(f"There is no checkpoint at {path}. Give a folder such as runs/gpt/checkpoints/step-00000100.")
     try:
-        manifest.verify(path)
+        verify(path)
     except manifest.Damaged as error:
         raise InputError(f"{path} is not a whole checkpoint: {error}. Choose another.") from None
     return path
 
 
-def choose(folder: RunFolder, which: str) -> Path:
+def choose(folder: RunFolder, which: str, verify: Verify = manifest.verify) -> Path:
     """The checkpoint that a user means by `best`, `last`, a step, a name or a path."""
     if which not in ("best", "last"):
         named = folder.checkpoint(int(which)) if which.isdecimal() else folder.checkpoints / which
@@ -130,26 +158,30 @@ def choose(folder: RunFolder, which: str) -> Path:
         if not which or not path.exists():
             choices = ", ".join(["best", "last", *map(str, folder.checkpoint_steps())])
             raise InputError(f"There is no checkpoint at {path if which else 'an empty path'}. Choose from: {choices}.")
-        return verified(path)
-    last = CheckpointStore(folder).newest_whole()
+        return verified(path, verify)
+    last = CheckpointStore(folder).newest_whole(verify)
     if last is None:
         raise InputError(f"{folder.path} has no checkpoint. Let the run save one, or put back those that it had.")
-    return best_whole(folder, [step for _, step, _ in manifest.ranking(last)], last) if which == "best" else last
+    if which == "last":
+        return last
+    return best_whole(folder, [step for _, step, _ in manifest.ranking(last)], last, verify)
 
 
-def best_whole(folder: RunFolder, ranked_steps: Sequence[int], last: Path) -> Path:
+def best_whole(folder: RunFolder, ranked_steps: Sequence[int], last: Path, verify: Verify) -> Path:
     """The best checkpoint that can be used, or else the `last`. If that is not the best evaluation's, it says why."""
     paths = [folder.checkpoint(step) for step in ranked_steps]
-    chosen = next((path for path in paths if path == last or not manifest.fault(path)), last)
+    chosen = next((path for path in paths if path == last or not manifest.fault(path, verify)), last)
     if paths and chosen != paths[0]:
+        fault = manifest.fault(paths[0], verify)
         console.warn(
-            f"The best evaluation was at step {ranked_steps[0]}, but its checkpoint {manifest.fault(paths[0])}. "
+            f"The best evaluation was at step {ranked_steps[0]}, but its checkpoint {fault}. "
             f"{chosen.name} takes its place. checkpoint.keep_best says how many of the best are kept."
         )
     return chosen
 
 
-def _added_files(checkpoint: Path) -> list[Path]:
+def added_files(checkpoint: Path) -> list[Path]:
+    """The files that somebody has put into a checkpoint."""
     names = (path.name for path in checkpoint.iterdir()) if checkpoint.is_dir() else ()
     return [checkpoint / name for name in names if not (name.startswith(".") or manifest.is_format_file(name))]
 

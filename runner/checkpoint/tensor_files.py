@@ -41,37 +41,42 @@ def within(whole: Mapping[str, Any], *prefixes: str) -> LazyEntries:
     return LazyEntries(full, lambda name: whole[full[name]])
 
 
+def write_file(tensors: Mapping[str, Tensor], path: Path) -> None:
+    """Write and sync one file."""
+    apart, storages = {}, set()
+    for name, tensor in tensors.items():
+        tensor = tensor.detach().cpu().contiguous()
+        # safetensors refuses tensors that share memory.
+        apart[name] = tensor.clone() if tensor.untyped_storage().data_ptr() in storages else tensor
+        storages.add(apart[name].untyped_storage().data_ptr())
+    try:
+        save_file(apart, path, metadata={"format": "pt"})
+    except SafetensorError as error:
+        raise OSError(str(error)) from None
+    with suppress(OSError):  # some mounts have no modes
+        path.chmod(path.parent.stat().st_mode & 0o666)  # safetensors makes files that only their owner can read
+    sync(path)
+
+
 def write_tensors(
     tensors: Iterable[tuple[str, Tensor]], path_of: Callable[[int], Path], shard_bytes: int
 ) -> dict[Path, list[str]]:
     """Write and sync the files, and return the names in each. At most one file's tensors are held at a time."""
     written: dict[Path, list[str]] = {}
     shard: dict[str, Tensor] = {}
-    storages: set[int] = set()
     size = 0
 
     def flush() -> None:
         path = path_of(len(written) + 1)
-        try:
-            save_file(shard, path, metadata={"format": "pt"})
-        except SafetensorError as error:
-            raise OSError(str(error)) from None
-        with suppress(OSError):  # some mounts have no modes
-            path.chmod(path.parent.stat().st_mode & 0o666)  # safetensors makes files that only their owner can read
-        sync(path)
+        write_file(shard, path)
         written[path] = list(shard)
         shard.clear()
-        storages.clear()
 
     for name, tensor in tensors:
         if shard and size + tensor.nbytes > shard_bytes:
             flush()
             size = 0
-        tensor = tensor.detach().cpu().contiguous()
-        if tensor.untyped_storage().data_ptr() in storages:  # safetensors refuses tensors that share memory
-            tensor = tensor.clone()
-        storages.add(tensor.untyped_storage().data_ptr())
-        shard[name] = tensor
+        shard[name] = tensor.detach().cpu()
         size += tensor.nbytes
     flush()
     return written

@@ -9,7 +9,8 @@ from safetensors import SafetensorError
 from torch import Tensor
 
 from runner.checkpoint import format, manifest, store
-from runner.checkpoint.tensor_files import TensorFiles, within, write_tensors
+from runner.checkpoint.shards import read_whole
+from runner.checkpoint.tensor_files import LazyEntries, TensorFiles, within, write_tensors
 from runner.runtime.errors import InputError
 from runner.runtime.run_folder import RunFolder
 
@@ -19,16 +20,26 @@ _SHARD_BYTES = 2 * 2**30
 
 
 def weights_in(checkpoint: format.Checkpoint) -> Mapping[str, Any]:
-    """The weights to use: the moving average where there is one."""
-    return within(checkpoint, "ema/", "model/")
+    """The weights to use, still unread: the moving average where there is one."""
+    return within(checkpoint.unread, "ema/", "model/")
 
 
-def open_weights(path: Path) -> Mapping[str, Any]:
-    """The weights of a checkpoint, of a run's newest checkpoint, or of a safetensors file or folder."""
+def under_every_key(checkpoint: format.Checkpoint) -> Mapping[str, Any]:
+    """The same, with a tied weight under each of its keys."""
+    weights = weights_in(checkpoint)
+    tied = {name: first for name, first in checkpoint["about"]["tied"].items() if first in weights}
+    return LazyEntries([*weights, *tied], lambda name: weights[tied.get(name, name)])
+
+
+def checkpoint_at(path: Path, verify: manifest.Verify = manifest.verify) -> Path | None:
+    """`path` if that is a checkpoint, and its newest if it is a run folder."""
     if (path / manifest.MANIFEST).exists():
-        return weights_in(format.Checkpoint(store.verified(path)))
-    if RunFolder(path).checkpoint_steps():
-        return weights_in(format.Checkpoint(store.choose(RunFolder(path), "last")))
+        return store.verified(path, verify)
+    return store.choose(RunFolder(path), "last", verify) if RunFolder(path).checkpoint_steps() else None
+
+
+def open_weight_files(path: Path) -> Mapping[str, Any]:
+    """The weights in a safetensors file, or in a folder of them."""
     try:
         files = [path] if path.is_file() else sorted(path.glob("model*.safetensors"))
         if files:
@@ -41,7 +52,7 @@ def open_weights(path: Path) -> Mapping[str, Any]:
 def save_weights(entries: Iterable[tuple[str, Any]], folder: Path, shard_bytes: int = _SHARD_BYTES) -> None:
     """Write one file into an empty folder, or shards with an index as Hugging Face's loaders read them."""
     folder.mkdir(parents=True, exist_ok=True)
-    tensors = ((name, value) for name, value in entries if isinstance(value, Tensor))
+    tensors = ((name, read_whole(value)) for name, value in entries if isinstance(value, Tensor))
     shards = write_tensors(tensors, lambda number: folder / str(number), shard_bytes)
     if len(shards) == 1:
         next(iter(shards)).rename(folder / _WEIGHTS)

@@ -82,6 +82,17 @@ def export(
     print(f"Wrote {export(run_dir, checkpoint, output)}")
 
 
+def average(
+    checkpoints: Annotated[list[Path], Argument(metavar="CHECKPOINT...", help="Or run folders, or safetensors files.")],
+    output: Annotated[Path, Option(metavar="FOLDER", help="For train.init_from.")],
+) -> None:
+    """Write the mean of several checkpoints' weights."""
+    from runner.cli.commands.average import average
+
+    average(checkpoints, output)
+    print(f"Wrote {output}")
+
+
 def rewind(
     run_dir: RunDir,
     checkpoint: Annotated[str, Option(metavar="WHICH", help="best, last, a step, or a checkpoint's name.")],

@@ -59,6 +59,21 @@ def check(context: Context, config: ConfigName) -> None:
     print(f"# No mistake was found in {config!r}. `lockstep run --debug` tries the code.", file=sys.stderr)
 
 
+def plan(
+    context: Context,
+    config: ConfigName,
+    processes: Annotated[int | None, Option(min=1, max=2**16, metavar="N", help="In all. Default: the job's.")] = None,
+    memory: Annotated[str, Option(metavar="SIZE", help="Of each GPU. A G is 1024 M.")] = "80G",
+) -> None:
+    """Tell whether a run fits its GPUs, without one and without the weights.
+
+    If it does not, it names the least change with which it does, and exits with 1.
+    """
+    from runner.cli.commands.run import plan
+
+    raise typer.Exit(plan(config, context.args, processes, memory))
+
+
 def submit(
     context: Context,
     config: ConfigName,

@@ -61,6 +61,12 @@ def run_dir_of(config: Config) -> Path:
     return Path(config.run_dir)
 
 
+def mirror_of(config: Config) -> str | None:
+    """The URL of a config's mirror. A plain path is made absolute."""
+    url = config.checkpoint.mirror
+    return url if not url or "://" in url else str(_absolute(Path(str(config.work_dir)), url))
+
+
 def _validate(document: Document) -> tuple[Config, bool]:
     """Wrong keys are noted in the document and left out, so that the rest can still be checked."""
     is_whole = True
@@ -148,6 +154,8 @@ def for_debugging(config: Config) -> Config:
             "train.strategy": "ddp",
             "train.deepspeed": None,
             "train.offload": "none",
+            "train.shard_size": None,
+            "checkpoint.mirror": None,
             "train.sync_batchnorm": False,
             "train.compile": False,
             "train.resume": "auto",

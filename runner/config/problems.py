@@ -96,6 +96,7 @@ def contradictions(config: Config) -> Problems:
             ("train", "exact"),
             "the bits are the same only if every layout cuts a batch alike. Set data.micro_batch_size.",
         )
+    yield from _mirror(config)
     if slurm.time and 0 < slurm_seconds(slurm.time) <= slurm.warning_seconds:
         cause = f"SLURM reads {slurm.time} as {slurm_seconds(slurm.time)} seconds, within slurm.warning_seconds"
         yield ("slurm", "time"), f"{cause} ({slurm.warning_seconds}). Change one of them; an hour is 1:00:00."
@@ -106,6 +107,20 @@ def contradictions(config: Config) -> Problems:
             name = option.partition("=")[0]
             if not (name.startswith("--") and name[2:].replace("-", "").isalnum()):
                 yield ("slurm", key, index), f"{option} is not an option. Write --name or --name=value."
+
+
+def _mirror(config: Config) -> Problems:
+    key, url = ("checkpoint", "mirror"), config.checkpoint.mirror or ""
+    if re.search(r"://[^/]*:[^/]*@|://.*\?.*=|://[^/@:]*:[^/@0-9][^@]*@", url):
+        advice = "Give them to the client in its own way, such as AWS_ACCESS_KEY_ID or ~/.config/fsspec."
+        yield key, f"checkpoint.mirror has a password or a query, and a config is copied to the run folder. {advice}"
+    elif url and ("://" not in url or url.startswith("file://")):
+        copy, run_dir = Path(str(config.work_dir), url.removeprefix("file://")), Path(str(config.run_dir))
+        if copy.resolve().is_relative_to(run_dir.resolve()):
+            yield key, "checkpoint.mirror is within run_dir, and would be lost with it. Give a place elsewhere."
+    if url and config.checkpoint.mirror_seconds > config.guard.grace_seconds:
+        message = "checkpoint.mirror_seconds is more than guard.grace_seconds, for which the other processes wait."
+        yield ("checkpoint", "mirror_seconds"), f"{message} Raise that too."
 
 
 _URL = re.compile(r"[A-Za-z][\w+.:-]+:/")  # as a path, it has lost its second slash

@@ -125,6 +125,8 @@ class TrainSection(Section):
     """`auto`: what accelerate was told, else fp32."""
     strategy: Free[Annotated[Literal["auto", "ddp", "zero1", "zero2", "zero3", "fsdp"], any_case]] = "auto"
     """`auto`: what accelerate was told, else ddp."""
+    shard_size: Free[Count | None] = None
+    """Under fsdp, shard within groups of this many processes, such as a node's, and replicate across the groups."""
     device: Free[Annotated[Literal["auto", "cpu", "cuda"], any_case]] = "auto"
     """`auto`: CUDA where there is one."""
     compile: Free[
@@ -233,10 +235,16 @@ class CheckpointSection(Section):
     """How many of the newest to keep."""
     keep_best: Free[Whole] = 1
     """How many of the best to keep besides."""
+    keep_every_steps: Free[Count | None] = None
+    """Also save once in this many steps, and never prune those checkpoints."""
     background: Free[Annotated[bool | Literal["auto"], flag_or_word]] = "auto"
-    """Write while training goes on. `auto`: if a copy of the state fits in memory, and not under zero3 or fsdp."""
+    """Write while training goes on. `auto`: if each process has room for a copy of what it writes."""
     shard_mb: Free[Count] = 256
-    """The size at which a new safetensors file is begun."""
+    """The size at which a new safetensors file is begun. Under ddp, rank zero alone writes a smaller state."""
+    mirror: Free[Line | None] = None
+    """An fsspec URL, such as `s3://bucket/run`, that gets a copy of the run. It must hold no credentials."""
+    mirror_seconds: Free[Positive] = 600.0
+    """How long the end of a launch waits for that copy."""
 
 
 class WandbSection(OpenSection):

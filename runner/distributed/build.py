@@ -14,7 +14,7 @@ from runner.distributed.exact.zero import ExactZero
 from runner.distributed.strategy import Strategy
 from runner.distributed.world import World
 from runner.distributed.zero import Zero, Zero3
-from runner.optim.elementwise import has_modes, is_elementwise
+from runner.optim.elementwise import has_modes, is_elementwise, steps_each_alone
 from runner.optim.optimizers import sparse_parameters
 from runner.runtime.errors import InputError
 from runner.tasks.task import members_of
@@ -65,6 +65,12 @@ def refusals(
             ("train", "sync_batchnorm"),
             "train.sync_batchnorm needs GPUs: torch's SyncBatchNorm does not run on a CPU.",
         )
+    if train.shard_size and processes > train.shard_size and processes % train.shard_size:
+        yield (
+            ("train", "shard_size"),
+            f"train.shard_size is {train.shard_size}, and {processes} processes do not form groups of that many. "
+            "Give a number that divides them, such as the GPUs of one node.",
+        )
     if train.exact:
         yield from ((("train", "exact"), f"train.exact cannot be used {each}") for each in _against_exact(task, train))
     if not optimizers and train.strategy in _WHOLE_WEIGHTS:
@@ -113,5 +119,7 @@ def _against_sharding(
         if optimizer and has_modes(optimizer) and strategy != "fsdp":
             yield f"{type(optimizer).__name__}.eval() would change DeepSpeed's copy of the weights, and not the task's"
         elif optimizer and not is_elementwise(optimizer, processes > 1):
-            name = type(optimizer).__name__
-            yield f"{name} is not element-wise, so on slices of the weights it would be another algorithm"
+            name, is_separable = type(optimizer).__name__, steps_each_alone(optimizer) and not has_modes(optimizer)
+            if not (is_separable and strategy == "fsdp"):
+                hint = " (fsdp gives it whole matrices)" * is_separable
+                yield f"{name} is not element-wise, so on slices of the weights it would be another algorithm{hint}"

@@ -108,12 +108,6 @@ def flat_parameters(engine: Any, optimizer: Optimizer) -> list[Tensor]:
     return [flat for group in optimizer.param_groups for flat in group["params"]]
 
 
-def link_optimizer_state(engine: Any) -> None:
-    """Stages 1 and 2 link state to parameters after the first group's first step, and so miss the other groups."""
-    if engine.zero_optimization_stage() < 3:
-        engine.optimizer._relink_hp_params_optimizer_state()
-
-
 def places(engine: Any, optimizer: Optimizer, names: Mapping[Any, str]) -> dict[Tensor, dict[str, slice]]:
     """For each flat slice, where this process's part of each of its parameters lies in it."""
     zero, is_stage_3 = engine.optimizer, engine.zero_optimization_stage() == 3
@@ -129,14 +123,6 @@ def places(engine: Any, optimizer: Optimizer, names: Mapping[Any, str]) -> dict[
 
     groups = zip(flat_parameters(engine, optimizer), zero.fp16_groups if is_stage_3 else zero.bit16_groups, strict=True)
     return {flat: {names[each]: place(each) for each in group if each in names} for flat, group in groups}
-
-
-def own_part(parameter: Any) -> slice:
-    """The elements of a flattened parameter that this process steps, under stages 1 and 2."""
-    if parameter._hp_mapping is None:
-        return slice(0, 0)
-    address = parameter._hp_mapping.lp_fragment_address
-    return slice(address.start, address.start + address.numel)
 
 
 def share_weights(engine: Any) -> None:

@@ -1,22 +1,24 @@
 """torch's FSDP2: weights, gradients and the optimizer's state are sharded, and gathered block by block."""
 
+import functools
 from collections.abc import Iterator, Mapping, Sequence
-from functools import partial
 from typing import Any, cast
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
+from runner.checkpoint.shards import Cut
 from runner.distributed.blocks import blocks_of
 from runner.distributed.half_weights import Fp32Views, gatherable_in_half, is_small
 from runner.distributed.itinerary import Itinerary
 from runner.distributed.strategy import Forward, Strategy
-from runner.optim.elementwise import is_elementwise_state, placed
+from runner.distributed.whole_matrices import WholeMatrices
+from runner.optim.elementwise import is_elementwise
 from runner.optim.stepping import GradGuard, StepDecision
 from runner.runtime import console
 from runner.runtime.errors import InputError
@@ -28,6 +30,9 @@ class Fsdp(Strategy):
 
     FSDP gathers a whole block in one type. So under bf16 and fp16, the small parameters that autocast leaves in fp32,
     such as a norm's, are replicated and not sharded. So are scalars, at any precision.
+
+    With `train.shard_size`, each group of that many processes has a copy of everything. The groups add their gradients
+    once a step.
 
     A process that does not run a block when others do still sends its shards, and zeros for the gradients.
     """
@@ -45,11 +50,25 @@ class Fsdp(Strategy):
             for name, parameter in self._parameters.items()
         }
         self.freezing.fill_groups(self._shards)
+        self._whole_steps = {
+            optimizer: WholeMatrices(self._world, self._shard_group)
+            for optimizer in self._optimizers.values()
+            if self.shard_size > 1 and not is_elementwise(optimizer)
+        }
+        self._share_out()
         for optimizer in self._optimizers.values():
             for name, parameter in earlier.items():
                 if state := optimizer.state.pop(parameter, None):  # Adagrad makes its state at once
                     self._load_state(optimizer, name, state)
         self._watch_collectives()
+
+    def _share_out(self) -> None:
+        for key, optimizer in self._optimizers.items():
+            if optimizer in self._whole_steps:
+                held = {name: self._parameters[name] for name in self.freezing.held_by(key)}
+                self._whole_steps[optimizer].add(
+                    {name: self._shard(self._shards[name], each) for name, each in held.items() if self._cut(each)}
+                )
 
     def _watch_collectives(self) -> None:
         with torch.no_grad():  # FSDP sets itself up in its first call, and a block's parameters in their first gather
@@ -65,10 +84,12 @@ class Fsdp(Strategy):
         self._used: set[str] = set()  # by this process in this update
         self._any_used_all = False
         for index, group in enumerate(self._groups):
-            group.watch(partial(self._itinerary.wait_for, ("gather", index)), partial(self._before_reduce, index))
+            before_gather = functools.partial(self._itinerary.wait_for, ("gather", index))
+            group.watch(before_gather, functools.partial(self._before_reduce, index))
 
     def _take_in(self, names: list[str]) -> None:
         self.freezing.fill_groups(self._shards)
+        self._share_out()
         for group in self._groups:
             group.note_trainable()
 
@@ -99,7 +120,8 @@ class Fsdp(Strategy):
             if parameter in self._replicated:
                 parameter.data = world.from_rank_zero(parameter)
 
-        mesh = DeviceMesh.from_group(cast(dist.ProcessGroup, dist.group.WORLD), world.device.type)
+        mesh = _mesh(cast(dist.ProcessGroup, dist.group.WORLD), world.device.type, self.shard_size)
+        self._shard_group = mesh.get_group(mesh.ndim - 1)
         self._units: list[FSDPModule] = []
         for unit in (*blocks_of(self._task), self._root):
             own = [each for each in unit.parameters() if not isinstance(each, DTensor) and each not in self._replicated]
@@ -132,6 +154,9 @@ class Fsdp(Strategy):
 
     def _forward(self, function: Forward, data: Any, last: bool = False) -> Any:
         self._itinerary.begin(self._training_pass if torch.is_grad_enabled() else "infer")
+        self._is_last = last
+        if self.shard_size < self._world.size:
+            self._units[-1].set_requires_all_reduce(last)
         output = self._root(function, data)
         # The task has seen only the gathered ones, and may have frozen some.
         for sharded, whole in self._outside_blocks:
@@ -146,6 +171,9 @@ class Fsdp(Strategy):
         for group in self._groups:
             group.finish_backward()
         self._any_used_all = self._itinerary.end(not self._unused())
+        for index, group in enumerate(self._groups if self._is_last else ()):
+            if group.awaits_all_reduce():  # only the earlier micro-batches ran it
+                self._stand_in(("reduce", index))
 
     def _unused(self) -> set[str]:
         return {
@@ -200,17 +228,21 @@ class Fsdp(Strategy):
                 parameter.grad = None
         return super()._step(optimizers, guard)
 
+    def _step_one(self, optimizer: Optimizer, decision: StepDecision) -> None:
+        if optimizer in self._whole_steps:
+            self._whole_steps[optimizer].step(optimizer, decision)
+        else:
+            super()._step_one(optimizer, decision)
+
     def _norm(self, parameters: Sequence[Tensor]) -> Tensor:
-        counted = [each for each in parameters if self._world.is_main or each not in self._replicated]
+        rank = self._world.rank
+        counted = [each for each in parameters if rank < (1 if each in self._replicated else self.shard_size)]
         square = super()._norm(counted).square()
         dist.all_reduce(square)
         return square.sqrt()
 
     def _gather(self, parameter: nn.Parameter) -> Tensor:
         return self._whole(self._local(parameter), parameter)
-
-    def _load(self, parameter: nn.Parameter, whole: Tensor) -> None:
-        self._local(parameter).copy_(self._own_part(whole, parameter))
 
     def _gather_gradient(self, parameter: nn.Parameter) -> Tensor | None:
         return None if parameter.grad is None else self._whole(self._local(parameter.grad), parameter)
@@ -219,37 +251,42 @@ class Fsdp(Strategy):
         tensor = parameter.detach()
         return tensor.to_local() if isinstance(tensor, DTensor) else tensor
 
-    def _start(self, parameter: nn.Parameter) -> int | None:
+    def _cut(self, parameter: Tensor) -> Cut | None:
         if not isinstance(parameter, DTensor):
             return None
-        return self._world.rank * -(-len(parameter) // self._world.size) * parameter.shape[1:].numel()
+        return Cut(-(-len(parameter) // self.shard_size) * parameter.shape[1:].numel())
 
     def _drop_gathered(self) -> None:
         for unit in self._units:
             unit.reshard()
 
-    def _gather_state(self, optimizer: Optimizer, name: str) -> Iterator[tuple[str, Any]]:
-        shard = self._shards[name]
-        for key, value in optimizer.state.get(shard, {}).items():
-            is_sharded = is_elementwise_state(key, value, shard.shape)
-            yield key, self._whole(value, self._parameters[name]) if is_sharded else value
+    def _states(self, optimizer: Optimizer, names: Sequence[str]) -> Iterator[tuple[str, dict[str, Any]]]:
+        whole = self._whole_steps[optimizer].states(optimizer) if optimizer in self._whole_steps else {}
+        for name in names:
+            yield (
+                name,
+                whole[name] if name in whole else self._sharded_like(name, optimizer.state.get(self._shards[name], {})),
+            )
 
     def _load_state(self, optimizer: Optimizer, name: str, state: Mapping[str, Any]) -> None:
-        shard, like = self._shards[name], self._parameters[name]
-        sharded = [key for key, value in state.items() if is_elementwise_state(key, value, like.shape)]
-        own = {key: self._own_part(state[key], like) for key in sharded}
-        optimizer.state[shard] = placed({**state, **own}, shard, optimizer)
-
-    def _own_part(self, whole: Tensor, like: Tensor) -> Tensor:
-        if not isinstance(like, DTensor):
-            return whole
-        parts = torch.chunk(whole, self._world.size)
-        return parts[self._world.rank] if self._world.rank < len(parts) else whole[:0]
+        if optimizer in self._whole_steps and name in self._whole_steps[optimizer].owners:
+            self._whole_steps[optimizer].load_state(optimizer, name, state)
+        else:
+            optimizer.state[self._shards[name]] = self._own_state(optimizer, name, state)
 
     def _whole(self, part: Tensor, like: Tensor) -> Tensor:
         """The tensor of which each process has a `part`, cut as the parameter `like` is. Collective."""
         if not isinstance(like, DTensor):
             return part
-        padded = part.new_empty(-(-len(like) // self._world.size), *like.shape[1:])
+        padded = part.new_empty(-(-len(like) // self.shard_size), *like.shape[1:])
         padded[: len(part)] = part
-        return self._world.concatenated(padded)[: len(like)]
+        return self._world.concatenated(padded, self._shard_group)[: len(like)]
+
+
+@functools.cache
+def _mesh(processes: dist.ProcessGroup, device_type: str, shard_size: int) -> DeviceMesh:
+    """It is kept for the next run in this process, since each new group opens connections of its own."""
+    if shard_size == processes.size():
+        return DeviceMesh.from_group(processes, device_type)
+    shape = processes.size() // shard_size, shard_size
+    return init_device_mesh(device_type, shape, mesh_dim_names=("replicate", "shard"))

@@ -4,6 +4,7 @@ import mmap
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 import torch
 from torch import nn
@@ -13,7 +14,7 @@ _SMALL_BYTES = 64 * 1024
 
 
 @contextmanager
-def weights_outside_memory(budget_bytes: int, keep_values: bool) -> Iterator[None]:
+def weights_outside_memory(budget_bytes: int, keep_values: bool, folder: Path | None = None) -> Iterator[None]:
     """Move parameters beyond a budget to a mapped temporary file, whose pages the kernel can drop.
 
     The model's own code initialises them, so they and the random numbers that follow are the usual ones.
@@ -39,7 +40,7 @@ def weights_outside_memory(budget_bytes: int, keep_values: bool) -> Iterator[Non
         parameter.data = values.copy_(parameter.data) if keep_values else values
         seen.add(parameter.data_ptr())
 
-    with tempfile.TemporaryFile(prefix="lockstep-weights-") as file:
+    with tempfile.TemporaryFile(prefix="lockstep-weights-", dir=folder) as file:
         handle = register_module_parameter_registration_hook(move)
         try:
             yield

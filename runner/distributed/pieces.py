@@ -39,6 +39,10 @@ class Pieces:
         """Where this process's part of a parameter lies in its flat slice."""
         return self._places[self.flats[name]][name]
 
+    def view(self, name: str, flat: Tensor) -> Tensor:
+        """A parameter's part of a tensor that is laid out as its flat slice."""
+        return flat.detach()[self.place_of(name)]
+
     def split(self) -> None:
         """Step the parameters one by one from now on."""
         if not self.apart:

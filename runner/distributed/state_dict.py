@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
+from runner.checkpoint.shards import fill, read_whole
 from runner.distributed.buffers import set_buffer
 from runner.runtime.errors import InputError
 from runner.runtime.torch_internals import plain_name
@@ -34,20 +35,20 @@ def _left_out(value: Any, save_frozen: bool) -> bool:
 
 
 def entries(
-    task: nn.Module, gather: Callable[[nn.Parameter], Tensor], every_key: bool, only: Set[str] | None, also: Set[str]
+    task: nn.Module, value_of: Callable[[nn.Parameter], Any], every_key: bool, only: Set[str] | None, also: Set[str]
 ) -> Iterator[tuple[str, Any]]:
     """What is saved of a task, one entry at a time.
 
-    `gather` gives a parameter's whole value. The frozen parameters named in `also` are saved whatever the task says.
+    `value_of` gives a parameter's entry. The frozen parameters named in `also` are saved whatever the task says.
     With `only`, nothing but those names is.
     """
     save_frozen = members_of(task).save_frozen
     for keys, value in _keyed(task):
         name = plain_name(keys[0])
         if not _left_out(value, save_frozen or name in also) and (only is None or name in only):
-            whole = gather(value) if isinstance(value, nn.Parameter) else value
+            entry = value_of(value) if isinstance(value, nn.Parameter) else value
             for key in keys if every_key else keys[:1]:
-                yield plain_name(key), whole
+                yield plain_name(key), entry
 
 
 def load(
@@ -55,7 +56,7 @@ def load(
     saved: Mapping[str, Any],
     source: Path,
     shape: Callable[[nn.Parameter], Any] = lambda parameter: parameter.shape,
-    write: Callable[[nn.Parameter, Tensor], object] = lambda parameter, whole: parameter.detach().copy_(whole),
+    write: Callable[[nn.Parameter, Tensor], object] = lambda parameter, saved: fill(parameter.detach(), saved),
 ) -> None:
     """Load `saved` into a task, or say how they differ. `shape` and `write` are for parameters that are sharded."""
     own, save_frozen = _keyed(task), members_of(task).save_frozen
@@ -73,21 +74,19 @@ def load(
                 raise InputError(f"{name} is {list(whole.shape)} in {source}, and {list(shape(value))} here. {advice}")
             write(value, whole)
         else:
-            others[keys[0]] = saved[name]
+            others[keys[0]] = read_whole(saved[name])
     if others:
         task.load_state_dict(others, strict=False)
 
 
-def differing_frozen(task: nn.Module, saved: Mapping[str, Any], gather: Callable[[nn.Parameter], Tensor]) -> set[str]:
-    """The frozen parameters that checkpoints would leave out, although building the task does not give `saved`'s."""
-    differing, save_frozen = set(), members_of(task).save_frozen
-    for keys, value in [] if save_frozen else _keyed(task):
+def unsaved_frozen(task: nn.Module, saved: Mapping[str, Any]) -> dict[str, tuple[nn.Parameter, str]]:
+    """The frozen parameters that checkpoints leave out, and that `saved` has: each with its key there."""
+    found = {}
+    for keys, value in [] if members_of(task).save_frozen else _keyed(task):
         name = next((plain_name(key) for key in keys if plain_name(key) in saved), None)
         if name and isinstance(value, nn.Parameter) and not value.requires_grad:
-            built, given = gather(value).cpu(), saved[name]
-            if not torch.equal(built, given.to(built.dtype)):
-                differing.add(plain_name(keys[0]))
-    return differing
+            found[plain_name(keys[0])] = value, name
+    return found
 
 
 def materialise(task: nn.Module, saved: Mapping[str, Any], buffers: Iterable[str], device: torch.device) -> None:
@@ -104,4 +103,4 @@ def materialise(task: nn.Module, saved: Mapping[str, Any], buffers: Iterable[str
         if name in saved and owner in paths:
             present = getattr(task.get_submodule(paths[owner]), key, None)
             if present is None or (isinstance(present, Tensor) and present.shape != saved[name].shape):
-                set_buffer(task, f"{paths[owner]}.{key}".lstrip("."), saved[name].to(device))
+                set_buffer(task, f"{paths[owner]}.{key}".lstrip("."), read_whole(saved[name]).to(device))

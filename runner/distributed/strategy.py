@@ -4,6 +4,7 @@
 """
 
 import inspect
+import itertools
 from collections import ChainMap
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager, nullcontext
@@ -14,6 +15,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from runner.checkpoint.shards import Cut, Shard, fill, read_whole
 from runner.config.schema import TrainSection
 from runner.data.batch import Batch, MicroBatch, SyncedBatch
 from runner.data.nested import copied, moved
@@ -27,7 +29,7 @@ from runner.distributed.freezing import Freezing, trainable
 from runner.distributed.half_weights import HalvedFrozenWeights, casts_not_saved
 from runner.distributed.probe import Probe
 from runner.distributed.world import World
-from runner.optim.elementwise import placed
+from runner.optim.elementwise import is_elementwise_state, placed
 from runner.optim.fused_adam import FusedAdam
 from runner.optim.optimizers import parameters_of
 from runner.optim.stepping import GradGuard, StepDecision, divide_gradients, gradient_norm, step_optimizer
@@ -96,6 +98,7 @@ class Strategy:
         self.freezing = Freezing(self._parameters, optimizers)
         self._unfreeze_hooks: list[Callable[[], None]] = []
         self._untrained: dict[str, Tensor] = {}  # their values until then, where earlier checkpoints lack them
+        self.shard_size = min(train.shard_size or world.size, world.size)  # the processes that share one copy
         self._is_dummy = False  # whether the micro-batch that is running is one
         self._needs_closure = any(map(_needs_closure, optimizers.values()))
         self._needs_dummies = self._communicates_per_micro_batch or (train.sync_batchnorm and world.size > 1)
@@ -293,21 +296,38 @@ class Strategy:
         self._task.zero_grad()
         return decision
 
-    # State, as whole tensors under the names that they have in the plain task
+    # State, under the names that it has in the plain task
 
-    def gather_state_dict(self, every_key: bool = False, only_trainable: bool = False) -> Iterator[tuple[str, Any]]:
-        """The task's state, one whole tensor at a time. A tied weight comes once, unless `every_key` is set."""
+    def gather_state_dict(self) -> Iterator[tuple[str, Any]]:
+        """The task's state, one whole tensor at a time, under every key that it has."""
+        self._drop_gathered()
+        return state_dict.entries(self._task, self._gather, True, None, self._loaded_frozen | set(self.freezing.joined))
+
+    def sharded_state_dict(self, only_trainable: bool = False) -> Iterator[tuple[str, Any]]:
+        """The task's state, with a `Shard` for each weight that any rank may save. A tied weight comes once."""
         self._drop_gathered()
         trained = self.freezing.joined.keys()
+        compared = {self._parameters[name] for name in trained}  # a fingerprint has shown that their copies are equal
+
+        def entry(parameter: nn.Parameter) -> Shard | Tensor:
+            local = self._local(parameter)
+            return self._shard(local, parameter) if parameter in compared or self._cut(parameter) else local
+
         only = trained if only_trainable else None
-        return state_dict.entries(self._task, self._gather, every_key, only, self._loaded_frozen | trained)
+        return state_dict.entries(self._task, entry, False, only, self._loaded_frozen | trained)
 
     def load_state_dict(self, saved: Mapping[str, Any], source: Path) -> None:
-        """Give the task the `saved` weights and buffers. `source` is named in errors."""
+        """Give the task the `saved` weights and buffers, of which it reads its part. `source` is named in errors."""
         self._drop_gathered()
-        self._loaded_frozen |= state_dict.differing_frozen(self._task, saved, self._gather)
+        if frozen := state_dict.unsaved_frozen(self._task, saved):
+            differing = self._world.sum([self._differs(parameter, saved[key]) for parameter, key in frozen.values()])
+            self._loaded_frozen.update(itertools.compress(frozen, differing))
         whole = ChainMap(saved, self._untrained) if self._untrained else saved  # type: ignore[arg-type]
         state_dict.load(self._task, whole, source, self._shape, self._load)
+
+    def _differs(self, parameter: nn.Parameter, saved: Tensor) -> bool:
+        built = self._local(parameter).cpu()
+        return not torch.equal(built, fill(built.clone(), saved, self._start(parameter)))
 
     def gather_history(self) -> dict[str, Any]:
         """What the updates so far have changed, besides tensors. Any strategy can load it. Not collective."""
@@ -318,15 +338,14 @@ class Strategy:
         if joined := self.freezing.restore(history):
             self._join(joined)
 
-    def gather_optimizer_state(self) -> Iterator[tuple[str, Any]]:
-        """Each piece of the optimizers' state, whole, as `<optimizer>/<parameter>/<key>`."""
+    def sharded_optimizer_state(self) -> Iterator[tuple[str, Any]]:
+        """Each piece of the optimizers' state as `<optimizer>/<parameter>/<key>`. The large ones are `Shard`s."""
         for optimizer, names in self._names.items():
-            for name in names:
-                for key, value in self._gather_state(self._optimizers[optimizer], name):
-                    yield f"{optimizer}/{name}/{key}", value
+            for name, state in self._states(self._optimizers[optimizer], names):
+                yield from ((f"{optimizer}/{name}/{key}", value) for key, value in state.items())
 
     def load_optimizer_state(self, saved: Mapping[str, Any], optimizers: Collection[str]) -> None:
-        """Give these `optimizers` the state that `gather_optimizer_state` gave."""
+        """Give these `optimizers` the state that a checkpoint has of them."""
         keys: dict[str, list[str]] = {}
         for entry in saved:
             owner, _, key = entry.rpartition("/")
@@ -358,9 +377,20 @@ class Strategy:
         for name in self.freezing.joined:
             parameter = self._parameters[name]
             part, start = self._local(parameter), self._start(parameter)
-            if start is not None:  # a shard may be padded
-                part = part.view(-1)[: max(0, self._shape(parameter).numel() - start)]
-            yield name, part, start
+            if self._cut(parameter):  # a shard may be padded
+                yield name, part.view(-1)[: self._shape(parameter).numel() - start], start
+            else:
+                yield name, part, None
+
+    def _start(self, parameter: nn.Parameter) -> int:
+        """The element of the flattened parameter at which this process's part starts."""
+        cut, elements = self._cut(parameter), self._shape(parameter).numel()
+        return int(cut.part(self._world.rank % self.shard_size, elements).start) if cut else 0
+
+    def _shard(self, local: Tensor, parameter: nn.Parameter) -> Shard:
+        """`local`, which is this process's part of something that is sharded as the parameter is."""
+        cut = self._cut(parameter)
+        return Shard(local, self._shape(parameter), cut, self.shard_size) if cut else Shard.whole(local)
 
     # What a strategy overrides
 
@@ -415,11 +445,14 @@ class Strategy:
         held = parameters_of(*optimizers)
         decision = guard.decide(self._norm(held))
         for optimizer in optimizers:
-            if not self._kernels[optimizer].step(decision.divisor, decision.skipped):
-                step_optimizer(optimizer, decision)
+            self._step_one(optimizer, decision)
         for parameter in held:
             parameter.grad = None
         return decision
+
+    def _step_one(self, optimizer: Optimizer, decision: StepDecision) -> None:
+        if not self._kernels[optimizer].step(decision.divisor, decision.skipped):
+            step_optimizer(optimizer, decision)
 
     def _norm(self, parameters: Sequence[Tensor]) -> Tensor:
         """The norm of the whole gradient."""
@@ -433,17 +466,17 @@ class Strategy:
         """The part of a parameter that this process holds."""
         return parameter.detach()
 
-    def _start(self, parameter: nn.Parameter) -> int | None:
-        """The element of the flattened parameter at which that part starts, if it is sharded."""
+    def _cut(self, parameter: nn.Parameter) -> Cut | None:
+        """Which process of a group holds which part, if the parameter is sharded."""
         return None
 
     def _gather(self, parameter: nn.Parameter) -> Tensor:
         """The whole parameter."""
         return parameter.detach()
 
-    def _load(self, parameter: nn.Parameter, whole: Tensor) -> None:
-        """Set a parameter from its whole value."""
-        parameter.detach().copy_(whole)
+    def _load(self, parameter: nn.Parameter, saved: Tensor) -> None:
+        """Set a parameter from its whole value, which may be unread."""
+        fill(self._local(parameter), saved, self._start(parameter))
 
     def _gather_gradient(self, parameter: nn.Parameter) -> Tensor | None:
         """The whole gradient, between `_reduce` and `_step`."""
@@ -452,13 +485,32 @@ class Strategy:
     def _drop_gathered(self) -> None:
         """Drop any whole copies of sharded weights, which are about to be out of date."""
 
-    def _gather_state(self, optimizer: Optimizer, name: str) -> Iterator[tuple[str, Any]]:
-        """The optimizer's whole state for the parameter `name`."""
-        yield from optimizer.state.get(self._parameters[name], {}).items()
+    def _states(self, optimizer: Optimizer, names: Sequence[str]) -> Iterator[tuple[str, dict[str, Any]]]:
+        """The optimizer's state for each of these parameters. What is not a `Shard` need only be on rank zero."""
+        for name in names:
+            yield name, self._sharded_like(name, optimizer.state.get(self._parameters[name], {}))
+
+    def _sharded_like(self, name: str, state: Mapping[str, Any]) -> dict[str, Any]:
+        parameter = self._parameters[name]
+        shape = self._local(parameter).shape
+        return {
+            key: self._shard(value, parameter) if is_elementwise_state(key, value, shape) else value
+            for key, value in state.items()
+        }
 
     def _load_state(self, optimizer: Optimizer, name: str, state: Mapping[str, Any]) -> None:
-        """Set the optimizer's state for the parameter `name` from whole tensors."""
-        optimizer.state[self._parameters[name]] = placed(state, self._parameters[name], optimizer)
+        """Set the optimizer's state for the parameter `name` from whole tensors, which may be unread."""
+        optimizer.state[self._parameters[name]] = self._own_state(optimizer, name, state)
+
+    def _own_state(self, optimizer: Optimizer, name: str, state: Mapping[str, Any]) -> dict[str, Any]:
+        parameter = self._parameters[name]
+        local, start = self._local(parameter), self._start(parameter)
+        parts = {
+            key: fill(torch.empty_like(local, dtype=value.dtype), value, start)
+            for key, value in state.items()
+            if is_elementwise_state(key, value, self._shape(parameter))
+        }
+        return placed({key: read_whole(state[key]) for key in state if key not in parts}, local, optimizer) | parts
 
 
 def _needs_closure(optimizer: Optimizer) -> bool:

@@ -3,6 +3,7 @@
 import atexit
 import functools
 import os
+import pickle
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from datetime import timedelta
 from typing import Any, NamedTuple, TypeVar
@@ -17,7 +18,7 @@ from runner.runtime.errors import InputError, RunError
 T = TypeVar("T")
 _MOST_FOR_A_RING = 2  # processes. gloo's all-reduce takes 2(N - 1) hops in series
 _TEAM = 4  # a message takes less time than a hop, so teams of four beat pairs
-_SUM_TAG = 7411  # so that a message of the user's own is never taken for one of these
+_SUM_TAG, _COLLECT_TAG = 7411, 7412  # so that a message of the user's own is never taken for one of these
 
 
 class Round(NamedTuple):
@@ -128,6 +129,23 @@ class World:
             dist.all_gather_object(values, value, group=self._host_group)
         return values
 
+    def collect(self, value: T) -> list[T]:
+        """All processes' values on rank zero, and none elsewhere. One thread may be in it beside other collectives."""
+        if self.size == 1:
+            return [value]
+        group: Any = self._host_group or dist.group.WORLD
+        if not self.is_main:
+            message = torch.frombuffer(bytearray(pickle.dumps(value)), dtype=torch.uint8)
+            for tensor in (torch.tensor([len(message)]), message):
+                group.send([tensor], 0, _COLLECT_TAG).wait()
+            return []
+        values = [value]
+        for rank in range(1, self.size):
+            group.recv([length := torch.tensor([0])], rank, _COLLECT_TAG).wait()
+            group.recv([message := torch.empty(int(length), dtype=torch.uint8)], rank, _COLLECT_TAG).wait()
+            values.append(pickle.loads(message.numpy().data))
+        return values
+
     def broadcast(self, value: T, source: int = 0) -> T:
         box = [value]
         if self.size > 1:
@@ -140,10 +158,10 @@ class World:
         dist.broadcast(copy.view(-1).view(torch.uint8), 0)
         return copy
 
-    def concatenated(self, part: torch.Tensor) -> torch.Tensor:
-        """All processes' parts, which have one shape and are on their devices, joined along the first dimension."""
-        parts = part.new_empty(self.size, *part.shape)
-        dist.all_gather(list(parts), part)
+    def concatenated(self, part: torch.Tensor, group: dist.ProcessGroup | None = None) -> torch.Tensor:
+        """All processes' parts, or a group's, joined along the first dimension. They have one shape and device type."""
+        parts = part.new_empty(group.size() if group else self.size, *part.shape)
+        dist.all_gather(list(parts), part, group)
         return parts.flatten(0, 1)
 
     def on_main(self, function: Callable[[], T]) -> T:

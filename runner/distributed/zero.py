@@ -15,6 +15,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from runner.checkpoint.shards import Cut, Shard, fill, read_whole
 from runner.config.external.setting import OFFLOAD_SECTIONS
 from runner.config.schema import TrainSection
 from runner.distributed import deepspeed_internals
@@ -45,7 +46,7 @@ class Zero(Strategy):
         settings = engine_settings(self._train, self._world.device, self._task)
         self._partition(settings)
         self._engine, *_ = self._deepspeed.initialize(model=self._root, optimizer=self._optimizer, config=settings)
-        self._linked = self._is_last = self._any_used_all = False
+        self._is_last = self._any_used_all = False
         self._used: set[str] = set()  # by this process in this update
         self._unused: set[str] = set()  # by every process in the latest update
         self._trained = {each: name for name, each in self._parameters.items() if name in self.freezing.joined}
@@ -118,7 +119,6 @@ class Zero(Strategy):
     def _step(self, optimizers: Sequence[Optimizer], guard: GradGuard) -> StepDecision:
         if self._unused:
             self._pieces.split()
-        self._linked &= not self._pieces.apart  # a parameter's first step may make new state
         optimizer, decisions = self._optimizer, list[StepDecision]()
         own_step, had_own = optimizer.step, "step" in vars(optimizer)
 
@@ -140,10 +140,23 @@ class Zero(Strategy):
             return guard.decide(torch.full((), torch.inf, device=self._world.device))
         return decisions[0]
 
-    def _load(self, parameter: nn.Parameter, whole: Tensor) -> None:
-        super()._load(parameter, whole)
+    def _load(self, parameter: nn.Parameter, saved: Tensor) -> None:
+        super()._load(parameter, saved)
         if parameter in self._trained:
-            self._deepspeed.utils.safe_set_full_fp32_param(parameter, whole)
+            self._copy_to_master(parameter)
+
+    def _copy_to_master(self, parameter: nn.Parameter) -> None:
+        """DeepSpeed steps a copy of its own of this process's part."""
+        name = self._trained[parameter]
+        self._pieces.view(name, self._pieces.flats[name]).copy_(parameter.detach().view(-1)[self._stepped(name)])
+
+    def _state_cut(self, name: str) -> Cut:
+        """Stages 1 and 2 lay a group's parameters end to end, and give each process an equal stretch."""
+        return Cut(self._pieces.flats[name].numel(), int(self._parameters[name].storage_offset()))
+
+    def _stepped(self, name: str) -> slice:
+        """The elements of a flattened parameter that this process steps."""
+        return self._state_cut(name).part(self._world.rank, self._shape(self._parameters[name]).numel())
 
     def _gather_gradient(self, parameter: nn.Parameter) -> Tensor | None:
         if self._trained[parameter] in self._unused:
@@ -151,35 +164,23 @@ class Zero(Strategy):
         with trainable([parameter]):  # DeepSpeed has nothing for a frozen one
             return self._deepspeed.utils.safe_get_full_grad(parameter)  # type: ignore[no-any-return]
 
-    def _gather_state(self, optimizer: Optimizer, name: str) -> Iterator[tuple[str, Any]]:
-        parameter = self._parameters[name]
-        for key, value in self._pieces.state_of(name).items():
-            if value is IN_FLAT:
-                self._link_state()
-                with trainable([parameter]):
-                    value = self._deepspeed.utils.safe_get_full_optimizer_state(parameter, key)
-            yield key, value
+    def _states(self, optimizer: Optimizer, names: Sequence[str]) -> Iterator[tuple[str, dict[str, Any]]]:
+        for name in names:
+            state, held = dict(self._pieces.state_of(name)), optimizer.state.get(self._pieces.flats[name], {})
+            whole = self._shape(self._parameters[name]), self._state_cut(name), self._world.size
+            flat = [key for key, value in state.items() if value is IN_FLAT]
+            yield name, state | {key: Shard(self._pieces.view(name, held[key]), *whole) for key in flat}
 
     def _load_state(self, optimizer: Optimizer, name: str, state: Mapping[str, Any]) -> None:
-        parameter = self._parameters[name]
-        elementwise = [key for key, value in state.items() if is_elementwise_state(key, value, self._shape(parameter))]
-        flat, others = self._pieces.flats[name], {key: state[key] for key in state if key not in elementwise}
+        shape, flat = self._shape(self._parameters[name]), self._pieces.flats[name]
+        elementwise = [key for key, value in state.items() if is_elementwise_state(key, value, shape)]
+        others = {key: read_whole(state[key]) for key in state if key not in elementwise}
         held = self._optimizer.state[flat]
-        if new := {key: torch.zeros_like(flat) for key in elementwise if key not in held}:
-            self._linked = False
-        held |= new | placed(others, flat, self._optimizer)
+        held |= {key: torch.zeros_like(flat) for key in elementwise if key not in held}
+        held |= placed(others, flat, self._optimizer)
         self._loaded[name] = placed(others, flat, self._optimizer) | dict.fromkeys(elementwise, IN_FLAT)
-        self._link_state()
         for key in elementwise:
-            self._write_state(parameter, key, state[key])
-
-    def _link_state(self) -> None:
-        if not self._linked:
-            deepspeed_internals.link_optimizer_state(self._engine)
-            self._linked = True
-
-    def _write_state(self, parameter: nn.Parameter, key: str, whole: Tensor) -> None:
-        self._deepspeed.utils.safe_set_full_optimizer_state(parameter, whole, key)
+            fill(self._pieces.view(name, held[key]), state[key], self._stepped(name).start)
 
 
 class Zero3(Zero):
@@ -234,30 +235,21 @@ class Zero3(Zero):
         shape = self._shape(parameter)
         return self._world.concatenated(self._local(parameter).to(self._world.device))[: shape.numel()].view(shape)
 
-    def _load(self, parameter: nn.Parameter, whole: Tensor) -> None:
-        own = self._own_part(parameter, whole)
-        self._local(parameter).copy_(own)
-        if parameter in self._trained:
-            with trainable([parameter]):
-                self._deepspeed.utils.safe_set_local_fp32_param(parameter, own)
+    def _copy_to_master(self, parameter: nn.Parameter) -> None:
+        name = self._trained[parameter]
+        self._pieces.view(name, self._pieces.flats[name]).copy_(self._local(parameter))
 
     def _local(self, parameter: nn.Parameter) -> Tensor:
         return deepspeed_internals.shard(parameter)
 
-    def _start(self, parameter: nn.Parameter) -> int | None:
-        return self._world.rank * self._local(parameter).numel()
+    def _cut(self, parameter: nn.Parameter) -> Cut:
+        return Cut(self._local(parameter).numel())
+
+    def _state_cut(self, name: str) -> Cut:
+        return self._cut(self._parameters[name])
 
     def _drop_gathered(self) -> None:
         deepspeed_internals.release_gathered(self._engine)
-
-    def _write_state(self, parameter: nn.Parameter, key: str, whole: Tensor) -> None:
-        # The setter for whole tensors fails on the last rank when the size does not divide.
-        self._deepspeed.utils.safe_set_local_optimizer_state(parameter, self._own_part(parameter, whole), key)
-
-    def _own_part(self, parameter: nn.Parameter, whole: Tensor) -> Tensor:
-        size = self._local(parameter).numel()
-        part = whole.reshape(-1)[self._world.rank * size : (self._world.rank + 1) * size]
-        return nn.functional.pad(part, (0, size - part.numel()))
 
 
 def engine_settings(train: TrainSection, device: torch.device, task: nn.Module) -> dict[str, Any]:

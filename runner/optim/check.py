@@ -1,5 +1,6 @@
 """What is wrong with a config's optimizers and schedules, found out before there is a model."""
 
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -10,7 +11,7 @@ from runner.config.document import KeyPath, Problems, dotted
 from runner.config.schema import Config, OptimizerSection, ScheduleSection
 from runner.config.targets import check_arguments
 from runner.optim.curves import Curve
-from runner.optim.optimizers import Optimizers, optimizer_arguments, optimizer_class
+from runner.optim.optimizers import MAIN, Optimizers, optimizer_arguments, optimizer_class
 from runner.optim.schedules import curve_class, scheduler_class
 from runner.runtime.errors import InputError, suggest
 
@@ -40,6 +41,11 @@ def check_patterns(task: torch.nn.Module, config: Config) -> Problems:
         Optimizers(task, plain(config.optimizer), named, None).close()
     except InputError as error:
         yield ("optimizers" if named else "optimizer",), str(error)
+
+
+def optimizer_sections(config: Config) -> Mapping[str, OptimizerSection]:
+    """A config's one optimizer or its several, by name."""
+    return config.optimizers if config.optimizers else {MAIN: config.optimizer}
 
 
 def trial_optimizer(section: OptimizerSection) -> torch.optim.Optimizer | None:

@@ -111,6 +111,35 @@ def takes_mean(node: Any) -> bool:
     return bool(node.name().startswith("MeanBackward") or getattr(node, "_saved_reduction", None) == 1)
 
 
+def fake_tensors() -> Any:
+    """A mode whose new tensors have a shape, a type and a device, and no values. They may be mixed with real ones."""
+    from torch._subclasses import FakeTensorMode
+
+    return FakeTensorMode(allow_non_fake_inputs=True)
+
+
+def is_fake(value: Any) -> bool:
+    """Whether a tensor is one of those."""
+    return isinstance(value, torch._subclasses.FakeTensor)
+
+
+def in_fake_mode() -> bool:
+    """Whether any such mode is on."""
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
+
+
+def join_fake_group(processes: int) -> None:
+    """Become rank zero of a process group whose other members do not exist, and whose collectives do nothing."""
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    torch.distributed.init_process_group("fake", store=FakeStore(), rank=0, world_size=processes)
+
+
+def signature_of(operator: Any) -> tuple[list[str], bool]:
+    """The names of an operator's arguments, and whether it returns anything."""
+    return [each.name for each in operator._schema.arguments], bool(operator._schema.returns)
+
+
 class FsdpGroup:
     """The parameters that FSDP gathers and reduces together, and the two collectives that it makes for them."""
 
@@ -187,6 +216,10 @@ class FsdpGroup:
         self._reduce()
         group._wait_for_post_backward()
         group._training_state, group.reshard_after_backward = earlier
+
+    def awaits_all_reduce(self) -> bool:
+        """Whether, on a mesh with replicas, it holds gradients that have been added only within its own."""
+        return self._group._partial_reduce_output is not None
 
     def finish_backward(self) -> None:
         """FSDP overlooks a group that a reentrant checkpoint gathers again after its gradients were reduced."""

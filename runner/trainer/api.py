@@ -15,6 +15,7 @@ from runner.config.load import ConfigSource, load_run_config
 from runner.config.schema import Config
 from runner.config.targets import in_project
 from runner.distributed import state_dict
+from runner.distributed.world import World
 from runner.runtime import console
 from runner.runtime.run_folder import RunFolder
 from runner.runtime.seeds import generators_restored
@@ -97,14 +98,19 @@ def on(
     return Handler(event, function, every, once, when)
 
 
-def trained_task(config: Config, checkpoint: Path, task: nn.Module | None = None) -> nn.Module:
-    """`task`, or else the one that `config` names, in eval mode with the weights of `checkpoint`."""
+def trained_task(
+    config: Config, checkpoint: Path, task: nn.Module | None = None, spill_to: Path | None = None
+) -> nn.Module:
+    """`task`, or else the one that `config` names, in eval mode with the weights of `checkpoint`.
+
+    With `spill_to`, the weights of a run that shards them are kept in a mapped file in that folder.
+    """
     saved = Checkpoint(checkpoint)
     if task is None:
         if config.task != saved["about"]["config"]["task"]:
             console.warn(f"The task in the run's config.yaml is not the one that {checkpoint.name} was trained with.")
         with in_project(config), generators_restored():
-            task = build_task(config)
+            task = build_task(config, World(torch.device("cpu")) if spill_to else None, spill_to)
     shape_like(task, saved, torch.device("cpu"))
     state_dict.load(task, weights_in(saved), checkpoint)
     load_epoch_settings(task, saved)

@@ -1,14 +1,13 @@
-"""When to save. All processes go through a save together, and rank zero writes."""
+"""When to save. All processes go through a save together, and each writes its shards."""
 
 import itertools
 import math
 from collections import deque
 from dataclasses import dataclass
-from functools import partial
 from time import monotonic
 
 from runner.checkpoint import manifest
-from runner.checkpoint.format import Contents
+from runner.checkpoint.mirror import Mirror
 from runner.checkpoint.weight_files import save_weights
 from runner.checkpoint.writer import CheckpointWriter
 from runner.config.schema import CheckpointSection
@@ -44,16 +43,22 @@ class Checkpointer:
     events: Events
     clock: Clock
     fingerprints: Fingerprints
+    mirror: Mirror | None
 
     def __post_init__(self) -> None:
-        on_end = partial(self.sync.request, Request.WRITTEN)
-        self._writer = CheckpointWriter(self.settings, self.folder, self.state.copy_bytes, on_end)
+        in_use = self.mirror.in_use if self.mirror else tuple[int, ...]
+        self._writer = CheckpointWriter(self.settings, self.folder, self.world, in_use, self._on_written)
         minutes = self.settings.every_minutes or (math.inf if self.settings.every_steps else _DEFAULT_MINUTES)
         self._period = minutes * 60 if self.world.is_main else math.inf
         self._due_at = monotonic() + self._period
         self._writing: int | None = None  # the step whose save has not been seen to end
         self._saved: object = None
         self._failures = 0
+
+    def _on_written(self) -> None:
+        self.sync.request(Request.WRITTEN)
+        if self.mirror:
+            self.mirror.wake()
 
     def mark_saved(self) -> None:
         """Note that the run as it is now is already on disk."""
@@ -67,7 +72,7 @@ class Checkpointer:
 
     def _lost(self, ranked: list[int]) -> list[int]:
         def fault(step: int) -> str | None:
-            return manifest.fault(self.folder.checkpoint(step), checksums=False)
+            return manifest.fault(self.folder.checkpoint(step), manifest.verify_sizes)
 
         # The evaluation of this step may still be waiting for its save.
         lost = list(itertools.takewhile(lambda step: step != self.progress.step and fault(step), ranked))
@@ -88,7 +93,8 @@ class Checkpointer:
         if self.sync.consume(Request.WRITTEN):
             self._conclude(must_succeed=False)
         is_best = step == self.validation.record.step and step in self.validation.ranked_steps()[: config.keep_best]
-        if self.sync.consume(Request.SAVE) or is_best or (config.every_steps and step % config.every_steps == 0):
+        is_round = any(every and step % every == 0 for every in (config.every_steps, config.keep_every_steps))
+        if self.sync.consume(Request.SAVE) or is_best or is_round:
             self._begin(may_overlap=True)
         elif monotonic() >= self._due_at:
             self._due_at = math.inf
@@ -136,11 +142,8 @@ class Checkpointer:
             self.sync.cancel(Request.SAVE)
             self.logger.collect()
             self.logger.flush()
-            contents = Contents(self.state.entries(self.fingerprints.take()))
-            if self.world.is_main:
-                self._writer.start(self.progress.step, contents, self.validation.ranked_steps(), may_overlap)
-            else:
-                deque(contents.tensors, maxlen=0)
+            entries, ranked = self.state.entries(self.fingerprints.take()), self.validation.ranked_steps()
+            self._writer.start(self.progress.step, entries, ranked, may_overlap, self.fingerprints.replicas_agree)
             self.world.barrier()  # waiting for rank zero is saving too, as the watchdog counts it
         self._writing, self._saved, self._due_at = self.progress.step, self._position(), monotonic() + self._period
 

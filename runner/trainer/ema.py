@@ -17,20 +17,20 @@ class Ema:
     def __init__(self, strategy: Strategy, decay: float | None) -> None:
         self._strategy, self._decay = strategy, decay or 0.0
         self.enabled = decay is not None
-        self._averages = [weights.clone() for weights in self._weights()]
+        self.averages = [weights.clone() for weights in self._weights()]
 
     def restart(self) -> None:
         """Make the average equal to the weights as they are now."""
-        for average, weights in zip(self._averages, self._weights(), strict=True):
+        for average, weights in zip(self.averages, self._weights(), strict=True):
             average.copy_(weights)
 
     def extend(self) -> None:
         """Average the weights that have just been unfrozen too. Until now they were their own average."""
-        self._averages += [weights.clone() for weights in self._weights()[len(self._averages) :]]
+        self.averages += [weights.clone() for weights in self._weights()[len(self.averages) :]]
 
     def update(self) -> None:
         if self.enabled:
-            foreach_lerp_(self._averages, self._weights(), 1 - self._decay)
+            foreach_lerp_(self.averages, self._weights(), 1 - self._decay)
 
     @contextmanager
     def applied(self) -> Iterator[None]:
@@ -42,7 +42,7 @@ class Ema:
             self._swap()
 
     def _swap(self) -> None:
-        for average, weights in zip(self._averages, self._weights(to_write=True), strict=True):
+        for average, weights in zip(self.averages, self._weights(to_write=True), strict=True):
             held = weights.clone()
             weights.copy_(average)
             average.copy_(held)

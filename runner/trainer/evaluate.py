@@ -13,6 +13,7 @@ from runner.config.external.reconcile import reconcile
 from runner.config.load import load_run_config
 from runner.config.targets import in_project
 from runner.distributed.build import build_strategy
+from runner.distributed.checksums import with_shared_checksums
 from runner.distributed.numerics import numerics
 from runner.distributed.world import World, process_count
 from runner.runtime import console
@@ -36,7 +37,7 @@ def evaluate(config_file: str, which: str, overrides: Sequence[str]) -> Exit:
     if not config.data.val and not config.data.test:
         raise InputError(f"{config_file} has no validation or test set. Give one, as in data.val._target_=...")
     world = World.join(config.train, config.guard)
-    path = world.on_main(lambda: store.choose(RunFolder(Path(config_file).parent), which))
+    path = with_shared_checksums(world, lambda verify: store.choose(RunFolder(Path(config_file).parent), which, verify))
     checkpoint = Checkpoint(path)
     if not config.data.batch_size:  # it came from a DataLoader
         config = config.replacing({"data.batch_size": checkpoint["about"]["definition"].get("data.batch_size")})

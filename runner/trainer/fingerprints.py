@@ -33,6 +33,7 @@ class Fingerprints:
     can_go_back: bool  # whether the run's objects can be built again in this process
     latest: str | None = None
     step: int | None = None  # of the latest
+    replicas_agree: bool = True  # at the latest
 
     def __post_init__(self) -> None:
         self._tolerates = False
@@ -42,15 +43,19 @@ class Fingerprints:
         parts = list(self.strategy.local_parts())
         replicated = hash_of((name, part, 0) for name, part, start in parts if start is None)
         sharded = hash_of((name, part, start) for name, part, start in parts if start is not None)
-        copies, shards = zip(*self.world.gather((replicated, sharded)), strict=True)
-        if len(set(copies)) > 1:
-            self._judge(copies)
-        self.latest, self.step = f"{(copies[0] + sum(shards)) % MODULUS:016x}", self.progress.step
+        whole, shards = zip(*self.world.gather((replicated, sharded)), strict=True)
+        size = self.strategy.shard_size
+        groups = [sum(shards[first : first + size]) for first in range(0, len(shards), size)]
+        copies = [(own + groups[rank // size]) % MODULUS for rank, own in enumerate(whole)]
+        self.replicas_agree = len(set(copies)) == 1
+        if not self.replicas_agree:
+            self._judge(copies, may_be_small=not self.world.exact and len(set(groups)) == 1)
+        self.latest, self.step = f"{copies[0]:016x}", self.progress.step
         return self.latest
 
-    def _judge(self, copies: tuple[int, ...]) -> None:
+    def _judge(self, copies: list[int], may_be_small: bool) -> None:
         """A drift that comes back is a bad device's doing or the task's own. The task's is left alone while small."""
-        is_small = not self.world.exact and self._is_small()
+        is_small = may_be_small and self._is_small()
         if is_small and self._tolerates:
             return
         usual, count = Counter(copies).most_common(1)[0]

@@ -1,13 +1,15 @@
 """The parts of one launch: built from the config, and restored from the checkpoint that it goes on from."""
 
 import zlib
+from collections.abc import Mapping
 from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
 
-from runner.checkpoint.weight_files import open_weights
+from runner.checkpoint.format import Checkpoint
+from runner.checkpoint.weight_files import checkpoint_at, open_weight_files, weights_in
 from runner.config import compare
 from runner.config.schema import Config
 from runner.data.batch import SyncedBatch
@@ -15,6 +17,7 @@ from runner.data.loader import TrainLoader
 from runner.data.streams import ShardSampler
 from runner.distributed import state_dict
 from runner.distributed.build import build_strategy
+from runner.distributed.checksums import with_shared_checksums
 from runner.distributed.strategy import ALL
 from runner.distributed.world import World
 from runner.optim.extra_state import ExtraOptimizerState
@@ -198,7 +201,7 @@ class Parts:
         )
         parts = self.progress, self.validation, self.logger, self.sync, self.events, self.clock, self.fingerprints
         self.checkpointer = self._closing(
-            Checkpointer(self.config.checkpoint, self.state, self.folder, self.world, *parts)
+            Checkpointer(self.config.checkpoint, self.state, self.folder, self.world, *parts, self._locked.mirror)
         )
 
     def _restore(self) -> None:
@@ -227,13 +230,17 @@ class Parts:
 
         source = self.config.train.init_from
         if source and (not self.checkpoint or lacks_initial_weights(self.checkpoint, self.task, Path(source))):
-            self.strategy.load_state_dict(open_weights(Path(source)), Path(source))
+            self.strategy.load_state_dict(self._open_weights(Path(source)), Path(source))
             self.ema.restart()
         if self.checkpoint:
             state.restore_tensors(self.checkpoint)
             self.checkpointer.mark_saved()
             self.fingerprints.latest, self.fingerprints.step = self._earlier.get("fingerprint"), progress.step
         self.schedules.start(progress, self.total_steps)
+
+    def _open_weights(self, source: Path) -> Mapping[str, Any]:
+        path = with_shared_checksums(self.world, lambda verify: checkpoint_at(source, verify))
+        return weights_in(Checkpoint(path)) if path else open_weight_files(source)
 
     # What the parts call
 

@@ -1,6 +1,5 @@
 """Everything that a run is at one step, as the entries of a checkpoint."""
 
-import itertools
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, Protocol
@@ -48,12 +47,7 @@ class RunState:
         restored: Checkpoint | None,
     ) -> None:
         self._modes, self._late_buffers = modes, late_buffers
-        self._eval_weights = ema if ema.enabled else modes
         self._strategy, self._ema, self._about, self._restored = strategy, ema, about, restored
-        # Weights, Adam's two moments and the average. A model that is sharded may not fit on one machine.
-        self.copy_bytes = (
-            None if strategy.shards_weights else strategy.parameter_count * 4 * (3 + self._eval_weights.enabled)
-        )
         self._parts: dict[str, Stateful] = {}
 
     def keep(self, name: str, part: Stateful, restore: bool = True) -> None:
@@ -70,26 +64,32 @@ class RunState:
         """What is kept, by name."""
         return self._parts
 
-    def entries(self, fingerprint: str) -> Iterator[tuple[str, Any]]:
-        """A checkpoint's entries, with the large tensors gathered one at a time. Collective."""
+    def entries(self, fingerprint: str) -> list[tuple[str, Any]]:
+        """A checkpoint's entries, with this process's shards of the large tensors. Collective."""
         parts = [(f"state/{name}", part.state_dict()) for name, part in self._parts.items()]
         about = self._about | {"late_buffers": self._late_buffers(), "fingerprint": fingerprint}
-        return itertools.chain([("about", about), *parts], self._tensors())
+        return [("about", about), *parts, *self._tensors()]
 
     def final_weights(self) -> Iterator[tuple[str, Any]]:
         """The task's whole `state_dict`. Collective."""
         with self._modes.applied():
-            for name, value in self._strategy.gather_state_dict(every_key=True):
+            for name, value in self._strategy.gather_state_dict():
                 yield name, value.clone() if self._modes.enabled and isinstance(value, Tensor) else value
 
     def _tensors(self) -> Iterator[tuple[str, Any]]:
         strategy = self._strategy
-        if self._eval_weights.enabled:
-            with self._eval_weights.applied():  # first and as copies, since the swaps change the weights in place
-                for name, value in strategy.gather_state_dict(only_trainable=True):
-                    yield f"ema/{name}", value.clone()
-        yield from ((f"model/{name}", value) for name, value in strategy.gather_state_dict())
-        yield from ((f"optimizer/{name}", value) for name, value in strategy.gather_optimizer_state())
+        if self._ema.enabled or self._modes.enabled:
+            local = dict(zip(strategy.freezing.joined, self._eval_weights(), strict=True))
+            for name, shard in strategy.sharded_state_dict(only_trainable=True):
+                yield f"ema/{name}", shard._replace(local=local[name])
+        yield from ((f"model/{name}", value) for name, value in strategy.sharded_state_dict())
+        yield from ((f"optimizer/{name}", value) for name, value in strategy.sharded_optimizer_state())
+
+    def _eval_weights(self) -> list[Tensor]:
+        if self._ema.enabled:
+            return self._ema.averages
+        with self._modes.applied():
+            return [each.clone() for each in self._strategy.local_weights()]
 
     def restore_tensors(self, checkpoint: Checkpoint) -> None:
         """Load the weights, their average and the optimizers' state. Collective."""
@@ -97,10 +97,10 @@ class RunState:
         if self._ema.enabled:
             strategy.load_state_dict(weights_in(checkpoint), checkpoint.folder)
             self._ema.restart()
-        strategy.load_state_dict(within(checkpoint, "model/"), checkpoint.folder)
+        strategy.load_state_dict(within(checkpoint.unread, "model/"), checkpoint.folder)
         # Another algorithm, which the user has allowed, starts afresh.
         same = [name for name, kind in self._about["optimizers"].items() if earlier.get(name) == kind]
-        strategy.load_optimizer_state(within(checkpoint, "optimizer/"), same)
+        strategy.load_optimizer_state(within(checkpoint.unread, "optimizer/"), same)
         checkpoint.release()
 
 

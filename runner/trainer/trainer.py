@@ -13,10 +13,11 @@ from runner.checkpoint.tensor_files import within
 from runner.checkpoint.weight_files import weights_in
 from runner.config.external.accelerate import check_process_count
 from runner.config.external.reconcile import reconcile
-from runner.config.load import for_debugging, run_dir_of
+from runner.config.load import for_debugging
 from runner.config.schema import Config
 from runner.config.targets import in_project
 from runner.data.batch import SyncedBatch
+from runner.distributed.checksums import with_shared_checksums
 from runner.distributed.numerics import numerics
 from runner.distributed.world import World, process_count
 from runner.runtime import console
@@ -60,7 +61,7 @@ def train(config: Config, given: GivenObjects, debug: bool, started_ago: float =
         world = World.join(config.train, config.guard, alone=debug)
         check_same_config(config, world)
         stack.enter_context(numerics(config.train, world.device))
-        locked = stack.enter_context(LockedRunFolder(run_dir_of(config), config.train.resume, world))
+        locked = stack.enter_context(LockedRunFolder(config, world))
         while True:
             try:
                 with ExitStack() as launch:
@@ -201,7 +202,7 @@ class Trainer(Parts):
 
     def _test_best(self) -> None:
         last, ranked = self.folder.checkpoint(self.progress.step), self.validation.ranked_steps()
-        best = self.world.on_main(lambda: store.best_whole(self.folder, ranked, last))
+        best = with_shared_checksums(self.world, lambda verify: store.best_whole(self.folder, ranked, last, verify))
         console.say(f"Testing {best.name}.")
         shape_like(self.task, Checkpoint(best), self.world.device)
         self.strategy.load_state_dict(weights_in(Checkpoint(best)), best)
@@ -210,7 +211,7 @@ class Trainer(Parts):
                 self.logger.log(self.evaluator.measure("test", self._test_loaders))
         finally:
             shape_like(self.task, Checkpoint(last), self.world.device)
-            self.strategy.load_state_dict(within(Checkpoint(last), "model/"), last)
+            self.strategy.load_state_dict(within(Checkpoint(last).unread, "model/"), last)
 
     def _commit(self) -> None:
         self._locked.commit(self.config, self.progress)

@@ -157,8 +157,7 @@ def test_sparse_gradients_train_on_two_processes(fit_on):
     assert not torch.equal(alone["model.weight"], task.model.weight)
 
 
-@pytest.mark.parametrize("strategy", ["zero2", "fsdp"])
-@pytest.mark.parametrize("optimizer", ["Adafactor", "LBFGS"])
+@pytest.mark.parametrize(("strategy", "optimizer"), [("zero2", "Adafactor"), ("zero2", "LBFGS"), ("fsdp", "LBFGS")])
 def test_sharding_refuses_an_optimizer_that_is_not_elementwise(fit_on, strategy, optimizer):
     with pytest.raises(runner.InputError, match=f"{optimizer} is not element-wise"):
         fit_on(2, toys.noisy(optimizer={"name": optimizer}), f"train.strategy={strategy}")

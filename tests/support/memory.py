@@ -2,6 +2,7 @@
 
 import ctypes
 import re
+import threading
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -36,3 +37,20 @@ def added_peak_mb():
     result.append(status("VmHWM") - before)
     libc.mallopt(_MMAP_THRESHOLD, 2**25)
     libc.mallopt(_TRIM_THRESHOLD, 2**26)
+
+
+@contextmanager
+def most_allocated_mb():
+    """Yields a list, which afterwards holds how far malloc's total rose. Mapped files are not in that."""
+    before, most, done = allocated_bytes(), [0], threading.Event()
+
+    def watch():
+        while not done.wait(0.002):
+            most[0] = max(most[0], (allocated_bytes() - before) / 2**20)
+
+    (thread := threading.Thread(target=watch)).start()
+    try:
+        yield most
+    finally:
+        done.set()
+        thread.join()

@@ -9,8 +9,8 @@ import pytest
 import torch
 
 import runner
-from runner.checkpoint import format
-from runner.checkpoint.weight_files import open_weights
+from runner.checkpoint.format import Checkpoint, Contents
+from runner.checkpoint.tensor_files import within
 from tests.support import toys
 from tests.support.runs import assert_close, curve, saved_steps, summary
 
@@ -23,8 +23,8 @@ def test_a_timer_saves_on_all_processes(fit_on):
 
 
 def test_training_goes_on_during_a_background_save(monkeypatch):
-    trained, write = threading.Event(), format.write
-    monkeypatch.setattr(format, "write", lambda *arguments: trained.wait(60) and write(*arguments))
+    trained, write = threading.Event(), Contents.write
+    monkeypatch.setattr(Contents, "write", lambda *arguments: trained.wait(60) and write(*arguments))
     config = toys.noisy(checkpoint={"every_steps": 7, "keep_best": 0})
     seen, task = {}, toys.supervised()
     task.register_buffer("large", torch.rand(1025, 1024).bfloat16().T)  # its copy gets huge pages
@@ -34,15 +34,13 @@ def test_training_goes_on_during_a_background_save(monkeypatch):
     at_10 = runner.on("after_step", lambda run: (seen.update(saved=saved_steps(run.run_dir)), trained.set()), once=10)
     runner.fit(config, task=task, callbacks=[at_7, at_10])
     assert seen.pop("saved") == []
-    assert_close(open_weights(Path("runs/run/checkpoints/step-00000007")), seen, 0)
+    assert_close(within(Checkpoint(Path("runs/run/checkpoints/step-00000007")), "model/"), seen, 0)
 
 
 def test_a_state_that_would_not_fit_twice_is_streamed(monkeypatch):
     monkeypatch.setattr("runner.checkpoint.writer.available_memory", lambda: 1000)
-    threads, write = [], format.write
-    monkeypatch.setattr(
-        format, "write", lambda *arguments: (threads.append(threading.current_thread()), write(*arguments))
-    )
+    threads, write = [], Contents.write
+    monkeypatch.setattr(Contents, "write", lambda *given: threads.append(threading.current_thread()) or write(*given))
     runner.fit(toys.noisy(checkpoint={"every_steps": 2, "keep_best": 0}))
     assert threads == [threading.main_thread()] * 6
 

@@ -5,7 +5,7 @@ from pathlib import Path
 from runner.checkpoint import store
 from runner.checkpoint.format import Checkpoint
 from runner.checkpoint.tensor_files import within
-from runner.checkpoint.weight_files import save_weights, weights_in
+from runner.checkpoint.weight_files import save_weights, under_every_key
 from runner.config.load import load_run_config
 from runner.config.schema import Config
 from runner.config.targets import in_project
@@ -47,13 +47,11 @@ def _is_from_earlier_release(checkpoint: Path) -> bool:
 
 def _write(config: Config, source: Path, output: Path) -> None:
     if config.task is None:  # it was handed to `fit`, so there are only the tensors to go by
-        saved = Checkpoint(source)
-        weights = weights_in(saved)
-        tied = {name: weights[first] for name, first in saved["about"]["tied"].items() if first in weights}
-        whole = {**weights, **tied}
+        whole = under_every_key(Checkpoint(source))
         save_weights((within(whole, "model.") or whole).items(), output)
         return
-    members = members_of(trained_task(config, source))
+    # Beside the export, where there is room for a model: $TMPDIR may be in memory.
+    members = members_of(trained_task(config, source, spill_to=next(filter(Path.is_dir, (output, *output.parents)))))
     with in_project(config):
         if members.export:
             members.export(output)

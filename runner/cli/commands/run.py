@@ -1,8 +1,10 @@
-"""`lockstep run`, `eval`, `replay` and `check`: launches on this machine, and the check that comes before one."""
+"""`lockstep run`, `eval`, `replay`, `check` and `plan`: launches on this machine, and what comes before one."""
 
 import functools
+import re
 import sys
 from collections.abc import Sequence
+from contextlib import closing
 from itertools import chain
 from pathlib import Path
 
@@ -10,7 +12,7 @@ from runner.cli.launcher.local import Layout, launch, launch_config
 from runner.cli.launcher.sweep import expand
 from runner.config.document import Problems
 from runner.config.load import Check, load_config
-from runner.config.problems import idle_processes, urls
+from runner.config.problems import idle_processes, job_processes, urls
 from runner.config.schema import Config
 from runner.runtime import console
 from runner.runtime.errors import Exit, InputError
@@ -51,6 +53,19 @@ def replay(run_dir: Path, step: int, overrides: Sequence[str], processes: int, s
         from runner.trainer.replay.replay import replay
 
     return replay(run_dir, step, overrides, stop_in)
+
+
+def plan(source: str, overrides: Sequence[str], processes: int | None, memory: str) -> Exit:
+    """Trace a step in this process, as one rank of `processes`."""
+    size = re.fullmatch(r"([0-9]{1,9}(?:\.[0-9]+)?) ?([MGT])(?:i?B)?", memory, re.IGNORECASE)
+    if not size or not float(size[1]):
+        raise InputError(f"--memory is {memory}. Give each GPU's with its unit, such as 80G or 512M.")
+    config = checked(source, overrides)
+    from runner.trainer.plan.planner import Planner
+
+    with closing(Planner(config, processes or job_processes(config)[0])) as planner:
+        fits = planner.report(int(float(size[1]) * 1024 ** (2 + "MGT".index(size[2].upper()))))
+    return Exit.DONE if fits else Exit.FAILED
 
 
 def _with_message(code: Exit, message: str) -> Exit:

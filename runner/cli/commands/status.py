@@ -77,7 +77,7 @@ def _describe(run: RunFolder, summary: dict[str, Any], job: str, queued_as: str 
 
 def _fault(run: RunFolder, step: int) -> str | None:
     try:
-        return manifest.fault(run.checkpoint(step), checksums=False)
+        return manifest.fault(run.checkpoint(step), manifest.verify_sizes)
     except InputError:  # of a newer format
         return None
 

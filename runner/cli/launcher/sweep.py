@@ -34,6 +34,8 @@ def expand(source: str, overrides: Sequence[str], sweeps: Sequence[str], check: 
         label = ",".join(re.sub(r"[^\w.=+-]", "_", each) for each in choice)
         group = config.log.wandb.arguments.get("group", config.name)
         own = {"name": f"{config.name}-{label}", "run_dir": str(run_dir_of(config) / label), "log.wandb.group": group}
+        if mirror := config.checkpoint.mirror:
+            own["checkpoint.mirror"] = f"{mirror.rstrip('/')}/{label}"
         configs.append(config.replacing(own))
     if len({config.run_dir for config in configs}) < len(configs):
         raise InputError("--sweep: two combinations would share a run folder. Give each value once.")

@@ -68,6 +68,8 @@ def _strategy(config: Config, deepspeed_asked_by: str | None) -> str:
     if offload != "none" and strategy not in _OFFLOADS_UNDER[offload]:
         choices = " or ".join(_OFFLOADS_UNDER[offload])
         raise InputError(f"train.offload={offload} does not work under {strategy}. Set train.strategy to {choices}.")
+    if config.train.shard_size and strategy != "fsdp":
+        raise InputError(f"train.shard_size is for fsdp, and the strategy is {strategy}. Set train.shard_size=null.")
     return strategy
 
 

@@ -3,10 +3,12 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.distributed.fsdp import MixedPrecisionPolicy
 from torch.optim import Optimizer
 
+from runner.checkpoint.shards import fill
 from runner.distributed.exact.strategy import Exact
 from runner.distributed.exact.windows import Place, step_shards
 from runner.distributed.fsdp import Fsdp
@@ -29,7 +31,7 @@ class ExactFsdp(Exact, Fsdp):
         for group in self._groups:
             group.leave_graph_alone()
         self._places: dict[Tensor, Place] = {
-            self._shards[name]: Place(self._start(each) or 0, each.numel()) for name, each in self._parameters.items()
+            self._shards[name]: Place(self._start(each), each.numel()) for name, each in self._parameters.items()
         }
 
     def _policy(self, parameters: list[nn.Parameter], halved: set[nn.Parameter]) -> MixedPrecisionPolicy:
@@ -69,7 +71,7 @@ class ExactFsdp(Exact, Fsdp):
         for name, gradient in gradients.items():
             shard, parameter = self._shards[name], self._parameters[name]
             shard.data = self._local(parameter)
-            shard.grad = self._own_part(gradient, parameter).clone()
+            shard.grad = fill(torch.empty_like(shard), gradient, self._start(parameter))
 
     def _gather_gradient(self, parameter: nn.Parameter) -> Tensor | None:
         shard: Any = next(self._shards[name] for name, each in self._parameters.items() if each is parameter)
@@ -78,6 +80,9 @@ class ExactFsdp(Exact, Fsdp):
     def _step(self, optimizers: Sequence[Optimizer], guard: GradGuard) -> StepDecision:
         decision = guard.decide(self._whole_norm)
         for optimizer in optimizers:
-            step_shards(optimizer, decision, self._places)
+            if optimizer in self._whole_steps:
+                self._whole_steps[optimizer].step(optimizer, decision)
+            else:
+                step_shards(optimizer, decision, self._places)
             optimizer.zero_grad()
         return decision

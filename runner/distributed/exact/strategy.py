@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,10 +11,11 @@ from torch import Tensor, nn
 from runner.data.batch import MicroBatch, SyncedBatch
 from runner.distributed.exact.buffers import ExactBuffers
 from runner.distributed.exact.exchange import GradientExchange
-from runner.distributed.exact.own_collectives import without_collectives
 from runner.distributed.gradient_queue import backward_order
 from runner.distributed.reentrant import ReentrantCheckpoints
-from runner.distributed.strategy import Objective, Strategy
+from runner.distributed.strategy import Forward, Objective, Strategy
+from runner.runtime.collectives import collectives_refused
+from runner.runtime.errors import InputError
 from runner.runtime.seeds import mix, seed_host_and_device
 from runner.runtime.torch_internals import foreach_norm
 from runner.tasks.outputs import Term
@@ -65,8 +67,9 @@ class Exact(Strategy):
     def _accumulate(
         self, batch: SyncedBatch, objective: Objective, after_each: Callable[[int], None] | None = None
     ) -> list[Term]:
-        if self._world.size > 1 and objective.optimizer not in self._exchanges and not self._compiler.enabled:
-            objective = objective._replace(function=without_collectives(objective.function))  # in its first update
+        is_first = objective.optimizer not in self._exchanges
+        if is_first and self._world.size > 1 and not self._compiler.enabled:
+            objective = objective._replace(function=partial(_without_collectives, objective.function))
         return super()._accumulate(batch, objective, after_each)
 
     def _turns(self, batch: SyncedBatch, objective: Objective) -> Iterator[tuple[MicroBatch, Any, bool]]:
@@ -141,3 +144,14 @@ class ExactDdp(Exact):
         super()._wrap()
         for parameter in self._parameters.values() if self._world.size > 1 else ():
             self._load(parameter, self._world.from_rank_zero(parameter))
+
+
+def _without_collectives(function: Forward, data: Any) -> Any:
+    def error(call: str) -> InputError:
+        return InputError(
+            f"{call} in a forward call, so its result follows the process count and train.exact cannot hold. "
+            "Turn off that layer's syncing, or train.exact."
+        )
+
+    with collectives_refused(error):
+        return function(data)

@@ -48,7 +48,7 @@ class ExactZero(Exact, Zero):
 
     def _keep_in_step(self) -> None:
         deepspeed_internals.ignore_gradients(self._engine)
-        self._parts = {name: deepspeed_internals.own_part(each) for each, name in self._trained.items()}
+        self._parts = {name: self._stepped(name) for name in self._trained.values()}
 
     def _forward(self, function: Forward, data: Any, last: bool = False) -> Any:
         return Strategy._forward(self, function, data)
@@ -72,10 +72,9 @@ class ExactZero(Exact, Zero):
 
     def _step(self, optimizers: Sequence[Optimizer], guard: GradGuard) -> StepDecision:
         decision, pieces = guard.decide(self._whole_norm), self._pieces
-        for parameter, name in self._trained.items():  # a handler may have changed the task's weights
-            pieces.flats[name].detach()[pieces.place_of(name)] = parameter.detach().view(-1)[self._parts[name]]
+        for parameter in self._trained:  # a handler may have changed the task's weights
+            self._copy_to_master(parameter)
         pieces.split()
-        self._linked = False
         with pieces.in_place_of_flats(self._unused_names) as held:
             places = {
                 each: Place(self._parts[name].start, self._parameters[name].numel()) for name, each in held.items()

@@ -46,7 +46,9 @@ class Record:
         """That of the launch which made the step, if one of its checkpoints is left. Else the latest."""
         for step in self.folder.checkpoint_steps() if self._launch_end is not None else ():
             path = self.folder.checkpoint(step)
-            if self.launch["step"] < step <= (self._launch_end or 0) and not manifest.fault(path, checksums=False):
+            if self.launch["step"] < step <= (self._launch_end or 0) and not manifest.fault(
+                path, manifest.verify_sizes
+            ):
                 return load_config(Checkpoint(path)["about"]["config"], overrides, check)
         return load_run_config(self.folder.config, overrides, check)
 

@@ -41,7 +41,8 @@ def replay(run_dir: Path, step: int, overrides: Sequence[str], stop_in: int | No
         scratch = world.on_main(lambda: stack.enter_context(tempfile.TemporaryDirectory(prefix="lockstep-replay-")))
         stack.enter_context(in_project(config))
         stack.enter_context(numerics(config.train, world.device))
-        locked = stack.enter_context(LockedRunFolder(Path(scratch, "run"), str(source or "auto"), world))
+        apart = {"run_dir": str(Path(scratch, "run")), "train.resume": str(source or "auto")}
+        locked = stack.enter_context(LockedRunFolder(config.replacing(apart), world))
         return _Replay(config, GivenObjects(), world, locked, Clock(), stack).examine(record, stop_in)
 
 
@@ -58,7 +59,7 @@ def _as_replayed(config: Config, overrides: Sequence[str]) -> Config:
         "log.peak_tflops": None,
     }
     if process_count() == 1 and not any("train.strategy" in each for each in overrides):
-        changes |= {"train.strategy": "ddp", "train.deepspeed": None, "train.offload": "none"}
+        changes |= {"train.strategy": "ddp", "train.deepspeed": None, "train.offload": "none", "train.shard_size": None}
     return config.replacing(changes)
 
 

@@ -7,7 +7,7 @@ import torch
 from torch.optim import Optimizer
 
 from runner.checkpoint.format import Checkpoint
-from runner.checkpoint.store import CheckpointStore
+from runner.checkpoint.store import pin
 from runner.config import compare
 from runner.config.load import run_dir_of
 from runner.config.schema import Config
@@ -106,7 +106,7 @@ def keep_earlier_best(checkpoint: Checkpoint, folder: RunFolder, keep_best: int,
     ranking = checkpoint["state/validation"]["ranking"][:keep_best]
     if kept := [step for _, step, _ in ranking if folder.checkpoint(step).exists()]:
         for step in kept:
-            CheckpointStore(folder).pin(step, "This was among the best before the validation changed.")
+            pin(folder.checkpoint(step), "This was among the best before the validation changed.")
         outcome = "the best and the patience start afresh" if starts_afresh else "new scores may not compare with old"
         console.warn(
             f"The validation data or the monitored metric has changed, so {outcome}. "

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from runner.checkpoint.remote import check_client
 from runner.config.document import Problems
 from runner.config.external.reconcile import deepspeed_json, reconcile
 from runner.config.load import ConfigSource, load_config
@@ -37,7 +38,7 @@ def check_code(config: Config, given: GivenObjects | None = None) -> Problems:
     """The mistakes in a config's targets, optimizers, DeepSpeed JSON and W&B arguments."""
     with in_project(config):
         found = [*_check_objects(config, given or GivenObjects()), *check_optimizers(config)]
-        found += [*_check_launch_settings(config), *_check_wandb(config.log.wandb.arguments)]
+        found += [*_check_launch_settings(config), *_check_wandb(config.log.wandb.arguments), *_check_mirror(config)]
     return iter(found)
 
 
@@ -86,6 +87,14 @@ def _check_launch_settings(config: Config) -> Problems:
         reconcile(config, processes=None)
     except InputError as error:
         yield ("train", "deepspeed"), str(error)
+
+
+def _check_mirror(config: Config) -> Problems:
+    try:
+        if config.checkpoint.mirror:
+            check_client(config.checkpoint.mirror)
+    except InputError as error:
+        yield ("checkpoint", "mirror"), str(error)
 
 
 def _check_wandb(arguments: dict[str, Any]) -> Problems:

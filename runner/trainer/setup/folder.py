@@ -1,4 +1,4 @@
-"""Taking a run folder, and finding the checkpoint to go on from. Only its lock changes until `commit`."""
+"""Taking a run folder, and finding the checkpoint to go on from. Until `commit`, only its mirror changes it."""
 
 import secrets
 import socket
@@ -10,9 +10,12 @@ from typing import Self
 
 from runner.checkpoint import manifest
 from runner.checkpoint.format import Checkpoint
+from runner.checkpoint.manifest import Verify
+from runner.checkpoint.mirror import Mirror
 from runner.checkpoint.store import CheckpointStore, verified
-from runner.config.load import write_config
+from runner.config.load import mirror_of, run_dir_of, write_config
 from runner.config.schema import Config
+from runner.distributed.checksums import with_shared_checksums
 from runner.distributed.world import World
 from runner.runtime import console, environment, own_files
 from runner.runtime.errors import InputError
@@ -24,14 +27,15 @@ _VISIBLE_WITHIN_SECONDS = 10
 
 
 class LockedRunFolder:
-    """Within it, rank zero holds the folder at `path`. `resume` is the config's `train.resume`. Collective."""
+    """Within it, rank zero holds the config's run folder, and has its mirror. Collective."""
 
-    def __init__(self, path: Path, resume: str, world: World) -> None:
-        self.folder = RunFolder(path)
+    def __init__(self, config: Config, world: World) -> None:
+        self._config, self.folder = config, RunFolder(run_dir_of(config))
+        self.mirror: Mirror | None = None
         job = environment.job()
         self.tokens = environment.job_tokens(job) if job else [secrets.token_hex(8)]  # that a stop request may name
         self.checkpoint: Checkpoint | None = None
-        self._resume, self._world, self._store = resume, world, CheckpointStore(self.folder)
+        self._resume, self._world, self._store = config.train.resume, world, CheckpointStore(self.folder)
         self._lock: RunLock | None = None
         self._created: list[Path] = []
         self._goes_to_named = False  # whether this is the launch in which `resume`'s path applies
@@ -41,7 +45,7 @@ class LockedRunFolder:
         try:
             self._world.on_main(self._take)
             self._check_shared()
-            path = self._world.on_main(self._find_checkpoint)
+            path = with_shared_checksums(self._world, self._find_checkpoint)
             self.checkpoint = Checkpoint(path) if path else None
         except BaseException as error:
             self.__exit__(None, error, None)
@@ -49,14 +53,31 @@ class LockedRunFolder:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
-        if self._lock:
+        if not self._lock:
+            return
+        try:
+            if self.mirror and (error is None or (self._progress and isinstance(error, Exception))):
+                self._close_mirror(self.mirror, has_failed=bool(error))
+        finally:
             self._lock.release()
-            if error and self._created and not self._is_worth_keeping(error):
-                own_files.remove_unused(self.folder, self._created)
+        if error and self._created and not self._is_worth_keeping(error):
+            own_files.remove_unused(self.folder, self._created)
+
+    def _close_mirror(self, mirror: Mirror, has_failed: bool) -> None:
+        """A job that is to requeue itself must end before its time limit, and a failed run may be due a restart."""
+        if not self._progress:  # a finished run, whose mirror may still have to catch up
+            own_files.adopt(self.folder)
+        seconds, is_finished = (
+            self._config.checkpoint.mirror_seconds,
+            self.folder.read_summary().get("status") == "finished",
+        )
+        if has_failed or (environment.job() and not is_finished):
+            seconds = min(seconds, self._config.slurm.warning_seconds / 3)
+        mirror.close(seconds)
 
     def find_newest(self) -> None:
         """Take the newest checkpoint, for another launch in this process. Collective."""
-        path, self._goes_to_named = self._world.on_main(self._store.newest_whole), False
+        path, self._goes_to_named = with_shared_checksums(self._world, self._store.newest_whole), False
         self.checkpoint = Checkpoint(path) if path else None
 
     def _is_worth_keeping(self, error: BaseException) -> bool:
@@ -80,6 +101,8 @@ class LockedRunFolder:
                 self.folder.update_identity(resumed_from=self._resume)
             else:
                 self._store.set_aside_after(progress.step)
+        if self.mirror:
+            self.mirror.wake()
 
     def _check_not_meant_as_branch(self, name: str | None) -> None:
         """A new name chooses a new folder only if the config has no `run_dir`, and a run's own config has one."""
@@ -119,20 +142,25 @@ class LockedRunFolder:
                 "Put run_dir on a file system that all nodes share."
             )
 
-    def _find_checkpoint(self) -> Path | None:
+    def _find_checkpoint(self, verify: Verify) -> Path | None:
         self._store.recover()
-        if self._resume.lower() == "never":
+        is_same_command = environment.restart_count() or (environment.job() and environment.requeue_count())
+        may_resume = self._resume.lower() != "never" or bool(is_same_command)
+        if not may_resume:
             self._check_unused()
-        elif self._resume.lower() != "auto" and not self._has_gone_to_named():
-            return self._named_checkpoint()
-        newest = self._store.newest_whole()
+        if url := mirror_of(self._config):
+            self.mirror = Mirror(url, str(self._config.name), self._config.checkpoint, self.folder)
+            if self.mirror.restore(verify, may_resume):
+                self._created = []
+        if self._resume.lower() not in ("auto", "never") and not self._has_gone_to_named():
+            return self._named_checkpoint(verify)
+        newest = self._store.newest_whole(verify)
         self._check_nothing_is_lost(newest)
         return newest
 
     def _check_unused(self) -> None:
         folder = self.folder
-        is_same_command = environment.restart_count() or (environment.job() and environment.requeue_count())
-        if not is_same_command and (folder.checkpoint_steps() or folder.metrics.exists()):
+        if folder.checkpoint_steps() or folder.metrics.exists():
             raise InputError(
                 f"{folder.path} already holds a run, and train.resume is never. "
                 "Give a new run_dir, or set train.resume=auto to continue it."
@@ -166,8 +194,8 @@ class LockedRunFolder:
             return True
         return False
 
-    def _named_checkpoint(self) -> Path:
-        folder, path = self.folder, verified(Path(self._resume).absolute())
+    def _named_checkpoint(self, verify: Verify) -> Path:
+        folder, path = self.folder, verified(Path(self._resume).absolute(), verify)
         half_copied = read_object(folder.identity).get("parent", {}).get("checkpoint") == str(path)
         if folder.checkpoint_steps() and not (self._is_own(path) or half_copied):
             raise InputError(
@@ -187,11 +215,11 @@ class LockedRunFolder:
             return
         origin = RunFolder(source.parents[1])
         if self._is_own(source):  # one that was set aside
-            store.set_aside_after(step - 1)
+            store.give_up_after(step - 1)
         else:
             folder.update_identity(parent={"checkpoint": str(source), "step": step})
             for _, best, _ in manifest.ranking(source)[:keep_best]:
-                if best != step and not manifest.fault(origin.checkpoint(best), checksums=False):
+                if best != step and not manifest.fault(origin.checkpoint(best), manifest.verify_sizes):
                     store.copy_in(origin.checkpoint(best), best)
         curves = [source / folder.metrics.name, *([origin.metrics] if origin.is_run() else [])]
         if curve := next((path for path in curves if path.exists()), None):

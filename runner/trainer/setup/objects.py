@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from torch import nn
@@ -79,8 +80,8 @@ def build_objects(config: Config, given: GivenObjects, world: World, with_traini
     return UserObjects(task, train, val, test, collate)
 
 
-def build_task(config: Config, world: World | None = None) -> nn.Module:
-    """The config's task. For a `world` that will shard it, large weights are built outside memory."""
+def build_task(config: Config, world: World | None = None, spill_to: Path | None = None) -> nn.Module:
+    """The config's task. For a `world` that shards it, large weights are built in a file in `spill_to` or $TMPDIR."""
     if config.task is None:
         raise InputError(
             f"The task of {config.run_dir} was handed to runner.fit. Use runner.load_task(..., task=task)."
@@ -88,14 +89,16 @@ def build_task(config: Config, world: World | None = None) -> nn.Module:
     budget = config.train.init_memory_mb
     sparing: AbstractContextManager[None] = nullcontext()
     if world and budget is not None and config.train.strategy in ("zero3", "fsdp"):
-        sparing = weights_outside_memory(budget * 2**20, keep_values=world.is_main)
+        sparing = weights_outside_memory(budget * 2**20, keep_values=world.is_main, folder=spill_to)
     seed_everything(config.seed)
     try:
         with sparing:
             return build(config.task)  # type: ignore[no-any-return]
     except OSError as error:
         if not isinstance(sparing, nullcontext):
-            error.add_note("Large weights are built in a file under $TMPDIR. See train.init_memory_mb.")
+            error.add_note(
+                f"Large weights are built in a file under {spill_to or '$TMPDIR'}. See train.init_memory_mb."
+            )
         raise
 
 

@@ -7,7 +7,7 @@ import inspect
 import os
 import re
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, redirect_stdout, suppress
 from pathlib import Path
 from typing import Any
@@ -18,19 +18,18 @@ from torch import nn
 
 from runner.checkpoint.format import Checkpoint
 from runner.checkpoint.manifest import MANIFEST, Damaged
-from runner.checkpoint.weight_files import open_weights
+from runner.checkpoint.weight_files import open_weight_files
 from runner.config.document import KeyPath, Problems, dotted
 from runner.config.external.reconcile import reconcile
 from runner.config.load import run_dir_of
 from runner.config.problems import job_processes, urls
-from runner.config.schema import Config, OptimizerSection
+from runner.config.schema import Config
 from runner.config.targets import arguments_of, build, in_project, locate
 from runner.datasets import JsonLines, Text, TokenFile
 from runner.datasets.files import list_files
 from runner.distributed.blocks import ReplacedForwards, checkpoint_activations
 from runner.distributed.build import refusals
-from runner.optim.check import check_patterns, trial_optimizer
-from runner.optim.optimizers import MAIN
+from runner.optim.check import check_patterns, optimizer_sections, trial_optimizer
 from runner.runtime import own_files
 from runner.runtime.errors import InputError, suggest
 from runner.runtime.run_folder import RunFolder
@@ -130,11 +129,19 @@ class Preflight:
     # The task and the strategy
 
     def _check_task(self, config: Config) -> Problems:
-        train, sections = config.train, _optimizer_sections(config)
+        train, sections = config.train, optimizer_sections(config)
         patterns = [(each.no_decay, each.groups, getattr(each, "params", ())) for each in sections.values()]
         yield from self._once(self._check_modules, config, config.task, train.activation_checkpointing, patterns)
         kinds = [(each.name, each.target, sorted(each.arguments)) for each in sections.values()]
-        layout = train.strategy, train.compile, train.sync_batchnorm, train.device, train.exact, train.offload
+        layout = (
+            train.strategy,
+            train.compile,
+            train.sync_batchnorm,
+            train.device,
+            train.exact,
+            train.offload,
+            train.shard_size,
+        )
         yield from self._once(self._check_strategy, config, config.task, layout, kinds)
 
     def _check_modules(self, config: Config) -> Problems:
@@ -156,7 +163,7 @@ class Preflight:
                     )
 
     def _check_strategy(self, config: Config) -> Problems:
-        train, sections = config.train, _optimizer_sections(config)
+        train, sections = config.train, optimizer_sections(config)
         task = self._meta_task(config)
         optimizers = {name: trial_optimizer(section) for name, section in sections.items()}
         # GPUs may also be asked for in sbatch_options.
@@ -171,10 +178,6 @@ class Preflight:
     def _meta_task(self, config: Config) -> nn.Module | None:
         """The task without its weights, where building it is known to be harmless."""
         return next(iter(self._once(_build_on_meta, config, config.task)), None)
-
-
-def _optimizer_sections(config: Config) -> Mapping[str, OptimizerSection]:
-    return config.optimizers if config.optimizers else {MAIN: config.optimizer}
 
 
 def _build_on_meta(config: Config) -> list[nn.Module]:
@@ -220,7 +223,7 @@ def _open_weights(path: Path) -> None:
     if (path / MANIFEST).exists():
         _open_checkpoint(path)
     elif not RunFolder(path).checkpoint_steps():
-        open_weights(path)
+        open_weight_files(path)
 
 
 def _may_appear(config: Config, path: Path) -> str | None:

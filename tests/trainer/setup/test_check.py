@@ -59,7 +59,7 @@ def submit(*words):
         (["data.test.a={_target_: runner.datasets.Text, _args_: [[notes, b.txt], 8]}"], "data.test.a.path: .*b.txt"),
         (["data.train={_target_: runner.datasets.TokenFile, path: a.bin, length: 8}"], "no file or folder .*a.bin"),
         (["train.strategy=zero3", "train.compile=true"], "train.compile does not work under zero3"),
-        (["train.strategy=fsdp", "optimizer.name=Adafactor"], "Adafactor is not element-wise"),
+        (["train.strategy=zero3", "optimizer.name=Adafactor"], "Adafactor is not element-wise"),
         (["train.deepspeed={zero_optimization: {stage: 1}}", UPDATING], "zero1 cannot be used: the task has an update"),
         (["train.strategy=zero2", "optimizer=null", TWO_OPTIMIZERS], "there are several optimizers"),
         (["slurm.gpus_per_node=2", SPARSE], "NCCL cannot reduce sparse gradients"),
@@ -129,7 +129,7 @@ def test_a_launch_makes_no_folder_of_a_url(key):
 
 def test_each_combination_of_a_sweep_is_checked_and_a_warning_is_given_once(capsys):
     with pytest.raises(runner.InputError, match="Adafactor is not element-wise"):
-        sweeps = ["--sweep=train.strategy=ddp,fsdp", "--sweep=optimizer.name=AdamW,Adafactor"]
+        sweeps = ["--sweep=train.strategy=ddp,zero3", "--sweep=optimizer.name=AdamW,Adafactor"]
         submit("slurm.nodes=3", *sweeps)
     assert capsys.readouterr().err.count("will be idle") == 1
 

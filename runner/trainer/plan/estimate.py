@@ -1,0 +1,185 @@
+"""One layout's needs. The run's own strategy makes one micro-batch's passes, as rank zero of a fake process group."""
+
+import dataclasses
+import itertools
+from collections import Counter
+from contextlib import closing, nullcontext, suppress
+from typing import NamedTuple, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from runner.config.schema import Config, TrainSection
+from runner.data.batch import Batch, SyncedBatch
+from runner.data.nested import tensors_in
+from runner.distributed.build import build_strategy
+from runner.distributed.strategy import ALL, Objective, Strategy
+from runner.distributed.world import World
+from runner.optim.optimizers import Optimizers, parameters_of
+from runner.optim.stepping import GradGuard
+from runner.runtime.errors import InputError
+from runner.tasks.task import members_of
+from runner.trainer.plan.ledger import AsOnGpu, Kind, Ledger
+from runner.trainer.setup.loaders import Loaders
+from runner.trainer.setup.objects import UserObjects
+
+T = TypeVar("T")
+_BATCHES_SEEN = 8  # of which the largest micro-batch is traced
+_CPU = torch.device("cpu")
+# The copies of the gradients under DeepSpeed: those that every process holds, and those that they share out.
+_ZERO_GRADIENTS = {"zero1": (1, 1), "zero2": (0, 2)}
+
+
+class OneOfMany(World):
+    """Rank zero of processes that all do just as it does."""
+
+    def sum(self, values: list[float]) -> list[float]:
+        return [float(each) * self.size for each in values]
+
+    def gather(self, value: T) -> list[T]:
+        return [value] * self.size
+
+    def broadcast(self, value: T, source: int = 0) -> T:
+        return value
+
+    def from_rank_zero(self, tensor: Tensor) -> Tensor:
+        return tensor.detach()
+
+
+class Sizes(NamedTuple):
+    """The whole model's, in bytes."""
+
+    weights: int
+    trainable: int
+    saved: int  # of the weights and buffers, in a checkpoint
+    state: int  # of the optimizers
+
+
+class Estimate(NamedTuple):
+    """What each process needs."""
+
+    memory: Counter[Kind]  # bytes on its device, at the peak of a step
+    rounds: int  # its micro-batches in a step
+    untraced: str | None  # why there is only the arithmetic, which knows no activations
+
+
+class _BackwardDone(Exception):
+    """The rest of the update would need the gradients' values."""
+
+
+def sizes_of(task: nn.Module, config: Config) -> Sizes:
+    """It steps the optimizers on fake weights, to see what they keep."""
+    ledger = Ledger()
+    task = ledger.fake_copy(task)
+    with ledger:
+        optimizers = Optimizers(task, config.optimizer, config.optimizers, None).by_name.values()
+        state = sum(map(_state_bytes, optimizers))
+    weights = sum(each.nbytes for each in task.parameters())
+    trainable = sum(each.nbytes for each in task.parameters() if each.requires_grad)
+    saved = (weights if members_of(task).save_frozen else trainable) + sum(each.nbytes for each in task.buffers())
+    return Sizes(weights, trainable, saved, state)
+
+
+def _state_bytes(optimizer: Optimizer) -> int:
+    held = parameters_of(optimizer)
+    for parameter in held:
+        parameter.grad = torch.empty_like(parameter)
+    with suppress(Exception):  # one that reads a value stops there, as a rule after it has made its state
+        optimizer.step()
+    kept = [sum(each.nbytes for each in tensors_in(optimizer.state.get(parameter, {}))) for parameter in held]
+    covered = sum(parameter.nbytes for parameter, size in zip(held, kept, strict=True) if size)
+    return sum(kept) * sum(each.nbytes for each in held) // max(covered, 1)
+
+
+def arithmetic(sizes: Sizes, train: TrainSection, processes: int) -> Counter[Kind]:
+    """The memory that does not depend on the data."""
+    group = 1 if train.strategy == "ddp" else min(train.shard_size or processes, processes)
+    of_weights = group if train.strategy in ("zero3", "fsdp") else 1
+    whole, shared = _ZERO_GRADIENTS.get(
+        "zero2" if train.exact and train.strategy == "zero1" else train.strategy, (0, 1)
+    )
+    master = sizes.trainable if train.strategy.startswith("zero") else 0  # DeepSpeed steps a copy of the weights
+    return Counter(
+        {
+            Kind.WEIGHTS: sizes.weights // of_weights * (train.offload != "all"),
+            Kind.GRADIENTS: whole * sizes.trainable + shared * sizes.trainable // group,
+            Kind.OPTIMIZER: (sizes.state + master) // group * (train.offload == "none"),
+            Kind.AVERAGE: sizes.trainable // of_weights * bool(train.ema_decay),
+        }
+    )
+
+
+def bytes_sent(sizes: Sizes, train: TrainSection, processes: int, rounds: int) -> float:
+    """By each process in a step. Gathering or scattering a tensor sends (N - 1) / N of it, and an all-reduce twice."""
+    group = min(train.shard_size or processes, processes)
+    gradients, within = sizes.trainable * (1 - 1 / processes), 1 - 1 / group
+    if train.strategy in ("zero3", "fsdp"):
+        is_halved = train.precision in ("bf16", "fp16") and not train.exact
+        weights = 2 * rounds * within * sizes.weights / (1 + is_halved)
+        usual = sizes.trainable * (rounds * within + 2 * (1 - group / processes) / group)
+    else:
+        weights = gradients * (train.strategy != "ddp")
+        usual = 2 * gradients * (rounds if train.strategy == "zero2" else 1)
+    return weights + ((rounds + 1) * gradients if train.exact else usual)
+
+
+def estimate(objects: UserObjects, sizes: Sizes, config: Config, processes: int) -> Estimate:
+    """Trace a config whose task was built `without_weights`."""
+    train, world = config.train, OneOfMany(_CPU, 0, processes, config.train.exact)
+    batch, memory = _largest_micro_batch(objects, config, world), arithmetic(sizes, train, processes)
+    try:
+        weights, passing = _trace(objects.task, batch, config, world)
+    except InputError:
+        raise
+    except Exception as error:
+        return Estimate(memory, batch.rounds, f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}")
+    if train.strategy in _ZERO_GRADIENTS:
+        del passing[Kind.GRADIENTS]
+    else:
+        del memory[Kind.GRADIENTS]
+    memory[Kind.WEIGHTS] = weights * (train.offload != "all")
+    return Estimate(memory + passing, batch.rounds, None)
+
+
+def _largest_micro_batch(objects: UserObjects, config: Config, world: World) -> Batch:
+    loader = Loaders(config.data.model_copy(update={"workers": 0}), config.seed, objects, world).training()
+    with closing(loader.one_epoch()) as batches:
+        seen = [(batch, micro) for batch in itertools.islice(batches, _BATCHES_SEEN) for micro in batch.micro_batches]
+    if not seen:
+        raise InputError("data.train begins with no micro-batch that has any weight, so there is nothing to trace.")
+    batch, micro = max(seen, key=lambda pair: sum(each.nbytes for each in tensors_in(pair[1].data)))
+    return dataclasses.replace(batch, micro_batches=[dataclasses.replace(micro, round=0)])
+
+
+def _trace(task: nn.Module, batch: Batch, config: Config, world: World) -> tuple[int, Counter[Kind]]:
+    """The bytes of the weights that rank zero holds, and the peak of what a step adds to them."""
+    if members_of(task).update:
+        raise NotImplementedError("the task has an update of its own")
+    train, ledger = config.train, Ledger()
+    task = ledger.fake_copy(task).train()
+
+    def stop() -> None:
+        ledger.end_backward()
+        raise _BackwardDone
+
+    with ledger, closing(_stand_in(task, config, world)) as strategy:
+        local = (getattr(each, "to_local", each.detach)() for each in (*task.parameters(), *task.buffers()))
+        weights = sum(each.nbytes for each in local)
+        one = SyncedBatch(dataclasses.replace(batch, rounds=1), batch.micro_batches[0].weight, False, True)
+        objective = Objective(task, ALL, GradGuard(train, config.guard, _CPU), 0)
+        with ledger.recording(), nullcontext() if train.device == "cpu" else AsOnGpu(), suppress(_BackwardDone):
+            strategy.update(one, objective, stop)
+    keeps_buckets = world.size > 1 and train.strategy not in ("zero3", "fsdp")
+    passing = ledger.peak(accumulates=batch.rounds > 1 or keeps_buckets)
+    passing[Kind.ACTIVATIONS] += sum(each.nbytes for each in tensors_in(batch.micro_batches[0].data))
+    return weights, passing
+
+
+def _stand_in(task: nn.Module, config: Config, world: World) -> Strategy:
+    """DDP's reducer and DeepSpeed need real tensors. So one process stands in for whole weights, and FSDP for zero3."""
+    name = "fsdp" if config.train.strategy in ("zero3", "fsdp") else "ddp"
+    changes = {"strategy": name, "compile": False, "offload": "none", "sync_batchnorm": False}
+    train = config.train.model_copy(update=changes)
+    optimizers = Optimizers(task, config.optimizer, config.optimizers, None).by_name
+    return build_strategy(task, optimizers, train, world if name == "fsdp" or train.exact else World(_CPU))
