@@ -48,6 +48,7 @@ class Report:
     kills: int = 0
     during_a_save: int = 0
     victims: Counter[str] = field(default_factory=Counter)
+    strategies: Counter[str] = field(default_factory=Counter)  # of the launches that were killed
     layouts: Counter[tuple[int, str]] = field(default_factory=Counter)  # of the launches
 
 
@@ -86,6 +87,7 @@ def survive(folder: Path, kills: int, seed: int, strategy: str | None = None, ki
             if victim := _kill(launcher, whole=report.kills % 3 == 1, chance=chance):
                 report.kills += 1
                 report.victims[victim] += 1
+                report.strategies[_last_layout(run)] += 1
                 report.during_a_save += any(run.checkpoints.glob(".partial-*"))
                 if victim == "launcher" or not strategy:  # else the launcher restarts its processes
                     launcher.wait()
@@ -93,6 +95,11 @@ def survive(folder: Path, kills: int, seed: int, strategy: str | None = None, ki
         report.runs += 1
         report.runs_that_differ += bool(launcher.wait()) or _outcome(run) != _outcome(unbroken)
     return report
+
+
+def _last_layout(run: RunFolder) -> str:
+    start = [line for line in read_lines(run.history) if line["event"] == "start"][-1]
+    return str(start["strategy"]) if start["processes"] > 1 else "one process"
 
 
 def _await_progress(run: RunFolder, launcher: "subprocess.Popen[bytes]", starts: int, chance: random.Random) -> int:
@@ -143,6 +150,7 @@ def main() -> None:
         report = survive(Path(folder), options.kills, seed=0, strategy=options.strategy)
     print("Launches:", ", ".join(f"{count} of {name} on {on}" for (on, name), count in sorted(report.layouts.items())))
     print(f"{report.kills} kills ({dict(report.victims)}), {report.during_a_save} of them during a save")
+    print(f"The killed launches were of {dict(report.strategies)}")
     print(f"{report.runs - report.runs_that_differ} of {report.runs} runs ended bit-identical to the unbroken run")
     sys.exit(report.runs_that_differ > 0)
 

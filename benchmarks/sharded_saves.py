@@ -12,7 +12,7 @@ import sys
 import tempfile
 import threading
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from contextlib import redirect_stdout
 from pathlib import Path
@@ -33,9 +33,10 @@ from runner.checkpoint.store import CheckpointStore
 from runner.distributed.checksums import with_shared_checksums
 from runner.distributed.world import World
 from runner.runtime.run_folder import RunFolder
+from runner.trainer.fingerprints import Fingerprints
 from runner.trainer.state import RunState
 
-PROCESSES, WIDTH, LAYERS, SAVES = 4, 2048, 23, 8
+PROCESSES, WIDTH, LAYERS, SAVES = 4, 2048, 23, 6
 
 
 def timed(function: Callable[[], Any]) -> tuple[float, Any]:
@@ -52,11 +53,15 @@ def await_our_write() -> None:
     dist.barrier()
 
 
+def _only(kind: type) -> Any:
+    return next(each for each in gc.get_objects() if type(each) is kind)
+
+
 class Stopwatch(runner.Callback):
     """Times Lockstep's stall at every other step, and under fsdp torch's save and both loads just before it."""
 
     def __init__(self, folder: Path) -> None:
-        self.seconds: dict[str, list[float]] = {name: [] for name in ("stall", "async_save", "resume", "load")}
+        self.seconds: dict[str, list[float]] = defaultdict(list)
         self._folder, self._began, self._group = folder, 0.0, dist.new_group(backend="gloo")
 
     def after_step(self, run: Any) -> None:
@@ -82,13 +87,15 @@ class Stopwatch(runner.Callback):
         self.seconds["async_save"].append(seconds)
         if run.step > 2:
             self.seconds["load"].append(timed(lambda: dcp.load(state, checkpoint_id=self._folder / "torch"))[0])
-            ours = next(each for each in gc.get_objects() if type(each) is RunState)
-            self.seconds["resume"].append(timed(lambda: self._resume(run, ours))[0])
+            self._resume(run, _only(RunState))
+            self.seconds["fingerprint"].append(timed(_only(Fingerprints).take)[0])
 
     def _resume(self, run: Any, state: RunState) -> None:
         """All that a resume does with a checkpoint's tensors: finding it, its checksums, and loading it."""
         world, store = World(torch.device("cpu"), dist.get_rank(), PROCESSES), CheckpointStore(RunFolder(run.run_dir))
-        state.restore_tensors(Checkpoint(with_shared_checksums(world, store.newest_whole)))
+        checking, path = timed(lambda: with_shared_checksums(world, store.newest_whole))
+        self.seconds["checksums"].append(checking)
+        self.seconds["resume"].append(checking + timed(lambda: state.restore_tensors(Checkpoint(path)))[0])
 
     def before_save(self, run: Any) -> None:
         self._began = time.perf_counter()
@@ -118,7 +125,7 @@ def measure(strategy: str, folder: Path) -> None:
         (folder / "seconds.json").write_text(json.dumps(watch.seconds))
 
 
-def row(strategy: str) -> list[str]:
+def figures(strategy: str) -> dict[str, str]:
     with tempfile.TemporaryDirectory(dir=".", prefix=".checkpoints-") as name:
         folder, written = Path(name).absolute(), Counter[str]()
         command = accelerate(PROCESSES, "-m", "benchmarks.sharded_saves", strategy, str(folder))
@@ -126,18 +133,11 @@ def row(strategy: str) -> list[str]:
         seconds = json.loads((folder / "seconds.json").read_text())
         for path in folder.glob("run/checkpoints/step-*/*"):
             written[path.name[:10] if path.name.startswith("rank-") else "rank-00000"] += path.stat().st_size
-    cells = [
-        strategy,
-        f"{written.total() / 2**20:.0f} MB",
-        f"{max(written.values()) * PROCESSES / written.total():.2f}",
-    ]
-    for ours in ("stall", "async_save"):
-        cells += (
-            [f"{each:.2f} s" for each in (seconds[ours][0], statistics.median(seconds[ours][1:]))]
-            if seconds[ours]
-            else ["", ""]
-        )
-    return cells + [f"{statistics.median(seconds[key]):.2f} s" if seconds[key] else "" for key in ("resume", "load")]
+    found = {"state": f"{written.total() / 2**20:.0f} MB"}
+    found["most written, of a share"] = f"{max(written.values()) * PROCESSES / written.total():.2f}"
+    for name in {"stall", "async_save"} & seconds.keys():
+        found[f"first {name}"] = f"{seconds[name].pop(0):.2f} s"
+    return found | {name: f"{statistics.median(each):.2f} s" for name, each in seconds.items()}
 
 
 def simulated(ranks: int) -> list[str]:
@@ -174,8 +174,9 @@ def simulated(ranks: int) -> list[str]:
 
 
 def main() -> None:
-    columns = ["Strategy", "State", "Most of a share", "First stall", "Later", "async_save", "Later", "Resume", "load"]
-    print_table(f"On {PROCESSES} processes", columns, [row(each) for each in ("fsdp", "zero3", "zero2", "ddp")])
+    found = {each: figures(each) for each in ("fsdp", "zero3", "ddp")}
+    rows = [[name, *(each.get(name, "") for each in found.values())] for name in found["fsdp"]]
+    print_table(f"On {PROCESSES} processes", ["", *found], rows)
     columns = ["Ranks", "Files", "Manifest", "Index", "A rank's planning", "Most written", "Most checksummed"]
     print_table("70B parameters, simulated", columns, [simulated(ranks) for ranks in (64, 1024)])
 
