@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from runner.config.schema import Config
-    from runner.data.streams import Shards
+    from runner.data.shards import Shards
     from runner.optim.schedules import Schedule
     from runner.runtime.errors import InputError, RunError
     from runner.tasks.task import Task
@@ -29,7 +29,7 @@ _HOMES = {
     "Run": "trainer.run",
     "RunError": "runtime.errors",
     "Schedule": "optim.schedules",
-    "Shards": "data.streams",
+    "Shards": "data.shards",
     "Step": "trainer.step",
     "Task": "tasks.task",
     "Tracker": "trainer.trackers.tracker",

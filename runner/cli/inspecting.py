@@ -72,6 +72,8 @@ def export(
     run_dir: RunDir,
     checkpoint: Which = "best",
     output: Annotated[Path | None, Option(help="A folder. Default: RUN_DIR/export.")] = None,
+    adapter: Annotated[bool, Option("--adapter", help="Only the LoRA weights, for peft.")] = False,
+    dtype: Annotated[str | None, Option(metavar="TYPE", help="fp32, bf16 or fp16. Default: as trained.")] = None,
 ) -> None:
     """Write a checkpoint's model without the task around it.
 
@@ -79,7 +81,7 @@ def export(
     """
     from runner.cli.commands.export import export
 
-    print(f"Wrote {export(run_dir, checkpoint, output)}")
+    print(f"Wrote {export(run_dir, checkpoint, output, adapter, dtype)}")
 
 
 def average(

@@ -23,7 +23,15 @@ _WITH_OVERRIDES: dict[str, Any] = {
     "epilog": "Further words override the config: key=value, --key=value or --key value, as in train.steps=100.",
 }
 
-for _command in (starting.run, starting.check, starting.plan, starting.submit, starting.verify, starting.find_lr):
+for _command in (
+    starting.run,
+    starting.check,
+    starting.prepare,
+    starting.plan,
+    starting.submit,
+    starting.verify,
+    starting.find_lr,
+):
     app.command(**_WITH_OVERRIDES)(_command)
 app.command("eval", **_WITH_OVERRIDES)(inspecting.evaluate)
 app.command(**_WITH_OVERRIDES)(inspecting.replay)

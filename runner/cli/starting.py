@@ -59,6 +59,18 @@ def check(context: Context, config: ConfigName) -> None:
     print(f"# No mistake was found in {config!r}. `lockstep run --debug` tries the code.", file=sys.stderr)
 
 
+def prepare(
+    context: Context,
+    config: ConfigName,
+    show: Annotated[int, Option(min=0, metavar="N", help="Print this many training samples, with their labels.")] = 0,
+) -> None:
+    """Check and tokenise a config's data now, so that no GPU waits for that."""
+    from runner.cli.commands.prepare import prepare
+    from runner.cli.commands.run import checked
+
+    prepare(checked(config, context.args), show)
+
+
 def plan(
     context: Context,
     config: ConfigName,

@@ -83,8 +83,8 @@ def describe(error: ValidationError, document: Document) -> list[str]:
 def contradictions(config: Config) -> Problems:
     """Values that are each fine alone."""
     data, slurm = config.data, config.slurm
-    if config.train.epochs is None and config.train.steps is None:
-        yield ("train",), "the run has no length. Set train.epochs, train.steps or both."
+    if not (config.train.epochs or config.train.steps or config.train.tokens):
+        yield ("train",), "the run has no length. Set train.epochs, train.steps or train.tokens."
     if config.optimizers and config.optimizer != Config().optimizer:
         yield ("optimizers",), "optimizer and optimizers are both given. Keep one."
     if data.batches_per_step and (data.batch_size or data.micro_batch_size or data.collate):

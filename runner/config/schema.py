@@ -112,9 +112,11 @@ class TrainSection(Section):
     """How long to train, and how the updates are computed."""
 
     epochs: Length[Count | None] = None
-    """Epochs to train. With `steps` too, the first reached ends the run."""
+    """Epochs to train. With `steps` or `tokens` too, the first reached ends the run."""
     steps: Length[Count | None] = None
     """Updates to make."""
+    tokens: Length[Count | None] = None
+    """End when the task's `weight`, such as predicted tokens, sums to this. The schedule follows the share spent."""
     steps_per_epoch: Learned[Count | None] = None
     """Default: one data epoch, which reads the data once. When set, the data cycles on across epochs."""
     skip_steps: Learned[Steps] = Field(default_factory=list)

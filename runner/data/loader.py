@@ -10,7 +10,8 @@ import signal
 import warnings
 from collections import deque
 from collections.abc import Callable, Generator, Iterator
-from contextlib import AbstractContextManager, closing
+from contextlib import AbstractContextManager, ExitStack, closing
+from dataclasses import replace
 from functools import partial
 from time import perf_counter
 from typing import Any
@@ -23,8 +24,9 @@ from runner.data.batch import Batch
 from runner.data.epochs import HandlerChanges, epoch_setters
 from runner.data.fetch import uncollated
 from runner.data.samplers import Sampler
+from runner.data.shards import ENDLESS_SHARDS, ShardSampler, merged
 from runner.data.sources import Source
-from runner.data.streams import ENDLESS_SHARDS, ShardSampler, StreamSampler
+from runner.data.streams import StreamSampler
 from runner.runtime import console
 from runner.runtime.clock import Clock
 from runner.runtime.errors import InputError
@@ -36,6 +38,7 @@ class Plan:
     """A sampler's batches after a cursor, not yet fetched. Each iteration goes on from the last that was delivered."""
 
     def __init__(self, sampler: Sampler, cursor: Cursor, once: bool) -> None:
+        self.cursor = cursor
         self._start = partial(sampler.batches, cursor, once)  # not yet, since a generator cannot be sent to a worker
         self._batches: Iterator[Batch] | None = None
         # A handler may change a user's sampler between epochs, so that one must not be read ahead.
@@ -84,7 +87,8 @@ class Loader:
     def read(self, plan: Plan) -> Generator[Batch, None, None]:
         """The plan's batches. Workers start at the first, with the user's objects as they are then."""
         plan.fetch_twice, self._is_checked = not self._is_checked, True
-        with closing(_read(self.source, plan, self._pins)) as batches:
+        is_shared = isinstance(self.sampler, ShardSampler) and self.source.workers > 1
+        with closing((_read_lanes if is_shared else _read)(self.source, plan, self._pins)) as batches:
             yield from map(self._weighed, batches)
 
     def _weighed(self, batch: Batch) -> Batch:
@@ -117,7 +121,7 @@ class TrainLoader:
         self._loader, self._train, self._clock = loader, train, clock
         self.sampler = loader.sampler
         self.steps_per_epoch = train.steps_per_epoch or self.sampler.steps_left()
-        if isinstance(self.sampler, ShardSampler) and not (train.steps or train.steps_per_epoch):
+        if isinstance(self.sampler, ShardSampler) and not (train.steps or train.steps_per_epoch or train.tokens):
             raise InputError(ENDLESS_SHARDS)
         source, sampler = loader.source, loader.sampler
         stream = sampler.shards if isinstance(sampler, ShardSampler) else getattr(sampler, "stream", None)
@@ -149,8 +153,20 @@ class TrainLoader:
             )
             self._length = None
 
-    def total_steps(self, progress: Progress) -> int | None:
-        """Counted on from `progress`, so that it is also exact after a change of the batch size."""
+    def total_steps(self, progress: Progress, coming: float | None = None) -> int | None:
+        """Counted on from `progress`, so that it is also exact after a change of the batch size.
+
+        Under `train.tokens` it is what the batches so far suggest, with the weight of the `coming` one.
+        """
+        steps, weight = progress.step + (coming is not None), progress.weight + (coming or 0)
+        by_tokens = (
+            max(steps, math.ceil(steps * self._train.tokens / weight)) if self._train.tokens and weight else None
+        )
+        return min(
+            (each for each in (by_tokens, self._by_steps_and_epochs(progress)) if each is not None), default=None
+        )
+
+    def _by_steps_and_epochs(self, progress: Progress) -> int | None:
         train = self._train
         if train.epochs is None or self.steps_per_epoch is None:
             return train.steps
@@ -170,7 +186,9 @@ class TrainLoader:
         return progress.step_in_epoch + 1 >= fixed if fixed else batch.ends_data_epoch
 
     def exhausted(self, progress: Progress) -> bool:
-        steps, epochs = self._train.steps, self._train.epochs
+        steps, epochs, tokens = self._train.steps, self._train.epochs, self._train.tokens
+        if tokens and progress.weight >= tokens:
+            return True
         return bool((steps and progress.step >= steps) or (epochs and progress.epoch + progress.epoch_done >= epochs))
 
     def starting_at(self, progress: Progress) -> Generator[Batch, None, None]:
@@ -210,6 +228,15 @@ class TrainLoader:
         if isinstance(sampler, StreamSampler) and not is_stateful:
             cursor = Cursor(cursor.data_epoch + 1) if batch.ends_data_epoch else cursor._replace(state=None)
         return Plan(sampler, cursor, once=False)
+
+
+def _read_lanes(source: Source, plan: Plan, pins: bool) -> Generator[Batch, None, None]:
+    """Each worker has a DataLoader to itself. Among others in one, a stream might split itself by their number."""
+    assert isinstance(source.sampler, ShardSampler)
+    with ExitStack() as stack:
+        plans = (Plan(part, plan.cursor, once=False) for part in source.sampler.parts(source.workers))
+        readers = [stack.enter_context(closing(_read(replace(source, workers=1), each, pins))) for each in plans]
+        yield from map(merged, zip(*readers, strict=True))
 
 
 def _read(source: Source, plan: Plan, pins: bool) -> Generator[Batch, None, None]:

@@ -64,34 +64,44 @@ class IndexSampler(Sampler):
     yields: Yield = "indices"
 
     def batches(self, cursor: Cursor, once: bool = False) -> Iterator[Batch]:
-        offset = cursor.offset
         for data_epoch in [0] if once else itertools.count(cursor.data_epoch):
-            while left := self.steps_left(offset):
-                for batch in self._block(data_epoch, offset, left):
-                    offset = batch.cursor.offset
+            cursor = cursor._replace(data_epoch=data_epoch)
+            while left := self.steps_left(cursor.offset):
+                for batch in self._block(cursor, left):
+                    cursor = batch.cursor
                     yield batch
-            offset = 0
+            cursor = cursor._replace(offset=0)
 
-    def _block(self, data_epoch: int, offset: int, left: int) -> Iterator[Batch]:
+    def _block(self, cursor: Cursor, left: int) -> Iterator[Batch]:
         assert self.length is not None
-        size = min(self.batch_size, self.length - offset)
+        size = self._size_at(cursor.offset)
         spans = list(self.splitter.own(size))
         own = np.concatenate([np.arange(start, end) for _, start, end in spans] or [np.arange(0)])
-        count = max(1, min(left, (self.length - offset) // size, _BLOCK // max(1, len(own)), 512))
-        indices = (offset + size * np.arange(count)[:, None] + own).ravel()
-        if self.shuffle:
-            indices = permute(indices, self.length, derive(self.seed, Purpose.SHUFFLE, data_epoch))
+        count = max(1, min(left, (self.length - cursor.offset) // size, _BLOCK // max(1, len(own)), 512))
+        indices = self._indices((size * np.arange(count)[:, None] + own).ravel(), cursor)
         rounds, taken = self.splitter.rounds(size), 0
         reading = Reading(self.name, f"has {self.length} samples") if self.splitter.processes > 1 else None
         for number in range(count):
             micro_batches = []
             for index, start, end in spans:
                 data, turn = indices[taken : taken + end - start], index // self.splitter.processes
-                micro_batches.append(MicroBatch(index, offset + start, data, end - start, turn))
+                micro_batches.append(MicroBatch(index, cursor.offset + start, data, end - start, turn))
                 taken += end - start
-            offset += size
-            after = Cursor(data_epoch, offset)
-            yield Batch(micro_batches, size, rounds, data_epoch, after, number == left - 1, reading=reading)
+            cursor = self._after(cursor, size)
+            yield Batch(micro_batches, size, rounds, cursor.data_epoch, cursor, number == left - 1, reading=reading)
+
+    def _size_at(self, offset: int) -> int:
+        assert self.length is not None
+        return min(self.batch_size, self.length - offset)
+
+    def _indices(self, ahead: NDArray[np.int64], cursor: Cursor) -> NDArray[np.int64]:
+        """Those of the samples that come this far after the cursor."""
+        assert self.length is not None
+        key = derive(self.seed, Purpose.SHUFFLE, cursor.data_epoch)
+        return permute(cursor.offset + ahead, self.length, key) if self.shuffle else cursor.offset + ahead
+
+    def _after(self, cursor: Cursor, samples: int) -> Cursor:
+        return Cursor(cursor.data_epoch, cursor.offset + samples)
 
 
 _ROUNDS = 8

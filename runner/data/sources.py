@@ -2,17 +2,20 @@
 
 import math
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from torch.utils import data as torch_data
 
 from runner.config.schema import DataSection
 from runner.data.batch import BatchSplitter
+from runner.data.contents import wrapped
 from runner.data.fetch import Collate, Fetcher, fetcher_for, uncollated
 from runner.data.libraries import shuffles_without_seed, splits_by_rank
+from runner.data.mixture import Mixture, MixtureSampler
 from runner.data.samplers import IndexSampler, Sampler, Yield
-from runner.data.streams import ENDLESS_SHARDS, Shards, ShardSampler, StreamSampler
+from runner.data.shards import ENDLESS_SHARDS, Shards, ShardSampler
+from runner.data.streams import StreamSampler
 from runner.runtime import console
 from runner.runtime.errors import InputError
 from runner.runtime.seeds import Purpose, derive
@@ -58,6 +61,9 @@ class SourceBuilder:
 
     def build(self, data: Any, batch_size: int | None, collate: Collate | None) -> Source:
         source = self._by_kind(data, batch_size, collate)
+        if not isinstance(source.sampler, MixtureSampler) and any(isinstance(each, Mixture) for each in wrapped(data)):
+            mend = "Give it as data.train itself." if self._is_training else "Give its sources as sets, by name."
+            raise InputError(f"{self._name} would read a Mixture's sources without their weights. {mend}")
         self._apply_limit(source.sampler)
         if source.sampler.steps_left() == 0:
             raise source.sampler.empty()
@@ -105,15 +111,15 @@ class SourceBuilder:
             self._check_order(data, is_shared=False)
             own = {"shards": data, "replay": self._data.replay, "seeds_own": not self._as_at_first}
             sharded = self._sampler(ShardSampler, batch_size=batch_size, **own)
-            return self._in_one_reader(sharded, collate)
+            return replace(self._in_one_reader(sharded, collate), workers=self._workers)  # each gets some lanes
         if isinstance(data, torch_data.IterableDataset):
             return self._in_one_reader(self._streamed(data, "samples", batch_size, drop_last), collate)
         if (length := _length(data)) is None:
             raise InputError(f"{self._name} has no length. Give it a __len__, or make it an IterableDataset.")
-        sampler = self._sampler(
-            IndexSampler, batch_size=batch_size, drop_last=drop_last, length=length, shuffle=shuffle
-        )
-        return self._indexed(sampler, data, collate)
+        order = {"batch_size": batch_size, "drop_last": drop_last, "length": length, "shuffle": shuffle}
+        if isinstance(data, Mixture) and self._is_training:
+            return self._indexed(self._sampler(MixtureSampler, mixture=data, **order), data, collate)
+        return self._indexed(self._sampler(IndexSampler, **order), data, collate)
 
     def _from_loader(self, loader: torch_data.DataLoader[Any]) -> Source:
         sampler = getattr(loader.batch_sampler, "sampler", loader.sampler)

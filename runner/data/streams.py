@@ -1,18 +1,16 @@
-"""Samplers for data that can only be iterated: one stream that every process reads, or shards that they share out."""
+"""The sampler for data that can only be iterated, and that every process reads."""
 
 import bisect
 import copy
 import itertools
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from torch.utils.data import IterableDataset
-
 from runner.data.agreement import Reading
-from runner.data.batch import Batch, BatchSplitter, MicroBatch
+from runner.data.batch import Batch, MicroBatch
 from runner.data.epochs import epoch_setters
 from runner.data.generators import OwnGenerators
 from runner.data.nested import count_samples
@@ -22,7 +20,6 @@ from runner.runtime.errors import InputError
 from runner.runtime.progress import Cursor
 from runner.runtime.seeds import Purpose, derive, mix, seed_host
 
-ENDLESS_SHARDS = "Shards never end. Set train.steps or train.steps_per_epoch, and not data.limit_train."
 _END = object()
 _MOST_COMPARED = 16  # samples of a data epoch's first batch. Of the others, the first and the last are compared
 
@@ -56,9 +53,9 @@ class StreamSampler(Sampler):
         return next((method for each in holders if (method := getattr(each, "set_epoch", None))), None)
 
     def start(self) -> Cursor:
-        return Cursor(state=self._state())
+        return Cursor(state=self.state())
 
-    def _state(self, ran_out: bool = False) -> Any:
+    def state(self, ran_out: bool = False) -> Any:
         """A stream that has run out may already be in its next data epoch, which its state then describes."""
         stream: Any = self.stream
         return {"stream": copy.deepcopy(stream.state_dict()), "ran_out": ran_out} if self.stateful else None
@@ -140,16 +137,17 @@ class StreamSampler(Sampler):
             cursor = Cursor(cursor.data_epoch + 1)
 
     def _groups_of_epoch(self, cursor: Cursor) -> Iterator[tuple[list[Any], Cursor]]:
-        items, offset = self._items(cursor), cursor.offset
+        items, offset = self.items(cursor), cursor.offset
         while self.limit is None or offset < self.limit:
             wanted = self.batch_size if self.limit is None else min(self.batch_size, self.limit - offset)
             group = list(itertools.islice(items, wanted))
             if not group or (self.drop_last and len(group) < self.batch_size):
                 return
             offset += len(group)
-            yield group, Cursor(cursor.data_epoch, offset, self._state(ran_out=len(group) < wanted))
+            yield group, Cursor(cursor.data_epoch, offset, self.state(ran_out=len(group) < wanted))
 
-    def _items(self, cursor: Cursor) -> Iterator[Any]:
+    def items(self, cursor: Cursor) -> Iterator[Any]:
+        """The rest of the cursor's data epoch."""
         key = derive(self.seed, Purpose.STREAM, cursor.data_epoch)
         seed_host(key)
         self.generators.seed(key)
@@ -197,67 +195,3 @@ def _shuffles_in_a_buffer(stream: Any) -> bool:
         return False
     parts = [part for value in vars(stream).values() for part in (value if isinstance(value, list) else [value])]
     return "BufferShuffled" in type(stream).__name__ or any(map(_shuffles_in_a_buffer, parts))
-
-
-class Shards(IterableDataset[Any]):
-    """Streams of samples that each fill an equal part of every training batch, and each start again when they end.
-
-    A shard is read by one process only, and the batches are the same on any process count.
-
-    Args:
-        streams: Iterables of samples. `data.batch_size` must be a multiple of their number.
-    """
-
-    def __init__(self, streams: Iterable[Iterable[Any]]) -> None:
-        self.streams = list(streams)
-
-    def __iter__(self) -> Iterator[Any]:
-        return itertools.chain.from_iterable(self.streams)
-
-
-@dataclass(kw_only=True)
-class ShardSampler(Sampler):
-    """For `Shards`. Its cursor's state is a dict of cursors by shard, of which each process knows only its own."""
-
-    shards: Shards
-    replay: bool | None
-    seeds_own: bool
-
-    def __post_init__(self) -> None:
-        count = len(self.shards.streams)
-        if not count:
-            raise self.empty()
-        if self.batch_size % count:
-            raise InputError(f"{self.name} has {count} shards. Make data.batch_size a multiple of that.")
-        self._readers = [self._reader(shard) for shard in range(count)]
-
-    def batches(self, cursor: Cursor, once: bool = False) -> Iterator[Batch]:
-        count = len(self.shards.streams)
-        share, cutter = self.batch_size // count, BatchSplitter(self.splitter.micro_batch_size)
-        own = range(self.splitter.rank, count, self.splitter.processes)
-        cursors = {shard: Cursor(*(cursor.state or {}).get(shard, ())) for shard in own}
-        readers = {shard: self._readers[shard].groups(cursors[shard]) for shard in own}
-        most_shards = -(-count // self.splitter.processes)
-        rounds = cutter.count(share) * most_shards
-        for offset in itertools.count(cursor.offset, self.batch_size):
-            micro_batches = []
-            for shard, reader in readers.items():
-                groups = list(itertools.islice(reader, share))
-                cursors[shard] = groups[-1][1]
-                samples = [items[0] for items, _, _ in groups]
-                for micro in cutter.cut(samples, offset + shard * share, shard * cutter.count(share)):
-                    micro.round = micro.round * most_shards + shard // self.splitter.processes
-                    micro_batches.append(micro)
-            state = {shard: tuple(each) for shard, each in cursors.items()}
-            yield Batch(micro_batches, self.batch_size, rounds, 0, Cursor(0, offset + self.batch_size, state))
-
-    def _reader(self, shard: int) -> StreamSampler:
-        return StreamSampler(
-            name=f"shard {shard} of {self.name}",
-            seed=derive(self.seed, shard),
-            splitter=replace(self.splitter, rank=0, processes=1),
-            batch_size=1,
-            stream=self.shards.streams[shard],
-            replay=self.replay,
-            seeds_own=self.seeds_own,
-        )

@@ -1,7 +1,8 @@
-"""Datasets over files. Each is prepared once, into a cache, and then read without being held in memory."""
+"""Datasets over files, and mixtures of datasets. Files are prepared once, into a cache, and never held in memory."""
 
-from runner.datasets.json_lines import JsonLines
+from runner.data.mixture import Mixture
+from runner.datasets.records import JsonLines, Records
 from runner.datasets.text import Text
 from runner.datasets.tokens import TokenFile, write_tokens
 
-__all__ = ["JsonLines", "Text", "TokenFile", "write_tokens"]
+__all__ = ["JsonLines", "Mixture", "Records", "Text", "TokenFile", "write_tokens"]

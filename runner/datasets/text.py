@@ -1,47 +1,51 @@
 """Text for a language model."""
 
-import bisect
 import functools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import hashlib
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import closing, suppress
 from pathlib import Path
-from typing import IO, Any, Literal
+from typing import Any, BinaryIO, Literal
 
 import numpy as np
 
-from runner.datasets.files import Paths, cached, json_records, list_files, text_lines
-from runner.datasets.tokens import TokenFile, write_tokens
-from runner.hf.hub import pretrained
+from runner.datasets import formats
+from runner.datasets.cache import Item, Prepared, Recipe, Work
+from runner.datasets.files import Paths, list_files
+from runner.datasets.tokens import TokenFile
+from runner.runtime import console
 from runner.runtime.errors import InputError
+from runner.runtime.hub import pretrained
 
-_CHUNK = 2**18  # characters, or bytes, tokenised at a time
-_START = np.dtype([("token", "<u8"), ("file", "<u4"), ("line", "<u8")])  # where a piece of text begins
+Split = Literal["train", "val", "all"]
+_CHUNK = 2**18  # characters: lines of plain text are tokenised together, up to this many
 
 
 class Text(TokenFile):
-    """Text and JSON Lines files, tokenised once and cut into windows, as `TokenFile` gives them.
+    """Plain text, or a field of records, tokenised once and cut into windows, as `TokenFile` gives them.
 
     Args:
-        path: A file, a folder, or a list of them.
+        path: A file, a folder, a glob, or a list of them. Text formats may be compressed.
         length: The tokens in a window.
         split: `train`, `val` or `all`.
         tokenizer: A name on the Hugging Face Hub, or a folder. Default: the tokens are bytes.
         holdout: The share of `val`: of whole files where there are ten or more, else of the text's end.
         pattern: Which files of a folder to read.
-        field: Where the text is in the lines of a `.jsonl` file.
+        field: Where the text is, in any file that `Records` reads. With None, every file is plain text.
     """
 
     def __init__(
         self,
         path: Paths,
         length: int,
-        split: Literal["train", "val", "all"] = "all",
+        split: Split = "all",
         tokenizer: str | None = None,
         holdout: float = 0.05,
         pattern: str = "**/*",
-        field: str = "text",
+        field: str | None = "text",
     ) -> None:
-        if split not in ("train", "val", "all") or not 0 < holdout < 1:
-            raise InputError(f"Text has split={split} and holdout={holdout}. Give train, val or all, and a fraction.")
+        check_split("Text", split, holdout)
         files, span = list_files(path, pattern), (0.0, 1.0)
         if split != "all" and len(files) >= 10:
             count = min(len(files) - 1, max(1, round(len(files) * holdout)))
@@ -49,39 +53,43 @@ class Text(TokenFile):
             files = [file for file in files if (file in held_out) == (split == "val")]
         elif split != "all":
             span = (0.0, 1 - holdout) if split == "train" else (1 - holdout, 1.0)
-        dtype = "uint32" if tokenizer else "uint8"
-        tokenizer_files = list_files(tokenizer, "*.json") if tokenizer and Path(tokenizer).is_dir() else []
-        self._files, self._tokenizer = files, tokenizer
+        self._files, self.tokenizer, self._field = files, tokenizer, field
 
-        def make(target: Path) -> None:
-            with (starts := target.with_name(f"{target.name}.starts")).open("wb") as file:
-                write_tokens(_tokens(files, tokenizer, field, file), target, dtype)
-            starts.replace(target.with_suffix(".starts"))
+        def start() -> Work:
+            _check_kinds(files, field)
+            return functools.partial(_tokenised, pretrained("AutoTokenizer", tokenizer)) if tokenizer else _as_bytes
 
-        super().__init__(cached([*files, *tokenizer_files], ("text", 2, tokenizer, field), make), length, dtype, *span)
+        key = "text", tokenizer and _digest(tokenizer), field
+        self._prepared = Prepared(files, Recipe(key, lambda file: _pieces(file, field), start))
+        super().__init__(self._prepared.data, length, "uint32" if tokenizer else "uint8", *span)
 
     def source_of(self, index: int) -> str:
-        """The file and line in which a window begins."""
-        position, starts = self._start_of(index), np.memmap(self._path.with_suffix(".starts"), _START, "r")
-        first, number, line = starts[bisect.bisect(starts["token"], position) - 1].tolist()
-        if self._files[number].suffix != ".jsonl":
-            before = self._read(first, position - first).tolist()
-            text = _tokenizer(self._tokenizer).decode(before).encode() if self._tokenizer else bytes(before)
-            line += text.count(b"\n")
-        return f"{self._files[number]}:{line}"
+        """The file, and the line or record, in which the window at `index` begins."""
+        position, size = self._start_of(index), 4 if self.tokenizer else 1
+        start, file, number = self._prepared.around(position * size)
+        if _has_field(self._files[file], self._field):
+            return formats.place(self._files[file], number)
+        before = self._read(start // size, position - start // size).tolist()
+        text = _tokenizer(self.tokenizer).decode(before).encode() if self.tokenizer else bytes(before)
+        return f"{self._files[file]}:{number + text.count(10)}"
 
 
-def _tokens(files: list[Path], tokenizer: str | None, field: str, starts: IO[bytes]) -> Iterator[Sequence[int]]:
-    encode, end = _encoder(tokenizer)
-    position = 0
-    for number, file in enumerate(files):
-        for document in _documents(file, field):
-            for line, text in document:
-                starts.write(np.array((position, number, line), _START).tobytes())
-                yield (tokens := encode(text))
-                position += len(tokens)
-            yield end
-            position += len(end)
+def check_split(dataset: str, split: str, holdout: float) -> None:
+    """Raise unless these name a part of a dataset."""
+    if split not in ("train", "val", "all") or not 0 < holdout < 1:
+        raise InputError(f"{dataset} has split={split} and holdout={holdout}. Give train, val or all, and a fraction.")
+
+
+def without_surrogates(text: str) -> str:
+    """JSON can hold half of a character, which a tokenizer refuses. Scraped text has some."""
+    return text if text.isascii() else text.encode(errors="replace").decode()
+
+
+def _digest(tokenizer: str) -> str:
+    """It tells a tokenizer from others without loading it."""
+    if not Path(tokenizer).is_dir():
+        return tokenizer
+    return hashlib.sha256(b"".join(map(Path.read_bytes, list_files(tokenizer, "*.json")))).hexdigest()
 
 
 @functools.lru_cache(maxsize=1)
@@ -89,29 +97,104 @@ def _tokenizer(name: str) -> Any:
     return pretrained("AutoTokenizer", name)
 
 
-def _encoder(name: str | None) -> tuple[Callable[[str], Sequence[int]], Sequence[int]]:
-    """What makes tokens of a text, and the tokens that end a document."""
-    if not name:
-        return lambda text: text.encode(errors="replace"), b"\n"
-    tokenizer = pretrained("AutoTokenizer", name)
-    end = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
-    return lambda text: tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"], end
+# Which files are records
 
 
-def _documents(file: Path, field: str) -> Iterator[Iterable[tuple[int, str]]]:
-    """Each in pieces, with the lines in which those begin."""
-    if file.suffix == ".jsonl":
-        yield from ([(line, str(record[field]))] for line, _, record in json_records(file, [field]))
+def _has_field(path: Path, field: str | None) -> bool:
+    if field is None:
+        return False
+    return formats.has_only_records(path) or (_seems_records(path) and not _fault_as_records(path, field))
+
+
+def _seems_records(path: Path) -> bool:
+    """By its name, or by a first record that is an object."""
+    if formats.has_records_suffix(path):
+        return True
+    if formats.opens_as_json(path):
+        with suppress(InputError):
+            return isinstance(_first_record(path, ()), dict)
+    return False
+
+
+def _fault_as_records(path: Path, field: str) -> str | None:
+    try:
+        _first_record(path, [field])
+    except InputError as error:
+        return str(error)
+    return None
+
+
+def _first_record(path: Path, fields: Sequence[str]) -> Any:
+    with path.open("rb") as file, closing(formats.read_records(file, fields)) as records:
+        return next((record.value for record in records), None)
+
+
+def _check_kinds(files: list[Path], field: str | None) -> None:
+    """A corpus of code has some JSON and CSV in it. One of nothing else is hardly meant as plain text."""
+    if field is None:
+        return
+    doubtful = [path for path in files if not _has_field(path, field) and _seems_records(path)]
+    if doubtful:
+        fault = (
+            f"{_fault_as_records(doubtful[0], field)} To train on files as they stand, set the dataset's field to null."
+        )
+        if all(map(_seems_records, files)):
+            raise InputError(fault)
+        console.warn(f"{len(doubtful)} of the files look like records, and are read as plain text. {fault}")
+
+
+# From files to tokens
+
+
+def _pieces(file: BinaryIO, field: str | None) -> Iterator[tuple[int, int, tuple[str, bool]]]:
+    """The text in pieces that are tokenised apart, each with whether it ends a document."""
+    if field is None or not _has_field(Path(file.name), field):
+        yield from _chunks(formats.read_text(file))
+        return
+    for number, record, _ in formats.read_records(file, [field]):
+        if not isinstance(text := record[field], str | int | float):
+            raise InputError(
+                f"{formats.place(Path(file.name), number)}: {field} is a {type(text).__name__}, and not text. "
+                "Name a field with text, or read conversations with runner.hf.Chat."
+            )
+        text, start = str(text), 0
+        while len(text) - start > formats.PIECE_BYTES:
+            start += len(piece := _up_to_a_space(text[start : start + _CHUNK]))
+            yield number, len(piece), (piece, False)
+        yield number, len(text) - start, (text[start:], True)
+
+
+def _chunks(lines: Iterator[str]) -> Iterator[tuple[int, int, tuple[str, bool]]]:
+    parts, size, first = [], 0, 1
+    for line in lines:
+        parts.append(line)
+        if (size := size + len(line)) >= _CHUNK:
+            text = "".join(parts)
+            is_whole = text.endswith("\n") or len(line.encode()) < formats.PIECE_BYTES - 8
+            piece = text if is_whole else _up_to_a_space(text)
+            yield first, len(piece), (piece, False)
+            parts, size = [text[len(piece) :]], len(text) - len(piece)
+            first += piece.count("\n")
+    yield first, size, ("".join(parts), True)
+
+
+def _up_to_a_space(text: str) -> str:
+    """Most tokenizers begin a word with its space, so a cut before one changes no token."""
+    return text[:end] if (end := text.rfind(" ", len(text) // 2)) > 0 else text
+
+
+def _as_bytes(items: list[Item], counts: Counter[str]) -> Iterator[Item]:
+    for file, number, (text, ends_document) in items:
+        yield Item(file, number, text.encode(errors="replace") + b"\n" * ends_document)
+
+
+def _tokenised(tokenizer: Any, items: list[Item], counts: Counter[str]) -> Iterator[Item]:
+    texts = [without_surrogates(item.value[0]) for item in items]
+    if tokenizer.is_fast:  # the same tokens, without their offsets and masks
+        tokenizer("", add_special_tokens=False)  # which sets its backend up
+        rows = [each.ids for each in tokenizer.backend_tokenizer.encode_batch_fast(texts, add_special_tokens=False)]
     else:
-        yield _chunks(file)
-
-
-def _chunks(path: Path) -> Iterator[tuple[int, str]]:
-    lines, size, first = [], 0, 1
-    for number, _, line in text_lines(path):
-        lines.append(line)
-        size += len(line)
-        if size >= _CHUNK:
-            yield first, "".join(lines)
-            lines, size, first = [], 0, number + 1
-    yield first, "".join(lines)
+        rows = tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"]
+    end = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
+    for (file, number, (_, ends_document)), tokens in zip(items, rows, strict=True):
+        yield Item(file, number, np.array(tokens + end * ends_document, "<u4").tobytes())

@@ -1,17 +1,24 @@
-"""Token files: little-endian unsigned integers, one after another, with no header."""
+"""Token files: little-endian unsigned integers with no header, NumPy's files, or llm.c's."""
 
+import bisect
+import itertools
+import math
 import os
+import struct
 from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import Any, BinaryIO
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch.utils.data import Dataset
 
-from runner.datasets.files import read_at
+from runner.datasets.files import Paths, list_files, read_at
+from runner.datasets.formats import suffix_of
 from runner.runtime.errors import InputError
 
+_LLM_C, _LLM_C_HEADER = {(20240520, 1): "<u2", (20240801, 7): "<u4"}, 1024  # by its magic number and version
 _DTYPES = {"uint8": "u1", "uint16": "<u2", "uint32": "<u4"}
 
 
@@ -42,47 +49,107 @@ def write_tokens(documents: Iterable[Sequence[int]], path: str | os.PathLike[str
     return count
 
 
+def has_tokens_suffix(path: Path) -> bool:
+    """Whether a file is named as token files are."""
+    return path.suffix.lower() in (".bin", ".npy")
+
+
+class _Shard:
+    """One token file."""
+
+    _dtype: np.dtype[Any]
+
+    def __init__(self, path: Path, dtype: str) -> None:
+        if suffix_of(path) != path.suffix.lower():
+            raise InputError(f"{path} is compressed, and windows are read from all over it. Unpack it first.")
+        size = path.stat().st_size
+        with path.open("rb") as file:
+            self._dtype, self._offset, self.count = _header(file) or (_dtype(dtype), 0, size // _dtype(dtype).itemsize)
+        if self._dtype.kind not in "iu" or self._offset + self.count * self._dtype.itemsize != size:
+            raise InputError(
+                f"{path} is not a whole file of {dtype if not self._offset else 'integer'} tokens. "
+                "Make one with runner.datasets.write_tokens."
+            )
+        if dtype != "uint16" and _dtype(dtype) != self._dtype:
+            raise InputError(f"{path} says that its tokens are {self._dtype}, and dtype is {dtype}. Remove dtype.")
+        self.path, self._version = path, path.stat().st_ino  # which no other file can get while this one is open
+
+    def read(self, start: int, stop: int) -> NDArray[Any]:
+        # A read, not a map: that would keep every page that was ever used among the process's own.
+        size = self._dtype.itemsize
+        data = read_at(self.path, self._version, self._offset + start * size, (stop - start) * size)
+        return np.frombuffer(data, self._dtype)
+
+
+def _header(file: BinaryIO) -> tuple[np.dtype[Any], int, int] | None:
+    """The tokens' type, offset and count, if the file begins by saying them."""
+    head = file.read(12).ljust(12, b"\0")
+    magic, version, count = struct.unpack("<3i", head)
+    if (magic, version) in _LLM_C:
+        return np.dtype(_LLM_C[magic, version]), _LLM_C_HEADER, count
+    if not head.startswith(np.lib.format.MAGIC_PREFIX):
+        return None
+    try:
+        array = np.load(file.name, mmap_mode="r")
+    except (ValueError, EOFError) as error:
+        raise InputError(f"{file.name} is not a whole array of tokens: {error} Save it again.") from None
+    if not array.flags.c_contiguous:
+        raise InputError(f"{file.name} is stored column by column. Save numpy.ascontiguousarray of it.")
+    return array.dtype, array.offset, math.prod(array.shape)
+
+
 class TokenFile(Dataset[dict[str, torch.Tensor]]):
-    """Windows of a token file, as `{"input_ids": ...}`. They overlap by one, so each token is predicted once.
+    """Windows of token files, as `{"input_ids": ...}`. They overlap by one, so each token is predicted once.
 
     Args:
-        path: A file that `write_tokens` made, or one like it.
+        path: A file that `write_tokens` or `numpy.save` made. Or shards, which are read as one: a folder, a glob or
+            a list.
         length: The tokens in a window.
-        dtype: `uint8`, `uint16` or `uint32`.
-        start: Where to begin, as a fraction of the file, to hold a part of it out.
+        dtype: `uint8`, `uint16` or `uint32`, for files that have no header.
+        start: Where to begin, as a fraction of the tokens, to hold a part of them out.
         end: Where to stop, likewise.
+        pattern: Which files of a folder to read. Default: `.bin` and `.npy`.
     """
 
     def __init__(
-        self, path: str | os.PathLike[str], length: int, dtype: str = "uint16", start: float = 0.0, end: float = 1.0
+        self,
+        path: Paths,
+        length: int,
+        dtype: str = "uint16",
+        start: float = 0.0,
+        end: float = 1.0,
+        pattern: str | None = None,
     ) -> None:
-        self._path, self._length, self._dtype = Path(path).absolute(), length, _dtype(dtype)
-        if not self._path.is_file() or self._path.stat().st_size % self._dtype.itemsize:
-            raise InputError(f"{path} is not a file of {dtype} tokens. Make one with runner.datasets.write_tokens.")
         if not 0 <= start < end <= 1:
             raise InputError(f"TokenFile has start={start} and end={end}. Give fractions of the file, from 0 to 1.")
         if length < 2:
             raise InputError(f"A window of {length} tokens has nothing to predict. Give a length of 2 or more.")
-        total = self._path.stat().st_size // self._dtype.itemsize
-        self._version = self._path.stat().st_ino  # which no other file can get while this one is open
-        self._first = int(total * start)
-        self._count = max(0, (int(total * end) - self._first - 1) // (length - 1))
+        self._shards = [_Shard(file, dtype) for file in list_files(path, pattern or has_tokens_suffix)]
+        self._starts = [0, *itertools.accumulate(shard.count for shard in self._shards)]
+        self._length, self._first = length, int(self._starts[-1] * start)
+        self._count = max(0, (int(self._starts[-1] * end) - self._first - 1) // (length - 1))
 
     def __len__(self) -> int:
         return self._count
 
     def __getitem__(self, index: int) -> dict[str, torch.Tensor]:
-        return {"input_ids": torch.from_numpy(self._read(self._start_of(index), self._length).astype(np.int64))}
+        return {"input_ids": torch.from_numpy(self._read(self._start_of(index), self._length))}
 
     def source_of(self, index: int) -> str:
-        """Where a window lies in the file."""
-        start = self._start_of(index)
-        return f"{self._path}, tokens {start} to {start + self._length - 1}"
+        """The file in which the window at `index` begins, and its place there."""
+        number = bisect.bisect(self._starts, start := self._start_of(index)) - 1
+        start -= self._starts[number]
+        return f"{self._shards[number].path}, tokens {start} to {start + self._length - 1}"
 
     def _start_of(self, index: int) -> int:
         return self._first + range(self._count)[index] * (self._length - 1)
 
-    def _read(self, start: int, count: int) -> NDArray[np.unsignedinteger]:
-        # A read, not a map: that would keep every page that was ever used among the process's own.
-        size = self._dtype.itemsize
-        return np.frombuffer(read_at(self._path, self._version, start * size, count * size), self._dtype)
+    def _read(self, start: int, count: int) -> NDArray[np.int64]:
+        tokens, done = np.empty(count, np.int64), 0
+        while done < count:
+            number = bisect.bisect(self._starts, start + done) - 1
+            shard, first = self._shards[number], start + done - self._starts[number]
+            part = shard.read(first, min(shard.count, first + count - done))
+            tokens[done : done + len(part)] = part
+            done += len(part)
+        return tokens

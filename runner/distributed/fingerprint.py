@@ -19,11 +19,14 @@ _WORDS = {1: torch.uint8, 2: torch.int16}
 
 def hash_of(parts: Iterable[tuple[str, Tensor, int]]) -> int:
     """The hash of these parts, each given with its tensor's name and the element at which it starts."""
-    sums, rows = [], []
+    sums, rows, scratch = [], [], torch.empty(0, dtype=torch.int64)  # reused, to spare page faults
     for name, part, start in parts:
         words = part.reshape(-1).view(_WORDS.get(part.itemsize, torch.int32))
         for row, column, block in _blocks(words, start * max(1, part.itemsize // 4)):
-            sums.append((block * _columns(block.device)[column : column + block.shape[1]]).sum(1))
+            if len(scratch) < block.numel() or scratch.device != block.device:
+                scratch = block.new_empty(block.numel(), dtype=torch.int64)
+            products = scratch[: block.numel()].view(block.shape).copy_(block)
+            sums.append(products.mul_(_columns(block.device)[column : column + block.shape[1]]).sum(1))
             rows.append(torch.arange(len(block)) + (zlib.crc32(name.encode()) << 31) + row)
     if not sums:
         return 0

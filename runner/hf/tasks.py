@@ -1,6 +1,8 @@
 """Tasks around `transformers` models, with LoRA through `peft`."""
 
+import functools
 from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -8,16 +10,31 @@ import torch
 from torch import Tensor, nn
 
 from runner.config.targets import check_arguments
-from runner.hf.hub import library, pretrained
+from runner.hf import adapters, generation
+from runner.hf.generation import Generation, Question
 from runner.hf.lazy_logits import lazy_logits
+from runner.hf.packing import is_packed
+from runner.hf.templates import Template
 from runner.runtime import console
 from runner.runtime.errors import InputError
+from runner.runtime.hub import library, pretrained
 from runner.tasks.task import IGNORED, Task
 
 Inputs = Mapping[str, Tensor]
 
 
-class _Pretrained(Task):
+@dataclass
+class DataNotes:
+    """What a task is told of its data. Checkpoints keep it, under these names, for the export."""
+
+    tokenizer: str | None = None
+    template: str | None = None  # the chat template, if it is not the tokenizer's own
+    classes: list[str] | None = None
+    is_chat: bool = False
+    is_packed: bool = False
+
+
+class Pretrained(Task):
     """What the tasks share: loading a model, LoRA and the export."""
 
     _auto_class: str
@@ -35,7 +52,8 @@ class _Pretrained(Task):
             raise InputError(
                 f"{type(self).__name__}: {', '.join(options)} cannot apply to a model that is already built."
             )
-        self._tokenizer = tokenizer or (model if isinstance(model, str) else None)
+        self._tokenizer_name, self._name = tokenizer, model if isinstance(model, str) else None
+        self.data_notes = DataNotes()
         # Else transformers keeps the type that the weights were stored in, and bf16 weights lose small updates.
         options = {"dtype": torch.float32, **options}
         self.model: Any = pretrained(self._auto_class, model, **options) if isinstance(model, str) else model
@@ -47,22 +65,113 @@ class _Pretrained(Task):
         self.save_frozen = not hasattr(self.model, "merge_and_unload")
         self.train()  # pretrained models arrive in eval mode
 
-    def export(self, folder: Path) -> None:
-        """Write the model and its tokenizer to `folder`, for `from_pretrained`. LoRA is merged into the weights."""
-        (self.model if self.save_frozen else self.model.merge_and_unload()).save_pretrained(folder)
-        if self._tokenizer:
-            pretrained("AutoTokenizer", self._tokenizer).save_pretrained(folder)
+    def export(self, folder: Path, adapter: bool = False, dtype: torch.dtype | None = None) -> None:
+        """Write the model and its tokenizer to `folder`, for `from_pretrained`, with weights of `dtype`.
+
+        LoRA is merged into the weights. With `adapter`, it is written alone.
+        """
+        if adapter and self.save_frozen:
+            raise InputError("This run has no adapter, since it trained without task.lora. Leave out --adapter.")
+        folder.mkdir(parents=True, exist_ok=True)
+        model = self.model if adapter or self.save_frozen else adapters.merged(self.model, folder)
+        tokenizer = self._load_tokenizer()
+        self._describe(model, tokenizer)
+        (model.to(dtype) if dtype else model).save_pretrained(folder)
+        if tokenizer:
+            tokenizer.save_pretrained(folder)
         else:
             console.warn("The task names no tokenizer, so the export has none. Set task.tokenizer.")
 
+    def _load_tokenizer(self) -> Any:
+        """The one that the task names, else the data's, else the model's."""
+        if not (name := self._tokenizer_name or self.data_notes.tokenizer or self._name):
+            return None
+        tokenizer = pretrained("AutoTokenizer", name)
+        tokenizer.chat_template = self.data_notes.template or tokenizer.chat_template
+        return tokenizer
 
-class CausalLM(_Pretrained):
+    def _describe(self, model: Any, tokenizer: Any) -> None:
+        """Put in the two what users of the export need to know."""
+
+
+class Generating(Pretrained):
+    """What the tasks that produce text share: generating it in validation."""
+
+    def __init__(
+        self,
+        model: str | nn.Module,
+        lora: Mapping[str, Any] | None = None,
+        tokenizer: str | None = None,
+        *,
+        generate: Mapping[str, Any] | None = None,
+        **options: Any,
+    ) -> None:
+        if not isinstance(generate, Mapping | None):
+            raise InputError("task.generate holds settings, as in generate: {max_new_tokens: 64}.")
+        self.generation = None if generate is None else Generation(**generate)
+        super().__init__(model, lora, tokenizer, **options)
+        self.is_sharded = False
+        if self.generation and self.generation.metrics:
+            self.metrics = self.generation.metrics
+
+    @functools.cached_property
+    def _text_tokenizer(self) -> Any:
+        if not (tokenizer := self._load_tokenizer()):
+            raise InputError("task.generate needs a tokenizer, and the task names none. Set task.tokenizer.")
+        return tokenizer
+
+    def _with_generations(self, loss: Tensor, batch: Inputs) -> Any:
+        if self.training or not (self.generation and self.generation.wants_questions):
+            return loss
+        is_decoder = not self.model.config.is_encoder_decoder
+        questions = (generation.questions_for_a_decoder if is_decoder else generation.questions_for_an_encoder)(batch)
+        self.generation.remember(questions)
+        if not self.generation.metrics:
+            return loss
+        if "labels" not in batch:
+            raise InputError(
+                "task.generate.metrics need prompts with answers, and the data is plain text. Use runner.hf.Chat or "
+                "a Collator with a target, or remove the metrics."
+            )
+        references = [generation.text_of(self._text_tokenizer, each.answer) for each in questions]
+        return {"loss": loss, **self.generation.arguments(self._answers(questions), references, loss.device)}
+
+    def _answers(self, questions: list[Question]) -> list[str]:
+        """A process with nothing to ask still joins the others' gathers."""
+        assert self.generation
+        asked = questions or [Question([0], [])]
+        return self.generation.answers(self.model, self._text_tokenizer, asked, self.is_sharded)[: len(questions)]
+
+    def after_eval(self, run: Any) -> None:
+        """Log what the model says to some prompts, as the text `samples` of the `run`."""
+        if not self.generation:
+            return
+        tokenizer = self._text_tokenizer
+        questions = [*(Question(self._prompt(each), []) for each in self.generation.prompts), *self.generation.shown]
+        texts = []
+        for (prompt, answer), generated in zip(questions, run.infer(self._answers, questions), strict=True):
+            parts = {"Prompt": tokenizer.decode(prompt), "Generated": generated}
+            parts |= {"Reference": generation.text_of(tokenizer, answer)} if answer else {}
+            texts.append("\n".join(f"{name}: {text}" for name, text in parts.items()))
+        if texts:
+            run.log_text("samples", "\n\n".join(texts))
+
+    def _prompt(self, text: str) -> list[int]:
+        tokenizer = self._text_tokenizer
+        if not self.data_notes.is_chat:
+            return list(tokenizer(text)["input_ids"])
+        text = Template(tokenizer, None).render([{"role": "user", "content": text}], prompt=True)
+        return list(tokenizer(text, add_special_tokens=False)["input_ids"])
+
+
+class CausalLM(Generating):
     """Next-token prediction. Without `labels` in the batch, every token that is not padding is predicted.
 
     Args:
         model: A name on the Hub, a folder or a model.
         lora: The arguments of peft's `LoraConfig`, to train adapters in place of the weights.
-        tokenizer: The name or folder of the one to export. Default: the model's.
+        tokenizer: The name or folder of the one to export. Default: the data's, else the model's.
+        generate: How to generate text in validation: `max_new_tokens`, `metrics`, `samples` and `prompts`.
         options: Passed to `from_pretrained`.
     """
 
@@ -72,26 +181,41 @@ class CausalLM(_Pretrained):
         """The mean loss of the tokens that are predicted in `batch`."""
         is_peft = hasattr(self.model, "get_base_model")
         with lazy_logits(self.model.get_base_model() if is_peft else self.model):
-            return self.model(**{**batch, "labels": self._labels(batch)}, use_cache=False).loss
+            loss = self.model(**{**batch, "labels": self._labels(batch)}, use_cache=False).loss
+        return self._with_generations(loss, batch)
 
     def weight(self, batch: Inputs) -> Tensor:
         """How many tokens are predicted in `batch`."""
+        if "attention_mask" in batch and is_packed(batch) and not self._uses_flash_attention:
+            raise InputError(
+                "A batch has packed documents and an attention_mask, with which transformers lets them see each "
+                "other. Leave the mask out, as runner.hf.Collator does."
+            )
         return (self._labels(batch)[:, 1:] != IGNORED).sum()  # nothing predicts the first token
 
     @staticmethod
     def _labels(batch: Inputs) -> Tensor:
-        if "labels" in batch or "attention_mask" not in batch:
-            return batch.get("labels", batch["input_ids"])
-        return batch["input_ids"].masked_fill(batch["attention_mask"] == 0, IGNORED)
+        labels, positions = batch.get("labels", batch["input_ids"]), batch.get("position_ids")
+        if "labels" not in batch and "attention_mask" in batch:
+            labels = labels.masked_fill(batch["attention_mask"] == 0, IGNORED)
+        if positions is not None and positions.shape == labels.shape:  # nothing predicts a document's first token
+            labels = labels.masked_fill(positions == 0, IGNORED)
+        return labels
+
+    @property
+    def _uses_flash_attention(self) -> bool:
+        """It goes by the positions wherever the mask hides nothing."""
+        return "flash" in str(getattr(self.model.config, "_attn_implementation", ""))
 
 
-class Seq2Seq(_Pretrained):
+class Seq2Seq(Generating):
     """Text to text with an encoder and a decoder, such as T5.
 
     Args:
         model: A name on the Hub, a folder or a model.
         lora: The arguments of peft's `LoraConfig`, to train adapters in place of the weights.
-        tokenizer: The name or folder of the one to export. Default: the model's.
+        tokenizer: The name or folder of the one to export. Default: the data's, else the model's.
+        generate: How to generate text in validation: `max_new_tokens`, `metrics`, `samples` and `prompts`.
         options: Passed to `from_pretrained`.
     """
 
@@ -99,27 +223,50 @@ class Seq2Seq(_Pretrained):
 
     def forward(self, batch: Inputs) -> Any:
         """The mean loss of the target tokens in `batch`."""
-        return self.model(**batch, use_cache=False).loss
+        return self._with_generations(self.model(**batch, use_cache=False).loss, batch)
 
     def weight(self, batch: Inputs) -> Tensor:
         """How many target tokens `batch` has."""
         return (_labels(batch, "target") != IGNORED).sum()
 
 
-class Classifier(_Pretrained):
+class Classifier(Pretrained):
     """Sequence classification, with its accuracy.
 
     Args:
         model: A name on the Hub, a folder or a model.
         lora: The arguments of peft's `LoraConfig`, to train adapters in place of the weights.
-        tokenizer: The name or folder of the one to export. Default: the model's.
+        tokenizer: The name or folder of the one to export. Default: the data's, else the model's.
         options: Passed to `from_pretrained`. Give `num_labels` for a new head.
     """
 
     _auto_class, _peft_task = "AutoModelForSequenceClassification", "SEQ_CLS"
 
+    def __init__(
+        self,
+        model: str | nn.Module,
+        lora: Mapping[str, Any] | None = None,
+        tokenizer: str | None = None,
+        **options: Any,
+    ) -> None:
+        super().__init__(model, lora, tokenizer, **options)
+        config = self.model.config.get_text_config()
+        if getattr(config, "pad_token_id", None) is None:  # a decoder classifies at the last token that is not this
+            ends = getattr(config, "eos_token_id", None)
+            config.pad_token_id = self.model.config.pad_token_id = ends[0] if isinstance(ends, list) else ends or 0
+        self._padding = config.pad_token_id
+
+    def _describe(self, model: Any, tokenizer: Any) -> None:
+        if (classes := self.data_notes.classes) and len(classes) == model.config.num_labels:
+            model.config.id2label = dict(enumerate(classes))
+            model.config.label2id = {name: number for number, name in enumerate(classes)}
+        if tokenizer and tokenizer.pad_token_id != self._padding:
+            tokenizer.pad_token = tokenizer.convert_ids_to_tokens(self._padding)
+
     def forward(self, batch: Inputs) -> dict[str, Tensor]:
         """The loss of `batch` and, where its labels are classes, the accuracy."""
+        if "input_ids" in batch and "attention_mask" in batch and batch["attention_mask"].ndim == 2:
+            batch = {**batch, "input_ids": batch["input_ids"].masked_fill(batch["attention_mask"] == 0, self._padding)}
         labels, output = _labels(batch, "label"), self.model(**batch)
         if labels.is_floating_point():  # regression, or several labels at once
             return {"loss": output.loss}

@@ -1,11 +1,14 @@
 """Messages for the user, printed once however many processes there are."""
 
 import sys
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from time import monotonic
 from typing import TextIO
 
 from runner.runtime import environment
+
+_QUIET_SECONDS, _REDRAW_SECONDS, _LOG_SECONDS = 2.0, 0.2, 15.0
 
 
 def say(message: str) -> None:
@@ -18,11 +21,33 @@ def warn(message: str) -> None:
     _print(f"warning: {message}", sys.stderr)
 
 
-def _print(message: str, stream: TextIO) -> None:
+def _print(message: str, stream: TextIO, end: str = "\n") -> None:
     if environment.rank() == 0:
         encoding = getattr(stream, "encoding", None) or "utf-8"  # on some clusters it is ASCII
         with suppress(OSError):  # a log on a full disk must not end a run
-            print(message.encode(encoding, "backslashreplace").decode(encoding), file=stream, flush=True)
+            print(message.encode(encoding, "backslashreplace").decode(encoding), end=end, file=stream, flush=True)
+
+
+@contextmanager
+def progress(label: str, total: int) -> Iterator[Callable[[int], None]]:
+    """Gives a function to call with how much is done. Work that takes a while is shown on stderr, on rank zero."""
+    is_live, began = sys.stderr.isatty(), monotonic()
+    due, first = began + _QUIET_SECONDS, list[int]()
+    shown = False
+
+    def show(done: int) -> None:
+        nonlocal due, shown
+        first[:] = first or [done]  # it may go on from earlier work
+        if (now := monotonic()) >= due and done > first[0]:
+            due, shown = now + (_REDRAW_SECONDS if is_live else _LOG_SECONDS), True
+            line = f"{label}: {done / total:.0%}, {duration((now - began) * (total - done) / (done - first[0]))} left"
+            _print(f"\r{line}\x1b[K" if is_live else line, sys.stderr, end="" if is_live else "\n")
+
+    try:
+        yield show
+    finally:
+        if shown and is_live:
+            _print("\r\x1b[K", sys.stderr, end="")
 
 
 def duration(seconds: float) -> str:

@@ -1,6 +1,7 @@
-"""This operating-system process: its memory and its garbage collector."""
+"""This operating-system process: its memory, its cores and its garbage collector."""
 
 import gc
+import os
 import resource
 import sys
 from collections.abc import Iterator
@@ -29,6 +30,11 @@ def _limit_files(groups: Path, root: Path) -> Iterator[Path]:
                 yield root / group / "memory.max"
             elif "memory" in controllers.split(","):
                 yield root / "memory" / group / "memory.limit_in_bytes"
+
+
+def usable_cores() -> int:
+    """Those that this process may run on, which under SLURM are the job's."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def peak_memory() -> int:

@@ -10,6 +10,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
+from urllib.parse import unquote
 
 import yaml
 
@@ -102,6 +103,19 @@ class RunFolder:
             example = by_name if cls(by_name := "runs" / path).is_run() else "runs/gpt"
             raise InputError(f"{path} is not a run folder. Give the run_dir of a run, such as {example}.")
         return folder
+
+    def media_file(self, name: str, step: int, number: int, suffix: str) -> Path:
+        """Where a logged text or image goes. Any name gives one folder, within the run's."""
+        folder = re.sub(r"[^\w -]", lambda match: "".join(f"%{byte:02X}" for byte in match[0].encode()), name)
+        return self.path / "media" / (folder[:200] or "%20") / f"step-{step:08d}{f'-{number}' * (number > 1)}.{suffix}"
+
+    def media(self) -> dict[str, list[tuple[int, Path]]]:
+        """The logged texts and images by name, each with its step, in order."""
+        found: dict[str, list[tuple[int, int, Path]]] = {}
+        for path in self.path.glob("media/*/step-*"):
+            if match := re.fullmatch(r"step-([0-9]{8,})(?:-([0-9]+))?\.(txt|png)", path.name):
+                found.setdefault(unquote(path.parent.name), []).append((int(match[1]), int(match[2] or 1), path))
+        return {name: [(step, path) for step, _, path in sorted(found[name])] for name in sorted(found)}
 
     def is_run(self) -> bool:
         """Whether Lockstep has launched or submitted a run here. Any one of several files tells."""

@@ -16,6 +16,7 @@ from runner.config.schema import Config
 from runner.config.targets import in_project
 from runner.distributed import state_dict
 from runner.distributed.world import World
+from runner.hf.tasks import DataNotes, Pretrained
 from runner.runtime import console
 from runner.runtime.run_folder import RunFolder
 from runner.runtime.seeds import generators_restored
@@ -114,4 +115,6 @@ def trained_task(
     shape_like(task, saved, torch.device("cpu"))
     state_dict.load(task, weights_in(saved), checkpoint)
     load_epoch_settings(task, saved)
+    if isinstance(task, Pretrained):
+        task.data_notes = DataNotes(**saved["about"].get("data_notes", {}))
     return task.eval()

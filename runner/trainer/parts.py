@@ -14,12 +14,14 @@ from runner.config import compare
 from runner.config.schema import Config
 from runner.data.batch import SyncedBatch
 from runner.data.loader import TrainLoader
-from runner.data.streams import ShardSampler
+from runner.data.mixture import MixtureSampler
+from runner.data.shards import ShardSampler
 from runner.distributed import state_dict
 from runner.distributed.build import build_strategy
 from runner.distributed.checksums import with_shared_checksums
 from runner.distributed.strategy import ALL
 from runner.distributed.world import World
+from runner.hf.tasks import Pretrained
 from runner.optim.extra_state import ExtraOptimizerState
 from runner.optim.optimizers import Optimizers
 from runner.optim.schedules import Schedules
@@ -99,6 +101,7 @@ class Parts:
         self.loaders = Loaders(self.config.data, config.seed, objects, self.world, self._earlier)
         self.train_loader = TrainLoader(self.loaders.training(), config.train, self.clock)
         self._val_loaders, self._test_loaders = self.loaders.held_out("val"), self.loaders.held_out("test")
+        self.has_held_out_data = bool(self._val_loaders or self._test_loaders)
         self.total_steps = self.train_loader.total_steps(self.progress)
         self._provenance = provenance_of(objects, self.world.device) if self.world.is_main else {}
 
@@ -123,7 +126,13 @@ class Parts:
         self._changes: list[str] = []
         if self.checkpoint:
             self._changes = accept_changes(
-                self._earlier, self._definition, config, self.schedules, step, self.total_steps
+                self._earlier,
+                self._definition,
+                config,
+                self.schedules,
+                step,
+                self.total_steps,
+                isinstance(self.train_loader.sampler, MixtureSampler),
             )
         self._changed_data = warn_of_changes(self._earlier.get("provenance", {}), self._provenance)
 
@@ -185,7 +194,7 @@ class Parts:
         )
 
     def _build_checkpointer(self) -> None:
-        about = {
+        about = self._about = {
             "config": self.config.plain(),
             "definition": self._definition,
             "total_steps": self.total_steps,
@@ -196,6 +205,7 @@ class Parts:
             "buffers": [plain_name(name) for name, _ in self.task.named_buffers()],
             "optimizers": {name: type(each).__name__ for name, each in self.optimizers.by_name.items()},
         }
+        about |= {"data_notes": vars(self.task.data_notes)} if isinstance(self.task, Pretrained) else {}
         self.state = RunState(
             self.strategy, self.ema, self._optimizer_modes, about, self._late_buffers.names, self.checkpoint
         )
@@ -236,7 +246,7 @@ class Parts:
             state.restore_tensors(self.checkpoint)
             self.checkpointer.mark_saved()
             self.fingerprints.latest, self.fingerprints.step = self._earlier.get("fingerprint"), progress.step
-        self.schedules.start(progress, self.total_steps)
+        self.schedules.start(progress, self.total_steps or self.config.train.tokens)
 
     def _open_weights(self, source: Path) -> Mapping[str, Any]:
         path = with_shared_checksums(self.world, lambda verify: checkpoint_at(source, verify))
@@ -248,6 +258,12 @@ class Parts:
         """Add a line to the run's history, on rank zero."""
         if self.world.is_main:
             self.folder.record(event, **facts)
+
+    def _follow_token_budget(self, coming: float) -> None:
+        """Stretch the schedule, so that the share of it that has passed is the share of the tokens that is spent."""
+        if self.config.train.tokens:
+            self.total_steps = self._about["total_steps"] = self.train_loader.total_steps(self.progress, coming)
+            self.schedules.start(self.progress, self.total_steps or self.config.train.tokens)
 
     def _validate(self) -> dict[str, float]:
         with self.eval_weights.applied():

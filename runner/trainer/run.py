@@ -89,7 +89,7 @@ class Run:
 
     @property
     def total_steps(self) -> int | None:
-        """The steps of the whole run, or None when a stream without a length is trained by epochs."""
+        """The steps of the whole run, or None where they are not known. Under `train.tokens`, an estimate."""
         return self._parts.total_steps
 
     @property
@@ -126,11 +126,11 @@ class Run:
         self._parts.logger.log(values)
 
     def log_text(self, name: str, text: str) -> None:
-        """Send `text` to the trackers under `name`, at this step."""
+        """Send `text` to the run folder and the trackers under `name`, at this step."""
         self._parts.trackers.log_text(name, text, self.step)
 
     def log_image(self, name: str, image: Any) -> None:
-        """Send `image` to the trackers under `name`, at this step.
+        """Send `image` to the run folder and the trackers under `name`, at this step.
 
         It is a tensor or an array of H by W, H by W by C or C by H by W, of bytes or of floats from 0 to 1.
         """

@@ -147,6 +147,7 @@ class Trainer(Parts):
 
     def _step(self, batch: SyncedBatch) -> None:
         progress, own = self.progress, batch.local
+        self._follow_token_budget(batch.weight)
         self.events.fire(Event.BEFORE_STEP)
         self.train_step(batch)
         progress.advance(own.samples, batch.weight, own.cursor, self.train_loader.ends_epoch(own, progress))

@@ -1,25 +1,39 @@
 """`lockstep export`: the trained model without the task around it."""
 
+from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import Any
+
+import torch
 
 from runner.checkpoint import store
 from runner.checkpoint.format import Checkpoint
+from runner.checkpoint.shards import read_whole
 from runner.checkpoint.tensor_files import within
 from runner.checkpoint.weight_files import save_weights, under_every_key
 from runner.config.load import load_run_config
 from runner.config.schema import Config
 from runner.config.targets import in_project
+from runner.hf.tasks import Pretrained
 from runner.runtime import console, own_files
-from runner.runtime.errors import InputError
+from runner.runtime.errors import InputError, suggest
 from runner.runtime.run_folder import RunFolder
 from runner.runtime.torch_internals import plain_name
 from runner.tasks.task import members_of
 from runner.trainer.api import trained_task
 
+_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+_DTYPES |= {str(each).removeprefix("torch."): each for each in _DTYPES.values()}
+_NO_ADAPTER = "--adapter is for a task of runner.hf with lora, in the run's config. Leave it out."
 
-def export(run_dir: Path, checkpoint: str, output: Path | None) -> Path:
+
+def export(
+    run_dir: Path, checkpoint: str, output: Path | None, adapter: bool = False, dtype: str | None = None
+) -> Path:
     """Write the model of a run's `checkpoint`, and return the folder that it is in."""
-    folder = RunFolder.existing(run_dir)
+    if dtype and dtype.lower() not in _DTYPES:
+        raise InputError(f"--dtype cannot be {dtype}. {suggest(dtype, _DTYPES)}")
+    folder, kind = RunFolder.existing(run_dir), _DTYPES[dtype.lower()] if dtype else None
     output = (output or folder.path / "export").absolute()
     if output.resolve() == folder.path.resolve() or output.is_file() or RunFolder(output).is_run():
         raise InputError(f"The export cannot go to {output}. Give a folder of its own.")
@@ -30,10 +44,10 @@ def export(run_dir: Path, checkpoint: str, output: Path | None) -> Path:
         # Earlier releases listed nothing, and their exports went here.
         trusted = output == folder.path / "export" and not own_files.is_listed(output)
         with own_files.publishing(output, owner, trusted and _is_from_earlier_release(source)) as staging:
-            _write(config, source, staging)
+            _write(config, source, staging, adapter, kind)
         return output
     try:
-        _write(config, source, output)
+        _write(config, source, output, adapter, kind)
     finally:
         if output.is_dir():
             own_files.list_as_own(output, owner)
@@ -45,15 +59,32 @@ def _is_from_earlier_release(checkpoint: Path) -> bool:
     return "provenance" not in Checkpoint(checkpoint)["about"]
 
 
-def _write(config: Config, source: Path, output: Path) -> None:
+def _write(config: Config, source: Path, output: Path, adapter: bool, dtype: torch.dtype | None) -> None:
     if config.task is None:  # it was handed to `fit`, so there are only the tensors to go by
+        if adapter:
+            raise InputError(_NO_ADAPTER)
         whole = under_every_key(Checkpoint(source))
-        save_weights((within(whole, "model.") or whole).items(), output)
+        save_weights(_cast((within(whole, "model.") or whole).items(), dtype), output)
         return
     # Beside the export, where there is room for a model: $TMPDIR may be in memory.
-    members = members_of(trained_task(config, source, spill_to=next(filter(Path.is_dir, (output, *output.parents)))))
+    task = trained_task(config, source, spill_to=next(filter(Path.is_dir, (output, *output.parents))))
+    members = members_of(task)
     with in_project(config):
-        if members.export:
+        if isinstance(task, Pretrained) and (adapter or dtype) and type(task).export is Pretrained.export:
+            if adapter and config.train.init_from:
+                console.warn(f"The adapter fits the weights of {config.train.init_from}, and not those of task.model.")
+            task.export(output, adapter, dtype)
+        elif adapter:
+            raise InputError(_NO_ADAPTER)
+        elif members.export:
+            task.to(dtype)
             members.export(output)
         else:
-            save_weights(((plain_name(name), value) for name, value in members.model.state_dict().items()), output)
+            weights = ((plain_name(name), value) for name, value in members.model.state_dict().items())
+            save_weights(_cast(weights, dtype), output)
+
+
+def _cast(weights: Iterable[tuple[str, Any]], dtype: torch.dtype | None) -> Iterator[tuple[str, Any]]:
+    for name, value in weights:
+        is_cast = dtype and isinstance(value, torch.Tensor) and value.is_floating_point()
+        yield name, read_whole(value).to(dtype) if is_cast else value

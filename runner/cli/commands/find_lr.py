@@ -33,6 +33,7 @@ def find_lr(config: Config, lowest: float, highest: float, steps: int, processes
         "optimizer": optimizer | {"lr": lowest},
         "schedule": {"name": "ExponentialLR", "gamma": (highest / lowest) ** (1 / (steps - 1))},
         **{"train.steps": steps, "train.epochs": None, "data.val": None, "eval": {}, "guard.spike_factor": None},
+        "train.tokens": None,
         "callbacks": [{"_target_": f"{__name__}.StopWhenDiverged"}],
     }
     with tempfile.TemporaryDirectory(prefix="lockstep-find-lr-") as scratch:

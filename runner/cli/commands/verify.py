@@ -120,6 +120,7 @@ class _Trials:
         common = {
             **{"train.deterministic": True, "data.micro_batch_size": self._size, "data.workers": 0},
             **{"train.steps": self._config.train.steps or max(1000, self._steps), "train.epochs": None},
+            "train.tokens": None,
             **{"train.steps_per_epoch": _EPOCH_STEPS, "eval.every_steps": None, "data.limit_val": 2},
             "callbacks": [*self._config.callbacks, recorder],
         }

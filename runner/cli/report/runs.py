@@ -1,8 +1,11 @@
 """`lockstep report`: one page about one run or several."""
 
+import base64
+import itertools
 import math
 from array import array
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -24,6 +27,7 @@ _PHASES = {
     "startup": "start and end",
 }
 _MOST_METRICS = 6
+_MOST_MEDIA, _MEDIA_STEPS, _MOST_MEDIA_BYTES = 12, 4, 2**21
 
 
 def report(folders: Sequence[RunFolder], statuses: Sequence[dict[str, Any]]) -> str:
@@ -62,7 +66,26 @@ def report(folders: Sequence[RunFolder], statuses: Sequence[dict[str, Any]]) -> 
     values = {key: [shown(config.get(key)) for config in configs] for key in keys}
     differences = {key: row for key, row in values.items() if len(set(row)) > 1}
     title = runs[0]["name"] if len(runs) == 1 else f"{len(runs)} runs"
-    return render(title, charts, runs=runs, differences=differences, partings=list(partings(statuses)), phases=_PHASES)
+    media = [each for folder, run in zip(folders, runs, strict=True) for each in _media(folder, run["name"])]
+    facts = {"runs": runs, "differences": differences, "partings": list(partings(statuses)), "media": media}
+    return render(title, charts, phases=_PHASES, **facts)
+
+
+def _media(folder: RunFolder, run: str) -> Iterator[dict[str, Any]]:
+    """Of each name, a few steps from the last to the first."""
+    for name, files in itertools.islice(folder.media().items(), _MOST_MEDIA):
+        steps = sorted({step for step, _ in files}, reverse=True)
+        chosen = dict.fromkeys(steps[round(each)] for each in np.linspace(0, len(steps) - 1, _MEDIA_STEPS))
+        shown = {step: [_content(path) for own, path in files if own == step][:_MOST_MEDIA] for step in chosen}
+        yield {"run": run, "name": name, "steps": shown}
+
+
+def _content(path: Path) -> dict[str, str]:
+    if (size := path.stat().st_size) > _MOST_MEDIA_BYTES:
+        return {"text": f"{path} has {size:,} bytes, too many to show here."}
+    if path.suffix == ".png":
+        return {"png": base64.b64encode(path.read_bytes()).decode()}
+    return {"text": path.read_text("utf-8", "replace")}
 
 
 def _config(folder: RunFolder) -> dict[str, Any]:

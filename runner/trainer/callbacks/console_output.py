@@ -81,7 +81,11 @@ class ConsoleOutput(Callback):
         if monotonic() >= self._due_at:
             self._due_at = monotonic() + _BAR_SECONDS
             self._bar.update(
-                self._bar.task_ids[0], completed=run.step, description=_describe(run.metrics, run), refresh=True
+                self._bar.task_ids[0],
+                total=run.total_steps,
+                completed=run.step,
+                description=_describe(run.metrics, run),
+                refresh=True,
             )
 
 

@@ -84,6 +84,8 @@ class MetricsLogger:
             values |= {
                 f"train/{name}/lr": float(rate) for name, rate in zip(self._optimizers, self._rates, strict=True)
             }
+        if (tokens := self._progress.weight) != self._progress.samples:
+            values.setdefault("train/tokens", int(tokens) if tokens.is_integer() else tokens)
         if self._skips.count:
             values["train/skipped"] = self._skips.count
         self._window, self._logged_step = Means(), self._progress.step

@@ -9,7 +9,7 @@ from typing import Any
 from runner.config.external.reconcile import reconcile
 from runner.config.schema import Config
 from runner.config.targets import in_project
-from runner.data.streams import ShardSampler
+from runner.data.shards import ShardSampler
 from runner.distributed.numerics import numerics
 from runner.distributed.world import World, process_count
 from runner.runtime import console
@@ -72,7 +72,7 @@ class _Replay(Trainer):
 
     def examine(self, record: Record, stop_in: int | None) -> Exit:
         first, step = self.progress.step, record.step
-        if self.total_steps and step > self.total_steps:
+        if self.total_steps and step > self.total_steps and not self.config.train.tokens:
             raise InputError(f"{record.folder.path} has {self.total_steps} steps. Give a --step up to that.")
         recorded = self.world.on_main(lambda: record.lines(after=first))
         logged_at = {line["step"] for line in recorded if is_training(line)}

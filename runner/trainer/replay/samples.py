@@ -11,8 +11,8 @@ from torch.utils.data import ConcatDataset, Subset
 from runner.checkpoint.format import Checkpoint
 from runner.config.targets import build, in_project
 from runner.data.batch import Batch, BatchSplitter
+from runner.data.shards import ShardSampler
 from runner.data.sources import Source, SourceBuilder, batch_size_of
-from runner.data.streams import ShardSampler
 from runner.runtime import console
 from runner.runtime.errors import InputError
 from runner.runtime.progress import Progress
@@ -48,22 +48,24 @@ def _rows(batch: Batch, source: Source) -> Iterator[list[str]]:
     sampler = source.sampler
     for micro in batch.micro_batches:
         if source.dataset is not None:
-            places = [(index, _source_of(source.dataset, index)) for index in micro.data]
+            places = [(index, source_of(source.dataset, index)) for index in micro.data]
         else:
             count = 1 if sampler.yields == "batches" else len(micro.data)
             places = [(position, "-") for position in range(micro.position, micro.position + count)]
         if isinstance(sampler, ShardSampler):
-            share = sampler.batch_size // len(sampler.shards.streams)
-            places = [(position, f"shard {position % sampler.batch_size // share}") for position, _ in places]
+            share = sampler.batch_size // sampler.lanes
+            word = "lane" if sampler.shards.lanes else "shard"
+            places = [(position, f"{word} {position % sampler.batch_size // share}") for position, _ in places]
         yield from ([str(micro.index), str(index), where] for index, where in places)
 
 
-def _source_of(dataset: Any, index: Any) -> str:
+def source_of(dataset: Any, index: Any) -> str:
+    """Where a sample comes from, or a dash."""
     if isinstance(dataset, Subset):
-        return _source_of(dataset.dataset, dataset.indices[index])
+        return source_of(dataset.dataset, dataset.indices[index])
     if isinstance(dataset, ConcatDataset):
         part = bisect.bisect_right(dataset.cumulative_sizes, index)
-        return _source_of(dataset.datasets[part], index - [0, *dataset.cumulative_sizes][part])
+        return source_of(dataset.datasets[part], index - [0, *dataset.cumulative_sizes][part])
     if hasattr(dataset, "source_of"):
         return str(dataset.source_of(int(index)))
     is_image_folder = hasattr(dataset, "samples") and hasattr(dataset, "class_to_idx")

@@ -12,6 +12,7 @@ from runner.config import compare
 from runner.config.load import run_dir_of
 from runner.config.schema import Config
 from runner.config.values import steps_up_to
+from runner.data.mixture import Mixture
 from runner.distributed.numerics import threads_of
 from runner.optim.optimizers import Optimizers, settings_of
 from runner.optim.schedules import Schedule, Schedules, as_schedules
@@ -36,6 +37,8 @@ def define(
     for key, value in (("task", given.task), ("data.train", given.train)):
         if value is not None:
             facts[f"{key}.class"] = type(value).__name__
+    if isinstance(given.train, Mixture):
+        facts |= {f"data.train.weights.{name}": weight for name, weight in given.train.weights.items()}
     if given.optimizer is not None:
         for name, optimizer in optimizers.by_name.items():
             facts |= _optimizer_facts(optimizer, f"optimizer.{name}")
@@ -81,6 +84,7 @@ def accept_changes(
     schedules: Schedules,
     step: int,
     total: int | None,
+    is_mixture: bool,
 ) -> list[str]:
     """The keys that differ from those in the checkpoint's `about`. Raises unless each is allowed."""
     can_stretch = schedules.can_stretch(step, saved["total_steps"], total)
@@ -93,7 +97,7 @@ def accept_changes(
         )
     for key in changes:
         console.say(f"{key} changes from {old.get(key)} to {new.get(key)}.")
-    if "data.train.length" in changes and config.data.shuffle:
+    if "data.train.length" in changes and config.data.shuffle and not is_mixture:
         console.warn(
             "The training data has another length, so the rest of this data epoch is shuffled anew. "
             "Some samples will come twice in it, and some not at all."

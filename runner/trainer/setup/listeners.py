@@ -7,6 +7,9 @@ from typing import TYPE_CHECKING, Any, cast
 
 from runner.checkpoint.format import Checkpoint
 from runner.config.targets import build
+from runner.hf.packing import check_separation, is_packed
+from runner.hf.tasks import CausalLM
+from runner.runtime import console
 from runner.runtime.errors import InputError
 from runner.tasks.task import event_methods, members_of
 from runner.trainer.callbacks.console_output import ConsoleOutput
@@ -21,8 +24,9 @@ from runner.trainer.callbacks.summary import Summary
 from runner.trainer.callbacks.watchdog import Watchdog
 from runner.trainer.events import Callback, Event, Handler
 from runner.trainer.run import Run
-from runner.trainer.setup.messages import describe_plan, likely_mistakes
+from runner.trainer.setup.messages import describe_mixture, describe_plan, likely_mistakes
 from runner.trainer.state import Stateful
+from runner.trainer.trackers.media import Media
 from runner.trainer.trackers.tensorboard import TensorBoard
 from runner.trainer.trackers.tracker import Tracker, Trackers
 from runner.trainer.trackers.wandb import Wandb
@@ -46,6 +50,10 @@ def attach_listeners(parts: "Parts", given: Sequence[Any], debug: bool, stack: E
         _attach(parts, callback, kept, draws=False)
     if (every := parts.config.guard.drift_steps) and parts.world.size > 1:
         parts.run.on("after_step", lambda _: parts.fingerprints.take(), every=every, draws=False)
+    if isinstance(parts.task, CausalLM):
+        _check_packing_once(parts, parts.task)
+    if parts.config.train.tokens and not parts.progress.step:
+        parts.run.on("after_step", lambda _: _tell_of_mixture(parts), once=1, draws=False)
     _attach_users(parts, listeners, kept)
     if parts.throughput.peak and not members_of(parts.task).update:
         _count_flops_once(parts)  # after the user's handlers, which may change the batch
@@ -77,6 +85,7 @@ def _attach_users(parts: "Parts", listeners: Sequence[Any], kept: Counter[str]) 
 
 def _trackers(parts: "Parts", trackers: list[Tracker], metrics_file: MetricsFile, summary: Summary) -> Trackers:
     log = parts.config.log
+    trackers.append(Media(parts.folder))
     if log.wandb.mode != "disabled":
         trackers.append(Wandb(log.wandb, lambda: metrics_file.length, summary.of))
     if log.tensorboard:
@@ -104,6 +113,21 @@ def _built_in(
         yield Histograms(log.histograms_every_steps, parts.strategy, parts.train_step, trackers)
     if log.profile.start:
         yield Profiler(log.profile.start, log.profile.steps)
+
+
+def _tell_of_mixture(parts: "Parts") -> None:
+    if text := describe_mixture(parts):
+        console.say(text)
+
+
+def _check_packing_once(parts: "Parts", task: CausalLM) -> None:
+    def check(run: Run) -> None:
+        handler.remove()
+        own = parts.batch.local.micro_batches if parts.batch else []
+        if task.data_notes.is_packed or parts.world.sum([any(is_packed(micro.data) for micro in own)])[0]:
+            check_separation(task.model, parts.evaluator.infer, min(2, parts.config.data.micro_batch_size or 2))
+
+    handler = parts.run.on("before_step", check, draws=False)
 
 
 def _count_flops_once(parts: "Parts") -> None:

@@ -10,10 +10,13 @@ import torch
 from torch import nn
 
 from runner.config.values import step_range
-from runner.data.streams import ShardSampler
+from runner.data.mixture import MixtureSampler
+from runner.data.shards import ShardSampler
+from runner.hf.tasks import Generating
 from runner.optim.elementwise import has_modes
 from runner.runtime.console import counted
 from runner.runtime.torch_internals import BatchNorm, Dropout
+from runner.tasks.task import members_of
 
 if TYPE_CHECKING:
     from runner.trainer.parts import Parts
@@ -31,7 +34,17 @@ def describe_plan(parts: "Parts", debug: bool) -> str:
         "optimizer": _optimizers(parts),
         "steps": _steps(parts),
     }
-    return "\n".join(f"{name:<{_INDENT}}{value}" for name, value in rows.items())
+    lines = [f"{name:<{_INDENT}}{value}" for name, value in rows.items()]
+    return "\n".join([*lines, *filter(None, [describe_mixture(parts)])])
+
+
+def describe_mixture(parts: "Parts") -> str | None:
+    """How often each source will have been read. Under a token budget, that takes a first batch to tell."""
+    sampler, total = parts.train_loader.sampler, parts.total_steps
+    if not isinstance(sampler, MixtureSampler) or not total or (parts.config.train.tokens and not parts.progress.step):
+        return None
+    table = sampler.describe(parts.progress.cursor, total - parts.progress.step)
+    return f"{'mixture':<{_INDENT}}" + table.replace("\n", "\n" + " " * _INDENT)
 
 
 def _layout(parts: "Parts") -> str:
@@ -53,6 +66,8 @@ def _optimizers(parts: "Parts") -> str:
 
 def _steps(parts: "Parts") -> str:
     text = f"{parts.total_steps:,}" if parts.total_steps else f"{parts.config.train.epochs} epochs of the stream"
+    if tokens := parts.config.train.tokens:
+        text = f"until {tokens:,} tokens" + f", about {text}" * bool(parts.total_steps and parts.progress.step)
     if parts.train_loader.steps_per_epoch:
         text += f", {parts.train_loader.steps_per_epoch:,} an epoch"
     if not parts.checkpoint:
@@ -79,10 +94,10 @@ def _cut(parts: "Parts") -> tuple[str, int, str]:
     if size is None:
         busy = parts.world.size if parts.config.data.micro_batch_size else 1
         return "as the sampler makes it", busy, "set data.micro_batch_size"
-    shards = len(sampler.shards.streams) if isinstance(sampler, ShardSampler) else None
+    shards = sampler.lanes if isinstance(sampler, ShardSampler) else None
     count = shards * splitter.count(size // shards) if shards else splitter.count(size)
     text = f"{size} samples in {counted(count, 'micro-batch')} of up to {math.ceil(size / count)}"
-    return (text, shards, "give more shards") if shards else (text, count, "lower data.micro_batch_size")
+    return (text, shards, "give more shards or lanes") if shards else (text, count, "lower data.micro_batch_size")
 
 
 _LIGHTNING = {
@@ -93,6 +108,7 @@ _LIGHTNING = {
 }
 _LESS_IS_BETTER = {"loss", "error", "err", "perplexity", "ppl", "mae", "mse", "rmse", "wer", "cer"}
 _MORE_IS_BETTER = {"acc", "accuracy", "f1", "auc", "auroc", "precision", "recall", "iou", "miou", "dice", "bleu"}
+_MORE_IS_BETTER |= {"chrf", "match"}
 
 
 def likely_mistakes(parts: "Parts") -> Iterator[str]:
@@ -117,7 +133,15 @@ def likely_mistakes(parts: "Parts") -> Iterator[str]:
             "Dropout and BatchNorm follow the micro-batch size, which by default follows the process count. "
             "Set data.micro_batch_size to learn the same weights on any number of processes."
         )
-    if late := [each for each in config.train.skip_steps if step_range(each).start > (parts.total_steps or math.inf)]:
+    if config.train.tokens and not members_of(parts.task).weight:
+        yield "The task has no weight(batch) that counts its tokens, so train.tokens counts samples."
+    if isinstance(parts.task, Generating) and parts.task.generation and not parts.has_held_out_data:
+        yield "task.generate works in validation, and there is no validation set. Set data.val."
+    if isinstance(sampler := parts.train_loader.sampler, MixtureSampler):
+        for name in sampler.resized(parts.progress.cursor):
+            yield f"The source {name} has another length, so some of its samples will come twice in this pass."
+    last = math.inf if config.train.tokens else parts.total_steps or math.inf
+    if late := [each for each in config.train.skip_steps if step_range(each).start > last]:
         yield f"train.skip_steps has {late[0]}, and the run ends at step {parts.total_steps}, so that skips nothing."
     if config.train.device == "auto" and parts.world.device.type == "cpu" and os.environ.get("SLURM_GPUS_ON_NODE"):
         yield (

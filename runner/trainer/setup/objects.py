@@ -13,6 +13,7 @@ from runner.config.schema import Config
 from runner.config.targets import build, locate
 from runner.distributed.low_memory import weights_outside_memory
 from runner.distributed.world import World
+from runner.hf.pairing import default_collate_for, pair
 from runner.runtime.errors import InputError
 from runner.runtime.seeds import seed_everything
 
@@ -73,10 +74,12 @@ def build_objects(config: Config, given: GivenObjects, world: World, with_traini
     with _rank_zero_first(world):
         train = data("train") if with_training_data else None
         val, test = sets("val"), sets("test")
-        collate = given.collate or build(collate_node(config.data.collate))
+        every = [train, *val.values(), *test.values()]
+        collate = given.collate or build(collate_node(config.data.collate)) or default_collate_for(every)
         task = build_task(config, world) if given.task is None else given.task
     if not isinstance(task, nn.Module):
         raise InputError(f"The task is a {type(task).__name__}. It must be a runner.Task or another nn.Module.")
+    pair(task, every, collate, world.size > 1 and config.train.strategy in ("zero3", "fsdp"))
     return UserObjects(task, train, val, test, collate)
 
 

@@ -25,10 +25,11 @@ from runner.config.load import run_dir_of
 from runner.config.problems import job_processes, urls
 from runner.config.schema import Config
 from runner.config.targets import arguments_of, build, in_project, locate
-from runner.datasets import JsonLines, Text, TokenFile
+from runner.datasets import JsonLines, Records, Text, TokenFile
 from runner.datasets.files import list_files
 from runner.distributed.blocks import ReplacedForwards, checkpoint_activations
 from runner.distributed.build import refusals
+from runner.hf import Chat
 from runner.optim.check import check_patterns, optimizer_sections, trial_optimizer
 from runner.runtime import own_files
 from runner.runtime.errors import InputError, suggest
@@ -104,7 +105,7 @@ class Preflight:
         for key, node in _targets(config.data.model_dump(include={"train", "val", "test"}), ("data",)):
             with suppress(InputError, TypeError):  # `check_code` reports a wrong target or argument
                 kind = locate(node["_target_"])
-                if kind in (JsonLines, Text, TokenFile):
+                if kind in (JsonLines, Records, Text, TokenFile, Chat):
                     call = inspect.signature(kind).bind(*node.get("_args_", ()), **arguments_of(node))
                     call.apply_defaults()
                     yield from self._check_dataset(config, (*key, "path"), call.arguments)
@@ -113,7 +114,7 @@ class Preflight:
         paths = arguments["path"] if isinstance(arguments["path"], list) else [arguments["path"]]
         if paths and all(isinstance(each, str) for each in paths):  # else a target makes them
             first = next((each for each in paths if not os.path.exists(each)), paths[0])  # noqa: PTH110
-            yield from self._check_path(config, key, first, lambda _: list_files(paths, arguments.get("pattern", "*")))
+            yield from self._check_path(config, key, first, lambda _: list_files(paths, arguments["pattern"] or "**/*"))
 
     def _check_path(self, config: Config, key: KeyPath, text: str, read: Callable[[Path], object]) -> Problems:
         path = Path(text).absolute()

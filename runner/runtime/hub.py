@@ -1,4 +1,4 @@
-"""Loading from the Hub or from a folder."""
+"""Loading from the Hugging Face Hub, or from a folder."""
 
 from typing import Any
 

@@ -1,0 +1,117 @@
+"""Which tokens of a conversation are the assistant's, under a chat template that need not say so.
+
+A turn's place is where the text changes when that turn is replaced by a marker. The end-of-turn token is the special
+token that follows an ordinary answer.
+"""
+
+import bisect
+import datetime
+import os.path
+from contextlib import suppress
+from typing import Any
+
+import jinja2
+
+from runner.datasets.text import without_surrogates
+from runner.hf.conversations import Conversation, Message
+from runner.runtime.errors import InputError
+
+_MARKER = "\ue000marker\ue001"
+_TODAY = datetime.datetime(2025, 1, 1)  # for templates that print the date, which would change the data at a resume
+_PROBE = ["Kiwi one?", "Mango two.", "Papaya three?", "Quince four."]
+_MEND = "Give the dataset another template."
+
+
+class Template:
+    """Renders and tokenises conversations. `text` is the template; by default the tokenizer's own."""
+
+    def __init__(self, tokenizer: Any, text: str | None) -> None:
+        self._tokenizer, self._text, name = tokenizer, text, tokenizer.name_or_path
+        if not (text or tokenizer.chat_template):
+            raise InputError(f"{name} has no chat template. Give the dataset a template: a file, or a chat model.")
+        if not tokenizer.is_fast:
+            raise InputError(f"{name} has no fast tokenizer, so its tokens cannot be matched to the turns.")
+        self._special = set(tokenizer.added_tokens_decoder) - {tokenizer.unk_token_id} | {tokenizer.eos_token_id}
+        self._special = {each for each in self._special if each is not None and tokenizer.decode([each]).strip()}
+        self._ends: set[int] = set()
+        try:
+            self._probe()
+        except InputError as error:
+            raise InputError(f"The chat template for {name} cannot be used: {error}") from None
+
+    def render(self, messages: list[Message], tools: Any = None, prompt: bool = False) -> str:
+        """The conversation's text. With `prompt`, it ends where an answer is to begin."""
+        options = {"tools": tools, "add_generation_prompt": prompt, "strftime_now": _TODAY.strftime}
+        try:
+            text = self._tokenizer.apply_chat_template(messages, chat_template=self._text, tokenize=False, **options)
+        except (jinja2.TemplateError, TypeError, ValueError, LookupError) as error:
+            raise InputError(f"the template says: {str(error).rstrip('.')}. Correct that, or give another.") from None
+        return without_surrogates(text)
+
+    def encode(self, conversation: Conversation) -> tuple[list[int], list[bool]]:
+        """The tokens, and whether each is to be predicted."""
+        tokens, turns = self._turns(conversation)
+        mask = [False] * len(tokens)
+        for first, stop, end in turns:
+            if end is not None and tokens[end] in self._ends:
+                stop = end + 1
+            elif not (stop > first and tokens[stop - 1] in self._special):  # a tool call may have an end of its own
+                raise InputError(
+                    "the template puts no special token after an answer, so the model would not learn to stop. "
+                    "Give one that ends each answer with one of the tokenizer's, such as {{ eos_token }}."
+                )
+            mask[first:stop] = [True] * (stop - first)
+        return tokens, mask
+
+    def _probe(self) -> None:
+        """Learn the end-of-turn tokens from conversations whose texts are known, and see that those are found."""
+        roles = ["user", "assistant"] * 2
+        messages = [{"role": role, "content": text} for role, text in zip(roles, _PROBE, strict=True)]
+        self._has_prompt = self.render(messages[:1], prompt=True) != self.render(messages[:1])
+        self._learn(Conversation(messages[:2], [1], None))
+        with suppress(InputError):  # a template may be for one turn only. A longer record is then refused
+            self._learn(Conversation(messages, [1, 3], None))
+        self.encode(Conversation(messages[:2], [1], None))
+
+    def _learn(self, conversation: Conversation) -> None:
+        tokens, turns = self._turns(conversation)
+        self._ends |= {tokens[end] for _, _, end in turns if end is not None}
+
+    def _turns(self, conversation: Conversation) -> tuple[list[int], list[tuple[int, int, int | None]]]:
+        """The tokens. And for each answer, its range of them, and the place of a special token that follows it."""
+        text = self.render(conversation.messages, conversation.tools)
+        encoded = self._tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
+        tokens, offsets, turns = encoded["input_ids"], encoded["offset_mapping"], []
+        for number in conversation.trained:
+            start, stop = self._span(conversation, number, text)
+            first = bisect.bisect_right(offsets, start, key=lambda each: each[1])
+            if first < len(tokens) and offsets[first][0] < start and tokens[first] in self._special:
+                first += 1  # the role's token has swallowed the spaces after it
+            last = max(first, bisect.bisect_left(offsets, stop, key=lambda each: each[0]))
+            after = (each for each in range(last, len(tokens)) if text[slice(*offsets[each])].strip())
+            end = next(after, None)
+            turns.append((first, last, end if end is not None and tokens[end] in self._special else None))
+        return tokens, turns
+
+    def _span(self, conversation: Conversation, number: int, text: str) -> tuple[int, int]:
+        messages, _, tools = conversation
+        marked = [*messages[:number], {"role": "assistant", "content": _MARKER}, *messages[number + 1 :]]
+        parts = self.render(marked, tools).split(_MARKER)
+        if len(parts) != 2:
+            raise InputError(
+                f"the template {'leaves out or rewrites' if len(parts) < 2 else 'repeats'} an answer. {_MEND}"
+            )
+        before, after = parts
+        start, kept = _shared(before, text), _shared(after[::-1], text[::-1])
+        lost = before[start:] + after[: len(after) - kept]
+        if any(len(other := each["content"].strip()) > 3 and other in lost for each in marked):
+            raise InputError(f"an answer changes the template's text far from itself, so its place is unsure. {_MEND}")
+        if self._has_prompt and number:  # what follows the generation prompt is the model's to write
+            prompt = self.render(messages[:number], tools, prompt=True)
+            start = min(start, len(prompt)) if text.startswith(prompt) else start
+        return start, max(start, len(text) - kept)
+
+
+def _shared(part: str, text: str) -> int:
+    """How many characters the two begin with alike."""
+    return len(part) if text.startswith(part) else len(os.path.commonprefix([part, text]))  # noqa: RUF071
