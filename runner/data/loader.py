@@ -162,11 +162,10 @@ class TrainLoader:
         by_tokens = (
             max(steps, math.ceil(steps * self._train.tokens / weight)) if self._train.tokens and weight else None
         )
-        return min(
-            (each for each in (by_tokens, self._by_steps_and_epochs(progress)) if each is not None), default=None
-        )
+        return min((each for each in (by_tokens, self.most_steps(progress)) if each is not None), default=None)
 
-    def _by_steps_and_epochs(self, progress: Progress) -> int | None:
+    def most_steps(self, progress: Progress) -> int | None:
+        """Where `train.steps` or `train.epochs` ends the run."""
         train = self._train
         if train.epochs is None or self.steps_per_epoch is None:
             return train.steps

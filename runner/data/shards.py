@@ -9,6 +9,7 @@ import numpy as np
 from torch.utils.data import IterableDataset
 
 from runner.data.batch import Batch, BatchSplitter
+from runner.data.generators import OwnGenerators
 from runner.data.samplers import Sampler, permute
 from runner.data.streams import StreamSampler
 from runner.runtime.errors import InputError
@@ -111,6 +112,8 @@ class ShardSampler(Sampler):
             passes, place = divmod(turn, len(own))
             key = derive(self.seed, Purpose.SHUFFLE, lane, passes)
             reader = self._reader(own[permute(np.array([place]), len(own), key)[0]])
+            # Else its generators would be where its earlier passes left them, which a resume does not repeat.
+            OwnGenerators(reader.stream, reader.name).seed(derive(reader.seed, Purpose.STREAM, passes))
             for sample in reader.items(Cursor(passes, offset, state if reader.stateful else None)):
                 samples.append(sample)
                 offset += 1

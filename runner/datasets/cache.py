@@ -57,6 +57,7 @@ class Recipe:
     read: Callable[[BinaryIO], Iterator[tuple[int, int, Any]]]  # gives each item's number, rough size and value
     start: Callable[[], Work] | None = None  # not called if the cache is there. Default: what is read is the bytes
     batch_bytes: int = 2**19  # of the items in one call of the work
+    is_light: bool = False  # whether the work costs less than sending it to another process
 
 
 class Prepared:
@@ -192,8 +193,8 @@ class _Preparation:
     def _results(self, batches: Iterator[_Batch]) -> Generator[tuple[_Batch, _Made], None, None]:
         """Processes, since templates and packing are Python code. They are forked, so the work is not pickled."""
         work = self._recipe.start() if self._recipe.start else None
-        cores = usable_cores() if work and not multiprocessing.current_process().daemon else 1
-        first = list(itertools.islice(batches, cores))
+        is_shared_out = work and not self._recipe.is_light and not multiprocessing.current_process().daemon
+        first = list(itertools.islice(batches, usable_cores() if is_shared_out else 0))
         if len(first) <= 1:
             yield from ((batch, _make(batch.items, work)) for batch in itertools.chain(first, batches))
             return

@@ -60,7 +60,8 @@ class Text(TokenFile):
             return functools.partial(_tokenised, pretrained("AutoTokenizer", tokenizer)) if tokenizer else _as_bytes
 
         key = "text", tokenizer and _digest(tokenizer), field
-        self._prepared = Prepared(files, Recipe(key, lambda file: _pieces(file, field), start))
+        recipe = Recipe(key, lambda file: _pieces(file, field), start, _CHUNK, is_light=not tokenizer)
+        self._prepared = Prepared(files, recipe)
         super().__init__(self._prepared.data, length, "uint32" if tokenizer else "uint8", *span)
 
     def source_of(self, index: int) -> str:

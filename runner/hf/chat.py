@@ -70,8 +70,8 @@ class Chat(Dataset[dict[str, Tensor]]):
         )
         key = "chat", hashlib.sha256(rules.encode()).hexdigest(), max_length, pack, fields, split, holdout
         read = functools.partial(_records, fields=fields, split=split, holdout=holdout)
-        window = {"batch_bytes": _WINDOW_ROWS * max(max_length, 512)} if pack else {}
-        self._prepared = Prepared(self._files, Recipe(key, read, lambda: work, **window))
+        window = _WINDOW_ROWS * max(max_length, 512) if pack else Recipe.batch_bytes
+        self._prepared = Prepared(self._files, Recipe(key, read, lambda: work, window))
         self._report(f"{path}" + f" ({split})" * (split != "all"), max_length)
 
     def __len__(self) -> int:

@@ -43,7 +43,7 @@ def check_separation(model: Any, infer: Callable[[Callable[[Any], Any], Any], An
     """Raise if the model lets a packed document attend to the one before it. Whether it does is up to its code."""
     last = functools.partial(_last_logits, model)
     packed, whole = torch.arange(_PROBE_LENGTH).repeat(2), torch.arange(2 * _PROBE_LENGTH)
-    words = model.get_input_embeddings().num_embeddings
+    words = model.config.get_text_config().vocab_size
     changes = []
     for positions in (packed, whole):
         results = []

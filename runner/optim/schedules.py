@@ -110,7 +110,7 @@ class CurveSchedule:
         asked = curve.model_fields_set & {"base_momentum", "max_momentum"}
         self._cycles = wanted or (wanted is None and self._momentum_key and (bool(asked) or not momentum_is_set))
 
-    def set(self, step: int, total: int) -> None:
+    def set(self, step: int, total: float) -> None:
         momentum = self.curve.momentum(step, total) if self._cycles and isinstance(self.curve, OneCycle) else None
         if self._rates and self._rates != [group["lr"] for group in self._groups] and not self._has_warned:
             self._has_warned = True
@@ -147,7 +147,7 @@ class Schedules:
         self._optimizers, self._eval = optimizers.by_name, evaluation
         self._curved: list[CurveSchedule] = []
         self._stepped: list[SteppedSchedule] = []
-        self._total = 0
+        self._total = 0.0
         if given is not None:
             self._stepped = [SteppedSchedule(each) for each in as_schedules(given)]
             return
@@ -169,7 +169,7 @@ class Schedules:
                 SteppedSchedule(Schedule(scheduler, section.interval, section.frequency, section.monitor))
             )
 
-    def start(self, progress: Progress, total: int | None) -> None:
+    def start(self, progress: Progress, total: float | None) -> None:
         if total is None and any(each.curve.needs_total() for each in self._curved):
             raise InputError(
                 "The schedule needs the run's length, and the training data has none. "

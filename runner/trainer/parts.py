@@ -261,9 +261,11 @@ class Parts:
 
     def _follow_token_budget(self, coming: float) -> None:
         """Stretch the schedule, so that the share of it that has passed is the share of the tokens that is spent."""
-        if self.config.train.tokens:
-            self.total_steps = self._about["total_steps"] = self.train_loader.total_steps(self.progress, coming)
-            self.schedules.start(self.progress, self.total_steps or self.config.train.tokens)
+        if tokens := self.config.train.tokens:
+            progress = self.progress
+            self.total_steps = self._about["total_steps"] = self.train_loader.total_steps(progress, coming)
+            length = progress.step * tokens / progress.weight if progress.weight else self.total_steps or tokens
+            self.schedules.start(progress, min(length, self.train_loader.most_steps(progress) or length))
 
     def _validate(self) -> dict[str, float]:
         with self.eval_weights.applied():

@@ -66,6 +66,9 @@ KINDS = {
     "uneven": (lambda: Stream(19), CUT),
     "stateful": (lambda: Resumable(19), CUT),
     "shards": (lambda: runner.Shards([Stream(7, 1), Resumable(9, 2), Stream(None, 3)]), CUT),
+    "lanes": (lambda: runner.Shards([Resumable(3 + seed, seed) for seed in range(7)], lanes=3), CUT),
+    "lanes that replay": (lambda: runner.Shards([list(toys.points(4, seed)) for seed in range(7)], lanes=3), CUT),
+    "mixture": (lambda: runner.datasets.Mixture({"a": toys.Augmented(23), "b": toys.Augmented(5, 1)}), CUT),
     "weighted": (
         lambda: DataLoader(toys.Augmented(23), 6, sampler=WeightedRandomSampler(range(23), 19), collate_fn=mixup),
         {"micro_batch_size": 2},
