@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from runner.optim.schedules import Schedule
     from runner.runtime.errors import InputError, RunError
     from runner.tasks.task import Task
-    from runner.trainer.api import fit, load_task, on
+    from runner.trainer.api import fit, load_task, on, predict
     from runner.trainer.events import Callback, Event
     from runner.trainer.result import Result
     from runner.trainer.run import Run
@@ -36,6 +36,7 @@ _HOMES = {
     "fit": "trainer.api",
     "load_task": "trainer.api",
     "on": "trainer.api",
+    "predict": "trainer.api",
 }
 __all__ = [
     "Callback",
@@ -53,6 +54,7 @@ __all__ = [
     "fit",
     "load_task",
     "on",
+    "predict",
 ]
 
 

@@ -13,6 +13,7 @@ import argparse
 import os
 import signal
 from contextlib import nullcontext
+from pathlib import Path
 
 from runner.runtime import environment, srun
 from runner.runtime.errors import InputError
@@ -26,6 +27,7 @@ def main(arguments: list[str] | None = None) -> None:
     parser.add_argument("--config", help="a YAML file, or a bundled name")
     parser.add_argument("--debug", action="store_true", help="a few steps on one device, in a temporary folder")
     parser.add_argument("--evaluate", help=argparse.SUPPRESS)  # `lockstep eval` gives a checkpoint here
+    parser.add_argument("--predict-to", type=Path, help=argparse.SUPPRESS)  # and `lockstep predict` a file, too
     parser.add_argument("--replay", type=int, help=argparse.SUPPRESS)  # `lockstep replay` gives a step here
     parser.add_argument("--local_rank", help=argparse.SUPPRESS)  # from DeepSpeed's own launcher
     options, overrides = parser.parse_known_args(arguments)
@@ -47,7 +49,8 @@ def main(arguments: list[str] | None = None) -> None:
 
             import_compiler()
 
-        run_and_exit(lambda: do_as_asked(options.config, overrides, options.debug, options.evaluate, options.replay))
+        asked = options.debug, options.evaluate, options.replay, options.predict_to
+        run_and_exit(lambda: do_as_asked(options.config, overrides, *asked))
 
 
 def _join_tasks(source: str | None, overrides: list[str]) -> None:

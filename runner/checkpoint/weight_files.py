@@ -11,12 +11,19 @@ from torch import Tensor
 from runner.checkpoint import format, manifest, store
 from runner.checkpoint.shards import read_whole
 from runner.checkpoint.tensor_files import LazyEntries, TensorFiles, within, write_tensors
+from runner.checkpoint.torch_files import is_torch_file, read_torch_file, weights_within
 from runner.runtime.errors import InputError
 from runner.runtime.run_folder import RunFolder
 
 _WEIGHTS = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
 _SHARD_BYTES = 2 * 2**30
+_PATTERNS = (
+    "model*.safetensors",
+    "*_model*.safetensors",
+    "*_model.bin",
+    "*_model-*.bin",
+)  # the first that a folder has
 
 
 def weights_in(checkpoint: format.Checkpoint) -> Mapping[str, Any]:
@@ -39,14 +46,19 @@ def checkpoint_at(path: Path, verify: manifest.Verify = manifest.verify) -> Path
 
 
 def open_weight_files(path: Path) -> Mapping[str, Any]:
-    """The weights in a safetensors file, or in a folder of them."""
+    """The weights in a safetensors or torch file, or in a folder of them."""
+    listed = (sorted(path.glob(pattern)) for pattern in _PATTERNS)
+    if not (files := [path] if path.is_file() else next(filter(None, listed), [])):
+        raise InputError(
+            f"There are no weights at {path}. Give a run folder, a checkpoint, a Hugging Face folder, or a "
+            "safetensors, .pt, .bin or .ckpt file."
+        )
+    if is_torch_file(files[0]):
+        return {name: each for file in files for name, each in weights_within(read_torch_file(file), file).items()}
     try:
-        files = [path] if path.is_file() else sorted(path.glob("model*.safetensors"))
-        if files:
-            return TensorFiles(files)
+        return TensorFiles(files)
     except (SafetensorError, OSError) as error:
-        raise InputError(f"{path} is not a safetensors file: {error}. Give one, or a run folder.") from None
-    raise InputError(f"There are no weights at {path}. Give a run folder, a checkpoint or a safetensors file.")
+        raise InputError(f"{path} is not a safetensors file or one of torch's: {error}. Fetch it again.") from None
 
 
 def save_weights(entries: Iterable[tuple[str, Any]], folder: Path, shard_bytes: int = _SHARD_BYTES) -> None:

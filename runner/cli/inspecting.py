@@ -41,6 +41,23 @@ def evaluate(context: Context, run_dir: RunDir, checkpoint: Which = "best", proc
     raise typer.Exit(evaluate(run_dir, checkpoint, context.args, Layout(processes)))
 
 
+def predict(
+    context: Context,
+    run_dir: RunDir,
+    output: Annotated[Path, Option(metavar="FILE", help="A .jsonl, .csv or .parquet file.")],
+    checkpoint: Which = "best",
+    processes: Processes = None,
+) -> None:
+    """Write a checkpoint's predictions, one row for each sample.
+
+    The samples are data.predict, or else data.test. If it is interrupted, the same command goes on.
+    """
+    from runner.cli.commands.run import predict
+    from runner.cli.launcher.local import Layout
+
+    raise typer.Exit(predict(run_dir, checkpoint, output, context.args, Layout(processes)))
+
+
 def replay(
     context: Context,
     run_dir: RunDir,

@@ -34,6 +34,7 @@ for _command in (
 ):
     app.command(**_WITH_OVERRIDES)(_command)
 app.command("eval", **_WITH_OVERRIDES)(inspecting.evaluate)
+app.command(**_WITH_OVERRIDES)(inspecting.predict)
 app.command(**_WITH_OVERRIDES)(inspecting.replay)
 for _plain in (
     inspecting.status,

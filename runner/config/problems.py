@@ -83,6 +83,13 @@ def describe(error: ValidationError, document: Document) -> list[str]:
 def contradictions(config: Config) -> Problems:
     """Values that are each fine alone."""
     data, slurm = config.data, config.slurm
+    for key in ("init_skip", "init_progress"):
+        if getattr(config.train, key) and not config.train.init_from:
+            yield ("train", key), f"train.{key} is about train.init_from, which is not set. Set it, or remove {key}."
+    if config.train.init_progress and config.train.tokens:
+        yield ("train", "init_progress"), "another trainer's tokens so far are not known. End the run by train.steps."
+    if config.data.predict and "_target_" not in config.data.predict:
+        yield ("data", "predict"), "data.predict has no _target_. Give it that of one set."
     if not (config.train.epochs or config.train.steps or config.train.tokens):
         yield ("train",), "the run has no length. Set train.epochs, train.steps or train.tokens."
     if config.optimizers and config.optimizer != Config().optimizer:

@@ -84,6 +84,8 @@ class DataSection(Section):
     """The same for validation, or several under their names."""
     test: Free[Sets | None] = None
     """The same for a final test on the best checkpoint."""
+    predict: Free[Sets | None] = None
+    """One set, which needs no labels, for `lockstep predict`. Default: `data.test`."""
     collate: Learned[Target | str | None] = None
     """A function's import path, or a `_target_`. Default: torch's `default_collate`."""
     batch_size: Learned[Count | None] = None
@@ -108,6 +110,19 @@ class DataSection(Section):
     """The same for each test set."""
 
 
+class FreezeSection(Section):
+    """A part of the task that is not trained, for good or for a while."""
+
+    params: Texts
+    """Patterns of parameter names."""
+    until_step: Count | None = None
+    """They are frozen in this many updates."""
+    until_epoch: Count | None = None
+    """They are frozen in this many epochs. With `until_step` too, the first reached ends it."""
+    batchnorm: Annotated[Literal["eval", "train"], any_case] = "eval"
+    """The mode of the part's BatchNorm meanwhile. In `train` it uses and records the micro-batches' statistics."""
+
+
 class TrainSection(Section):
     """How long to train, and how the updates are computed."""
 
@@ -121,6 +136,8 @@ class TrainSection(Section):
     """Default: one data epoch, which reads the data once. When set, the data cycles on across epochs."""
     skip_steps: Learned[Steps] = Field(default_factory=list)
     """Steps that make no update, such as `[120, 300-310]`. All else stays in place. A resume may add later ones."""
+    freeze: Learned[list[FreezeSection]] = Field(default_factory=list)
+    """Parts that are not trained, such as `[{params: model.backbone, until_step: 500}]`."""
     clip_grad_norm: Learned[Positive | None] = None
     """Clip gradients to this global norm."""
     precision: Learned[Annotated[Literal["auto", "fp32", "tf32", "bf16", "fp16"], any_case]] = "auto"
@@ -148,7 +165,11 @@ class TrainSection(Section):
     allow_changes: Free[Texts] = Field(default_factory=list)
     """Keys that may differ from the checkpoint's although they change what is learned."""
     init_from: Free[str | None] = None
-    """Start a new run from the weights of a run folder, a checkpoint or a safetensors file."""
+    """Start a new run from the weights of a run, a checkpoint, a Hugging Face folder or a file."""
+    init_skip: Free[Texts] = Field(default_factory=list)
+    """Patterns of the weights that `init_from` leaves out, such as a new head's."""
+    init_progress: Free[bool] = False
+    """Also take the step and the optimizer's state, from a checkpoint of Lightning or the Hugging Face Trainer."""
     max_minutes: Free[Positive | None] = None
     """Save and end as interrupted after this much wall time."""
     ema_decay: Learned[Annotated[float, Field(gt=0, lt=1)] | None] = None
@@ -189,6 +210,15 @@ class GroupSection(OpenSection):
     """Patterns of parameter names. Other keys, such as `lr`, hold for these parameters."""
 
 
+class LayerRatesSection(Section):
+    """Learning rates that fall from the output towards the input."""
+
+    decay: Annotated[float, Field(gt=0, le=1)]
+    """Each layer's rate over that of the layer above. Parameters in no layer, such as the head's, are on top."""
+    layers: list[Texts]
+    """From the input up. Each is a list of patterns, or one pattern, in which a `*` makes a layer of each match."""
+
+
 class OptimizerSection(OpenSection):
     """An optimizer and its arguments."""
 
@@ -200,6 +230,8 @@ class OptimizerSection(OpenSection):
     """Patterns of parameter names that get no weight decay."""
     groups: list[GroupSection] = Field(default_factory=list)
     """Parameter groups. A parameter belongs to the first that matches it."""
+    layer_rates: LayerRatesSection | None = None
+    """Layer-wise rates, such as `{decay: 0.8, layers: [model.embed, "model.blocks.*"]}`."""
 
 
 class NamedOptimizerSection(OptimizerSection):

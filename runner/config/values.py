@@ -1,6 +1,7 @@
 """Kinds of value that several keys share, each accepting the ways in which people type it."""
 
 import re
+from fnmatch import fnmatchcase
 from typing import Annotated, Any
 
 from pydantic import (
@@ -121,3 +122,8 @@ Steps = Annotated[
     list[Annotated[int | str, PlainValidator(_steps), WithJsonSchema({"type": ["integer", "string"]})]],
     BeforeValidator(lambda value: [value] if isinstance(value, int | str) else value),
 ]
+
+
+def matches(name: str, pattern: str) -> bool:
+    """Whether a glob matches a parameter's whole name, or some of its dotted parts."""
+    return fnmatchcase(f".{name}.", f"*.{pattern}.*")

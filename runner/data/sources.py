@@ -138,8 +138,9 @@ class SourceBuilder:
             )
             source = self._from_batches(batches, collate)
         elif loader.batch_size and (is_stream or _is_plain(sampler, dataset)):
-            shuffle = isinstance(sampler, torch_data.RandomSampler)
-            source = self._from_samples(dataset, loader.batch_size, collate, shuffle, loader.drop_last)
+            is_whole = self._split == "predict"  # each sample has its row, in the dataset's order
+            shuffle = isinstance(sampler, torch_data.RandomSampler) and not is_whole
+            source = self._from_samples(dataset, loader.batch_size, collate, shuffle, loader.drop_last and not is_whole)
         else:
             sampler = self._streamed(loader.batch_sampler, "index lists", 1)
             source = self._indexed(sampler, dataset, collate)
@@ -174,7 +175,7 @@ class SourceBuilder:
 
     def _apply_limit(self, sampler: Sampler) -> None:
         key = f"limit_{self._split}"
-        limit = getattr(self._data, key)
+        limit = getattr(self._data, key, None)
         # Held-out ready-made batches are grouped by the process count, which must not decide how many are used.
         one_by_one = sampler.yields == "batches" and not self._is_training
         if isinstance(limit, float):

@@ -11,7 +11,7 @@ from runner.config.schema import TrainSection
 from runner.distributed.ddp import Ddp
 from runner.distributed.exact.strategy import ExactDdp
 from runner.distributed.exact.zero import ExactZero
-from runner.distributed.strategy import Strategy
+from runner.distributed.strategy import Strategy, needs_closure
 from runner.distributed.world import World
 from runner.distributed.zero import Zero, Zero3
 from runner.optim.elementwise import has_modes, is_elementwise, steps_each_alone
@@ -75,6 +75,8 @@ def refusals(
         yield from ((("train", "exact"), f"train.exact cannot be used {each}") for each in _against_exact(task, train))
     if not optimizers and train.strategy in _WHOLE_WEIGHTS:
         return
+    if optimizers and members_of(task).global_loss:
+        yield from ((("task",), f"A task with global_loss {each}") for each in _against_global(task, optimizers, train))
     if sparse_parameters(task) and processes > 1 and device.type == "cuda":
         yield ("task",), "NCCL cannot reduce sparse gradients. Build the embedding with sparse=False, or use one GPU."
     if train.strategy == "zero3" and train.compile:
@@ -102,6 +104,15 @@ def _against_exact(task: nn.Module, train: TrainSection) -> Iterator[str]:
     strided = [name for name, each in task.named_parameters() if not each.is_contiguous()]
     if strided and train.strategy != "ddp":
         yield f"under {train.strategy}, which would change how {strided[0]} lies in memory. Use train.strategy=ddp."
+
+
+def _against_global(task: nn.Module, optimizers: Mapping[str, Optimizer | None], train: TrainSection) -> Iterator[str]:
+    if train.strategy == "zero3":
+        yield "cannot use zero3, where all micro-batches must use the same parameters. Use train.strategy=fsdp."
+    if members_of(task).update:
+        yield "cannot have an update of its own. Remove one of the two."
+    if any(each and needs_closure(each) for each in optimizers.values()):
+        yield "cannot use an optimizer with a line search, such as LBFGS. Choose another."
 
 
 def _against_sharding(

@@ -33,6 +33,7 @@ class Freezing:
         self._waiting = [name for name in frozen if name in offered]
         self._never_held = [name for name in frozen if name not in offered]
         self._switched: dict[str, bool] = {}  # by earlier launches
+        self.staged: set[str] = set()  # which another strategy would be built without
         self.joined = dict.fromkeys(name for name in parameters if self._as_built[name] and name in offered)
         self.fill_groups(parameters)
 
@@ -75,7 +76,8 @@ class Freezing:
     def state_dict(self) -> dict[str, Any]:
         flags = self._flags().items()
         switched = {name: flag for name, flag in flags if flag != self._at_start[name] or name in self._switched}
-        return {"joined": [name for name in self.joined if not self._as_built[name]], "switched": switched}
+        joined = [name for name in self.joined if name in self.staged or not self._as_built[name]]
+        return {"joined": joined, "switched": switched}
 
     def restore(self, state: Mapping[str, Any]) -> list[str]:
         """Take an earlier launch's state. Returns the parameters that had joined then, and must do so again."""

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
+from runner.checkpoint.renaming import SKIP_ADVICE, listed
 from runner.checkpoint.shards import fill, read_whole
 from runner.distributed.buffers import set_buffer
 from runner.runtime.errors import InputError
@@ -57,19 +58,27 @@ def load(
     source: Path,
     shape: Callable[[nn.Parameter], Any] = lambda parameter: parameter.shape,
     write: Callable[[nn.Parameter, Tensor], object] = lambda parameter, saved: fill(parameter.detach(), saved),
+    skipped: Set[str] | None = None,
 ) -> None:
-    """Load `saved` into a task, or say how they differ. `shape` and `write` are for parameters that are sharded."""
+    """Load `saved` into a task, or say how they differ. `shape` and `write` are for parameters that are sharded.
+
+    For `train.init_from`, `skipped` has the names that it may lack.
+    """
     own, save_frozen = _keyed(task), members_of(task).save_frozen
-    advice = "Use the task that these weights were trained with."
+    advice = "Use the task that these weights were trained with." if skipped is None else SKIP_ADVICE
     if extra := sorted(set(saved) - {plain_name(key) for keys, _ in own for key in keys}):
         raise InputError(f"{source} has {extra[0]}, which the task has not. {advice}")
+    needed = [
+        [*map(plain_name, keys)] for keys, each in own if isinstance(each, Tensor) and not _left_out(each, save_frozen)
+    ]
+    if missing := [names[0] for names in needed if not any(each in saved or each in (skipped or ()) for each in names)]:
+        raise InputError(f"{source} has no {listed(missing)}, which the task has. {advice}")
     others = {}
     for keys, value in own:
         name = next((plain_name(key) for key in keys if plain_name(key) in saved), None)
         if name is None:
-            if isinstance(value, Tensor) and not _left_out(value, save_frozen):
-                raise InputError(f"{source} has no {plain_name(keys[0])}, which the task has. {advice}")
-        elif isinstance(value, nn.Parameter):
+            continue
+        if isinstance(value, nn.Parameter):
             if (whole := saved[name]).shape != shape(value):
                 raise InputError(f"{name} is {list(whole.shape)} in {source}, and {list(shape(value))} here. {advice}")
             write(value, whole)

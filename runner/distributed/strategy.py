@@ -6,7 +6,7 @@
 import inspect
 import itertools
 from collections import ChainMap
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence, Set
 from contextlib import ExitStack, closing, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -51,6 +51,7 @@ class Objective(NamedTuple):
     optimizer: str  # its name, or ALL
     guard: GradGuard
     seed: int  # from which each micro-batch's is derived
+    to_loss: Callable[[MicroBatch | None, Any], Any] | None = None  # for a function that gives no loss. None: a dummy
 
 
 class Root(nn.Module):
@@ -100,7 +101,7 @@ class Strategy:
         self._untrained: dict[str, Tensor] = {}  # their values until then, where earlier checkpoints lack them
         self.shard_size = min(train.shard_size or world.size, world.size)  # the processes that share one copy
         self._is_dummy = False  # whether the micro-batch that is running is one
-        self._needs_closure = any(map(_needs_closure, optimizers.values()))
+        self._needs_closure = any(map(needs_closure, optimizers.values()))
         self._needs_dummies = self._communicates_per_micro_batch or (train.sync_batchnorm and world.size > 1)
         self._loaded_frozen: set[str] = set()  # which the task cannot build again, so checkpoints hold them
         self._transfer = transfer_to(world.device)
@@ -108,6 +109,7 @@ class Strategy:
         self.trainable_count = sum(each.numel() for each in task.parameters() if each.requires_grad)
         self.loss_is_surely_mean: bool | None = None  # going by the graph of this process's first loss
         self.timer, self.probe = ForwardTimer(world.device), Probe()
+        self.current: MicroBatch | None = None  # in a forward call, unless that is a dummy's or only a trial
         self.outputs: dict[str, Any] = {}  # the scalars of this process's latest training micro-batch
         if world.size > 1:
             for buffer in task.buffers():
@@ -190,15 +192,37 @@ class Strategy:
         self.probe.after_update(name, decision)
         return terms, decision
 
-    def evaluate(self, batch: SyncedBatch, seed: int) -> Iterator[tuple[MicroBatch, dict[str, Any]]]:
-        """Each of this process's micro-batches, with the task's outputs for it. Within `inference` only."""
-        own, needs_dummies = batch.local, self.shards_weights and batch.weight
+    def evaluate(
+        self, batch: SyncedBatch, function: Forward, seed_of: Callable[[MicroBatch], int]
+    ) -> Iterator[tuple[MicroBatch, Any]]:
+        """Each of this process's micro-batches, with what `function` gives for it. Within `inference` only."""
+        own = batch.local
+        needs_dummies = batch.weight and (self.shards_weights or (self._train.sync_batchnorm and self._task.training))
         dummy = self._dummy_input(batch) if needs_dummies else None
         for micro, data in zip(own.micro_batches, own.inputs(self._transfer), strict=True):
-            seed_host_and_device(mix(seed, micro.position), self._world.device)
-            yield micro, read_output(self._evaluated(data))
-        for _ in range(own.rounds - len(own.micro_batches) if needs_dummies else 0):
-            self._evaluated(copied(dummy))
+            seed_host_and_device(seed_of(micro), self._world.device)
+            with self._counted(micro):
+                output = self._evaluated(function, data)
+            yield micro, output
+        for _ in range(own.rounds - len(own.micro_batches) if dummy is not None else 0):
+            self._evaluated(function, copied(dummy))
+
+    def rehearse(self, batch: SyncedBatch, objective: Objective) -> list[tuple[MicroBatch, Any]]:
+        """What the forward calls of an update will give, with the same random numbers, and to no effect."""
+
+        def on_copy(data: Any) -> Any:
+            return copied(self._compiler.compiled(objective.function)(copied(data)))
+
+        with self.inference():
+            return list(self.evaluate(batch, on_copy, lambda micro: mix(objective.seed, micro.index)))
+
+    @contextmanager
+    def _counted(self, micro: MicroBatch) -> Iterator[None]:
+        self.current = micro
+        try:
+            yield
+        finally:
+            self.current = None
 
     @contextmanager
     def inference(self) -> Iterator[None]:
@@ -233,9 +257,10 @@ class Strategy:
         terms: list[Term] = []
         for micro, data, is_last in self._turns(batch, objective):
             seed_host_and_device(mix(objective.seed, micro.index), self._world.device)
-            function = self.probe.before_forward(micro, self._compiler.compiled(objective.function))
+            function = self.probe.before_forward(micro, self._function_for(objective, micro))
             self.timer.start()
-            outputs = read_output(self._forward(function, data, is_last))
+            with self._counted(micro):
+                outputs = read_output(self._forward(function, data, is_last))
             if self._communicates_per_micro_batch:  # then the backward pass waits for the others, so it is not timed
                 self.timer.stop()
             share = micro.weight / batch.weight
@@ -255,6 +280,10 @@ class Strategy:
             terms += latest
         self._reduce(self._held[objective.optimizer])
         return terms
+
+    def _function_for(self, objective: Objective, micro: MicroBatch | None) -> Forward:
+        function, to_loss = self._compiler.compiled(objective.function), objective.to_loss
+        return (lambda data: to_loss(micro, function(data))) if to_loss else function
 
     def _only(self, objective: Objective) -> list[nn.Parameter] | None:
         """The parameters that an objective's gradient is wanted for, unless that is all of them."""
@@ -316,14 +345,14 @@ class Strategy:
         only = trained if only_trainable else None
         return state_dict.entries(self._task, entry, False, only, self._loaded_frozen | trained)
 
-    def load_state_dict(self, saved: Mapping[str, Any], source: Path) -> None:
+    def load_state_dict(self, saved: Mapping[str, Any], source: Path, skipped: Set[str] | None = None) -> None:
         """Give the task the `saved` weights and buffers, of which it reads its part. `source` is named in errors."""
         self._drop_gathered()
         if frozen := state_dict.unsaved_frozen(self._task, saved):
             differing = self._world.sum([self._differs(parameter, saved[key]) for parameter, key in frozen.values()])
             self._loaded_frozen.update(itertools.compress(frozen, differing))
         whole = ChainMap(saved, self._untrained) if self._untrained else saved  # type: ignore[arg-type]
-        state_dict.load(self._task, whole, source, self._shape, self._load)
+        state_dict.load(self._task, whole, source, self._shape, self._load, skipped)
 
     def _differs(self, parameter: nn.Parameter, saved: Tensor) -> bool:
         built = self._local(parameter).cpu()
@@ -419,12 +448,12 @@ class Strategy:
         for number in range(len(own.micro_batches) + 1, rounds + 1):
             self._is_dummy = True
             with self._buffers.preserved():
-                output = self._forward(self._compiler.compiled(objective.function), copied(dummy), number == rounds)
+                output = self._forward(self._function_for(objective, None), copied(dummy), number == rounds)
                 self._backward(loss_of(read_output(output)) * 0, self._only(objective))
 
-    def _evaluated(self, data: Any) -> Any:
-        """The task's output for a micro-batch of a validation or test set."""
-        return self._forward(self._task, data)
+    def _evaluated(self, function: Forward, data: Any) -> Any:
+        """Run one micro-batch of several without gradients."""
+        return self._forward(function, data)
 
     def _forward(self, function: Forward, data: Any, last: bool = False) -> Any:
         """Run one micro-batch. Gradients are synchronised in the backward pass that follows the `last` one."""
@@ -513,6 +542,7 @@ class Strategy:
         return placed({key: read_whole(state[key]) for key in state if key not in parts}, local, optimizer) | parts
 
 
-def _needs_closure(optimizer: Optimizer) -> bool:
+def needs_closure(optimizer: Optimizer) -> bool:
+    """Whether it evaluates the batch several times in a step, as LBFGS does."""
     closure = inspect.signature(type(optimizer).step).parameters.get("closure")
     return closure is not None and closure.default is closure.empty

@@ -18,7 +18,7 @@ from runner.datasets.cache import Item, Prepared, Recipe
 from runner.datasets.files import Paths, list_files
 from runner.datasets.formats import has_records_suffix, place, read_records
 from runner.datasets.text import Split, check_split
-from runner.hf.conversations import conversation_of
+from runner.hf.conversations import conversation_of, prompt_of
 from runner.hf.packing import pack as pack_rows
 from runner.hf.templates import Template
 from runner.runtime import console
@@ -44,6 +44,7 @@ class Chat(Dataset[dict[str, Tensor]]):
         split: `train`, `val` or `all`.
         holdout: The share of `val`. A record's content decides, so its copies are on the same side.
         pattern: Which files of a folder to read.
+        prompts: For predictions. Each record is then a prompt without labels, less any answer at its end.
     """
 
     def __init__(
@@ -57,19 +58,23 @@ class Chat(Dataset[dict[str, Tensor]]):
         split: Split = "all",
         holdout: float = 0.05,
         pattern: str | None = None,
+        prompts: bool = False,
     ) -> None:
         check_split("Chat", split, holdout)
         fields = [fields] if isinstance(fields, str) else list(fields)
         if max_length < 2 or len(fields) > 2:
             raise InputError("Chat needs a max_length of 2 or more, and at most two fields: a prompt and its answer.")
+        if prompts and pack:
+            raise InputError("Chat cannot pack prompts, since each needs a row of its own. Remove pack.")
         self._files, loaded = list_files(path, pattern or has_records_suffix), pretrained("AutoTokenizer", tokenizer)
         self.tokenizer, self.template, self.pack = tokenizer, template and _template_text(template), pack
-        work = functools.partial(_samples, self._files, Template(loaded, self.template), fields, max_length, pack)
+        self._has_labels, make = not prompts, _prompts if prompts else functools.partial(_samples, pack=pack)
+        work = functools.partial(make, self._files, Template(loaded, self.template), fields, max_length)
         rules = repr(
             [loaded.backend_tokenizer.to_str(), loaded.special_tokens_map, self.template or loaded.chat_template]
         )
-        key = "chat", hashlib.sha256(rules.encode()).hexdigest(), max_length, pack, fields, split, holdout
-        read = functools.partial(_records, fields=fields, split=split, holdout=holdout)
+        key = "chat", hashlib.sha256(rules.encode()).hexdigest(), max_length, pack, fields, split, holdout, prompts
+        read = functools.partial(_records, fields=fields[:1] if prompts else fields, split=split, holdout=holdout)
         window = _WINDOW_ROWS * max(max_length, 512) if pack else Recipe.batch_bytes
         self._prepared = Prepared(self._files, Recipe(key, read, lambda: work, window))
         self._report(f"{path}" + f" ({split})" * (split != "all"), max_length)
@@ -83,7 +88,7 @@ class Chat(Dataset[dict[str, Tensor]]):
         sample = {"input_ids": tokens, "labels": tokens.masked_fill(torch.from_numpy(words & 1) == 0, IGNORED)}
         if self.pack:
             sample["position_ids"] = torch.cat([torch.arange(length) for _, _, length in documents])
-        return sample
+        return sample if self._has_labels else {"input_ids": tokens}
 
     def source_of(self, index: int) -> str:
         """The file, and the line or record, of each conversation in the sample at `index`."""
@@ -96,10 +101,13 @@ class Chat(Dataset[dict[str, Tensor]]):
 
     def _report(self, name: str, max_length: int) -> None:
         counts = self._prepared.counts
+        if not self._has_labels:
+            console.say(f"{name}: {len(self):,} prompts. {counts['cut']:,} were cut to their last {max_length} tokens.")
+            return
         if counts["records"] and not len(self):
             raise InputError(
                 f"None of the {counts['records']:,} conversations in {name} has an assistant's word within its "
-                f"first {max_length} tokens. Raise max_length, or check their roles."
+                f"first {max_length} tokens. Raise max_length, or check their roles. For predictions, set prompts."
             )
         text = (
             f"{name}: {counts['records']:,} conversations, with labels on {counts['labels']:,} of {counts['tokens']:,} "
@@ -135,9 +143,9 @@ def _samples(
     template: Template,
     fields: list[str],
     max_length: int,
-    pack: bool,
     items: list[Item],
     counts: Counter[str],
+    pack: bool,
 ) -> Iterator[Item]:
     documents = []
     for file, number, record in items:
@@ -157,3 +165,16 @@ def _samples(
         head = [len(row), *(word for each in row for word in (*documents[each][:2], lengths[each]))]
         words = np.concatenate([np.array(head, "<u4"), *(documents[each].value for each in row)])
         yield documents[row[0]]._replace(value=words.tobytes())
+
+
+def _prompts(
+    files: list[Path], template: Template, fields: list[str], max_length: int, items: list[Item], counts: Counter[str]
+) -> Iterator[Item]:
+    for file, number, record in items:
+        try:
+            tokens = template.encode_prompt(prompt_of(record, fields))
+        except InputError as error:
+            raise InputError(f"{place(files[file], number)}: {error}") from None
+        counts.update(cut=len(tokens) > max_length)
+        words = [2 * token for token in tokens[-max_length:]]
+        yield Item(file, number, np.array([1, file, number, len(words), *words], "<u4").tobytes())

@@ -1,5 +1,6 @@
 """From samples of text or tokens to a padded batch."""
 
+import copy
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
@@ -56,6 +57,13 @@ class Collator:
         self._texts, self._keep, self._drop = _listed(text), _listed(keep), _listed(drop)
         self._label, self.classes, self._target, self._max_length, self.join = label, classes, target, max_length, join
         self._told: set[str] = set()
+        self._asks = False  # whether the targets are left for the model to produce
+
+    def without_labels(self) -> "Collator":
+        """A copy for predictions, which gives the texts alone."""
+        other = copy.copy(self)
+        vars(other).update(_label=None, _drop=[*self._drop, self._label, self._target], _asks=True)
+        return other
 
     def __call__(self, samples: list[Sample]) -> dict[str, Any]:
         is_tokenised = "input_ids" in samples[0]
@@ -75,7 +83,7 @@ class Collator:
             batch = self._padded([{key: each for key, each in one.items() if key not in self._drop} for one in samples])
         else:
             batch = dict(self.tokenizer(*([_text(one, field) for one in samples] for field in self._texts), **options))
-        if self._target:
+        if self._target and not self._asks:
             targets = self.tokenizer(text_target=[_text(one, self._target) for one in samples], **options)
             batch["labels"] = targets["input_ids"].masked_fill(targets["attention_mask"] == 0, IGNORED)
         elif self._label:
@@ -91,15 +99,16 @@ class Collator:
         else:
             prompt = tokenizer(*(_text(sample, field) for field in self._texts), verbose=False)["input_ids"]
         prompt = prompt[:-1] if len(prompt) > 1 and prompt[-1:] == end else prompt
-        answer = tokenizer(_text(sample, target), add_special_tokens=False, verbose=False)["input_ids"] + end
+        answer = []
+        if not self._asks:
+            answer = tokenizer(_text(sample, target), add_special_tokens=False, verbose=False)["input_ids"] + end
         room = self._max_length or tokenizer.model_max_length
         if len(prompt) + len(answer) > room:
             answer = answer[: max(room - len(prompt), room // 2)]
             first = prompt[:1] * (prompt[:1] == [tokenizer.bos_token_id])
-            prompt = (
-                first + prompt[len(first) + max(0, len(prompt) + len(answer) - room) :]
-            )  # its end is what is answered
-        return {"input_ids": prompt + answer, "labels": [IGNORED] * len(prompt) + answer}
+            # The prompt's end is what is answered.
+            prompt = first + prompt[len(first) + max(0, len(prompt) + len(answer) - room) :]
+        return {"input_ids": prompt + answer} | ({"labels": [IGNORED] * len(prompt) + answer} if answer else {})
 
     def _padded(self, samples: list[Sample]) -> dict[str, Any]:
         present, tokens = {key for one in samples for key in one}, [_field(one, "input_ids") for one in samples]

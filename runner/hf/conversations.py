@@ -37,6 +37,14 @@ def conversation_of(record: Any, fields: Sequence[str]) -> Conversation:
     return Conversation(messages, trained, record.get("tools") or None)
 
 
+def prompt_of(record: Any, fields: Sequence[str]) -> Conversation:
+    """The conversation up to the answer that is to come, whether or not the record has that."""
+    if isinstance(record, dict):
+        record = record | {fields[1] if len(fields) == 2 else _ANSWERS[0]: ""}
+    messages, _, tools = conversation_of(record, fields)
+    return Conversation(messages[:-1] if messages and messages[-1]["role"] == "assistant" else messages, [], tools)
+
+
 def _usual_fields(record: dict[str, Any]) -> list[str]:
     if lists := [name for name in _LISTS if name in record]:
         return lists[:1]

@@ -76,11 +76,15 @@ class Generation:
             if len(self.shown) < self._samples and question not in self.shown:
                 self.shown.append(question)
 
-    def answers(self, model: Any, tokenizer: Any, questions: list[Question], is_sharded: bool) -> list[str]:
-        """What the model says to each. If it `is_sharded`, the processes go on until all have ended. Collective."""
+    def answers(
+        self, model: Any, tokenizer: Any, questions: list[Question], ends: set[int], is_sharded: bool
+    ) -> list[str]:
+        """What the model says to each, up to its end token or one of `ends`.
+
+        If it `is_sharded`, the processes go on until all have ended. Collective.
+        """
         own, is_decoder = model.generation_config, not model.config.is_encoder_decoder
-        ends = {*_listed(own.eos_token_id), *_listed(tokenizer.eos_token_id)}
-        ends |= {each for question in questions for each in question.answer[-1:] if each in tokenizer.all_special_ids}
+        ends = {*ends, *_listed(own.eos_token_id), *_listed(tokenizer.eos_token_id)}
         prompts = [torch.tensor(question.prompt, device=model.device) for question in questions]
         padding = next(iter([*_listed(tokenizer.pad_token_id), *sorted(ends), 0]))
         padded = functools.partial(pad_sequence, batch_first=True, padding_side="left" if is_decoder else "right")

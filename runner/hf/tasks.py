@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from runner.config.targets import check_arguments
 from runner.hf import adapters, generation
+from runner.hf.conversations import Conversation
 from runner.hf.generation import Generation, Question
 from runner.hf.lazy_logits import lazy_logits
 from runner.hf.packing import is_packed
@@ -18,6 +19,7 @@ from runner.hf.templates import Template
 from runner.runtime import console
 from runner.runtime.errors import InputError
 from runner.runtime.hub import library, pretrained
+from runner.tasks.ready_made import classified
 from runner.tasks.task import IGNORED, Task
 
 Inputs = Mapping[str, Tensor]
@@ -120,6 +122,10 @@ class Generating(Pretrained):
             raise InputError("task.generate needs a tokenizer, and the task names none. Set task.tokenizer.")
         return tokenizer
 
+    @functools.cached_property
+    def _ends(self) -> set[int]:
+        return Template(self._text_tokenizer, None).ends if self.data_notes.is_chat else set()
+
     def _with_generations(self, loss: Tensor, batch: Inputs) -> Any:
         if self.training or not (self.generation and self.generation.wants_questions):
             return loss
@@ -138,9 +144,20 @@ class Generating(Pretrained):
 
     def _answers(self, questions: list[Question]) -> list[str]:
         """A process with nothing to ask still joins the others' gathers."""
-        assert self.generation
         asked = questions or [Question([0], [])]
-        return self.generation.answers(self.model, self._text_tokenizer, asked, self.is_sharded)[: len(questions)]
+        return (self.generation or Generation()).answers(
+            self.model, self._text_tokenizer, asked, self._ends, self.is_sharded
+        )[: len(questions)]
+
+    def predict_batch(self, batch: Inputs) -> dict[str, list[str]]:
+        """The text that the model generates for each row of `batch`. Where that has an answer, it is left out."""
+        if is_packed(batch):
+            raise InputError("A packed sample has several prompts, and would get one row. Predict without packing.")
+        mask = batch.get("attention_mask", torch.ones_like(batch["input_ids"]))
+        questions = [Question(row[real != 0].tolist(), []) for row, real in zip(batch["input_ids"], mask, strict=True)]
+        if "labels" in batch and not self.model.config.is_encoder_decoder:
+            questions = generation.questions_for_a_decoder(batch)
+        return {"generated": self._answers(questions)}
 
     def after_eval(self, run: Any) -> None:
         """Log what the model says to some prompts, as the text `samples` of the `run`."""
@@ -160,8 +177,7 @@ class Generating(Pretrained):
         tokenizer = self._text_tokenizer
         if not self.data_notes.is_chat:
             return list(tokenizer(text)["input_ids"])
-        text = Template(tokenizer, None).render([{"role": "user", "content": text}], prompt=True)
-        return list(tokenizer(text, add_special_tokens=False)["input_ids"])
+        return Template(tokenizer, None).encode_prompt(Conversation([{"role": "user", "content": text}], [], None))
 
 
 class CausalLM(Generating):
@@ -265,12 +281,25 @@ class Classifier(Pretrained):
 
     def forward(self, batch: Inputs) -> dict[str, Tensor]:
         """The loss of `batch` and, where its labels are classes, the accuracy."""
-        if "input_ids" in batch and "attention_mask" in batch and batch["attention_mask"].ndim == 2:
-            batch = {**batch, "input_ids": batch["input_ids"].masked_fill(batch["attention_mask"] == 0, self._padding)}
-        labels, output = _labels(batch, "label"), self.model(**batch)
+        labels, output = _labels(batch, "label"), self.model(**self._with_own_padding(batch))
         if labels.is_floating_point():  # regression, or several labels at once
             return {"loss": output.loss}
         return {"loss": output.loss, "accuracy": (output.logits.argmax(-1) == labels).float().mean()}
+
+    def predict_batch(self, batch: Inputs) -> dict[str, Any]:
+        """Each sample of `batch` with its class and scores or, for regression and several labels, its prediction."""
+        logits, config = self.model(**self._with_own_padding(batch)).logits, self.model.config
+        if config.num_labels == 1 or config.problem_type == "regression":
+            return {"prediction": logits.squeeze(1)}
+        if config.problem_type == "multi_label_classification":
+            return {"scores": logits.float().sigmoid()}
+        classes = self.data_notes.classes or ()
+        return classified(logits, classes if len(classes) == config.num_labels else list(config.id2label.values()))
+
+    def _with_own_padding(self, batch: Inputs) -> Inputs:
+        if "input_ids" in batch and "attention_mask" in batch and batch["attention_mask"].ndim == 2:
+            return {**batch, "input_ids": batch["input_ids"].masked_fill(batch["attention_mask"] == 0, self._padding)}
+        return batch
 
 
 def _labels(batch: Inputs, argument: str) -> Tensor:

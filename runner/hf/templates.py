@@ -33,7 +33,7 @@ class Template:
             raise InputError(f"{name} has no fast tokenizer, so its tokens cannot be matched to the turns.")
         self._special = set(tokenizer.added_tokens_decoder) - {tokenizer.unk_token_id} | {tokenizer.eos_token_id}
         self._special = {each for each in self._special if each is not None and tokenizer.decode([each]).strip()}
-        self._ends: set[int] = set()
+        self.ends: set[int] = set()
         try:
             self._probe()
         except InputError as error:
@@ -53,7 +53,7 @@ class Template:
         tokens, turns = self._turns(conversation)
         mask = [False] * len(tokens)
         for first, stop, end in turns:
-            if end is not None and tokens[end] in self._ends:
+            if end is not None and tokens[end] in self.ends:
                 stop = end + 1
             elif not (stop > first and tokens[stop - 1] in self._special):  # a tool call may have an end of its own
                 raise InputError(
@@ -62,6 +62,11 @@ class Template:
                 )
             mask[first:stop] = [True] * (stop - first)
         return tokens, mask
+
+    def encode_prompt(self, conversation: Conversation) -> list[int]:
+        """The tokens up to where the next answer is to begin."""
+        text = self.render(conversation.messages, conversation.tools, prompt=True)
+        return list(self._tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"])
 
     def _probe(self) -> None:
         """Learn the end-of-turn tokens from conversations whose texts are known, and see that those are found."""
@@ -75,7 +80,7 @@ class Template:
 
     def _learn(self, conversation: Conversation) -> None:
         tokens, turns = self._turns(conversation)
-        self._ends |= {tokens[end] for _, _, end in turns if end is not None}
+        self.ends |= {tokens[end] for _, _, end in turns if end is not None}
 
     def _turns(self, conversation: Conversation) -> tuple[list[int], list[tuple[int, int, int | None]]]:
         """The tokens. And for each answer, its range of them, and the place of a special token that follows it."""

@@ -32,7 +32,7 @@ def check_patterns(task: torch.nn.Module, config: Config) -> Problems:
     """The first mistake in the optimizers' patterns. Plain SGD stands in, so the task may be on the meta device."""
 
     def plain(section: Any) -> Any:
-        patterns = section.model_dump(include={"params", "no_decay"})
+        patterns = section.model_dump(include={"params", "no_decay", "layer_rates"})
         groups = [{"params": group.params} for group in section.groups]
         return type(section).model_validate(patterns | {"name": "SGD", "foreach": False, "groups": groups})
 

@@ -1,8 +1,8 @@
 """Optimizers, built from the config or handed in, and their parameter groups."""
 
 import inspect
+import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from fnmatch import fnmatchcase
 from typing import Any
 
 import torch
@@ -10,8 +10,9 @@ from torch import nn
 from torch.optim import Optimizer
 
 from runner.config.document import KeyPath, dotted
-from runner.config.schema import NamedOptimizerSection, OptimizerSection
+from runner.config.schema import LayerRatesSection, NamedOptimizerSection, OptimizerSection
 from runner.config.targets import build, build_arguments, locate
+from runner.config.values import matches
 from runner.runtime.errors import InputError, suggest
 from runner.runtime.torch_internals import plain_name
 
@@ -82,7 +83,7 @@ class Optimizers:
         if can_fuse and not arguments.keys() & {*IMPLEMENTATION_KEYS, "dampening"}:
             arguments["fused"] = all(parameter.is_floating_point() for parameter in parameters.values()) or None
         try:
-            optimizer: Optimizer = kind(make_groups(section, parameters, path), **arguments)
+            optimizer: Optimizer = kind(make_groups(section, parameters, path, _rate(kind, arguments)), **arguments)
         except (ValueError, TypeError) as error:
             if section.target:
                 raise
@@ -143,19 +144,21 @@ def settings_of(group: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in group.items() if key not in IMPLEMENTATION_KEYS}
 
 
-def matching(patterns: list[str], names: Iterable[str], path: KeyPath) -> list[str]:
-    """The names that a pattern matches: as a whole, or as some of their dotted parts."""
+def matching(patterns: list[str], names: Iterable[str], path: KeyPath, what: str = "trainable parameter") -> list[str]:
+    """The names that a pattern matches. One that matches none is an error."""
     matched: set[str] = set()
     for pattern in patterns:
-        found = [name for name in names if fnmatchcase(f".{name}.", f"*.{pattern}.*")]
+        found = [name for name in names if matches(name, pattern)]
         if not found:
-            raise InputError(f"{dotted(path)}: {pattern} matches no trainable parameter. {suggest(pattern, names)}")
+            raise InputError(f"{dotted(path)}: {pattern} matches no {what}. {suggest(pattern, names)}")
         matched.update(found)
     return [name for name in names if name in matched]
 
 
-def make_groups(section: OptimizerSection, parameters: dict[str, nn.Parameter], path: KeyPath) -> list[dict[str, Any]]:
-    """The parameter groups that a section's `groups` and `no_decay` describe."""
+def make_groups(
+    section: OptimizerSection, parameters: dict[str, nn.Parameter], path: KeyPath, rate: float | None
+) -> list[dict[str, Any]]:
+    """The parameter groups that a section's `groups`, `layer_rates` and `no_decay` describe. `rate` is its own."""
     undecayed = set(matching(section.no_decay, parameters, (*path, "no_decay")))
     rest = dict.fromkeys(parameters)
     members: list[tuple[list[str], dict[str, Any]]] = []
@@ -165,9 +168,36 @@ def make_groups(section: OptimizerSection, parameters: dict[str, nn.Parameter], 
         for name in names:
             del rest[name]
     members.insert(0, (list(rest), {}))
+    if section.layer_rates:
+        if rate is None:
+            raise InputError(f"{dotted(path)}: layer_rates needs the top layer's rate. Set lr.")
+        factors = _layer_factors(section.layer_rates, list(parameters), (*path, "layer_rates"))
+        members = [
+            ([name for name in names if factors[name] == factor], options | {"lr": options.get("lr", rate) * factor})
+            for names, options in members
+            for factor in sorted(set(factors.values()), reverse=True)
+        ]
     groups = [
         {"params": [parameters[name] for name in names if (name in undecayed) == bool(extra)], **options, **extra}
         for names, options in members
         for extra in ({}, {"weight_decay": 0.0})
     ]
     return [group for group in groups if group["params"]]
+
+
+def _rate(kind: Callable[..., Any], arguments: Mapping[str, Any]) -> float | None:
+    rate = arguments.get("lr", getattr(inspect.signature(kind).parameters.get("lr"), "default", None))
+    return rate if isinstance(rate, int | float) else None
+
+
+def _layer_factors(section: LayerRatesSection, names: list[str], path: KeyPath) -> dict[str, float]:
+    layers: dict[str, tuple[int, str]] = {}
+    for number, patterns in enumerate(section.layers):
+        for name in matching(patterns, names, path):
+            # The shortest start of the name that matches, such as blocks.3, tells one of a pattern's layers.
+            starts = itertools.accumulate(name.split("."), lambda start, part: f"{start}.{part}")
+            is_several = len(patterns) == 1 and "*" in patterns[0]
+            own = next(start for start in starts if matches(start, patterns[0])) if is_several else ""
+            layers.setdefault(name, (number, own))
+    depths = {layer: depth for depth, layer in enumerate(reversed(dict.fromkeys(layers.values())), 1)}
+    return {name: section.decay ** depths[layers[name]] if name in layers else 1.0 for name in names}

@@ -9,6 +9,7 @@ from typing import TextIO
 from runner.runtime import environment
 
 _QUIET_SECONDS, _REDRAW_SECONDS, _LOG_SECONDS = 2.0, 0.2, 15.0
+_BAR = 30  # characters
 
 
 def say(message: str) -> None:
@@ -29,7 +30,7 @@ def _print(message: str, stream: TextIO, end: str = "\n") -> None:
 
 
 @contextmanager
-def progress(label: str, total: int) -> Iterator[Callable[[int], None]]:
+def progress(label: str, total: int | None) -> Iterator[Callable[[int], None]]:
     """Gives a function to call with how much is done. Work that takes a while is shown on stderr, on rank zero."""
     is_live, began = sys.stderr.isatty(), monotonic()
     due, first = began + _QUIET_SECONDS, list[int]()
@@ -40,7 +41,11 @@ def progress(label: str, total: int) -> Iterator[Callable[[int], None]]:
         first[:] = first or [done]  # it may go on from earlier work
         if (now := monotonic()) >= due and done > first[0]:
             due, shown = now + (_REDRAW_SECONDS if is_live else _LOG_SECONDS), True
-            line = f"{label}: {done / total:.0%}, {duration((now - began) * (total - done) / (done - first[0]))} left"
+            line = f"{label}: {done:,}"
+            if total:
+                left = duration((now - began) * (total - done) / (done - first[0]))
+                bar = f"[{'#' * (_BAR * done // total):<{_BAR}}] " * is_live
+                line = f"{label}: {bar}{done / total:.0%}, {left} left"
             _print(f"\r{line}\x1b[K" if is_live else line, sys.stderr, end="" if is_live else "\n")
 
     try:

@@ -1,6 +1,7 @@
 """Ready-made tasks for the common ways of pairing a model with a loss."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -28,6 +29,13 @@ _LOSSES: dict[str, Callable[..., Tensor]] = {
 }
 
 
+@dataclass
+class _DataNotes:
+    """Checkpoints keep it, under these names."""
+
+    inputs: int | None = None  # in a sample, before its target
+
+
 class Supervised(Task):
     """A model that predicts a target, for batches of `(input, ..., target)`.
 
@@ -37,10 +45,14 @@ class Supervised(Task):
             prediction and the target, and gives a mean.
         metrics: A list, a dict by name or a `MetricCollection`. Each is `accuracy`, a function like the loss or its
             import path, or a torchmetrics metric, which is computed over the whole validation or test set.
+        classes: The classes' names, in order, for predictions.
     """
 
-    def __init__(self, model: nn.Module, loss: Loss = "cross_entropy", metrics: Metrics = ()) -> None:
+    def __init__(
+        self, model: nn.Module, loss: Loss = "cross_entropy", metrics: Metrics = (), classes: Sequence[str] = ()
+    ) -> None:
         super().__init__()
+        self._classes, self.data_notes = list(classes), _DataNotes()
         self.model, self.loss = model, _named(loss, _LOSSES, "loss")
         if getattr(self.loss, "reduction", "mean") != "mean":
             raise InputError(f"The loss {type(self.loss).__name__} must give a mean. Use reduction='mean'.")
@@ -80,9 +92,20 @@ class Supervised(Task):
                 outputs[name], outputs[PER + name] = outputs[name] * share, share
         return outputs
 
+    def predict_batch(self, batch: Any) -> dict[str, Any]:
+        """The class and its scores under a loss for classes, and else the prediction. `batch` needs no target."""
+        fields = batch if isinstance(batch, list | tuple) else [batch]
+        prediction = self.predict(*fields[: self.data_notes.inputs or max(1, len(fields) - 1)])
+        if self._by_class:
+            return classified(prediction, self._classes)
+        if self.loss is functional.binary_cross_entropy_with_logits or isinstance(self.loss, nn.BCEWithLogitsLoss):
+            return {"class": (prediction > 0).long(), "score": prediction.float().sigmoid()}
+        return dict(prediction) if isinstance(prediction, Mapping) else {"prediction": prediction}
+
     def weight(self, batch: Sequence[Any]) -> float:
         """What the loss of `batch` is a mean over: the labels that are not ignored, each by its class's weight."""
-        target = _fields(batch)[-1]
+        *inputs, target = _fields(batch)
+        self.data_notes.inputs = len(inputs)
         if not isinstance(target, Tensor):
             return len(batch[0])
         if not self._by_class or target.is_floating_point():
@@ -153,6 +176,16 @@ def accuracy(prediction: Tensor, target: Tensor, ignore_index: int = IGNORED) ->
         return ((prediction.reshape(target.shape) > 0) == (target > 0.5)).float().mean()
     counted = target != ignore_index
     return ((prediction.argmax(1) == target) & counted).sum() / counted.sum()
+
+
+def classified(logits: Tensor, names: Sequence[str]) -> dict[str, Any]:
+    """Each sample's likeliest class, its probability, and those of all classes."""
+    scores = logits.float().softmax(1)
+    score, number = scores.max(1)
+    if names and len(names) != scores.shape[1]:
+        raise InputError(f"The task has {len(names)} names in classes, and scores for {scores.shape[1]}. Name each.")
+    named = [names[each] for each in number.tolist()] if names and number.ndim == 1 else number
+    return {"class": named, "score": score, "scores": scores}
 
 
 def _fields(batch: Any) -> Sequence[Any]:

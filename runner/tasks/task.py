@@ -26,6 +26,11 @@ class Task(nn.Module):
     """`weight(batch)`: what the loss is a mean over, such as a token count. Default: the samples. It runs on a CPU."""
     update: Callable[[Any], object]
     """`update(step)`: makes the whole update in Lockstep's place, with calls of `Step.minimize`."""
+    global_loss: Callable[[dict[str, Tensor]], Any]
+    """`global_loss(outputs)`: the loss of a whole batch. `forward` then returns a dict of tensors with a row for each
+    sample, and this gets them joined over the global batch, in its order."""
+    predict_batch: Callable[[Any], Any]
+    """`predict_batch(batch)`: a dict of tensors or lists with a row for each sample, for `lockstep predict`."""
     metrics: Mapping[str, Any] | nn.ModuleDict
     """torchmetrics by name. In validation, `forward` returns a tuple of a metric's arguments under that name."""
     model: nn.Module
@@ -42,6 +47,8 @@ class TaskMembers:
 
     weight: Callable[[Any], Any] | None
     update: Callable[[Any], object] | None
+    global_loss: Callable[[dict[str, Tensor]], Any] | None
+    predict_batch: Callable[[Any], Any] | None
     metrics: dict[str, Any]  # only the torchmetrics
     model: nn.Module
     export: Callable[[Path], object] | None
@@ -57,11 +64,22 @@ def members_of(task: nn.Module) -> TaskMembers:
     return TaskMembers(
         weight=weight if callable(weight) and not isinstance(weight, nn.Module) else None,
         update=update if inspect.ismethod(update) and update.__func__ is not nn.ModuleDict.update else None,
+        global_loss=_global_loss(task),
+        predict_batch=method if inspect.ismethod(method := getattr(task, "predict_batch", None)) else None,
         metrics={name: metric for name, metric in named_metrics if is_torchmetric(metric)},
         model=model if isinstance(model, nn.Module) else task,
         export=export if callable(export) else None,
         save_frozen=getattr(task, "save_frozen", True),
     )
+
+
+def _global_loss(task: nn.Module) -> Callable[[dict[str, Tensor]], Any] | None:
+    """A helper of that name, which the task calls itself, is not one."""
+    method = getattr(task, "global_loss", None)
+    if not inspect.ismethod(method) or len(inspect.signature(method).parameters) != 1:
+        return None
+    code = getattr(type(task).forward, "__code__", None)
+    return None if code and "global_loss" in code.co_names else method
 
 
 def event_methods(task: nn.Module, events: Iterable[str]) -> dict[str, Callable[[Any], object]]:

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Sequence
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
@@ -16,17 +17,19 @@ from runner.config.schema import Config
 from runner.config.targets import in_project
 from runner.distributed import state_dict
 from runner.distributed.world import World
-from runner.hf.tasks import DataNotes, Pretrained
 from runner.runtime import console
 from runner.runtime.run_folder import RunFolder
 from runner.runtime.seeds import generators_restored
+from runner.runtime.stopping import catching_signals
+from runner.tasks import Lightning
+from runner.trainer import predict as prediction
 from runner.trainer import trainer
 from runner.trainer.events import Handler
 from runner.trainer.result import Result
 from runner.trainer.setup.check import load_checked
 from runner.trainer.setup.first_forward import shape_like
-from runner.trainer.setup.objects import GivenObjects, build_task
-from runner.trainer.task_settings import load_epoch_settings
+from runner.trainer.setup.objects import GivenObjects, build_task, builds_late
+from runner.trainer.task_settings import load_task_settings
 
 
 def fit(
@@ -63,6 +66,36 @@ def fit(
     """
     given = GivenObjects(task, train, val, test, collate, optimizer, scheduler, callbacks)
     return trainer.train(load_checked(config, overrides, given), given, debug)
+
+
+def predict(
+    run_dir: str | os.PathLike[str],
+    output: str | os.PathLike[str],
+    *,
+    checkpoint: str = "best",
+    data: Any = None,
+    task: nn.Module | None = None,
+    collate: Callable[[list[Any]], Any] | None = None,
+    overrides: Sequence[str] = (),
+) -> Path:
+    """Write a checkpoint's predictions, one row for each sample, and return the file's path.
+
+    Under `accelerate launch` or torchrun, every process makes the same call. After an interruption, that call goes on.
+
+    Args:
+        run_dir: The run folder.
+        output: A new `.jsonl`, `.csv` or `.parquet` file.
+        checkpoint: `best`, `last`, a step, or a checkpoint's name or path.
+        data: The samples. Default: the config's `data.predict`, or else its `data.test`.
+        task: The module to load the weights into. Default: the one that the run's config names.
+        collate: Makes a micro-batch of a list of samples. Default: the config's.
+        overrides: `key=value` texts, as on the command line.
+    """
+    config, given = RunFolder.existing(Path(run_dir)).config, GivenObjects(task, test=data, collate=collate)
+    with catching_signals():
+        if not prediction.predict(config, checkpoint, Path(output), overrides, given):
+            raise KeyboardInterrupt
+    return Path(output).absolute()
 
 
 def load_task(run_dir: str | os.PathLike[str], checkpoint: str = "last", task: nn.Module | None = None) -> nn.Module:
@@ -112,9 +145,11 @@ def trained_task(
             console.warn(f"The task in the run's config.yaml is not the one that {checkpoint.name} was trained with.")
         with in_project(config), generators_restored():
             task = build_task(config, World(torch.device("cpu")) if spill_to else None, spill_to)
+    if isinstance(task, Lightning) and builds_late(task):
+        with in_project(config), generators_restored(), closing(task.host):
+            task.host.attach(config, torch.device("cpu"))
+            task.host.set_up("fit", prepares=True)
     shape_like(task, saved, torch.device("cpu"))
     state_dict.load(task, weights_in(saved), checkpoint)
-    load_epoch_settings(task, saved)
-    if isinstance(task, Pretrained):
-        task.data_notes = DataNotes(**saved["about"].get("data_notes", {}))
+    load_task_settings(task, saved)
     return task.eval()

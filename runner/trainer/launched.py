@@ -19,18 +19,26 @@ from runner.runtime.errors import Exit, RunError
 from runner.runtime.launcher_folder import LauncherFolder
 from runner.runtime.os_errors import explain_os_error, flush_output
 from runner.trainer.evaluate import evaluate
+from runner.trainer.predict import predict
 from runner.trainer.setup.check import load_checked
 from runner.trainer.setup.objects import GivenObjects
 from runner.trainer.trainer import train
 
 
 def do_as_asked(
-    source: str | None, overrides: Sequence[str], debug: bool, checkpoint: str | None, step: int | None
+    source: str | None,
+    overrides: Sequence[str],
+    debug: bool,
+    checkpoint: str | None,
+    step: int | None,
+    output: Path | None,
 ) -> Exit:
-    """Train. Or, given a `checkpoint`, evaluate it. Or, given a `step`, replay it."""
+    """Train. Or, given a `checkpoint`, evaluate it, or write its predictions to `output`. Or replay a `step`."""
     if source is None:
         console.say("No --config was given, so this trains the bundled gpt.")
         source = "gpt"
+    if checkpoint is not None and output:
+        return Exit.DONE if predict(Path(source), checkpoint, output, overrides, GivenObjects()) else Exit.INTERRUPTED
     if checkpoint is not None:
         return evaluate(source, checkpoint, overrides)
     if step is not None:

@@ -1,15 +1,13 @@
 """The parts of one launch: built from the config, and restored from the checkpoint that it goes on from."""
 
 import zlib
-from collections.abc import Mapping
 from contextlib import ExitStack, closing
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
 
-from runner.checkpoint.format import Checkpoint
-from runner.checkpoint.weight_files import checkpoint_at, open_weight_files, weights_in
 from runner.config import compare
 from runner.config.schema import Config
 from runner.data.batch import SyncedBatch
@@ -18,7 +16,6 @@ from runner.data.mixture import MixtureSampler
 from runner.data.shards import ShardSampler
 from runner.distributed import state_dict
 from runner.distributed.build import build_strategy
-from runner.distributed.checksums import with_shared_checksums
 from runner.distributed.strategy import ALL
 from runner.distributed.world import World
 from runner.hf.tasks import Pretrained
@@ -31,11 +28,15 @@ from runner.runtime.progress import Progress
 from runner.runtime.seeds import Purpose, derive, seed_host_and_device
 from runner.runtime.stopping import StopRequests
 from runner.runtime.torch_internals import plain_name
+from runner.tasks import Lightning, Supervised
+from runner.tasks.lightning.names import spellings
 from runner.trainer.checkpointer import Checkpointer
 from runner.trainer.ema import Ema, OptimizerModes
 from runner.trainer.evaluator import Evaluator
 from runner.trainer.events import Event, Events
 from runner.trainer.fingerprints import Fingerprints
+from runner.trainer.lightning.given import optimizers_of
+from runner.trainer.lightning.hooks import hooks_for
 from runner.trainer.metrics.logger import MetricsLogger
 from runner.trainer.metrics.skips import Skips
 from runner.trainer.metrics.throughput import Throughput, TimeAccount
@@ -43,10 +44,13 @@ from runner.trainer.run import Run
 from runner.trainer.setup.changes import accept_changes, define
 from runner.trainer.setup.first_forward import LateBuffers, initialise_lazy, shape_like
 from runner.trainer.setup.folder import LockedRunFolder
+from runner.trainer.setup.held_out import check_test_sets
+from runner.trainer.setup.init_from import UnfinishedRun, load_weights
 from runner.trainer.setup.loaders import Loaders, micro_batch_size
 from runner.trainer.setup.objects import GivenObjects, build_objects
 from runner.trainer.setup.provenance import provenance_of, warn_of_changes
 from runner.trainer.setup.ranks import align_optimizers, align_task, check_same_objects
+from runner.trainer.stages import Stages
 from runner.trainer.state import GatheredProgress, RunState, StrategyHistory, lacks_initial_weights
 from runner.trainer.step import TrainStep
 from runner.trainer.sync import StepSync
@@ -102,6 +106,10 @@ class Parts:
         self.train_loader = TrainLoader(self.loaders.training(), config.train, self.clock)
         self._val_loaders, self._test_loaders = self.loaders.held_out("val"), self.loaders.held_out("test")
         self.has_held_out_data = bool(self._val_loaders or self._test_loaders)
+        self._unfinished = None
+        if config.train.init_from and config.train.init_progress and not self.checkpoint:
+            self._unfinished = UnfinishedRun.at(Path(config.train.init_from))
+            self._unfinished.move(self.progress, self.train_loader, self.loaders.batch_size)
         self.total_steps = self.train_loader.total_steps(self.progress)
         self._provenance = provenance_of(objects, self.world.device) if self.world.is_main else {}
 
@@ -117,12 +125,17 @@ class Parts:
     def _build_optimizers(self) -> None:
         """Build the optimizers and schedules. A change that a resume does not allow is refused before any sharding."""
         config, given, step = self.config, self._given, self.progress.step
+        if isinstance(self.task, Lightning):
+            self.task.host.run = self.run
+            optimizer, scheduler = optimizers_of(self.task.host, config, given.optimizer, given.scheduler)
+            given = replace(given, optimizer=optimizer, scheduler=scheduler)
         self.optimizers = self._closing(Optimizers(self.task, config.optimizer, config.optimizers, given.optimizer))
         length = self.train_loader.sampler.length
         self._definition = define(config, given, self.optimizers, length, self.loaders.batch_size, self.world.device)
         check_same_objects(self._definition, self.world)
         align_optimizers(self.task, self.optimizers.by_name, self.world)
         self.schedules = self._closing(Schedules(self.optimizers, config.schedule, config.eval, given.scheduler))
+        self._first_state = self._unfinished and self._unfinished.optimizer_state(self.task, self.optimizers.by_name)
         self._changes: list[str] = []
         if self.checkpoint:
             self._changes = accept_changes(
@@ -139,8 +152,13 @@ class Parts:
     def _build_step(self) -> None:
         config, world, progress = self.config, self.world, self.progress
         self._modes = TrainEvalModes(self.task)  # after the optimizers, which freeze what they leave out
+        can_join = config.train.exact or not config.train.strategy.startswith("zero")
+        stages = self._closing(Stages(self.task, config.train.freeze, can_join))
         self.strategy = self._closing(build_strategy(self.task, self.optimizers.by_name, config.train, world))
         self._modes.train()
+        if config.train.freeze:
+            self.strategy.freezing.staged = stages.released_later
+            self.run.on("before_step", lambda _: stages.apply(progress), draws=False)
         self._settings = EpochSettings(self.task, world)
         self.ema = Ema(self.strategy, config.train.ema_decay)
         self._optimizer_modes = OptimizerModes(self.strategy, self.optimizers.by_name.values())
@@ -168,7 +186,7 @@ class Parts:
             self.optimizers,
             guards,
             config,
-            world.device,
+            world,
             progress,
             self.logger,
             self.ema,
@@ -181,7 +199,10 @@ class Parts:
         )
         requests = StopRequests(self.folder if world.is_main else None, self._locked.tokens, seconds_left)
         self.sync = StepSync(world, requests)
-        self.evaluator = Evaluator(self.task, self.strategy, self._modes, self.sync, world, clock, config.seed)
+        self.hooks = self._closing(hooks_for(self.task, self.strategy, world))
+        self.evaluator = Evaluator(
+            self.task, self.strategy, self._modes, self.sync, world, clock, config.seed, self.hooks
+        )
         self.validation = Validation(
             config.eval,
             config.checkpoint.keep_best,
@@ -191,6 +212,7 @@ class Parts:
             self.logger,
             self.events,
             clock,
+            spellings if isinstance(self.task, Lightning) else None,
         )
 
     def _build_checkpointer(self) -> None:
@@ -205,7 +227,7 @@ class Parts:
             "buffers": [plain_name(name) for name, _ in self.task.named_buffers()],
             "optimizers": {name: type(each).__name__ for name, each in self.optimizers.by_name.items()},
         }
-        about |= {"data_notes": vars(self.task.data_notes)} if isinstance(self.task, Pretrained) else {}
+        about |= {"data_notes": vars(self.task.data_notes)} if isinstance(self.task, Pretrained | Supervised) else {}
         self.state = RunState(
             self.strategy, self.ema, self._optimizer_modes, about, self._late_buffers.names, self.checkpoint
         )
@@ -240,17 +262,17 @@ class Parts:
 
         source = self.config.train.init_from
         if source and (not self.checkpoint or lacks_initial_weights(self.checkpoint, self.task, Path(source))):
-            self.strategy.load_state_dict(self._open_weights(Path(source)), Path(source))
+            load_weights(self.task, self.strategy, self.config.train, self.world)
             self.ema.restart()
+        if self._first_state is not None:
+            self.strategy.load_optimizer_state(self._first_state, self.optimizers.by_name)
+            self.schedules.catch_up(progress, {"groups": {}})
+            self._unfinished = self._first_state = None
         if self.checkpoint:
             state.restore_tensors(self.checkpoint)
             self.checkpointer.mark_saved()
             self.fingerprints.latest, self.fingerprints.step = self._earlier.get("fingerprint"), progress.step
         self.schedules.start(progress, self.total_steps or self.config.train.tokens)
-
-    def _open_weights(self, source: Path) -> Mapping[str, Any]:
-        path = with_shared_checksums(self.world, lambda verify: checkpoint_at(source, verify))
-        return weights_in(Checkpoint(path)) if path else open_weight_files(source)
 
     # What the parts call
 
@@ -258,6 +280,10 @@ class Parts:
         """Add a line to the run's history, on rank zero."""
         if self.world.is_main:
             self.folder.record(event, **facts)
+
+    def check_test_sets(self) -> None:
+        """Raise if one cannot give a loss. Collective."""
+        check_test_sets(self._objects.test, self._objects.train, self.loaders.alone, self.evaluator)
 
     def _follow_token_budget(self, coming: float) -> None:
         """Stretch the schedule, so that the share of it that has passed is the share of the tokens that is spent."""

@@ -3,14 +3,15 @@
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from runner.config.schema import Config
 from runner.config.values import step_range
 from runner.data.batch import SyncedBatch
+from runner.distributed.global_loss import GlobalLoss
 from runner.distributed.strategy import ALL, Forward, Objective, Strategy
+from runner.distributed.world import World
 from runner.optim.optimizers import Optimizers
 from runner.optim.stepping import GradGuard
 from runner.runtime.progress import Progress
@@ -50,15 +51,16 @@ class TrainStep:
         optimizers: Optimizers,
         guards: dict[str, GradGuard],
         config: Config,
-        device: torch.device,
+        world: World,
         progress: Progress,
         logger: MetricsLogger,
         ema: Ema,
     ) -> None:
         self._task, self._strategy, self._optimizers, self._guards = task, strategy, optimizers, guards
-        self._device, self._progress, self._logger, self._ema = device, progress, logger, ema
+        self._device, self._progress, self._logger, self._ema = world.device, progress, logger, ema
         self._seed, self._passed_over = config.seed, [step_range(each) for each in config.train.skip_steps]
         self._own_update = members_of(task).update
+        self._global_loss = (loss := members_of(task).global_loss) and GlobalLoss(task, loss, strategy, world)
         self._key = derive(self._seed, Purpose.FORWARD)
         self._gradient_hooks: list[Callable[[Tensor | None], None]] = []
 
@@ -95,6 +97,8 @@ class TrainStep:
                 hook(guard.loss_scale)
 
         objective = Objective(function, name, guard, mix(mix(self._key, self._progress.step), count))
+        if self._global_loss:
+            objective = self._global_loss.objective(batch, objective)
         self._logger.add_update(name, *self._strategy.update(batch, objective, on_gradients))
 
     def state_dict(self) -> dict[str, Any]:

@@ -1,7 +1,8 @@
 """What is set on a task's modules outside their `state_dict`, and must outlast a validation and a resume."""
 
+import copy
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from torch import Tensor, nn
@@ -9,11 +10,15 @@ from torch import Tensor, nn
 from runner.checkpoint.format import Checkpoint
 from runner.data.contents import PLAIN, is_same
 from runner.distributed.world import World
+from runner.hf.tasks import Pretrained
 from runner.runtime.torch_internals import plain_name
+from runner.tasks import Lightning, Supervised
+from runner.tasks.lightning.host import KEPT_AS
 from runner.tasks.task import is_torchmetric
 
 Attribute = tuple[str, str]  # a module's name, and a key of its own
 _MISSING = object()
+_MOST_KEPT_ELEMENTS = 2**20
 
 
 class TrainEvalModes:
@@ -126,7 +131,7 @@ class EpochSettings:
         current = self._current()
         originals = {attribute: old for attribute, old in self._originals.items() if old is not _MISSING}
         _assign(self._task, originals)
-        load_epoch_settings(self._task, checkpoint)
+        _load_epoch_settings(self._task, checkpoint)
         try:
             yield
         finally:
@@ -159,10 +164,39 @@ class EpochSettings:
         return {attribute: value for attribute, value in values.items() if type(value) in PLAIN}
 
 
-def load_epoch_settings(task: nn.Module, checkpoint: Checkpoint) -> None:
-    """Give `task` the `EpochSettings` that it had when the checkpoint was saved."""
+def load_task_settings(task: nn.Module, checkpoint: Checkpoint) -> None:
+    """Give a task that is to be used, and not trained, what a checkpoint has of it besides tensors."""
+    _load_epoch_settings(task, checkpoint)
+    if isinstance(task, Pretrained | Supervised):
+        vars(task.data_notes).update(checkpoint["about"].get("data_notes", {}))
+    if isinstance(task, Lightning) and f"state/{KEPT_AS}" in checkpoint:
+        task.host.load_state_dict(checkpoint[f"state/{KEPT_AS}"])
+
+
+def _load_epoch_settings(task: nn.Module, checkpoint: Checkpoint) -> None:
     if "state/settings" in checkpoint:
         _assign(task, {(name, key): value for name, key, value in checkpoint["state/settings"]})
+
+
+@contextmanager
+def attributes_restored(task: nn.Module) -> Iterator[None]:
+    """Undo what forward calls do to the plain counters, lists and small tensors of the task's modules."""
+    kept: list[tuple[dict[str, Any], str, Any, Any]] = [
+        (vars(module), name, value, value.clone() if isinstance(value, Tensor) else copy.copy(value))
+        for module in task.modules()
+        for name, value in vars(module).items()
+        if isinstance(value, int | float | list) or (type(value) is Tensor and value.numel() <= _MOST_KEPT_ELEMENTS)
+    ]
+    try:
+        yield
+    finally:
+        for attributes, name, value, content in kept:
+            attributes[name] = value
+            if isinstance(value, list):
+                value[:] = content
+            elif isinstance(value, Tensor):
+                with suppress(RuntimeError):  # such as a view that repeats its elements
+                    value.data.copy_(content)
 
 
 def _assign(task: nn.Module, values: Mapping[Attribute, Any]) -> None:

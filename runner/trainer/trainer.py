@@ -112,6 +112,7 @@ class Trainer(Parts):
         self.events.fire(Event.BEFORE_RUN)
         for switches in (self.strategy.freezing, self._modes, self._settings):
             switches.start()
+        self.check_test_sets()
 
     def _loop(self) -> None:
         self._after_step()  # the last launch may have been stopped in the middle of a validation

@@ -1,7 +1,7 @@
 """When to validate, which step was the best so far, and when to stop early."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -37,6 +37,7 @@ class Validation:
         keep_best: How many of the best checkpoints are kept.
         data: What the config says of the validation data.
         measure: Gives the validation metrics. None if there is no validation set.
+        spellings: Gives the names under which a monitored metric may have been logged, if there are several.
     """
 
     def __init__(
@@ -49,7 +50,9 @@ class Validation:
         logger: MetricsLogger,
         events: Events,
         clock: Clock,
+        spellings: Callable[[str], Iterable[str]] | None = None,
     ) -> None:
+        self._spellings = spellings or (lambda name: [name])
         self._settings, self._measure = settings, measure
         self._progress, self._logger, self._events, self._clock = progress, logger, events, clock
         self._loss = "val/loss" if measure else "train/loss"
@@ -86,9 +89,11 @@ class Validation:
     def monitored(self, name: str | None) -> float | None:
         """A metric's latest value, the same on all processes. For `train/`, the mean over the epoch so far."""
         name = name or self.monitor
-        known = self._logger.latest_on_main() | (self._logger.epoch_means() if name.startswith("train/") else {})
-        if name in known:
-            return known[name]
+        known = dict(self._logger.latest_on_main())
+        for each in self._spellings(name):
+            known |= self._logger.epoch_means() if each.startswith("train/") else {}
+            if each in known:
+                return known[each]
         if not self.record.step and self._measure:
             return None
         raise AgreedError(f"No metric is called {name}. There are: {', '.join(known)}. Monitor one of those.")

@@ -31,6 +31,9 @@ def prepare(config: Config, show: int) -> None:
         nodes |= {
             f"data.{split}.{name}".rstrip("."): node for name, node in named_nodes(getattr(config.data, split)).items()
         }
+    if config.data.train is None:
+        raise InputError("data.train is not set. A Lightning module's own data is prepared when its run starts.")
+    nodes |= {"data.predict": config.data.predict} if config.data.predict else {}
     with in_project(config):
         sets = []
         for name, node in nodes.items():

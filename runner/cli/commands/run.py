@@ -1,4 +1,4 @@
-"""`lockstep run`, `eval`, `replay`, `check` and `plan`: launches on this machine, and what comes before one."""
+"""`lockstep run`, `eval`, `predict`, `replay`, `check` and `plan`: local launches, and what comes before one."""
 
 import functools
 import re
@@ -42,6 +42,11 @@ def evaluate(run_dir: Path, checkpoint: str, overrides: Sequence[str], layout: L
     """Start the processes that evaluate a run's `checkpoint`."""
     config = RunFolder.existing(run_dir).config
     return _with_message(*launch(["--config", str(config), "--evaluate", checkpoint, *overrides], layout))
+
+
+def predict(run_dir: Path, checkpoint: str, output: Path, overrides: Sequence[str], layout: Layout) -> Exit:
+    """Start the processes that write the predictions of a run's `checkpoint`."""
+    return evaluate(run_dir, checkpoint, [f"--predict-to={output.absolute()}", *overrides], layout)
 
 
 def replay(run_dir: Path, step: int, overrides: Sequence[str], processes: int, stop_in: int | None) -> Exit:

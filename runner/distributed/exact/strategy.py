@@ -113,9 +113,9 @@ class Exact(Strategy):
     def _norm(self, parameters: Sequence[Tensor]) -> Tensor:
         return self._whole_norm  # type: ignore[no-any-return]
 
-    def _evaluated(self, data: Any) -> Any:
+    def _evaluated(self, function: Forward, data: Any) -> Any:
         with self._buffers.preserved():
-            return super()._evaluated(data)
+            return super()._evaluated(function, data)
 
     # What a sharded strategy overrides
 

@@ -1,9 +1,8 @@
 """What only a running task can show: whether its whole state can be saved, and whether its loss is a mean."""
 
-import copy
 import math
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -20,10 +19,10 @@ from runner.tasks.task import members_of
 from runner.trainer.events import Callback
 from runner.trainer.run import Run
 from runner.trainer.state import RunState
+from runner.trainer.task_settings import attributes_restored
 
 _SAMPLES = 2
 _REPEATS = (1, 2, 4)  # a contrastive loss grows with their logarithm, so two points could not tell it from a sum
-_MOST_KEPT_ELEMENTS = 2**20
 
 
 class SelfCheck(Callback):
@@ -42,7 +41,7 @@ class SelfCheck(Callback):
     def before_step(self, run: Run) -> None:
         if self._steps < 2:  # the optimizers have no state before the first
             self._check_state(run)
-        if self._steps == 1 and not members_of(run.task).update:
+        if self._steps == 1 and not (members_of(run.task).update or members_of(run.task).global_loss):
             self._check_loss(run.task)
         self._steps += 1
 
@@ -65,7 +64,7 @@ class SelfCheck(Callback):
             return
 
         def measure(data: Any) -> None:
-            with suppress(Exception), _attributes_restored(task):  # not every task takes a batch that was cut
+            with suppress(Exception), attributes_restored(task):  # not every task takes a batch that was cut
                 for repeats in _REPEATS:
                     losses.append(float(read_output(task(_repeated(data, count_samples(data), repeats)))["loss"]))
 
@@ -91,24 +90,3 @@ def _repeated(data: Any, samples: int, repeats: int) -> Any:
         items = [_repeated(item, samples, repeats) for item in data]
         return type(data)(*items) if hasattr(data, "_fields") else items
     return data
-
-
-@contextmanager
-def _attributes_restored(task: nn.Module) -> Iterator[None]:
-    """Undo what forward calls do to the plain counters, lists and small tensors of the task's modules."""
-    kept: list[tuple[dict[str, Any], str, Any, Any]] = [
-        (vars(module), name, value, value.clone() if isinstance(value, Tensor) else copy.copy(value))
-        for module in task.modules()
-        for name, value in vars(module).items()
-        if isinstance(value, int | float | list) or (type(value) is Tensor and value.numel() <= _MOST_KEPT_ELEMENTS)
-    ]
-    try:
-        yield
-    finally:
-        for attributes, name, value, content in kept:
-            attributes[name] = value
-            if isinstance(value, list):
-                value[:] = content
-            elif isinstance(value, Tensor):
-                with suppress(RuntimeError):  # such as a view that repeats its elements
-                    value.data.copy_(content)

@@ -1,7 +1,8 @@
 """Metrics such as F1, which are not a mean over samples and so need the whole set."""
 
 import itertools
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -58,23 +59,32 @@ class WholeSetMetrics:
         for name, metric in self._metrics.items():
             if name in updated:
                 members: list[Any] = list(metric.children()) if isinstance(metric, nn.ModuleDict) else [metric]
-                for each in members:
-                    each.dist_sync_fn, each.distributed_available_fn = self._gather, lambda: gathers_states
-                try:
-                    values |= _scalars(name, metric.compute())
-                finally:
-                    for each in members:
-                        each.dist_sync_fn = each.distributed_available_fn = None
+                with synced_over(members, self._world, gathers_states):
+                    values |= scalars(name, metric.compute())
         return values
 
-    def _gather(self, state: Tensor, group: Any = None) -> list[Tensor]:
+
+@contextmanager
+def synced_over(metrics: list[Any], world: World, gathers_states: bool) -> Iterator[None]:
+    """Within it, these torchmetrics are computed from all processes' states, or from their own alone."""
+
+    def gather(state: Tensor, group: Any = None) -> list[Tensor]:
         # A process that saw no sample has an empty state of another shape and type, which is left out.
-        states = self._world.gather(state.cpu())
-        return [each.to(state.device) for each in states if each.numel()] or [state]
+        return [each.to(state.device) for each in world.gather(state.cpu()) if each.numel()] or [state]
+
+    before = [(each.dist_sync_fn, each.distributed_available_fn) for each in metrics]
+    for each in metrics:
+        each.dist_sync_fn, each.distributed_available_fn = gather, lambda: gathers_states
+    try:
+        yield
+    finally:
+        for each, functions in zip(metrics, before, strict=True):
+            each.dist_sync_fn, each.distributed_available_fn = functions
 
 
-def _scalars(name: str, value: Any) -> dict[str, float]:
+def scalars(name: str, value: Any) -> dict[str, float]:
+    """A metric's result as numbers by name."""
     if isinstance(value, Mapping):
-        return {key: number for part, item in value.items() for key, number in _scalars(f"{name}/{part}", item).items()}
+        return {key: number for part, item in value.items() for key, number in scalars(f"{name}/{part}", item).items()}
     numbers = torch.as_tensor(value).flatten().tolist()
     return {name: numbers[0]} if len(numbers) == 1 else {f"{name}/{index}": each for index, each in enumerate(numbers)}

@@ -23,6 +23,7 @@ from runner.tasks.task import members_of
 from runner.trainer.plan.ledger import AsOnGpu, Kind, Ledger
 from runner.trainer.setup.loaders import Loaders
 from runner.trainer.setup.objects import UserObjects
+from runner.trainer.stages import Stages
 
 T = TypeVar("T")
 _BATCHES_SEEN = 8  # of which the largest micro-batch is traced
@@ -68,12 +69,19 @@ class _BackwardDone(Exception):
     """The rest of the update would need the gradients' values."""
 
 
+def _optimizers(task: nn.Module, config: Config) -> dict[str, Optimizer]:
+    """It freezes what is frozen for good. What is frozen only for a while is trained at the run's peak."""
+    optimizers = Optimizers(task, config.optimizer, config.optimizers, None).by_name
+    Stages(task, config.train.freeze, can_join=False)
+    return optimizers
+
+
 def sizes_of(task: nn.Module, config: Config) -> Sizes:
     """It steps the optimizers on fake weights, to see what they keep."""
     ledger = Ledger()
     task = ledger.fake_copy(task)
     with ledger:
-        optimizers = Optimizers(task, config.optimizer, config.optimizers, None).by_name.values()
+        optimizers = _optimizers(task, config).values()
         state = sum(map(_state_bytes, optimizers))
     weights = sum(each.nbytes for each in task.parameters())
     trainable = sum(each.nbytes for each in task.parameters() if each.requires_grad)
@@ -82,7 +90,7 @@ def sizes_of(task: nn.Module, config: Config) -> Sizes:
 
 
 def _state_bytes(optimizer: Optimizer) -> int:
-    held = parameters_of(optimizer)
+    held = [each for each in parameters_of(optimizer) if each.requires_grad]
     for parameter in held:
         parameter.grad = torch.empty_like(parameter)
     with suppress(Exception):  # one that reads a value stops there, as a rule after it has made its state
@@ -168,6 +176,8 @@ def _trace(task: nn.Module, batch: Batch, config: Config, world: World) -> tuple
         weights = sum(each.nbytes for each in local)
         one = SyncedBatch(dataclasses.replace(batch, rounds=1), batch.micro_batches[0].weight, False, True)
         objective = Objective(task, ALL, GradGuard(train, config.guard, _CPU), 0)
+        if global_loss := members_of(task).global_loss:  # of this micro-batch alone, so its own memory is left out
+            objective = objective._replace(to_loss=lambda _, outputs: global_loss(outputs))
         with ledger.recording(), nullcontext() if train.device == "cpu" else AsOnGpu(), suppress(_BackwardDone):
             strategy.update(one, objective, stop)
     keeps_buckets = world.size > 1 and train.strategy not in ("zero3", "fsdp")
@@ -181,5 +191,6 @@ def _stand_in(task: nn.Module, config: Config, world: World) -> Strategy:
     name = "fsdp" if config.train.strategy in ("zero3", "fsdp") else "ddp"
     changes = {"strategy": name, "compile": False, "offload": "none", "sync_batchnorm": False}
     train = config.train.model_copy(update=changes)
-    optimizers = Optimizers(task, config.optimizer, config.optimizers, None).by_name
-    return build_strategy(task, optimizers, train, world if name == "fsdp" or train.exact else World(_CPU))
+    return build_strategy(
+        task, _optimizers(task, config), train, world if name == "fsdp" or train.exact else World(_CPU)
+    )

@@ -3,6 +3,7 @@
 import importlib.util
 import inspect
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -19,6 +20,7 @@ from runner.distributed.zero import engine_settings
 from runner.optim.check import check_optimizers
 from runner.runtime import console
 from runner.runtime.errors import InputError
+from runner.tasks import Lightning
 from runner.trainer.setup.objects import GivenObjects, collate_node, named_nodes
 
 
@@ -30,6 +32,9 @@ def load_checked(source: ConfigSource, overrides: Sequence[str] = (), given: Giv
         yield from urls(config)
         yield from check_code(objects.taken_out_of(config), given)
         yield from check_deepspeed(config, console.warn)
+        with in_project(config):
+            stated = list(_check_stated_defaults(config, objects))
+        yield from stated
 
     return objects.taken_out_of(load_config(source, overrides, check))
 
@@ -66,11 +71,12 @@ def _check_objects(config: Config, given: GivenObjects) -> Problems:
     data = config.data
     nodes: dict[Any, Any] = {("task",): config.task, ("data", "train"): data.train}
     for (path, node), stand_in in zip(nodes.items(), (given.task, given.train), strict=True):
-        if node is None and stand_in is None:
+        if node is None and stand_in is None and not (path != ("task",) and _is_lightning(config, given)):
             yield path, f"{'.'.join(path)} is not set. Give it a _target_, or pass it to runner.fit."
     for split in ("val", "test"):
         for name, node in named_nodes(getattr(data, split)).items():
             nodes["data", split, *([name] if name else [])] = node
+    nodes["data", "predict"] = data.predict
     nodes |= {("callbacks", index): node for index, node in enumerate(config.callbacks)}
     try:
         nodes["data", "collate"] = collate_node(data.collate)
@@ -80,6 +86,23 @@ def _check_objects(config: Config, given: GivenObjects) -> Problems:
         if node is not None and not (isinstance(node, dict) and "_target_" in node):
             yield path, f"{'.'.join(map(str, path))} has no _target_. Add the import path of a class or a function."
         yield from check_targets(node, path)
+
+
+def _is_lightning(config: Config, given: GivenObjects) -> bool:
+    """Whether the task may bring its own data. What a function returns is not known ahead, unless it says so."""
+    with suppress(InputError):
+        kind = type(given.task) if given.task is not None else locate((config.task or {}).get("_target_"))
+        made = kind if isinstance(kind, type) else getattr(kind, "__annotations__", {}).get("return")
+        return issubclass(made, Lightning) if isinstance(made, type) else str(made).endswith("Lightning")
+    return False
+
+
+def _check_stated_defaults(config: Config, given: GivenObjects) -> Problems:
+    """A saved config has every default, so for a LightningModule a default can only mean the module's own."""
+    for key, more in (("optimizer", "lr: 1e-3"), ("schedule", "pct_start: 0.3")):
+        section = getattr(config, key)
+        if section.model_fields_set == {"name"} and section == getattr(Config(), key) and _is_lightning(config, given):
+            yield (key,), f"{section.name} alone is the default, which leaves the {key} to the module. Add {more}."
 
 
 def _check_launch_settings(config: Config) -> Problems:

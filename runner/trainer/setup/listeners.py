@@ -23,6 +23,7 @@ from runner.trainer.callbacks.slow_ranks import SlowRanks
 from runner.trainer.callbacks.summary import Summary
 from runner.trainer.callbacks.watchdog import Watchdog
 from runner.trainer.events import Callback, Event, Handler
+from runner.trainer.lightning.hooks import LightningHooks
 from runner.trainer.run import Run
 from runner.trainer.setup.messages import describe_mixture, describe_plan, likely_mistakes
 from runner.trainer.state import Stateful
@@ -74,6 +75,8 @@ def _users_own(parts: "Parts", given: Sequence[Any]) -> tuple[list[Any], list[Tr
 
 
 def _attach_users(parts: "Parts", listeners: Sequence[Any], kept: Counter[str]) -> None:
+    if isinstance(parts.hooks, LightningHooks):
+        parts.hooks.listen(parts)
     for event, method in event_methods(parts.task, Event).items():
         parts.events.add(Handler(event, method))
     for listener in listeners:

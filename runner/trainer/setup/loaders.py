@@ -2,7 +2,10 @@
 
 import math
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
+
+import torch
 
 from runner.config.schema import DataSection
 from runner.data.batch import BatchSplitter
@@ -49,12 +52,25 @@ class Loaders:
         sets = self._objects.val if split == "val" else self._objects.test
         return {name: self._build(data, f"data.{split}.{name}".rstrip(".")) for name, data in sets.items()}
 
+    def for_prediction(self) -> Loader:
+        """The loader of the one set that was built for that. Collective."""
+        return self._build(self._objects.test[""], "data.predict")
+
+    def alone(self, data: Any) -> Loader:
+        """A loader of `data` as a test set, which this process reads whole and with no workers."""
+        splitter = BatchSplitter(self.splitter.micro_batch_size)
+        builder = SourceBuilder("data.test", self._settings, self._seed, splitter, as_at_first=self.reading == 1)
+        source = replace(builder.build(data, self.batch_size, self._objects.collate), workers=0)
+        return Loader(source, members_of(self._objects.task).weight, torch.device("cpu"))
+
     def _build(self, data: Any, name: str) -> Loader:
         builder = SourceBuilder(name, self._settings, self._seed, self.splitter, as_at_first=self.reading == 1)
         source = builder.build(data, self.batch_size, self._objects.collate)
         if source.dataset is not None and self._world.size > 1:
             self._warn_if_unequal(source.dataset, name)
-        return Loader(source, members_of(self._objects.task).weight, self._world.device)
+        return Loader(
+            source, None if name == "data.predict" else members_of(self._objects.task).weight, self._world.device
+        )
 
     def _warn_if_unequal(self, dataset: Any, name: str) -> None:
         """The processes read different samples of a map-style dataset, so they can only compare what it holds."""

@@ -116,7 +116,10 @@ def likely_mistakes(parts: "Parts") -> Iterator[str]:
     config = parts.config
     for theirs, ours in _LIGHTNING.items():
         if hasattr(type(parts.task), theirs):
-            yield f"{type(parts.task).__name__}.{theirs} is never called. In its place Lockstep uses {ours}."
+            yield (
+                f"{type(parts.task).__name__}.{theirs} is never called. In its place Lockstep uses {ours}. "
+                "runner.tasks.Lightning runs a LightningModule as it is."
+            )
     curves = [
         each for each in parts.schedules.descriptions() if each.startswith(("one_cycle", "cosine", "linear", "wsd"))
     ]

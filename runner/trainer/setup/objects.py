@@ -3,9 +3,9 @@
 import inspect
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from torch import nn
 
@@ -13,9 +13,15 @@ from runner.config.schema import Config
 from runner.config.targets import build, locate
 from runner.distributed.low_memory import weights_outside_memory
 from runner.distributed.world import World
+from runner.hf import Collator
 from runner.hf.pairing import default_collate_for, pair
 from runner.runtime.errors import InputError
 from runner.runtime.seeds import seed_everything
+from runner.tasks import Lightning
+from runner.tasks.lightning.names import overrides
+from runner.trainer.lightning.given import has_loader, sets_of
+
+Purpose = Literal["train", "evaluate", "predict"]
 
 
 @dataclass(frozen=True)
@@ -55,12 +61,12 @@ class UserObjects:
     collate: Any
 
 
-def build_objects(config: Config, given: GivenObjects, world: World, with_training_data: bool = True) -> UserObjects:
-    """Build whatever was not handed in, each from the run's seed. Collective."""
+def build_objects(config: Config, given: GivenObjects, world: World, purpose: Purpose = "train") -> UserObjects:
+    """Build whatever was not handed in, each from the run's seed. To predict, the test set is the data. Collective."""
 
     def data(key: str) -> Any:
         seed_everything(config.seed)
-        own = getattr(given, key)
+        own = getattr(given, key, None)
         return build(getattr(config.data, key)) if own is None else own
 
     def sets(key: str) -> dict[str, Any]:
@@ -72,15 +78,63 @@ def build_objects(config: Config, given: GivenObjects, world: World, with_traini
         return {} if built is None else {"": built}
 
     with _rank_zero_first(world):
-        train = data("train") if with_training_data else None
-        val, test = sets("val"), sets("test")
-        every = [train, *val.values(), *test.values()]
-        collate = given.collate or build(collate_node(config.data.collate)) or default_collate_for(every)
+        train = data("train") if purpose == "train" else None
+        val = {} if purpose == "predict" else sets("val")
+        test = sets("predict" if purpose == "predict" and config.data.predict and given.test is None else "test")
+        collate = given.collate or build(collate_node(config.data.collate))
         task = build_task(config, world) if given.task is None else given.task
+        objects = UserObjects(task, train, val, test, collate)
+        objects = _with_modules_data(task, objects, config, world, purpose) if isinstance(task, Lightning) else objects
+        every = [objects.train, *objects.val.values(), *objects.test.values()]
+        collate = objects.collate or default_collate_for(every)
     if not isinstance(task, nn.Module):
         raise InputError(f"The task is a {type(task).__name__}. It must be a runner.Task or another nn.Module.")
     pair(task, every, collate, world.size > 1 and config.train.strategy in ("zero3", "fsdp"))
-    return UserObjects(task, train, val, test, collate)
+    if purpose != "predict":
+        return replace(objects, collate=collate)
+    if len(objects.test) != 1:
+        found = f"data.test has {len(objects.test)} sets" if objects.test else "there is no data.test"
+        raise InputError(f"data.predict is not set, and {found}. Give the samples, as in data.predict._target_=...")
+    collate = collate.without_labels() if isinstance(collate, Collator) else collate
+    return replace(objects, test={"": next(iter(objects.test.values()))}, collate=collate)
+
+
+def _with_modules_data(
+    task: Lightning, own: UserObjects, config: Config, world: World, purpose: Purpose
+) -> UserObjects:
+    """Set a LightningModule up, and take its loaders where the run has no data of its `own`."""
+    host, stages = task.host, list[str]()
+    host.attach(config, world.device)
+
+    def set_up(stage: str) -> None:
+        if stage not in stages:
+            seed_everything(config.seed)
+            host.set_up(stage, prepares=world.is_main and not stages)
+            stages.append(stage)
+
+    def sets(split: str) -> dict[str, Any]:
+        if has_loader(host, split):
+            set_up(split if split in ("test", "predict") else "fit")
+            seed_everything(config.seed)
+        return sets_of(host, split, config.data, own.collate)
+
+    if purpose != "predict" or builds_late(task):
+        set_up("fit")
+    if purpose == "predict":
+        return replace(own, test=own.test or sets("predict") or sets("test"))
+    train = own.train if own.train is not None or purpose != "train" else sets("train").get("")
+    if train is None and purpose == "train":
+        raise InputError(f"data.train is not set, and {type(task.model).__name__} has no train_dataloader. Give one.")
+    for split, step in (("val", "validation_step"), ("test", "test_step")):
+        if getattr(own, split) and not overrides(task.model, step):
+            raise InputError(f"data.{split} is set, and {type(task.model).__name__} has no {step}. Remove one of them.")
+    collate = own.collate if train is own.train else None  # its loaders have it now
+    return UserObjects(task, train, own.val or sets("val"), own.test or sets("test"), collate)
+
+
+def builds_late(task: nn.Module) -> bool:
+    """Whether it is a LightningModule that may make its layers in a hook."""
+    return isinstance(task, Lightning) and any(overrides(task.model, each) for each in ("setup", "configure_model"))
 
 
 def build_task(config: Config, world: World | None = None, spill_to: Path | None = None) -> nn.Module:

@@ -35,6 +35,7 @@ from runner.runtime import own_files
 from runner.runtime.errors import InputError, suggest
 from runner.runtime.run_folder import RunFolder
 from runner.trainer.setup.check import check_code, check_deepspeed
+from runner.trainer.stages import Stages
 
 _ONLY_BUILD_MODULES = ("torch.nn.", "runner.tasks.", "runner.recipes.")  # other targets may download, or read files
 _IMPORT_THEIR_LAYERS_LATE = ("runner.hf.", "transformers.")
@@ -131,8 +132,12 @@ class Preflight:
 
     def _check_task(self, config: Config) -> Problems:
         train, sections = config.train, optimizer_sections(config)
-        patterns = [(each.no_decay, each.groups, getattr(each, "params", ())) for each in sections.values()]
-        yield from self._once(self._check_modules, config, config.task, train.activation_checkpointing, patterns)
+        patterns = [
+            each.model_dump(include={"no_decay", "groups", "layer_rates", "params"}) for each in sections.values()
+        ]
+        yield from self._once(
+            self._check_modules, config, config.task, train.activation_checkpointing, train.freeze, patterns
+        )
         kinds = [(each.name, each.target, sorted(each.arguments)) for each in sections.values()]
         layout = (
             train.strategy,
@@ -150,6 +155,10 @@ class Preflight:
         names = [name for name in config.train.activation_checkpointing if name != "SyncBatchNorm"]  # made at launch
         if (task := self._meta_task(config)) is not None:
             yield from check_patterns(task, config)
+            try:
+                Stages(task, config.train.freeze).close()
+            except InputError as error:
+                yield ("train", "freeze"), str(error)
             try:
                 checkpoint_activations(task, names, ReplacedForwards())
             except InputError as error:
@@ -190,10 +199,11 @@ def _build_on_meta(config: Config) -> list[nn.Module]:
 
 
 def _stand_in(config: Config) -> nn.Module:
-    """A module with no weights, and with the `update` of the task's class."""
+    """A module with no weights, and with those methods of the task's class that a strategy may refuse."""
     kind = locate((config.task or {})["_target_"])
-    update = inspect.getattr_static(kind, "update", None) if isinstance(kind, type) else None
-    return type("StandIn", (nn.Module,), {"update": update})()  # type: ignore[no-any-return]
+    names = ("forward", "update", "global_loss") if isinstance(kind, type) else ()
+    methods = {name: inspect.getattr_static(kind, name, None) for name in names}
+    return type("StandIn", (nn.Module,), methods)()  # type: ignore[no-any-return]
 
 
 def _targets(node: Any, key: KeyPath = ()) -> Iterator[tuple[KeyPath, dict[str, Any]]]:

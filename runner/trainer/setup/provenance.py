@@ -20,6 +20,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from runner.data.mixture import Mixture
 from runner.runtime import bundled, console
 from runner.runtime.own_files import sampled_digest
 from runner.trainer.setup.objects import UserObjects
@@ -126,6 +127,8 @@ def _pieces(value: Any, seen: set[int], depth: int) -> Iterator[bytes]:
 
 
 def _parts(value: Any) -> list[Any]:
+    if isinstance(value, Mixture):  # its weights are compared as part of the config
+        return [value.sources]
     if isinstance(value, list | tuple):
         return [len(value), *(value[index] for index in _spread(len(value), _SAMPLED))]
     if isinstance(value, dict):  # its order may be a set's

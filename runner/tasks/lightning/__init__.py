@@ -1,0 +1,1 @@
+"""Running a LightningModule as it is. Nothing here imports Lightning."""

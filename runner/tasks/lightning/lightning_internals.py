@@ -1,0 +1,20 @@
+"""The private names of Lightning and torchmetrics that Lockstep uses."""
+
+from typing import Any
+
+import torch
+
+
+def set_device(module: Any, device: torch.device) -> None:
+    """A LightningModule's `device` follows only its own `to`, which would move weights that are to be sharded."""
+    module._device = device
+
+
+def batch_value(metric: Any) -> Any:
+    """What the latest call of a torchmetric returned, or None if it was only updated."""
+    return metric._forward_cache
+
+
+def forget_result(metric: Any) -> None:
+    """After a torchmetric's state has been set from outside."""
+    metric._computed = None

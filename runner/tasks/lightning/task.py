@@ -1,0 +1,48 @@
+"""The task around a LightningModule."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from torch import nn
+
+from runner.runtime.errors import InputError
+from runner.tasks.lightning.host import Host
+from runner.tasks.lightning.names import STEPS, is_from_lightning, overrides
+from runner.tasks.task import Task
+
+
+class Lightning(Task):
+    """A LightningModule as it is. The data, optimizers and schedules that the config leaves out are the module's.
+
+    Args:
+        module: From `lightning` or `pytorch_lightning`. It becomes the task's `model`.
+        datamodule: A LightningDataModule. Default: the module's own loaders.
+    """
+
+    def __init__(self, module: nn.Module, datamodule: Any = None) -> None:
+        super().__init__()
+        if not is_from_lightning(module, "LightningModule"):
+            raise InputError(f"Lightning's module is a {type(module).__name__}. Give a LightningModule.")
+        if datamodule is not None and not is_from_lightning(datamodule, "LightningDataModule"):
+            raise InputError(
+                f"The datamodule is a {type(datamodule).__name__}. Give a LightningDataModule, or set data.train."
+            )
+        if not module.automatic_optimization:
+            raise InputError(
+                f"{type(module).__name__} uses manual optimization, which cannot be split among micro-batches. "
+                "Write a runner.Task whose update(step) calls step.minimize for each optimizer."
+            )
+        self.model, self.host = module, Host(module, datamodule)
+
+    def forward(self, batch: Any) -> dict[str, Any]:
+        """The loss of `batch` from the module's step, and what that logs."""
+        split = "train" if self.training else "test" if self.host.split == "test" else "val"
+        return self.host.loss_and_metrics(split if overrides(self.model, STEPS[split]) else "train", batch)
+
+    def predict_batch(self, batch: Any) -> Mapping[str, Any]:
+        """What `predict_step` returns for `batch`, by name."""
+        result, _ = self.host.step("predict", batch)
+        if isinstance(result, tuple):
+            names = getattr(result, "_fields", [f"prediction_{number}" for number in range(len(result))])
+            return dict(zip(names, result, strict=True))
+        return result if isinstance(result, Mapping) else {"prediction": result}

@@ -1,0 +1,97 @@
+"""A loss over the whole batch gives plain torch's gradient on any layout."""
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional
+from torch.utils.data import TensorDataset
+
+import runner
+from runner.trainer.setup.check import load_checked
+from runner.trainer.setup.preflight import Preflight
+from tests.support import toys
+from tests.support.exact import assert_same_bits, through
+from tests.support.runs import assert_close, curve, weights
+
+
+class Clip(runner.Task):
+    def __init__(self, noisy=False):
+        super().__init__()
+        torch.manual_seed(0)
+        noise = [nn.BatchNorm1d(6), nn.Dropout(0.3)] * noisy
+        self.left = nn.Sequential(nn.Linear(5, 6, bias=False), *noise, toys.Block(6, 0), toys.Block(6, 0))
+        self.right, self.head, self.scale = nn.Linear(3, 6), nn.Linear(6, 6), nn.Parameter(torch.ones(()))
+
+    def forward(self, batch):
+        return {"left": self.left(batch[0]), "right": self.right(batch[1]), "is_odd": batch[2] % 2 == 1}
+
+    def global_loss(self, outputs):
+        logits = self.scale * self.head(outputs["left"]) @ outputs["right"].T
+        # The weights tell a wrong order of the rows.
+        rows = torch.arange(len(logits))
+        losses = functional.cross_entropy(logits, rows, reduction="none") * (1 + rows / 10 + outputs["is_odd"])
+        return {"loss": losses.mean(), "accuracy": (logits.argmax(1) == rows).float().mean()}
+
+
+def pairs(count=23):
+    x = torch.randn(count, 8, generator=torch.Generator().manual_seed(0))
+    return TensorDataset(x[:, :5], x[:, 3:6] + 0.1 * x[:, 5:], torch.arange(count))
+
+
+def config(micro_batch_size=3, noisy=False, **train):
+    data = {"train": {"_target_": f"{__name__}.pairs"}, "val": {"_target_": f"{__name__}.pairs", "count": 13}}
+    return toys.bare(
+        task={"_target_": f"{__name__}.Clip", "noisy": noisy},
+        data=data | {"batch_size": 10, "micro_batch_size": micro_batch_size, "shuffle": False},
+        train={"epochs": 2, **train},
+        optimizer={"name": "SGD", "lr": 0.1},
+        schedule={"name": "constant"},
+    )
+
+
+@pytest.mark.parametrize(
+    ("processes", "strategy", "micro_batch_size"), [(1, "ddp", 10), (2, "ddp", 3), (3, "fsdp", 4), (2, "zero2", 3)]
+)
+def test_the_updates_and_the_validation_are_plain_torchs(fit_on, processes, strategy, micro_batch_size):
+    result = fit_on(processes, config(micro_batch_size, strategy=strategy))
+    task, losses = Clip(), []
+    optimizer = torch.optim.SGD(task.parameters(), lr=0.1)
+    for batch in [*torch.utils.data.DataLoader(pairs(), 10)] * 2:
+        optimizer.zero_grad()
+        losses.append(task.global_loss(task(batch))["loss"])
+        losses[-1].backward()
+        optimizer.step()
+    assert_close(weights(result.run_dir), task.state_dict())
+    assert curve(result.run_dir) == pytest.approx([each.item() for each in losses], abs=1e-5)
+    held_out = [
+        len(each[0]) * task.global_loss(task(each))["loss"] for each in torch.utils.data.DataLoader(pairs(13), 10)
+    ]
+    assert result.metrics["val/loss"] == pytest.approx(sum(held_out).item() / 13, abs=1e-5)
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+def test_the_same_bits_on_any_layout(on, precision):
+    settings = config(noisy=True, exact=True, precision=precision)
+    moved = through(on, "moved", settings, [(2, "ddp"), (3, "fsdp"), (2, "zero1")])
+    assert_same_bits(moved, through(on, "alone", settings, [(1, "ddp")]))
+
+
+def test_dropout_and_batchnorm_see_each_micro_batch_as_if_once():
+    task, seen = Clip(noisy=True), {True: [], False: []}
+    task.left.register_forward_hook(lambda _, __, output: seen[torch.is_grad_enabled()].append(output.detach()))
+    settings = config(noisy=True, epochs=1)
+    del settings["data"]["val"]
+    runner.fit(settings, task=task)
+    assert len(seen[True]) == task.left[1].num_batches_tracked == 9
+    assert torch.equal(torch.cat(seen[False]), torch.cat(seen[True]))
+
+
+def test_what_cannot_work_is_refused():
+    class Scalar(Clip):
+        def forward(self, batch):
+            return super().forward(batch) | {"scale": self.scale.exp()}
+
+    with pytest.raises(runner.InputError, match="output scale has no rows"):
+        runner.fit(config(), task=Scalar())
+    found = Preflight(print).check(load_checked(config(strategy="zero3")))
+    assert [message for _, message in found if "global_loss cannot use zero3" in message]

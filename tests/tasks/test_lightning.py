@@ -1,0 +1,222 @@
+"""LightningModules, beside Lightning itself."""
+
+import lightning
+import pytest
+import pytorch_lightning
+import torch
+import torchmetrics
+from torch import nn
+from torch.optim import SGD, Adam, lr_scheduler
+from torch.utils.data import DataLoader
+
+import runner
+from runner.tasks import Lightning
+from tests.support import toys
+from tests.support.exact import assert_same_bits, through
+from tests.support.lightning import fit_with_lightning
+from tests.support.runs import assert_close, curve, json_lines, weights
+
+
+class Module(lightning.LightningModule):
+    def __init__(self, form="one cycle", dropout=0.0):
+        super().__init__()
+        self.save_hyperparameters()
+        self.kept, self.epochs_seen = [], []
+        self.accuracy, self.error = torchmetrics.Accuracy("multiclass", num_classes=3), torchmetrics.MeanSquaredError()
+        self.scores = torchmetrics.MetricCollection(
+            [torchmetrics.F1Score("multiclass", num_classes=3, average="macro")]
+        )
+
+    def setup(self, stage):
+        torch.manual_seed(0)
+        self.net = toys.net(self.hparams.dropout)
+
+    def forward(self, x):
+        return self.net(x.to(self.device))
+
+    def training_step(self, batch, batch_idx):
+        logits = self(batch[0])
+        loss = (
+            nn.functional.cross_entropy(logits, batch[1])
+            * (1 + self.current_epoch + batch_idx / 9)
+            / len(self.epochs_seen)
+        )
+        self.accuracy(logits, batch[1])
+        self.log_dict({"train_loss": loss, "train_acc": self.accuracy})
+        return {"loss": loss}
+
+    def on_train_epoch_start(self):
+        self.epochs_seen = (*self.epochs_seen, self.global_step)
+
+    def on_save_checkpoint(self, checkpoint):
+        checkpoint["epochs_seen"] = self.epochs_seen
+
+    def on_load_checkpoint(self, checkpoint):
+        self.epochs_seen = checkpoint["epochs_seen"]
+
+    def validation_step(self, batch):
+        logits = self(batch[0])
+        self.kept.append(logits[:, 0])
+        self.error(logits[:, 0], batch[1].float())
+        self.scores.update(logits, batch[1])
+        self.log("val_loss", nn.functional.cross_entropy(logits, batch[1]))
+        self.log("val_error", self.error)
+
+    def on_validation_epoch_end(self):
+        kept = torch.cat(self.kept)
+        self.kept.clear()
+        self.log("val_trend", (kept * torch.arange(len(kept))).mean() + self.trainer.callback_metrics["val_loss"])
+        self.log("val_f1", self.scores.compute()["MulticlassF1Score"])
+        self.scores.reset()
+
+    def test_step(self, batch, batch_idx, dataloader_idx):
+        self.log("test_loss", nn.functional.cross_entropy(self(batch[0]), batch[1]) + dataloader_idx)
+
+    def predict_step(self, batch):
+        return self(batch[0]).argmax(1)
+
+    def configure_optimizers(self):
+        adam, total = Adam(self.parameters(), 0.02), self.trainer.estimated_stepping_batches
+        first, last = SGD(self.net[0].parameters(), 0.1), Adam(self.net[3].parameters(), 0.01)
+        return {
+            "bare": lambda: adam,
+            "list": lambda: [adam],
+            "two lists": lambda: ([adam], [lr_scheduler.StepLR(adam, 1, 0.5)]),
+            "one cycle": lambda: (
+                [adam],
+                [{"scheduler": lr_scheduler.OneCycleLR(adam, 0.05, total), "interval": "step"}],
+            ),
+            "dict": lambda: {
+                "optimizer": adam,
+                "lr_scheduler": {"scheduler": lr_scheduler.ExponentialLR(adam, 0.5), "frequency": 2},
+            },
+            "plateau": lambda: {
+                "optimizer": adam,
+                "lr_scheduler": lr_scheduler.ReduceLROnPlateau(adam, "max", patience=0),
+                "monitor": "val_loss",
+            },
+            "dicts": lambda: ({"optimizer": first, "lr_scheduler": lr_scheduler.StepLR(first, 1)}, {"optimizer": last}),
+        }[self.hparams.form]()
+
+
+class OwnStep(Module):
+    def lr_scheduler_step(self, scheduler, metric):
+        scheduler.step()
+        scheduler.step()
+
+
+class Data(lightning.LightningDataModule):
+    def setup(self, stage):
+        self.train, self.val = toys.points(55), toys.points(37, 1)
+
+    def train_dataloader(self):
+        return DataLoader(self.train, 16)
+
+    def val_dataloader(self):
+        return DataLoader(self.val, 16)
+
+    def test_dataloader(self):
+        return [DataLoader(self.val, 16)] * 2
+
+    def on_after_batch_transfer(self, batch, dataloader_idx):
+        return 2 * batch[0], batch[1]
+
+
+def config(form="one cycle", dropout=0.0, **train):
+    module = {"_target_": f"{__name__}.Module", "form": form, "dropout": dropout}
+    task = {"_target_": "runner.tasks.Lightning", "module": module, "datamodule": {"_target_": f"{__name__}.Data"}}
+    return toys.bare(
+        task=task, data={"micro_batch_size": 6}, train={"epochs": 3, **train}, eval={"monitor": "val_loss"}
+    )
+
+
+def assert_as_lightning(result, module):
+    trainer = fit_with_lightning(lightning, module, Data(), max_epochs=3)
+    assert_close(weights(result.run_dir), {f"model.{name}": each for name, each in module.state_dict().items()})
+    for name in ("loss", "error", "trend", "f1"):
+        assert result.metrics[f"val/{name}"] == pytest.approx(trainer.callback_metrics[f"val_{name}"].item(), abs=1e-4)
+
+
+@pytest.mark.parametrize("form", ["bare", "list", "two lists", "dict", "plateau"])
+def test_each_form_of_configure_optimizers(form):
+    assert_as_lightning(runner.fit(config(form)), Module(form))
+
+
+def test_lr_scheduler_step_and_several_optimizers():
+    assert_as_lightning(runner.fit(config(), task=Lightning(OwnStep("two lists"), Data())), OwnStep("two lists"))
+    several = runner.fit(config("dicts") | {"name": "several"}).run_dir
+    assert curve(several, "train/0/lr")[::4] == pytest.approx([0.1, 0.01, 0.001])
+    assert set(curve(several, "train/1/lr")) == {0.01}
+
+
+@pytest.mark.parametrize("strategy", ["ddp", "fsdp", "zero3"])
+def test_several_processes_and_resumes_give_lightnings_weights_and_metrics(fit_on, on, strategy):
+    for stop in (2, 4, 99):
+        result = fit_on(2, config(strategy=strategy), callbacks=[toys.interrupt_at(stop)])
+    assert_as_lightning(result, Module())
+    assert result.best["value"] == min(curve(result.run_dir, "val/loss"))
+    assert result.metrics["test/1/loss"] == pytest.approx(1 + result.best["value"])
+    assert len(curve(result.run_dir, "train/acc")) == 12
+    on(2, lambda: runner.predict(result.run_dir, "a.jsonl", data=toys.points(9)))
+    expected = runner.load_task(result.run_dir, "best").model(2 * toys.points(9).tensors[0]).argmax(1)
+    assert [row["prediction"] for row in json_lines("a.jsonl")] == expected.tolist()
+
+
+def test_the_same_bits_on_any_layout(on):
+    settings = config(dropout=0.3, exact=True)
+    moved = through(on, "moved", settings, [(2, "ddp"), (3, "fsdp"), (2, "zero1")], every=5)
+    assert_same_bits(moved, through(on, "alone", settings, [(1, "ddp")]))
+
+
+def test_the_config_wins():
+    result = runner.fit(
+        config(), overrides=["optimizer={name: SGD, lr: 0.3}", "schedule.name=constant", "data.batch_size=55"]
+    )
+    assert curve(result.run_dir, "train/lr") == [0.3] * 3
+    own_schedule = runner.fit(config(), overrides=["name=other", "schedule.name=constant"])
+    assert set(curve(own_schedule.run_dir, "train/lr")) == {0.05}
+    with pytest.raises(runner.InputError, match="AdamW alone is the default"):
+        runner.fit(config() | {"optimizer": {"name": "AdamW"}})
+
+
+def test_a_half_finished_run_of_lightning_goes_on_as_it_would_have():
+    class Steady(Module):
+        def on_train_epoch_start(self):
+            self.epochs_seen = [1]
+
+    saving = lightning.pytorch.callbacks.ModelCheckpoint(".", "{step}", every_n_epochs=1, save_top_k=-1)
+    fit_with_lightning(
+        lightning, module := Steady(), Data(), max_epochs=3, callbacks=[saving], enable_checkpointing=True
+    )
+    result = runner.fit(config(init_from="step=4.ckpt", init_progress=True), task=Lightning(Steady(), Data()))
+    assert curve(result.run_dir, "step")[0] == 5
+    assert_close(result.task.model.state_dict(), module.state_dict())
+
+
+def test_the_older_package_its_own_loaders_a_logger_and_hooks_that_are_not_called(capsys):
+    class Old(pytorch_lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.net = toys.net()
+
+        def train_dataloader(self):
+            return DataLoader(toys.points(8), 4, shuffle=True)
+
+        def training_step(self, batch):
+            self.logger.log_metrics({"size": len(batch[0])}, step=self.global_step)
+            return nn.functional.cross_entropy(self.net(batch[0]), batch[1])
+
+        def configure_optimizers(self):
+            return SGD(self.parameters(), 0.1)
+
+        def on_after_backward(self): ...
+
+        def training_epoch_end(self, outputs): ...
+
+    result = runner.fit(toys.bare(train={"epochs": 1}), task=Lightning(module := Old()))
+    assert curve(result.run_dir, "train/size") == [4, 4]
+    assert "does not call Old.on_after_backward, training_epoch_end" in capsys.readouterr().err
+    assert "log" not in vars(module)
+    module.automatic_optimization = False
+    with pytest.raises(runner.InputError, match="manual optimization"):
+        Lightning(module)
