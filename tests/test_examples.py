@@ -36,6 +36,13 @@ def test_an_example_runs_on_one_process_and_two_and_resumes_exactly(name, tmp_pa
     assert curve(runner.fit(config, overrides=["run_dir=alone"]).run_dir) == pytest.approx(curve("unbroken"), rel=1e-3)
 
 
+@pytest.mark.parametrize("name", ["lightning", "contrastive", "pretrain"])
+def test_an_exact_example_has_the_same_bits_on_one_process_and_two_across_a_resume(name, tmp_path, fit_on):
+    config = example(name, tmp_path, f"work_dir={ROOT}", "train.steps=6", "data.limit_val=1")
+    fit_on(2, config, callbacks=[interrupt_at(3)])
+    assert_same_run(fit_on(2, config).run_dir, runner.fit(config, overrides=[f"run_dir={tmp_path}/alone"]).run_dir)
+
+
 def test_the_forecast_beats_seasonal_naive(tmp_path):
     metrics = runner.fit(example("forecast", tmp_path)).metrics
     assert metrics["val/mae"] < metrics["val/seasonal_naive_mae"]
@@ -57,6 +64,6 @@ def test_held_out_links_are_predicted(tmp_path):
     assert runner.fit(example("links", tmp_path)).metrics["test/auc"] > 0.8
 
 
-@pytest.mark.parametrize("name", ["distilgpt2", "lora", "classifier"])
-def test_the_fine_tuning_configs_are_sound(name):
-    assert load_checked(ROOT / f"examples/finetune/{name}.yaml").name == name
+@pytest.mark.parametrize("path", sorted(ROOT.glob("examples/*/*.yaml")), ids=lambda path: path.stem)
+def test_every_config_is_sound_also_those_that_download_a_model(path):
+    assert load_checked(path).name == path.stem

@@ -196,8 +196,9 @@ class Zero3(Zero):
 
     def _keep_in_step(self) -> None:
         self._same, self._passes = SameCollectives(self._world), 0
-        names: dict[Any, str] = {each: name for name, each in (*self._parameters.items(), *self._task.named_modules())}
-        note, call = lambda each: self._same.note(names.get(each, "")), self._same.call
+        # By identity, since a torchmetric's hash follows its state.
+        names = {id(each): name for name, each in (*self._parameters.items(), *self._task.named_modules())}
+        note, call = lambda each: self._same.note(names.get(id(each), "")), self._same.call
         self._undo.enter_context(deepspeed_internals.collectives_through(self._engine, call, note))
 
     def _note(self, name: str, gradient: Tensor | None) -> None:

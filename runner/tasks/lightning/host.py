@@ -175,19 +175,21 @@ class Host:
 
     # Checkpoints
 
-    def state_dict(self) -> dict[str, Any]:
-        """What `on_save_checkpoint` adds, and the DataModule's state."""
-        checkpoint = {"epoch": self.run.epoch, "global_step": self.run.step}
-        if overrides(self.module, "on_save_checkpoint"):
-            weights = self.module.state_dict()
-            self.call("on_save_checkpoint", checkpoint := checkpoint | {"state_dict": dict(weights)})
-            if checkpoint.pop("state_dict", {}).keys() != weights.keys():
-                warn_once("on_save_checkpoint changes the state_dict, which has no effect: all weights are saved.")
-        return {"checkpoint": checkpoint, "datamodule": self.datamodule.state_dict() if self.datamodule else None}
+    def extras(self, counters: dict[str, Any]) -> dict[str, Any]:
+        """The `counters`, with what `on_save_checkpoint` adds to them."""
+        if not overrides(self.module, "on_save_checkpoint"):
+            return counters
+        weights = self.module.state_dict()
+        self.call("on_save_checkpoint", checkpoint := counters | {"state_dict": dict(weights)})
+        if checkpoint.pop("state_dict", {}).keys() != weights.keys():
+            warn_once("on_save_checkpoint changes the state_dict, which has no effect: all weights are saved.")
+        return checkpoint
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Entries that a checkpoint could not hold come from the module as it is now."""
         self.saved = dict(state["checkpoint"])
         if overrides(self.module, "on_load_checkpoint"):
-            self.call("on_load_checkpoint", self.saved | {"state_dict": self.module.state_dict()})
-        if self.datamodule and state["datamodule"]:
+            rebuilt = self.extras(dict(self.saved)) if state["left_out"] else {}
+            self.call("on_load_checkpoint", rebuilt | self.saved | {"state_dict": self.module.state_dict()})
+        if self.datamodule is not None and state["datamodule"]:
             self.datamodule.load_state_dict(state["datamodule"])

@@ -22,6 +22,7 @@ _CALLED = {
         "configure_model",
         "configure_optimizers",
     ),
+    *(f"on_{word}_model_eval" for word in WORDS.values()),
     *TRANSFERS,
 }
 _HOOK = re.compile(r"on_\w+|configure_\w+|optimizer_\w+|backward")

@@ -2,15 +2,17 @@
 
 import math
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
 
+from runner.checkpoint.format import check_storable
 from runner.distributed.strategy import Strategy
 from runner.distributed.world import World
 from runner.runtime import console
+from runner.runtime.errors import InputError
 from runner.tasks import Lightning
 from runner.tasks.lightning.host import KEPT_AS
 from runner.tasks.lightning.names import WORDS, hooks_not_called, overrides
@@ -54,9 +56,28 @@ class LightningHooks(EvaluationHooks):
     def listen(self, parts: "Parts") -> None:
         """Attach to a run, before its callbacks."""
         self._logger = parts.logger
-        parts.state.keep(KEPT_AS, self._host)
+        parts.state.keep(KEPT_AS, self)
         for event in ("before_run", "before_epoch", "before_step", "after_step", "after_epoch", "after_run"):
             parts.run.on(event, getattr(self, f"_{event}"))
+
+    def state_dict(self) -> dict[str, Any]:
+        """What `on_save_checkpoint` adds, and the DataModule's state."""
+        host, kept = self._host, {}
+        extras = host.extras({"epoch": host.run.epoch, "global_step": host.run.step})
+        for key, value in extras.items():
+            with suppress(InputError):
+                check_storable([(key, value)])
+                kept[key] = value
+        if left_out := [key for key in extras if key not in kept]:
+            warn_once(
+                f"on_save_checkpoint adds {', '.join(left_out)}, which a checkpoint cannot hold without pickle. "
+                "A resume takes those from the module as it is built."
+            )
+        own = None if host.datamodule is None else host.datamodule.state_dict()
+        return {"checkpoint": kept, "left_out": left_out, "datamodule": own}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._host.load_state_dict(state)
 
     def _before_run(self, run: Run) -> None:
         for owner in (self._module, self._host.datamodule):
@@ -145,7 +166,7 @@ class LightningHooks(EvaluationHooks):
     def during(self, split: str, metrics: dict[str, float]) -> Iterator[None]:
         word = WORDS[split]
         with self.trying(split):
-            self._call_with_weights(f"on_{word}_start", f"on_{word}_epoch_start")
+            self._call_with_weights(f"on_{word}_model_eval", f"on_{word}_start", f"on_{word}_epoch_start")
             yield
             self._effects.collect_lists(split)
             self._host.measured = metrics
