@@ -67,6 +67,8 @@ def extend(document: Document, folder: Path, chain: tuple[Path, ...] = ()) -> tu
         circle = " -> ".join(each.name for each in (*chain, path))
         raise InputError(f"{place}: extends goes in a cycle: {circle}. Remove one of these extends.")
     base, folders = read_layers(path, chain)
+    if document.data.get("optimizers"):
+        base.data.pop("optimizer", None)
     base.data = _merged(base.data, document.data, ())
     _take_notes(base, document)
     return base, [folder, *folders]

@@ -185,7 +185,7 @@ def _table(file: BinaryIO, path: Path) -> Iterator[Record]:
                 if len(row) < width or any(row[width:]):
                     raise InputError(
                         f"{path}:{number}: this row has {len(row)} cells, and the header has {width}. "
-                        f"Put quotes around a cell that holds {delimiter!r} or a line break."
+                        f"Remove any title above the header, and put quotes around a cell that holds {delimiter!r}."
                     )
                 yield Record(number, {name: cell for name, cell in zip(names, row, strict=False) if name})
             number = passed + rows.line_num + 1

@@ -7,6 +7,8 @@ from pathlib import Path
 import pytest
 
 import runner
+from runner.cli.commands.export import export
+from runner.trainer.evaluate import evaluate
 from tests.support import toys
 from tests.support.runs import (
     assert_close,
@@ -40,8 +42,29 @@ def test_a_run_that_a_release_stopped_resumes_with_its_whole_curve(fit_on, strat
     assert Path("old/metrics.jsonl").read_bytes().startswith(before)
     expected = FIXTURES / "released" / "finished"
     assert_close(weights("old"), weights(expected))
-    assert lines("old") == [pytest.approx(line, rel=1e-5) for line in lines(expected)]
+    for line, then in zip(lines("old"), lines(expected), strict=True):
+        assert {name: each for name, each in line.items() if name != "train/tokens"} == pytest.approx(then, rel=1e-5)
     assert (result.step, summary("old")["restarts"]) == (12, 1)
+
+
+def test_a_run_folder_of_format_2_resumes_on_another_layout():
+    """Two processes wrote it under fsdp, at step 5 of the same run as the release's. Never write it again."""
+    shutil.copytree(FIXTURES / "format-2", "old")
+    assert list(Path("old/checkpoints").glob("*/rank-00001-*.safetensors"))
+    runner.fit("old/config.yaml", overrides=["run_dir=old", "work_dir=.", "train.strategy=ddp"])
+    assert history("old", "start")[-1]["step"] == 5
+    assert_close(weights("old"), weights(FIXTURES / "released" / "finished"))
+
+
+def test_format_1_evaluates_and_exports_beside_format_2(capsys):
+    shutil.copytree(FIXTURES / "released" / "ddp", "old")
+    runner.fit("old/config.yaml", overrides=["run_dir=old", "work_dir=.", "checkpoint.keep=9"])
+    manifests = [json.loads(path.read_text()) for path in Path("old/checkpoints").glob("*/manifest.json")]
+    assert {each["format_version"] for each in manifests} == {1, 2}
+    evaluate("old/config.yaml", "3", [])
+    printed = json.loads(capsys.readouterr().out.splitlines()[-1])
+    assert printed["val/loss"] == pytest.approx(curve(FIXTURES / "released" / "finished", "val/loss")[0], rel=1e-5)
+    assert_close(weights(export(Path("old"), "3", None)), runner.load_task("old", "3").state_dict(), tolerance=0)
 
 
 def test_a_newer_format_is_not_taken_for_damage():

@@ -50,3 +50,8 @@ def test_arguments_that_wait_for_a_target_are_kept(waiting):
     Path("waiting.yaml").write_text(json.dumps({"extends": "base.yaml", "data": {"test": waiting}}))
     config = load("extends: waiting.yaml\ndata: {test: {_target_: my.Digits}}")
     assert config.data.test == waiting | {"_target_": "my.Digits"}
+
+
+def test_several_optimizers_replace_an_inherited_one():
+    config = load("extends: gpt\noptimizers: {all: {params: model}}")
+    assert (list(config.optimizers), config.optimizer.arguments) == (["all"], {})

@@ -4,6 +4,10 @@ import json
 from html.parser import HTMLParser
 from pathlib import Path
 
+import numpy as np
+import torch
+from PIL import Image
+
 import runner
 from tests.support import toys
 from tests.support.commands import lockstep
@@ -39,6 +43,22 @@ def test_runs_are_overlaid_with_marks_and_differences_and_names_stay_text():
     assert any(text.startswith("skip at step") for text in page.texts)
     assert not {tag for tag, _ in page.tags} & {"script", "b", "link", "img"}
     assert {attributes["class"] for tag, attributes in page.tags if tag == "g"} == {"c0", "c1"}
+
+
+def test_text_and_images_reach_the_run_folder_and_the_page_with_no_tracker():
+    def log(run):
+        run.log_text("../notes", f"{NAME} {run.step}")
+        run.log_image("digit", torch.full((1, 3, 2), run.step / 12))
+
+    runner.fit(toys.noisy(), callbacks=[runner.on("after_eval", log)])
+    assert [path.read_text() for path in sorted(Path("runs/run/media").glob("*/*.txt"))] == [
+        f"{NAME} {n}" for n in (4, 8, 12)
+    ]
+    assert np.array(Image.open("runs/run/media/digit/step-00000012.png")).tolist() == [[255, 255]] * 3
+    lockstep("report", "runs/run")
+    page = Page("runs/run/report.html")
+    assert f"{NAME} 12" in page.texts
+    assert [own["src"][:22] for tag, own in page.tags if tag in ("img", "script")] == ["data:image/png;base64,"] * 3
 
 
 def test_a_million_steps_make_a_small_page_that_keeps_a_spike():
