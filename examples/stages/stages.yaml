@@ -16,9 +16,11 @@ train:
   freeze:
     - {params: [embedder, stages.0, stages.1]}   # for good
     - {params: backbone, until_epoch: 1}         # the head learns alone at first
+    - {params: normalization}                    # 16 small images are too few for new statistics
 optimizer:
   lr: 3e-3
-  layer_rates: {decay: 0.3, layers: ["stages.*"]}
+  groups: [{params: backbone, lr: 6e-4}]
+  layer_rates: {decay: 0.5, layers: ["stages.*"]}
 schedule: {name: cosine, warmup: 5}
 eval: {monitor: val/accuracy, mode: max}
 checkpoint: {keep: 1}

@@ -17,7 +17,7 @@ Which = Annotated[str, Option(metavar="WHICH", help="best, last, a step, or a ch
 
 
 def status(paths: Several = None, as_json: Annotated[bool, Option("--json", help="As a JSON list.")] = False) -> None:
-    """Show where runs stand, and where their weights part."""
+    """Show where runs stand, and where their weights diverge."""
     from runner.cli.commands.status import describe, find_runs, table
 
     rows = describe([run for path in paths or [Path("runs")] for run in find_runs(path)])

@@ -15,6 +15,8 @@ _INTRODUCTION = """# Config reference
 
 Every key, with its default. [config.md](config.md) says how configs are written and combined.
 Keys marked * change what is learned, so a resume refuses another value unless `train.allow_changes` names them.
+So it does for the run's length if the schedule depends on that, and under `train.exact` for `data.micro_batch_size` and
+`train.threads`.
 This page and [config.schema.json](config.schema.json) are made from `runner/config/schema.py` by `make docs`.
 """
 

@@ -155,9 +155,9 @@ class TrainSection(Section):
     ] = False
     """Use `torch.compile`: `true`, or one of its modes."""
     exact: Free[bool] = False
-    """The same bits on any process count and strategy. Needs `data.micro_batch_size`, implies `deterministic`."""
+    """The same bits on any layout but zero3. Needs `data.micro_batch_size`, and implies `deterministic`."""
     threads: Free[Count | None] = None
-    """CPU threads of each process. Default: a share of the cores, or 1 under `exact` on a CPU, where it is learned."""
+    """CPU threads of each process. Default: a share of the cores, or 1 under `exact`, where it affects the bits."""
     deterministic: Free[bool] = False
     """Use only deterministic kernels, which a bit-exact resume on a GPU needs."""
     resume: Free[str] = "auto"

@@ -117,6 +117,7 @@ class Zero(Strategy):
         self._used.clear()
 
     def _step(self, optimizers: Sequence[Optimizer], guard: GradGuard) -> StepDecision:
+        self._refresh_master()
         if self._unused:
             self._pieces.split()
         optimizer, decisions = self._optimizer, list[StepDecision]()
@@ -139,6 +140,11 @@ class Zero(Strategy):
         if not decisions:  # the engine found a non-finite gradient
             return guard.decide(torch.full((), torch.inf, device=self._world.device))
         return decisions[0]
+
+    def _refresh_master(self) -> None:
+        """A handler may have changed the task's weights."""
+        for parameter in self._trained:
+            self._copy_to_master(parameter)
 
     def _load(self, parameter: nn.Parameter, saved: Tensor) -> None:
         super()._load(parameter, saved)

@@ -45,6 +45,8 @@ class Generation:
             raise InputError(f"task.generate has no key {key}. {suggest(key, choices)}")
         if not (type(max_new_tokens) is int and max_new_tokens > 0 and type(samples) is int and samples >= 0):
             raise InputError("task.generate: give max_new_tokens a count from 1 up, and samples one from 0 up.")
+        if options.get("num_return_sequences", 1) != 1:
+            raise InputError("task.generate gives one answer for each prompt. Remove num_return_sequences.")
         self._options = {"max_new_tokens": max_new_tokens, "do_sample": False, "use_cache": True, **options}
         self.prompts, self._samples = [prompts] if isinstance(prompts, str) else list(prompts), samples
         self.shown: list[Question] = []  # the first of this process's validation data

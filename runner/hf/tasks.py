@@ -34,6 +34,7 @@ class DataNotes:
     classes: list[str] | None = None
     is_chat: bool = False
     is_packed: bool = False
+    problem_type: str | None = None  # which transformers works out from the first labels
 
 
 class Pretrained(Task):
@@ -156,7 +157,10 @@ class Generating(Pretrained):
         mask = batch.get("attention_mask", torch.ones_like(batch["input_ids"]))
         questions = [Question(row[real != 0].tolist(), []) for row, real in zip(batch["input_ids"], mask, strict=True)]
         if "labels" in batch and not self.model.config.is_encoder_decoder:
-            questions = generation.questions_for_a_decoder(batch)
+            for row in range(len(questions)):
+                own = generation.questions_for_a_decoder({name: each[row : row + 1] for name, each in batch.items()})
+                if own and len(own[0].prompt) > 1:  # else all of it has labels, as plain text does
+                    questions[row] = own[0]
         return {"generated": self._answers(questions)}
 
     def after_eval(self, run: Any) -> None:
@@ -273,6 +277,7 @@ class Classifier(Pretrained):
         self._padding = config.pad_token_id
 
     def _describe(self, model: Any, tokenizer: Any) -> None:
+        model.config.problem_type = model.config.problem_type or self.data_notes.problem_type
         if (classes := self.data_notes.classes) and len(classes) == model.config.num_labels:
             model.config.id2label = dict(enumerate(classes))
             model.config.label2id = {name: number for number, name in enumerate(classes)}
@@ -282,6 +287,7 @@ class Classifier(Pretrained):
     def forward(self, batch: Inputs) -> dict[str, Tensor]:
         """The loss of `batch` and, where its labels are classes, the accuracy."""
         labels, output = _labels(batch, "label"), self.model(**self._with_own_padding(batch))
+        self.data_notes.problem_type = self.model.config.problem_type
         if labels.is_floating_point():  # regression, or several labels at once
             return {"loss": output.loss}
         return {"loss": output.loss, "accuracy": (output.logits.argmax(-1) == labels).float().mean()}
@@ -289,9 +295,10 @@ class Classifier(Pretrained):
     def predict_batch(self, batch: Inputs) -> dict[str, Any]:
         """Each sample of `batch` with its class and scores or, for regression and several labels, its prediction."""
         logits, config = self.model(**self._with_own_padding(batch)).logits, self.model.config
-        if config.num_labels == 1 or config.problem_type == "regression":
+        problem = config.problem_type or self.data_notes.problem_type
+        if config.num_labels == 1 or problem == "regression":
             return {"prediction": logits.squeeze(1)}
-        if config.problem_type == "multi_label_classification":
+        if problem == "multi_label_classification":
             return {"scores": logits.float().sigmoid()}
         classes = self.data_notes.classes or ()
         return classified(logits, classes if len(classes) == config.num_labels else list(config.id2label.values()))

@@ -233,3 +233,8 @@ class FsdpGroup:
     def note_trainable(self) -> None:
         """FSDP takes the gradients' types from the parameters that were trainable at its first call."""
         self._group._init_mp_dtypes()
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    """A count that grows with each change in place."""
+    return 0 if tensor.is_inference() else tensor._version

@@ -19,7 +19,7 @@ from runner.distributed import state_dict
 from runner.distributed.world import World
 from runner.runtime import console
 from runner.runtime.run_folder import RunFolder
-from runner.runtime.seeds import generators_restored
+from runner.runtime.seeds import generators_restored, seed_everything
 from runner.runtime.stopping import catching_signals
 from runner.tasks import Lightning
 from runner.trainer import predict as prediction
@@ -148,7 +148,9 @@ def trained_task(
     if isinstance(task, Lightning) and builds_late(task):
         with in_project(config), generators_restored(), closing(task.host):
             task.host.attach(config, torch.device("cpu"))
-            task.host.set_up("fit", prepares=True)
+            task.host.prepare_data()
+            seed_everything(config.seed)
+            task.host.set_up("fit")
     shape_like(task, saved, torch.device("cpu"))
     state_dict.load(task, weights_in(saved), checkpoint)
     load_task_settings(task, saved)

@@ -34,7 +34,7 @@ def predict(config_file: Path, which: str, output: Path, overrides: Sequence[str
         run.world.on_main(lambda: check_output(output))
         if not members_of(run.task).predict_batch:
             raise InputError(
-                f"The task {type(run.task).__name__} cannot predict. Give it a method predict_batch(batch)."
+                f"The task {type(run.task).__name__} cannot predict. Give it a method predict_batch(batch). {_ADVICE}"
             )
         loader, writers = run.loaders.for_prediction(), list[RowWriter]()
 

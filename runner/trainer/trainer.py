@@ -86,7 +86,7 @@ class Trainer(Parts):
         if summary := self.world.on_main(self._summary_if_finished):
             console.say(
                 f"{self.folder.path} finished at step {self.progress.step}. There is nothing to do. "
-                "For a new run, give another name."
+                "For a new run, give another name or run_dir."
             )
             self.checkpointer.check_best_is_kept()
             self._settings.start()

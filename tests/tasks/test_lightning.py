@@ -1,5 +1,7 @@
 """LightningModules, beside Lightning itself."""
 
+from collections import defaultdict
+
 import lightning
 import pytest
 import pytorch_lightning
@@ -220,3 +222,61 @@ def test_the_older_package_its_own_loaders_a_logger_and_hooks_that_are_not_calle
     module.automatic_optimization = False
     with pytest.raises(runner.InputError, match="manual optimization"):
         Lightning(module)
+
+
+class Collecting(Module):
+    """It keeps outputs as tutorials do: in a list that an epoch's start makes, in a dict, and for each loader."""
+
+    def __init__(self):
+        super().__init__("bare")
+        self.by_name, self.by_set, self.total = defaultdict(list), [[], []], torch.zeros(())
+        self.counts = nn.ModuleList(torchmetrics.SumMetric() for _ in range(2))
+
+    def on_train_epoch_start(self):
+        self.sizes = []
+
+    def training_step(self, batch):
+        self.sizes.append(len(batch[0]))
+        return nn.functional.cross_entropy(self(batch[0]), batch[1])
+
+    def validation_step(self, batch, batch_idx, dataloader_idx):
+        self.by_name["x"].append(batch[0][:, 0])
+        self.by_set[dataloader_idx].extend(batch[1].tolist())
+        self.total += 1
+        self.counts[dataloader_idx].update(len(batch[0]))
+        self.log_dict({"val_loss": 1.0, "loss": 2.0, "val_count": self.counts[dataloader_idx]})
+
+    def on_validation_epoch_end(self):
+        self.seen = torch.cat(self.by_name.pop("x")).tolist(), self.by_set, sum(self.sizes)
+        self.by_set = [[], []]
+
+
+def test_outputs_that_are_kept_by_hand_are_whole_on_every_process(on, capsys):
+    sets = {"a": toys.points(17, 1), "b": toys.points(8, 2)}
+
+    def fit(stop):
+        task, settings = Lightning(Collecting(), Data()), config(epochs=2) | {"eval": {}}
+        del settings["task"]
+        result = runner.fit(settings, task=task, val=sets, test={}, callbacks=[toys.interrupt_at(stop)])
+        return getattr(task.model, "seen", None), result.metrics
+
+    on(2, lambda: fit(2))
+    for seen, metrics in on(2, lambda: fit(99)):
+        x = torch.cat([2 * each.tensors[0][:, 0] for each in sets.values()])
+        assert seen == (x.tolist(), [each.tensors[1].tolist() for each in sets.values()], 55)
+        assert [metrics[f"val/{name}"] for name in ("loss", "loss_2", "0/count", "1/count")] == [1, 2, 17, 8]
+    assert "Steps change the module's total" in capsys.readouterr().out
+
+
+def test_a_collate_function_reaches_every_set_and_the_test_is_set_up_apart():
+    class ByStage(Data):
+        def setup(self, stage):
+            self.train = self.val = toys.points(55 if stage == "fit" else 3)
+
+    def zeros(samples):
+        return torch.zeros(len(samples), 5), torch.zeros(len(samples), dtype=torch.long)
+
+    task = Lightning(Module(), data := ByStage())
+    result = runner.fit(config(epochs=1), task=task, val=toys.points(5), collate=zeros)
+    assert result.metrics["val/loss"] == pytest.approx(-task.model(torch.zeros(1, 5)).log_softmax(1)[0, 0].item())
+    assert len(data.train) == 55

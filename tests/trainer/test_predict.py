@@ -118,3 +118,19 @@ def test_a_test_set_without_labels_is_found_before_training(fit_on):
         with pytest.raises(runner.InputError, match=r"data\.test cannot give a loss.*data\.predict"):
             fit_on(2, toys.noisy(), "train.strategy=fsdp", test=data)
         assert not json_lines("runs/run/metrics.jsonl")
+
+
+def test_several_labels_get_a_score_each_and_plain_text_is_all_prompt():
+    model, rows = save_model(folder=save_tokenizer()), [{"input_ids": torch.tensor([70, 71, 72])}] * 2
+    config = toys.bare(
+        task={"_target_": "runner.hf.Classifier", "model": model}, data={"batch_size": 2}, train={"steps": 30}
+    )
+    result = runner.fit(
+        config, train=[row | {"labels": torch.ones(2)} for row in rows], overrides=["optimizer.lr=0.01"]
+    )
+    assert min(json_lines(runner.predict(result.run_dir, "a.jsonl", data=rows))[0]["scores"]) > 0.6
+    task, batch = (
+        runner.hf.CausalLM(model, generate={"max_new_tokens": 5}).eval(),
+        {"input_ids": rows[0]["input_ids"][None]},
+    )
+    assert task.predict_batch(batch | {"labels": batch["input_ids"]}) == task.predict_batch(batch)

@@ -94,3 +94,11 @@ def test_rates_fall_layer_by_layer():
         for part, depth in depths.items()
         for key, decay in [("weight", 0.01), ("bias", 0)]
     }
+
+
+def test_a_handlers_change_to_the_weights_lasts_under_zero(fit_on):
+    shrink = runner.on("after_step", lambda run: run.task.model[0].weight.data.mul_(0.5))
+    found = [
+        fit_on(2, config(freeze=[], strategy=each) | {"name": each}, callbacks=[shrink]) for each in ("ddp", "zero2")
+    ]
+    assert_close(*(weights(each.run_dir) for each in found))

@@ -72,8 +72,7 @@ class ExactZero(Exact, Zero):
 
     def _step(self, optimizers: Sequence[Optimizer], guard: GradGuard) -> StepDecision:
         decision, pieces = guard.decide(self._whole_norm), self._pieces
-        for parameter in self._trained:  # a handler may have changed the task's weights
-            self._copy_to_master(parameter)
+        self._refresh_master()
         pieces.split()
         with pieces.in_place_of_flats(self._unused_names) as held:
             places = {

@@ -1,5 +1,6 @@
 """Calling a LightningModule's steps and hooks, and catching what it logs."""
 
+import copy
 import inspect
 import math
 from collections.abc import Callable, Mapping
@@ -38,6 +39,7 @@ class Host:
         self.measured: dict[str, float] = {}  # values that the run has yet to log
         self.logged_metrics: dict[str, dict[str, tuple[str, bool]]] = {}  # by split and name: path, and whether to log
         self._outputs: dict[str, Any] | None = None  # of the step that is under way
+        self._names: dict[tuple[str, str], str] = {}  # as they were logged, by their split and key
         self._samples: float | None = None
         self._undo = ExitStack()
 
@@ -67,18 +69,23 @@ class Host:
     def close(self) -> None:
         self._undo.close()
 
-    def set_up(self, stage: str, prepares: bool) -> None:
-        """`stage` is Lightning's: fit, test or predict."""
-        owners = [each for each in (self.datamodule, self.module) if each is not None]
-        for owner in owners if prepares else ():
-            owner.prepare_data()
-        for owner in owners:
-            if stage == "fit" or owner is self.datamodule or overrides(owner, f"{stage}_dataloader"):
+    def prepare_data(self) -> None:
+        for owner in (self.datamodule, self.module):
+            if owner is not None:
+                owner.prepare_data()
+
+    def set_up(self, stage: str, apart: bool = False) -> Any:
+        """Returns the DataModule for Lightning's `stage`. One that is set up `apart` is a copy, so the others' stays."""
+        datamodule = copy.copy(self.datamodule) if apart else self.datamodule
+        is_modules = stage == "fit" or not overrides(datamodule, f"{stage}_dataloader")
+        for owner in (datamodule, self.module if is_modules else None):
+            if owner is not None:
                 owner.setup(stage=stage)
                 self._undo.callback(owner.teardown, stage=stage)
         if stage == "fit":
             self.call("configure_model")
             self.in_eval_mode = [each for each in self.module.modules() if self.module.training and not each.training]
+        return datamodule
 
     def call(self, hook: str, *arguments: Any) -> Any:
         """Call a hook of the module with as many of the arguments as it takes."""
@@ -148,13 +155,17 @@ class Host:
     ) -> None:
         """Every value is a mean over all processes' samples, so the options for syncing have nothing left to do."""
         key, is_training = within(self.split, name), self.split == "train"
+        if (first := self._names.setdefault((self.split, key), name)) != name:  # such as val_acc and acc
+            key = name if key != name else f"{name}_2"
+            warn_once(f"{first} and {name} would have one name here, so the second is logged as {self.split}/{key}.")
         if is_torchmetric(value):
             by_step = is_training and self.is_in_step and on_step is not False
             by_epoch = on_epoch or not by_step
             path = next((path for path, each in self.module.named_modules() if each is value), None)
             if path is None:
                 raise InputError(f"The logged metric {name} is no attribute of the module. Make it one.")
-            self.logged_metrics.setdefault(self.split, {})[key + "_epoch" * by_step] = path, by_epoch
+            of_set = f"{self.set_number}/" if self.is_in_step and self.set_number is not None else ""
+            self.logged_metrics.setdefault(self.split, {})[of_set + key + "_epoch" * by_step] = path, by_epoch
             if not by_step or (value := lightning_internals.batch_value(value)) is None:
                 return
         value = value.detach().float().reshape(()) if isinstance(value, Tensor) else float(value)

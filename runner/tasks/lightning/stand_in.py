@@ -13,6 +13,7 @@ import torch
 
 from runner.data.nested import map_leaves
 from runner.runtime import console, environment
+from runner.runtime.errors import InputError
 from runner.tasks.lightning.names import spellings
 
 if TYPE_CHECKING:
@@ -46,6 +47,8 @@ class Trainer(_Part):
             raise AttributeError(
                 f"Lockstep's stand-in for Lightning's Trainer has no {name}. It has {', '.join(_FACTS)}."
             )
+        if name in _OF_TRAINING and not self._host.run:
+            raise InputError(f"trainer.{name} is known only once training is set up. Read it in configure_optimizers.")
         return _FACTS[name](self._host)
 
     @property
@@ -144,6 +147,7 @@ def _folder(host: "Host") -> str:
     return str(host.run.run_dir if host.run else Path.cwd())
 
 
+_OF_TRAINING = ("estimated_stepping_batches", "num_training_batches", "is_last_batch", "optimizers")
 _FACTS: dict[str, Any] = {
     "current_epoch": lambda host: host.run.epoch if host.run else host.saved.get("epoch", 0),
     "global_step": lambda host: host.run.step if host.run else host.saved.get("global_step", 0),

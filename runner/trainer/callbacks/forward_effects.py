@@ -50,7 +50,7 @@ class ForwardEffects(Callback):
 
     def _before_update(self, run: Run) -> None:
         self._numbers = _numbers_of(run.task)
-        has_copies = self._world.size > 1 or self._world.exact or run.config.train.strategy.startswith("zero")
+        has_copies = self._world.size > 1 or self._world.exact
         if not self._steps and has_copies and not (self._strategy.shards_weights or members_of(run.task).update):
             self._norms = list(foreach_norm(self._strategy.local_weights()))
         if self._steps:
@@ -84,8 +84,7 @@ class ForwardEffects(Callback):
         pairs = torch.stack([torch.stack(before), torch.stack(list(foreach_norm(weights)))], 1).nan_to_num().tolist()
         gathered = self._world.gather({index: now for index, (then, now) in enumerate(pairs) if now != then})
         changed = sorted({index for own in gathered for index in own})
-        is_zero = run.config.train.strategy.startswith("zero")
-        if changed and (is_zero or self._world.exact or any(own != gathered[0] for own in gathered)):
+        if changed and (self._world.exact or any(own != gathered[0] for own in gathered)):
             place = weights[changed[0]].data_ptr()
             name = next(name for name, each in run.task.named_parameters() if each.data_ptr() == place)
             advice = "If a layer sets itself up from its first batch, call the model once when you build the task."
@@ -95,8 +94,7 @@ class ForwardEffects(Callback):
                     f"see. {advice} Else change it in after_step, or turn train.exact off."
                 )
             kept = "Rank zero's value is kept, but this step's gradient follows the process count."
-            outcome = "ZeRO's own copy undoes that." if is_zero else kept
-            console.warn(f"A forward call changed the parameter {name}. {outcome} {advice}")
+            console.warn(f"A forward call changed the parameter {name}. {kept} {advice}")
         self._changed_weights = changed if self._world.size > 1 else []
 
     def _check_buffers(self) -> None:

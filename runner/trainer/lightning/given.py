@@ -23,11 +23,9 @@ def has_loader(host: Host, split: str) -> bool:
     return has_step and any(overrides(each, f"{split}_dataloader") for each in (host.datamodule, host.module))
 
 
-def sets_of(host: Host, split: str, settings: DataSection, collate: Any) -> dict[str, Any]:
+def sets_of(host: Host, datamodule: Any, split: str, settings: DataSection, collate: Any) -> dict[str, Any]:
     """That split's data by name. A single set's is empty, and several have their numbers."""
-    if not has_loader(host, split):
-        return {}
-    owner = host.datamodule if overrides(host.datamodule, f"{split}_dataloader") else host.module
+    owner = datamodule if overrides(datamodule, f"{split}_dataloader") else host.module
     found = host.loaders[split] = getattr(owner, f"{split}_dataloader")()
     listed = list(found.values()) if isinstance(found, Mapping) else found if isinstance(found, list | tuple) else []
     loaders = listed if any(isinstance(each, DataLoader) for each in listed) else [found] if found is not None else []

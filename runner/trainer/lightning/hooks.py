@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from runner.checkpoint.format import check_storable
+from runner.data.contents import PLAIN
 from runner.distributed.strategy import Strategy
 from runner.distributed.world import World
 from runner.runtime import console
@@ -38,6 +39,10 @@ class LightningHooks(EvaluationHooks):
         self._host, self._module, self._strategy, self._world = task.host, task.model, strategy, world
         self._effects = Effects(task.model, world)
         self._host.around_step = self._around_step
+        ends = {split: [f"on_{word}_epoch_end", f"on_{word}_end"] for split, word in WORDS.items()}
+        ends["train"] += [*ends["val"], "on_validation_start", "on_validation_epoch_start"]  # which often report it
+        self._collected = {split for split in ends if any(overrides(self._module, each) for each in ends[split])}
+        self._made_by_epoch: list[str] = []  # the attributes that on_train_epoch_start has added
         self._missed_steps = False  # of this epoch, in an earlier launch
 
     def close(self) -> None:
@@ -47,8 +52,7 @@ class LightningHooks(EvaluationHooks):
     @contextmanager
     def _around_step(self) -> Iterator[float | None]:
         micro, split = self._strategy.current, self._host.split
-        is_collected = any(overrides(self._module, f"on_{WORDS[split]}_{each}") for each in ("epoch_end", "end"))
-        with self._effects.of_step(split, micro.index if micro else None, is_collected):
+        with self._effects.of_step(split, micro.index if micro else None, split in self._collected):
             yield micro.weight if micro else None
 
     # Training
@@ -74,10 +78,11 @@ class LightningHooks(EvaluationHooks):
                 "A resume takes those from the module as it is built."
             )
         own = None if host.datamodule is None else host.datamodule.state_dict()
-        return {"checkpoint": kept, "left_out": left_out, "datamodule": own}
+        return {"checkpoint": kept, "left_out": left_out, "datamodule": own, "made_by_epoch": self._made_by_epoch}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._host.load_state_dict(state)
+        self._made_by_epoch = state["made_by_epoch"]
 
     def _before_run(self, run: Run) -> None:
         for owner in (self._module, self._host.datamodule):
@@ -90,11 +95,23 @@ class LightningHooks(EvaluationHooks):
             module.training = False
         self._missed_steps = 0 < run.step_in_epoch != run.steps_per_epoch
         self._call("on_fit_start", "on_train_start")
+        if self._missed_steps and (
+            missing := [each for each in self._made_by_epoch if not hasattr(self._module, each)]
+        ):
+            console.warn(
+                f"on_train_epoch_start is called again for this epoch, since it makes the module's {missing[0]}."
+            )
+            self._call("on_train_epoch_start")
         self._hand_over(run)
 
     def _before_epoch(self, run: Run) -> None:
         self._missed_steps = False
+        before = set(vars(self._module))
         self._call("on_train_epoch_start")
+        # Checkpoints have the numbers and texts.
+        self._made_by_epoch += [
+            name for name, each in vars(self._module).items() if name not in before and type(each) not in PLAIN
+        ]
         self._hand_over(run)
 
     def _before_step(self, run: Run) -> None:
@@ -165,6 +182,7 @@ class LightningHooks(EvaluationHooks):
     @contextmanager
     def during(self, split: str, metrics: dict[str, float]) -> Iterator[None]:
         word = WORDS[split]
+        self._effects.collect_lists("train")
         with self.trying(split):
             self._call_with_weights(f"on_{word}_model_eval", f"on_{word}_start", f"on_{word}_epoch_start")
             yield

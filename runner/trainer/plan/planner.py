@@ -73,12 +73,14 @@ class Planner:
             ["checkpoint", in_units(sizes.saved + sizes.state + sizes.trainable * bool(train.ema_decay))],
         ]
         console.say(console.table(rows) + "\n")
+        if (batch := config.data.batch_size) and size and (busy := -(-batch // size)) < self._processes:
+            console.warn(f"A batch has work for {busy} of the processes. Lower data.micro_batch_size to use the rest.")
         if found.untraced:
             console.say(f"A step could not be traced, so this is arithmetic, without activations. {found.untraced}")
         elif train.compile:
             console.say("The step was traced uncompiled. Compiled code usually keeps fewer activations.")
         verdict = "It fits" + ", but for its activations" * bool(found.untraced) if peak <= room else "It does not fit"
-        console.say(f"{verdict}: {in_units(peak)} of the {in_units(room)} that tensors can have of {in_units(memory)}.")
+        console.say(f"{verdict}: {in_units(peak)} of {in_units(room)}, which is {USABLE:.0%} of {in_units(memory)}.")
         if peak > room:
             console.say(self._advice(found, room))
         return peak <= room

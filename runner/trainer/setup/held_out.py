@@ -18,7 +18,7 @@ _ADVICE = "Give it labels, or make it data.predict, for `lockstep predict`."
 def check_test_sets(sets: dict[str, Any], train: Any, loader_of: Callable[[Any], Loader], evaluator: Evaluator) -> None:
     """Try each set's first micro-batch. `loader_of` reads a set as one process would. Collective.
 
-    A task that fails on the training data too may only be unready for evaluation, so that gets a warning.
+    A task that fails on the training data too may only be unready for evaluation, so that is no error.
     """
 
     def fault_of(data: Any) -> str | None:
@@ -35,9 +35,11 @@ def check_test_sets(sets: dict[str, Any], train: Any, loader_of: Callable[[Any],
     for name, data in sets.items():
         if (spare := _spare(data)) is not None and (fault := fault_of(spare)):
             key, known = f"data.test.{name}".rstrip("."), _spare(train)
-            if known is not None and not fault_of(known):
+            other = "it cannot be read twice" if known is None else fault_of(known)
+            if not other:
                 raise InputError(f"{key} cannot give a loss ({fault}). {_ADVICE}")
-            console.warn(f"{key} gives no loss yet ({fault}), so the test after training may fail.")
+            if other != fault:
+                console.warn(f"{key} gives no loss yet ({fault}), so the test after training may fail.")
 
 
 def _spare(data: Any) -> Any:

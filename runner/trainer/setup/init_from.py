@@ -18,6 +18,7 @@ from runner.distributed.strategy import Strategy
 from runner.distributed.world import World
 from runner.runtime import console
 from runner.runtime.errors import InputError
+from runner.runtime.hub import library, pretrained
 from runner.runtime.progress import Cursor, Progress
 from runner.runtime.run_folder import read_object
 from runner.runtime.torch_internals import plain_name
@@ -33,7 +34,16 @@ def load_weights(task: nn.Module, strategy: Strategy, train: TrainSection, world
     source = Path(train.init_from or "")
     path = with_shared_checksums(world, lambda verify: checkpoint_at(source, verify))
     saved = weights_in(Checkpoint(path)) if path else open_weight_files(source)
-    found = renamed(saved, [*map(plain_name, task.state_dict(keep_vars=True))], train.init_skip, source)
+    names = [*map(plain_name, task.state_dict(keep_vars=True))]
+    try:
+        found = renamed(saved, names, train.init_skip, source)
+    except InputError:  # transformers gives some models' weights other names on disk than in memory
+        kinds = read_object(source / "config.json").get("architectures") if source.is_dir() else None
+        if not (kinds and any(type(each).__module__.startswith("transformers.") for each in task.modules())):
+            raise
+        if not hasattr(library("transformers"), kinds[0]):
+            raise
+        found = renamed(pretrained(kinds[0], str(source)).state_dict(), names, train.init_skip, source)
     strategy.load_state_dict(found.weights, source, found.skipped)
     console.say(" ".join(found.notes))
 

@@ -65,7 +65,8 @@ class Loaders:
 
     def _build(self, data: Any, name: str) -> Loader:
         builder = SourceBuilder(name, self._settings, self._seed, self.splitter, as_at_first=self.reading == 1)
-        source = builder.build(data, self.batch_size, self._objects.collate)
+        has_own = name == "data.train" and self._objects.loader_has_collate
+        source = builder.build(data, self.batch_size, None if has_own else self._objects.collate)
         if source.dataset is not None and self._world.size > 1:
             self._warn_if_unequal(source.dataset, name)
         return Loader(

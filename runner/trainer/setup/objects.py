@@ -59,6 +59,7 @@ class UserObjects:
     val: dict[str, Any]  # by name; a single set's is ""
     test: dict[str, Any]
     collate: Any
+    loader_has_collate: bool = False  # whether the training data was made with it
 
 
 def build_objects(config: Config, given: GivenObjects, world: World, purpose: Purpose = "train") -> UserObjects:
@@ -103,23 +104,21 @@ def _with_modules_data(
     task: Lightning, own: UserObjects, config: Config, world: World, purpose: Purpose
 ) -> UserObjects:
     """Set a LightningModule up, and take its loaders where the run has no data of its `own`."""
-    host, stages = task.host, list[str]()
+    host = task.host
     host.attach(config, world.device)
-
-    def set_up(stage: str) -> None:
-        if stage not in stages:
-            seed_everything(config.seed)
-            host.set_up(stage, prepares=world.is_main and not stages)
-            stages.append(stage)
+    if world.is_main:
+        host.prepare_data()
+    if purpose != "predict" or builds_late(task):
+        seed_everything(config.seed)
+        host.set_up("fit")
 
     def sets(split: str) -> dict[str, Any]:
-        if has_loader(host, split):
-            set_up(split if split in ("test", "predict") else "fit")
-            seed_everything(config.seed)
-        return sets_of(host, split, config.data, own.collate)
+        if not has_loader(host, split):
+            return {}
+        seed_everything(config.seed)
+        datamodule = host.datamodule if split in ("train", "val") else host.set_up(split, apart=purpose == "train")
+        return sets_of(host, datamodule, split, config.data, own.collate)
 
-    if purpose != "predict" or builds_late(task):
-        set_up("fit")
     if purpose == "predict":
         return replace(own, test=own.test or sets("predict") or sets("test"))
     train = own.train if own.train is not None or purpose != "train" else sets("train").get("")
@@ -128,8 +127,8 @@ def _with_modules_data(
     for split, step in (("val", "validation_step"), ("test", "test_step")):
         if getattr(own, split) and not overrides(task.model, step):
             raise InputError(f"data.{split} is set, and {type(task.model).__name__} has no {step}. Remove one of them.")
-    collate = own.collate if train is own.train else None  # its loaders have it now
-    return UserObjects(task, train, own.val or sets("val"), own.test or sets("test"), collate)
+    val, test = own.val or sets("val"), own.test or sets("test")
+    return UserObjects(task, train, val, test, own.collate, loader_has_collate=train is not own.train)
 
 
 def builds_late(task: nn.Module) -> bool:

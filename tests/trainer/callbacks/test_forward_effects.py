@@ -24,8 +24,8 @@ class ActNorm(nn.Module):
         return x + self.shift
 
 
-@pytest.mark.parametrize(("strategy", "outcome"), [("ddp", "Rank zero's value is kept"), ("zero2", "ZeRO's own copy")])
-def test_replicas_stay_equal_when_a_forward_call_sets_a_parameter(on, capsys, strategy, outcome):
+@pytest.mark.parametrize("strategy", ["ddp", "zero2"])
+def test_replicas_stay_equal_when_a_forward_call_sets_a_parameter(on, capsys, strategy):
     def fit(name, stop=99):
         torch.manual_seed(0)
         task = runner.tasks.Supervised(nn.Sequential(ActNorm(), nn.Linear(5, 3)))
@@ -35,7 +35,7 @@ def test_replicas_stay_equal_when_a_forward_call_sets_a_parameter(on, capsys, st
 
     first, second = on(2, lambda: fit("unbroken"))
     assert first == second
-    assert capsys.readouterr().out.count(f"changed the parameter model.0.shift. {outcome}") == 1
+    assert capsys.readouterr().out.count("changed the parameter model.0.shift. Rank zero's value is kept") == 1
     on(2, lambda: (fit("run", stop=2), fit("run")))
     assert_same_run("runs/run", "runs/unbroken")
 

@@ -129,3 +129,9 @@ def test_a_half_finished_run_of_the_hugging_face_trainer_goes_on_as_it_would_hav
         runner.fit(config | STILL | {"name": "other"}, task=causal_lm(), train=rows)
     one_group = runner.fit(config | {"name": "one", "optimizer": {"lr": 1e-3}}, task=causal_lm(), train=rows)
     assert curve(one_group.run_dir) == pytest.approx(curve(result.run_dir), abs=1e-3)
+
+
+def test_a_folder_in_which_transformers_has_renamed_the_weights():
+    (saved := causal_lm("Mixtral", num_local_experts=2, initializer_range=0.1).model).save_pretrained("moe")
+    task = started_from("moe", causal_lm("Mixtral", num_local_experts=2), data=token_rows(4))
+    assert_close(task.model.state_dict(), saved.state_dict(), tolerance=0)
