@@ -167,8 +167,8 @@ def simulated(ranks: int) -> list[str]:
         *(f"{ranks:,}", f"{len(files):,}", f"{size / 1024:.0f} KB", f"{len(shards.index_text(index)) / 1024:.0f} KB"),
         *(
             f"{1000 * statistics.median(seconds):.0f} ms",
-            f"{max(written) / 2**30:.2f} GB",
-            f"{max(checked) / 2**30:.2f} GB",
+            f"{max(written) / 2**30:.2f} GiB",
+            f"{max(checked) / 2**30:.2f} GiB",
         ),
     ]
 

@@ -75,7 +75,7 @@ class Host:
                 owner.prepare_data()
 
     def set_up(self, stage: str, apart: bool = False) -> Any:
-        """Returns the DataModule for Lightning's `stage`. One that is set up `apart` is a copy, so the others' stays."""
+        """Returns the DataModule for Lightning's `stage`. With `apart`, a copy is set up in its place."""
         datamodule = copy.copy(self.datamodule) if apart else self.datamodule
         is_modules = stage == "fit" or not overrides(datamodule, f"{stage}_dataloader")
         for owner in (datamodule, self.module if is_modules else None):
