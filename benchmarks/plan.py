@@ -18,7 +18,8 @@ from runner.config.load import load_config
 from runner.trainer.plan.planner import Planner
 
 CASES = [(strategy, precision, 8) for strategy in ("ddp", "fsdp") for precision in ("fp32", "bf16")]
-CASES += [("ddp", "bf16", 1024), ("fsdp", "bf16", 1024)]
+# A CPU without bf16 instructions would take hours over the long ones.
+CASES += [(strategy, "bf16" if DEVICE.type == "cuda" else "fp32", 1024) for strategy in ("ddp", "fsdp")]
 
 
 def train(folder: str, *overrides: str) -> None:

@@ -38,7 +38,9 @@ def test_an_example_runs_on_one_process_and_two_and_resumes_exactly(name, tmp_pa
 
 @pytest.mark.parametrize("name", ["lightning", "contrastive", "pretrain"])
 def test_an_exact_example_has_the_same_bits_on_one_process_and_two_across_a_resume(name, tmp_path, fit_on):
-    config = example(name, tmp_path, f"work_dir={ROOT}", "train.steps=6", "data.limit_val=1")
+    config = example(
+        name, tmp_path, f"work_dir={ROOT}", f"import_paths={ROOT}/examples/{name}", "train.steps=6", "data.limit_val=1"
+    )
     fit_on(2, config, callbacks=[interrupt_at(3)])
     assert_same_run(fit_on(2, config).run_dir, runner.fit(config, overrides=[f"run_dir={tmp_path}/alone"]).run_dir)
 

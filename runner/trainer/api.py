@@ -80,7 +80,8 @@ def predict(
 ) -> Path:
     """Write a checkpoint's predictions, one row for each sample, and return the file's path.
 
-    Under `accelerate launch` or torchrun, every process makes the same call. After an interruption, that call goes on.
+    Under `accelerate launch` or torchrun, every process makes the same call. Ctrl-C keeps the rows so far and raises
+    `KeyboardInterrupt`, and the same call then goes on.
 
     Args:
         run_dir: The run folder.

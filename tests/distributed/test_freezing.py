@@ -10,6 +10,7 @@ from torch.utils.data import DataLoader
 
 import runner
 from runner.checkpoint.format import Checkpoint
+from runner.checkpoint.shards import read_whole
 from runner.checkpoint.weight_files import weights_in
 from tests.support import toys
 from tests.support.runs import assert_close, assert_same_run, weights
@@ -84,9 +85,11 @@ def fit(on, processes, *overrides, begins_frozen=False, stop_at=None):
 def assert_as_plain_torch(run_dir):
     trained, average = plain()
     assert_close(weights(run_dir), trained)
-    assert_close(weights_in(Checkpoint(run_dir / "checkpoints/step-00000007")), average)
+    saved = weights_in(Checkpoint(run_dir / "checkpoints/step-00000007"))
+    assert_close({name: read_whole(each) for name, each in saved.items()}, average)
 
 
+@pytest.mark.cluster
 @pytest.mark.parametrize(
     ("processes", "strategy", "begins_frozen"),
     [
