@@ -159,6 +159,7 @@ def for_debugging(config: Config) -> Config:
             "train.sync_batchnorm": False,
             "train.compile": False,
             "train.resume": "auto",
+            "train.init_progress": False,
             "log.every_steps": 1,
             "log.wandb.mode": "disabled",
             "guard.hang_seconds": None,

@@ -193,6 +193,10 @@ def test_a_half_finished_run_of_lightning_goes_on_as_it_would_have():
     )
     result = runner.fit(config(init_from="step=4.ckpt", init_progress=True), task=Lightning(Steady(), Data()))
     assert curve(result.run_dir, "step")[0] == 5
+    tried = runner.fit(
+        config(init_from="step=8.ckpt", init_progress=True), task=Lightning(Steady(), Data()), debug=True
+    )
+    assert tried.step == 5
     assert_close(result.task.model.state_dict(), module.state_dict())
 
 

@@ -18,7 +18,13 @@ class Stopped(RunError):
 def run_trial(config: Config, run_dir: Path, processes: int | None, changes: dict[str, Any]) -> RunFolder:
     """Run the config with `changes` in `run_dir`, with no trackers and no test."""
     quiet = {"log": {"every_steps": 1, "wandb": {"mode": "disabled"}}, "checkpoint": {"keep_best": 0}}
-    apart = {"run_dir": str(run_dir), "train.resume": "auto", "train.max_minutes": None, "data.test": None}
+    apart: dict[str, Any] = {
+        "run_dir": str(run_dir),
+        "train.resume": "auto",
+        "train.max_minutes": None,
+        "data.test": None,
+    }
+    apart["train.init_progress"] = False  # a trial counts its steps from 0
     log = run_dir.with_suffix(".log")
     with log.open("wb") as output:
         code, message = launch_config(config.replacing(quiet | apart | changes), Layout(processes), output)
