@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader
 
 import runner
 from runner.tasks import Lightning
+from runner.trainer.replay.replay import replay
 from tests.support import toys
 from tests.support.exact import assert_same_bits, through
 from tests.support.lightning import fit_with_lightning
@@ -169,6 +170,11 @@ def test_the_same_bits_on_any_layout(on):
     settings = config(dropout=0.3, exact=True)
     moved = through(on, "moved", settings, [(2, "ddp"), (3, "fsdp"), (2, "zero1")], every=5)
     assert_same_bits(moved, through(on, "alone", settings, [(1, "ddp")]))
+
+
+def test_a_step_is_replayed_on_the_datamodules_data(capsys):
+    assert replay(runner.fit(config(dropout=0.3, exact=True)).run_dir, 6, []) == 0
+    assert "bit for bit" in capsys.readouterr().out
 
 
 def test_the_config_wins():

@@ -20,7 +20,7 @@ from runner.trainer.replay import findings
 from runner.trainer.replay.examiner import Examiner, Quit
 from runner.trainer.replay.record import Line, Record, gaps, is_training
 from runner.trainer.run import Run
-from runner.trainer.setup.check import check_code
+from runner.trainer.setup.check import check_code, is_lightning
 from runner.trainer.setup.folder import LockedRunFolder
 from runner.trainer.setup.listeners import attach_users_own
 from runner.trainer.setup.objects import GivenObjects
@@ -47,7 +47,9 @@ def replay(run_dir: Path, step: int, overrides: Sequence[str], stop_in: int | No
 
 
 def _as_replayed(config: Config, overrides: Sequence[str]) -> Config:
-    if config.task is None or config.data.train is None:
+    with in_project(config):
+        has_data = config.data.train is not None or is_lightning(config, GivenObjects())
+    if config.task is None or not has_data:
         raise InputError(
             f"The task or the data of {config.run_dir} was handed to runner.fit, so the config cannot build it again. "
             "Name it, as in task._target_=... and data.train._target_=..."

@@ -26,7 +26,10 @@ def list_samples(run_dir: Path, step: int, overrides: Sequence[str]) -> str:
     record = Record(RunFolder.existing(run_dir), step)
     config, progress, path = record.config(overrides, None), Progress(), record.checkpoint()
     if config.data.train is None:
-        raise InputError(f"The data of {run_dir} was handed to runner.fit. Name it, as in data.train._target_=...")
+        raise InputError(
+            f"The data of {run_dir} was handed to runner.fit or came with a LightningModule. "
+            "Name it, as in data.train._target_=..."
+        )
     if (total := record.folder.read_summary().get("total_steps")) and step > total:
         raise InputError(f"{record.folder.path} has {total} steps. Give a --step up to that.")
     if path:

@@ -71,7 +71,7 @@ def _check_objects(config: Config, given: GivenObjects) -> Problems:
     data = config.data
     nodes: dict[Any, Any] = {("task",): config.task, ("data", "train"): data.train}
     for (path, node), stand_in in zip(nodes.items(), (given.task, given.train), strict=True):
-        if node is None and stand_in is None and not (path != ("task",) and _is_lightning(config, given)):
+        if node is None and stand_in is None and not (path != ("task",) and is_lightning(config, given)):
             yield path, f"{'.'.join(path)} is not set. Give it a _target_, or pass it to runner.fit."
     for split in ("val", "test"):
         for name, node in named_nodes(getattr(data, split)).items():
@@ -88,7 +88,7 @@ def _check_objects(config: Config, given: GivenObjects) -> Problems:
         yield from check_targets(node, path)
 
 
-def _is_lightning(config: Config, given: GivenObjects) -> bool:
+def is_lightning(config: Config, given: GivenObjects) -> bool:
     """Whether the task may bring its own data. What a function returns is not known ahead, unless it says so."""
     with suppress(InputError):
         kind = type(given.task) if given.task is not None else locate((config.task or {}).get("_target_"))
@@ -101,7 +101,7 @@ def _check_stated_defaults(config: Config, given: GivenObjects) -> Problems:
     """A saved config has every default, so for a LightningModule a default can only mean the module's own."""
     for key, more in (("optimizer", "lr: 1e-3"), ("schedule", "pct_start: 0.3")):
         section = getattr(config, key)
-        if section.model_fields_set == {"name"} and section == getattr(Config(), key) and _is_lightning(config, given):
+        if section.model_fields_set == {"name"} and section == getattr(Config(), key) and is_lightning(config, given):
             yield (key,), f"{section.name} alone is the default, which leaves the {key} to the module. Add {more}."
 
 
