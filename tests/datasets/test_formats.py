@@ -98,7 +98,7 @@ def test_a_folder_or_a_glob_of_several_formats_with_each_records_place():
         ("a.csv", b'text,kind\na,b\n"c,d\n', "a.csv:3: a quote"),
         ("a.csv", b"text,text\na,b\n", "two columns are called text"),
         ("a.csv", "text\na\né\n".encode("cp1252"), "a.csv:3: this is not UTF-8"),
-        ("a.jsonl.gz", gzip.compress(b'{"text": "a"}\n' * 99)[:-12], "cannot be read as gzip"),
+        ("a.jsonl.gz", gzip.compress(b'{"text": "a"}\n' * 99, mtime=0)[:-12], "cannot be read as gzip"),
         ("a.parquet", b"version https://git-lfs", "cannot be read as Parquet"),
     ],
 )
