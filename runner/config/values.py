@@ -1,6 +1,7 @@
 """Kinds of value that several keys share, each accepting the ways in which people type it."""
 
 import re
+from collections.abc import Iterable
 from fnmatch import fnmatchcase
 from typing import Annotated, Any
 
@@ -122,6 +123,11 @@ Steps = Annotated[
     list[Annotated[int | str, PlainValidator(_steps), WithJsonSchema({"type": ["integer", "string"]})]],
     BeforeValidator(lambda value: [value] if isinstance(value, int | str) else value),
 ]
+
+
+def as_list(given: str | Iterable[Any]) -> list[Any]:
+    """An argument that takes one name or several."""
+    return [given] if isinstance(given, str) else list(given)
 
 
 def matches(name: str, pattern: str) -> bool:

@@ -8,6 +8,7 @@ from typing import Any, BinaryIO
 
 from torch.utils.data import Dataset
 
+from runner.config.values import as_list
 from runner.datasets.cache import Prepared, Recipe
 from runner.datasets.files import Paths, list_files, read_at
 from runner.datasets.formats import has_records_suffix, place, read_records
@@ -27,7 +28,7 @@ class Records(Dataset[Any]):
     """
 
     def __init__(self, path: Paths, fields: Sequence[str] = (), pattern: str | None = None) -> None:
-        fields = [fields] if isinstance(fields, str) else list(fields)
+        fields = as_list(fields)
         self._files = list_files(path, pattern or has_records_suffix)
         self._prepared = Prepared(self._files, Recipe(("records", fields), lambda file: _entries(file, fields)))
 

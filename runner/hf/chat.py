@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset
 
+from runner.config.values import as_list
 from runner.datasets.cache import Item, Prepared, Recipe
 from runner.datasets.files import Paths, list_files
 from runner.datasets.formats import has_records_suffix, place, read_records
@@ -61,7 +62,7 @@ class Chat(Dataset[dict[str, Tensor]]):
         prompts: bool = False,
     ) -> None:
         check_split("Chat", split, holdout)
-        fields = [fields] if isinstance(fields, str) else list(fields)
+        fields = as_list(fields)
         if max_length < 2 or len(fields) > 2:
             raise InputError("Chat needs a max_length of 2 or more, and at most two fields: a prompt and its answer.")
         if prompts and pack:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from runner.config.values import as_list
 from runner.runtime import console
 from runner.runtime.errors import InputError, RunError, suggest
 from runner.runtime.hub import pretrained
@@ -54,7 +55,7 @@ class Collator:
         self.tokenizer = pretrained("AutoTokenizer", tokenizer) if isinstance(tokenizer, str) else tokenizer
         if self.tokenizer.pad_token is None:  # the attention mask tells padding from a real end of text
             self.tokenizer.pad_token = self.tokenizer.eos_token
-        self._texts, self._keep, self._drop = _listed(text), _listed(keep), _listed(drop)
+        self._texts, self._keep, self._drop = as_list(text), as_list(keep), as_list(drop)
         self._label, self.classes, self._target, self._max_length, self.join = label, classes, target, max_length, join
         self._told: set[str] = set()
         self._asks = False  # whether the targets are left for the model to produce
@@ -166,10 +167,6 @@ class Collator:
         with suppress(ValueError):  # a table has only text
             return int(value) if value.strip().lstrip("-").isdecimal() else float(value)
         raise InputError(f"Collator: {value} is not a number or one of `classes`. {suggest(value, names)}")
-
-
-def _listed(names: str | Sequence[str]) -> list[str]:
-    return [names] if isinstance(names, str) else list(names)
 
 
 def _field(sample: Sample, field: str) -> Any:

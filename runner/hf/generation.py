@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from runner.config.values import as_list
 from runner.runtime.errors import InputError, suggest
 from runner.runtime.hub import library
 from runner.tasks.task import IGNORED
@@ -48,11 +49,11 @@ class Generation:
         if options.get("num_return_sequences", 1) != 1:
             raise InputError("task.generate gives one answer for each prompt. Remove num_return_sequences.")
         self._options = {"max_new_tokens": max_new_tokens, "do_sample": False, "use_cache": True, **options}
-        self.prompts, self._samples = [prompts] if isinstance(prompts, str) else list(prompts), samples
+        self.prompts, self._samples = as_list(prompts), samples
         self.shown: list[Question] = []  # the first of this process's validation data
         self.metrics: dict[str, Any] = {}
         self._scores: dict[str, Score] = {}
-        for metric in [metrics] if isinstance(metrics, str) else metrics:
+        for metric in as_list(metrics):
             self._add(exact_match if metric == "exact_match" else metric)
 
     def _add(self, metric: str | Score) -> None:

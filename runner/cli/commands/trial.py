@@ -23,8 +23,8 @@ def run_trial(config: Config, run_dir: Path, processes: int | None, changes: dic
         "train.resume": "auto",
         "train.max_minutes": None,
         "data.test": None,
+        "train.init_progress": False,  # a trial counts its steps from 0
     }
-    apart["train.init_progress"] = False  # a trial counts its steps from 0
     log = run_dir.with_suffix(".log")
     with log.open("wb") as output:
         code, message = launch_config(config.replacing(quiet | apart | changes), Layout(processes), output)

@@ -18,7 +18,7 @@ from runner.hf.pairing import default_collate_for, pair
 from runner.runtime.errors import InputError
 from runner.runtime.seeds import seed_everything
 from runner.tasks import Lightning
-from runner.tasks.lightning.names import overrides
+from runner.tasks.lightning.names import STEPS, overrides
 from runner.trainer.lightning.given import has_loader, sets_of
 
 Purpose = Literal["train", "evaluate", "predict"]
@@ -124,8 +124,8 @@ def _with_modules_data(
     train = own.train if own.train is not None or purpose != "train" else sets("train").get("")
     if train is None and purpose == "train":
         raise InputError(f"data.train is not set, and {type(task.model).__name__} has no train_dataloader. Give one.")
-    for split, step in (("val", "validation_step"), ("test", "test_step")):
-        if getattr(own, split) and not overrides(task.model, step):
+    for split in ("val", "test"):
+        if getattr(own, split) and not overrides(task.model, step := STEPS[split]):
             raise InputError(f"data.{split} is set, and {type(task.model).__name__} has no {step}. Remove one of them.")
     val, test = own.val or sets("val"), own.test or sets("test")
     return UserObjects(task, train, val, test, own.collate, loader_has_collate=train is not own.train)
