@@ -42,8 +42,17 @@ def closed_world(tmp_path_factory):
 
 
 @pytest.fixture(autouse=True)
-def in_temporary_folder(tmp_path, monkeypatch):
+def in_temporary_folder(tmp_path, leaves_no_launcher_variables, monkeypatch):  # so monkeypatch undoes its own first
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def leaves_no_launcher_variables(closed_world):
+    """Libraries take these for a launcher's, so a later test would fail or not by the order in which they run."""
+    names = "RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"
+    unset = [name for name in names if name not in os.environ]
+    yield
+    assert not [name for name in unset if os.environ.pop(name, None) is not None]
 
 
 @pytest.fixture(scope="session")

@@ -2,7 +2,6 @@
 
 import inspect
 import logging
-import os
 import sys
 import warnings
 from collections.abc import Callable, Iterator, Mapping
@@ -16,6 +15,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from runner.config.document import dotted
+from runner.runtime import environment
 from runner.runtime.errors import require, suggest
 
 _COLLECTIVES = ("all_gather", "all_reduce", "all_to_all", "barrier", "broadcast", "reduce")  # how their names begin
@@ -23,10 +23,8 @@ _COLLECTIVES = ("all_gather", "all_reduce", "all_to_all", "barrier", "broadcast"
 
 def import_deepspeed(device: torch.device) -> Any:
     """DeepSpeed, set up for this device and made quiet."""
-    os.environ.setdefault("LOCAL_RANK", "0")
-    if "deepspeed" not in sys.modules:
-        os.environ.setdefault("DS_ACCELERATOR", device.type)
-    deepspeed = require("deepspeed", "ZeRO", "'deepspeed>=0.20.3,<0.21'")
+    with environment.default("DS_ACCELERATOR", device.type):  # read once, by the first import
+        deepspeed = require("deepspeed", "ZeRO", "'deepspeed>=0.20.3,<0.21'")
     logging.getLogger("DeepSpeed").setLevel(logging.ERROR)
     warnings.filterwarnings("ignore", "`torch.distributed.*` is deprecated", FutureWarning)  # its calls, not the user's
     # On a CPU it would compile this at start-up, and a killed build leaves a lock that hangs the next start.

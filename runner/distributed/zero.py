@@ -27,6 +27,7 @@ from runner.distributed.same_collectives import SameCollectives
 from runner.distributed.strategy import Forward, Strategy
 from runner.optim.elementwise import is_elementwise_state, placed
 from runner.optim.stepping import GradGuard, StepDecision, step_optimizer
+from runner.runtime import environment
 from runner.runtime.errors import InputError
 
 # In elements. DeepSpeed's own buckets are 2 GB each, and its stage 3 keeps a billion parameters gathered.
@@ -40,6 +41,7 @@ class Zero(Strategy):
     _communicates_per_micro_batch = True
 
     def _wrap(self) -> None:
+        self._undo.enter_context(environment.default("LOCAL_RANK", "0"))  # DeepSpeed expects a launcher
         self._deepspeed = deepspeed_internals.import_deepspeed(self._world.device)
         self._deepspeed.init_distributed(dist.get_backend())
         self._optimizer: Any = next(iter(self._optimizers.values()), None)

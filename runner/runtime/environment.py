@@ -2,6 +2,8 @@
 
 import json
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 JOB_VARIABLE = "LOCKSTEP_JOB"
 COPIES_VARIABLE = "LOCKSTEP_FROZEN_FOLDERS"
@@ -71,6 +73,18 @@ def requeue_count() -> int:
 def job_tokens(job: str) -> list[str]:
     """What a stop request names to stop a SLURM job for good, and to stop only this start of it."""
     return [job, f"{job} start {requeue_count()}"]
+
+
+@contextmanager
+def default(variable: str, value: str) -> Iterator[None]:
+    """Give an unset variable a value for a while. Left set, it would mislead the caller's other libraries and jobs."""
+    was_set = variable in os.environ
+    os.environ.setdefault(variable, value)
+    try:
+        yield
+    finally:
+        if not was_set:
+            os.environ.pop(variable, None)
 
 
 def _number(variable: str) -> int:

@@ -34,8 +34,7 @@ def step():
     """The first of two tasks on one node."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = str(probe.getsockname()[1])
-    of_a_launch = "SLURM_", "MASTER_", "LOCAL_RANK"  # DeepSpeed needs the last, so a test under ZeRO leaves it set
-    outside = {name: value for name, value in os.environ.items() if not name.startswith(of_a_launch)}
+    outside = {name: value for name, value in os.environ.items() if not name.startswith(("SLURM_", "MASTER_"))}
     inside = {"SLURM_STEP_NUM_TASKS": "2", "SLURM_PROCID": "0", "SLURM_LOCALID": "0", "MASTER_PORT": port}
     with mock.patch.dict(os.environ, outside | inside, clear=True):
         yield

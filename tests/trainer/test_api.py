@@ -86,6 +86,15 @@ def test_a_runs_own_config_works_from_anywhere(monkeypatch, tmp_path):
     assert (runner.fit("run/config.yaml").run_dir, summary("run")["restarts"]) == (tmp_path / "runs/run", 1)
 
 
+def test_fit_under_zero_does_not_leave_its_caller_looking_launched():
+    script = (
+        "import os, accelerate, runner\nfrom tests.support import toys\n"
+        "runner.fit(toys.noisy(), overrides=['train.strategy=zero3', 'train.deepspeed={steps_per_print: 9}'])\n"
+        "print(os.getenv('LOCAL_RANK'), os.getenv('DS_ACCELERATOR'), accelerate.PartialState(cpu=True).use_distributed)"
+    )
+    assert "None None False" in run(sys.executable, "-c", script)
+
+
 def test_without_deepspeed_only_zero_is_missing():
     script = (
         "import sys, runner\nfrom tests.support import toys\n"

@@ -8,7 +8,7 @@ import os
 import re
 import sys
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, redirect_stdout, suppress
+from contextlib import redirect_stdout, suppress
 from pathlib import Path
 from typing import Any
 
@@ -80,7 +80,7 @@ class Preflight:
         return self._known[key]
 
     def _check_deepspeed(self, config: Config) -> Problems:
-        with _environment_restored(), redirect_stdout(sys.stderr):  # stdout is for the config or the script
+        with redirect_stdout(sys.stderr):  # stdout is for the config or the script
             return iter(list(check_deepspeed(config, self._warn)))
 
     # Paths
@@ -251,14 +251,3 @@ def _may_appear(config: Config, path: Path) -> str | None:
                 return None
         return "it is on a disk that only the job has mounted"
     return None
-
-
-@contextmanager
-def _environment_restored() -> Iterator[None]:
-    """DeepSpeed is told its device in variables, and sbatch would hand this machine's choice on to the job."""
-    before = dict(os.environ)
-    try:
-        yield
-    finally:
-        os.environ.clear()
-        os.environ.update(before)
