@@ -84,7 +84,7 @@ class Chat(Dataset[dict[str, Tensor]]):
         return len(self._prepared)
 
     def __getitem__(self, index: int) -> dict[str, Tensor]:
-        documents, words = self._row(index)
+        documents, words = _decoded(self._prepared[index])
         tokens = torch.from_numpy(words >> 1)
         sample = {"input_ids": tokens, "labels": tokens.masked_fill(torch.from_numpy(words & 1) == 0, IGNORED)}
         if self.pack:
@@ -93,12 +93,8 @@ class Chat(Dataset[dict[str, Tensor]]):
 
     def source_of(self, index: int) -> str:
         """The file, and the line or record, of each conversation in the sample at `index`."""
-        return "; ".join(place(self._files[file], number) for file, number, _ in self._row(index)[0])
-
-    def _row(self, index: int) -> tuple[list[list[int]], Any]:
-        """Its count of documents, each one's file, number and length, and then each token with a bit for its label."""
-        words = np.frombuffer(self._prepared[index].value, "<u4").astype(np.int64)
-        return words[1 : 1 + 3 * words[0]].reshape(-1, 3).tolist(), words[1 + 3 * words[0] :]
+        documents, _ = _decoded(self._prepared[index])
+        return "; ".join(place(self._files[file], number) for file, number, _ in documents)
 
     def _report(self, name: str, max_length: int) -> None:
         counts = self._prepared.counts
@@ -163,9 +159,7 @@ def _samples(
             documents.append(Item(file, number, np.array(tokens[:max_length], "<u4") * 2 + labelled))
     lengths = [len(each.value) for each in documents]
     for row in pack_rows(lengths, max_length) if pack else ([each] for each in range(len(documents))):
-        head = [len(row), *(word for each in row for word in (*documents[each][:2], lengths[each]))]
-        words = np.concatenate([np.array(head, "<u4"), *(documents[each].value for each in row)])
-        yield documents[row[0]]._replace(value=words.tobytes())
+        yield _encoded([documents[each] for each in row])
 
 
 def _prompts(
@@ -177,5 +171,17 @@ def _prompts(
         except InputError as error:
             raise InputError(f"{place(files[file], number)}: {error}") from None
         counts.update(cut=len(tokens) > max_length)
-        words = [2 * token for token in tokens[-max_length:]]
-        yield Item(file, number, np.array([1, file, number, len(words), *words], "<u4").tobytes())
+        yield _encoded([Item(file, number, np.array(tokens[-max_length:], "<u4") * 2)])
+
+
+def _encoded(documents: list[Item]) -> Item:
+    """A cached row: its count of documents, each one's file, number and length, and each token with a label bit."""
+    head = [len(documents), *(word for file, number, words in documents for word in (file, number, len(words)))]
+    row = np.concatenate([np.array(head, "<u4"), *(each.value for each in documents)])
+    return documents[0]._replace(value=row.tobytes())
+
+
+def _decoded(row: Item) -> tuple[list[list[int]], Any]:
+    """The documents and the tokens that `_encoded` was given."""
+    words = np.frombuffer(row.value, "<u4").astype(np.int64)
+    return words[1 : 1 + 3 * words[0]].reshape(-1, 3).tolist(), words[1 + 3 * words[0] :]
