@@ -14,6 +14,7 @@ from torch.utils.data import DataLoader
 import runner
 from runner.tasks import Lightning
 from runner.trainer.replay.replay import replay
+from runner.trainer.replay.samples import list_samples
 from tests.support import toys
 from tests.support.exact import assert_same_bits, through
 from tests.support.lightning import fit_with_lightning
@@ -175,6 +176,22 @@ def test_the_same_bits_on_any_layout(on):
 def test_a_step_is_replayed_on_the_datamodules_data(capsys):
     assert replay(runner.fit(config(dropout=0.3, exact=True)).run_dir, 6, []) == 0
     assert "bit for bit" in capsys.readouterr().out
+
+
+class Shuffled(Data):
+    def train_dataloader(self):
+        return DataLoader(self.train, 16, shuffle=True)
+
+
+def test_a_steps_samples_are_listed_from_the_datamodule():
+    seen = []
+    note = runner.on("before_step", lambda run: seen.extend(each[0] for each in run.batch), once=6)
+    run_dir = runner.fit(
+        config(), overrides=[f"task.datamodule._target_={__name__}.Shuffled"], callbacks=[note]
+    ).run_dir
+    indices = [int(row.split()[1]) for row in list_samples(run_dir, 6, []).splitlines()[2:]]
+    assert len(indices) == 16
+    assert torch.equal(toys.points(55).tensors[0][indices], torch.cat(seen))
 
 
 def test_the_config_wins():

@@ -1,4 +1,4 @@
-"""The samples of one step, found without building the task or reading any of them."""
+"""The samples of one step, found without reading any of them. The task is built only if it brings the data."""
 
 import bisect
 import itertools
@@ -6,37 +6,36 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch.utils.data import ConcatDataset, Subset
 
 from runner.checkpoint.format import Checkpoint
+from runner.config.schema import Config
 from runner.config.targets import build, in_project
 from runner.data.batch import Batch, BatchSplitter
 from runner.data.shards import ShardSampler
 from runner.data.sources import Source, SourceBuilder, batch_size_of
+from runner.distributed.world import World
 from runner.runtime import console
 from runner.runtime.errors import InputError
 from runner.runtime.progress import Progress
 from runner.runtime.run_folder import RunFolder
 from runner.runtime.seeds import seed_everything
 from runner.trainer.replay.record import Record
+from runner.trainer.setup.check import is_lightning
+from runner.trainer.setup.objects import GivenObjects, build_objects
 
 
 def list_samples(run_dir: Path, step: int, overrides: Sequence[str]) -> str:
     """A table with a row for each sample. A stream's have positions in place of indices, and it has to be read."""
     record = Record(RunFolder.existing(run_dir), step)
     config, progress, path = record.config(overrides, None), Progress(), record.checkpoint()
-    if config.data.train is None:
-        raise InputError(
-            f"The data of {run_dir} was handed to runner.fit or came with a LightningModule. "
-            "Name it, as in data.train._target_=..."
-        )
     if (total := record.folder.read_summary().get("total_steps")) and step > total:
         raise InputError(f"{record.folder.path} has {total} steps. Give a --step up to that.")
     if path:
         progress.load_state_dict(Checkpoint(path)["state/progress"])
     with in_project(config):
-        seed_everything(config.seed)
-        data = build(config.data.train)
+        data = _training_data(config)
         splitter = BatchSplitter(config.data.micro_batch_size or 2**31)
         as_at_first = bool(path and "reading" not in Checkpoint(path)["about"])
         builder = SourceBuilder("data.train", config.data, config.seed, splitter, as_at_first)
@@ -45,6 +44,17 @@ def list_samples(run_dir: Path, step: int, overrides: Sequence[str]) -> str:
         kind = "BATCH" if source.sampler.yields == "batches" else "POSITION" if source.dataset is None else "INDEX"
         rows = [["MICRO-BATCH", kind, "SOURCE"], *_rows(batch, source)]
     return f"Step {step}, in pass {batch.data_epoch + 1} over the data:\n{console.table(rows)}"
+
+
+def _training_data(config: Config) -> Any:
+    if config.data.train is not None:
+        seed_everything(config.seed)
+        return build(config.data.train)
+    if not is_lightning(config, given := GivenObjects(val={}, test={})):
+        raise InputError(
+            f"The data of {config.run_dir} was handed to runner.fit. Name it, as in data.train._target_=..."
+        )
+    return build_objects(config, given, World(torch.device("cpu"))).train
 
 
 def _rows(batch: Batch, source: Source) -> Iterator[list[str]]:
