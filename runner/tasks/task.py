@@ -74,12 +74,22 @@ def members_of(task: nn.Module) -> TaskMembers:
 
 
 def _global_loss(task: nn.Module) -> Callable[[dict[str, Tensor]], Any] | None:
-    """A helper of that name, which the task calls itself, is not one."""
+    """A helper of that name, which the task's own step calls, is not one."""
     method = getattr(task, "global_loss", None)
     if not inspect.ismethod(method) or len(inspect.signature(method).parameters) != 1:
         return None
-    code = getattr(type(task).forward, "__code__", None)
-    return None if code and "global_loss" in code.co_names else method
+    return None if "global_loss" in _names_reached(type(task), {"forward", "update"}) else method
+
+
+def _names_reached(kind: type, names: set[str]) -> set[str]:
+    """These names, and all that the class's methods of these names mention, directly or through its other methods."""
+    members = [vars(base).get(name) for base in kind.__mro__ if base is not nn.Module for name in names]
+    bare = map(inspect.unwrap, filter(inspect.isfunction, members))
+    codes = [each.__code__ for each in bare if inspect.isfunction(each)]
+    for code in codes:  # it grows by the lambdas and comprehensions in them
+        codes += filter(inspect.iscode, code.co_consts)
+    found = names.union(*(code.co_names for code in codes))
+    return found if found == names else _names_reached(kind, found)
 
 
 def event_methods(task: nn.Module, events: Iterable[str]) -> dict[str, Callable[[Any], object]]:

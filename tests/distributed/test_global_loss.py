@@ -2,51 +2,13 @@
 
 import pytest
 import torch
-from torch import nn
-from torch.nn import functional
-from torch.utils.data import TensorDataset
 
 import runner
 from runner.trainer.setup.check import load_checked
 from runner.trainer.setup.preflight import Preflight
-from tests.support import toys
+from tests.support.contrastive import Clip, config, pairs
 from tests.support.exact import assert_same_bits, through
 from tests.support.runs import assert_close, curve, weights
-
-
-class Clip(runner.Task):
-    def __init__(self, noisy=False):
-        super().__init__()
-        torch.manual_seed(0)
-        noise = [nn.BatchNorm1d(6), nn.Dropout(0.3)] * noisy
-        self.left = nn.Sequential(nn.Linear(5, 6, bias=False), *noise, toys.Block(6, 0), toys.Block(6, 0))
-        self.right, self.head, self.scale = nn.Linear(3, 6), nn.Linear(6, 6), nn.Parameter(torch.ones(()))
-
-    def forward(self, batch):
-        return {"left": self.left(batch[0]), "right": self.right(batch[1]), "is_odd": batch[2] % 2 == 1}
-
-    def global_loss(self, outputs):
-        logits = self.scale * self.head(outputs["left"]) @ outputs["right"].T
-        # The weights tell a wrong order of the rows.
-        rows = torch.arange(len(logits))
-        losses = functional.cross_entropy(logits, rows, reduction="none") * (1 + rows / 10 + outputs["is_odd"])
-        return {"loss": losses.mean(), "accuracy": (logits.argmax(1) == rows).float().mean()}
-
-
-def pairs(count=23):
-    x = torch.randn(count, 8, generator=torch.Generator().manual_seed(0))
-    return TensorDataset(x[:, :5], x[:, 3:6] + 0.1 * x[:, 5:], torch.arange(count))
-
-
-def config(micro_batch_size=3, noisy=False, **train):
-    data = {"train": {"_target_": f"{__name__}.pairs"}, "val": {"_target_": f"{__name__}.pairs", "count": 13}}
-    return toys.bare(
-        task={"_target_": f"{__name__}.Clip", "noisy": noisy},
-        data=data | {"batch_size": 10, "micro_batch_size": micro_batch_size, "shuffle": False},
-        train={"epochs": 2, **train},
-        optimizer={"name": "SGD", "lr": 0.1},
-        schedule={"name": "constant"},
-    )
 
 
 @pytest.mark.parametrize(
@@ -84,6 +46,29 @@ def test_dropout_and_batchnorm_see_each_micro_batch_as_if_once():
     runner.fit(settings, task=task)
     assert len(seen[True]) == task.left[1].num_batches_tracked == 9
     assert torch.equal(torch.cat(seen[False]), torch.cat(seen[True]))
+
+
+def test_a_helper_of_that_name_is_left_to_the_task():
+    class Parent(Clip):
+        def forward(self, batch):
+            return self.losses(super().forward(batch))[0]
+
+        @torch.autocast("cpu", enabled=False)
+        def losses(self, *views):
+            return [self.global_loss(each) for each in views]
+
+    class Child(Parent):
+        def forward(self, batch):
+            return super().forward(batch)
+
+    class Reporting(Clip):
+        def report(self, batch):
+            return self.global_loss(self(batch))
+
+    def trained(kind, micro_batch_size):
+        return weights(runner.fit(config(micro_batch_size) | {"name": kind.__name__}, task=kind()).run_dir)
+
+    assert_close(trained(Child, 10), trained(Reporting, 3))
 
 
 def test_what_cannot_work_is_refused():
