@@ -1,5 +1,6 @@
 """From the usual shapes of a fine-tuning record to one list of messages."""
 
+import json
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -45,6 +46,11 @@ def prompt_of(record: Any, fields: Sequence[str]) -> Conversation:
     return Conversation(messages[:-1] if messages and messages[-1]["role"] == "assistant" else messages, [], tools)
 
 
+def tools_called(message: Message) -> list[str]:
+    """The names of the tools that a message calls."""
+    return [(call.get("function") or call)["name"] for call in message.get("tool_calls") or []]
+
+
 def _usual_fields(record: dict[str, Any]) -> list[str]:
     if lists := [name for name in _LISTS if name in record]:
         return lists[:1]
@@ -87,7 +93,24 @@ def _message(message: Message, field: str) -> Message:
     content = message.pop("value", message.get("content", "" if "tool_calls" in message else None))
     if isinstance(content, list) and all(isinstance(part, dict) and part.get("type") == "text" for part in content):
         content = "".join(_text(part.get("text"), field) for part in content)
+    if calls := message.get("tool_calls"):
+        message["tool_calls"] = [_tool_call(call, field) for call in (calls if isinstance(calls, list) else [calls])]
     return message | {"role": role, "content": _text(content, f"the content of a message in {field}")}
+
+
+def _tool_call(call: Any, field: str) -> dict[str, Any]:
+    """OpenAI's format has the arguments as JSON text. Templates expect an object, and would quote the text again."""
+    match call:
+        case {"function": dict() as function}:
+            return {**call, "function": _tool_call(function, field)}
+        case {"name": str(), "arguments": str() as arguments}:
+            try:
+                return {**call, "arguments": json.loads(arguments or "{}")}
+            except ValueError as error:
+                raise InputError(f"a tool call's arguments in {field} are not JSON ({error}). Correct them.") from None
+        case {"name": str()}:
+            return dict(call)
+    raise InputError(f"a tool call in {field} has no name. Give each as an object with a name and arguments.")
 
 
 def _text(value: Any, name: str) -> str:

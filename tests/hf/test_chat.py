@@ -73,6 +73,16 @@ SHAPES = {  # a template in the shape of that family's, its special tokens, and 
         ["<|im_start|>", "<|im_end|>"],
         ["blue<|im_end|>", "<think></think>dunno é<|im_end|>"],
     ),
+    "command r7b, whose turns end with two tokens": (
+        each("<|turn|>" + by_role("<|say|>{{ m.content }}<|said|>", "{{ m.content }}") + "</s>", "<|turn|><|say|>"),
+        ["<|turn|>", "<|say|>", "<|said|>"],
+        ["blue<|said|></s>", "dunno é<|said|></s>"],
+    ),
+    "one that always opens another turn": (
+        each("<|turn|>{{ m.role }}:{{ m.content }}</s>") + "<|turn|>assistant:",
+        ["<|turn|>"],
+        ["blue</s>", "dunno é</s>"],
+    ),
     "with generation marks": (
         each(by_role("A:{% generation %}{{ m.content }}</s>{% endgeneration %}", "U:{{ m.content }}"), "A:"),
         [],
@@ -112,6 +122,7 @@ def test_only_the_assistants_words_and_their_end_have_labels(shape):
         (None, "has no chat template"),
         (each("{{ m.role }}: {{ m.content }}\n"), "would not learn to stop"),
         (each("{{ m.content | upper }}</s>"), "leaves out or rewrites"),
+        (each("{{ m.content.split(' ')[-1] }}</s>"), "leaves out or rewrites the last answer's word 'Mango'"),
         (each("{{ m.content }}{{ m.content }}</s>"), "repeats"),
         (
             each("{{ raise_exception('No system role') if m.role == 'system' }}{{ m.content }}</s>"),
@@ -122,6 +133,53 @@ def test_only_the_assistants_words_and_their_end_have_labels(shape):
 def test_a_template_that_cannot_be_trusted_is_refused(template, message):
     with pytest.raises(runner.InputError, match=message):
         Chat(saved([{"messages": MESSAGES}]), save_tokenizer(template))
+
+
+def test_a_template_that_prints_the_date_gets_a_fixed_one():
+    template = "\n{{ strftime_now('%-d %b %Y, %H:%M') if strftime_now is defined }}" + CHAT_ML
+    (sample,) = Chat(saved([{"messages": MESSAGES}]), save_tokenizer(template))
+    assert labelled({"labels": sample["input_ids"]})[0].startswith("\n1 Jan 2025, 00:00<|im_start|>system")
+
+
+CALLS = "{% for c in m.tool_calls %}{{ c.function.name }}{{ c.function.arguments | tojson }}"
+RESULT_IN_THE_SAME_TURN = each(
+    "{% if m.tool_calls %}<|im_start|>assistant\n" + CALLS + "{% endfor %}<|result|>"
+    "{% if loop.nextitem %}{{ loop.nextitem.content }}<|im_end|>{% endif %}"
+    "{% elif m.role != 'tool' %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>{% endif %}",
+    "<|im_start|>assistant\n",
+)
+
+
+def with_a_call(call):
+    turns = [{"role": "assistant", "tool_calls": [call]}, {"role": "tool", "content": "it is red"}]
+    return saved([{"messages": [MESSAGES[1], *turns, MESSAGES[2]]}])
+
+
+@pytest.mark.parametrize("arguments", [{"at": "sky"}, '{"at": "sky"}'])
+@pytest.mark.parametrize(
+    ("template", "end"),
+    [
+        (CHAT_ML.replace("{{ m.content }}", "{{ m.content }}" + CALLS + "{% endfor %}"), "<|im_end|>"),
+        (RESULT_IN_THE_SAME_TURN, "<|result|>"),
+    ],
+)
+def test_a_tool_call_has_labels_and_its_result_has_none(template, end, arguments):
+    path = with_a_call({"type": "function", "function": {"name": "look", "arguments": arguments}})
+    (sample,) = Chat(path, save_tokenizer(template, ["<|im_start|>", "<|im_end|>", "<|result|>"]))
+    assert labelled(sample) == ['look{"at": "sky"}' + end, "blue<|im_end|>"]
+
+
+@pytest.mark.parametrize(
+    ("function", "message"),
+    [
+        ({"name": "look", "arguments": "{}"}, "leaves out an answer's tool calls"),
+        ({"name": "look", "arguments": "{at"}, "arguments in messages are not JSON"),
+        ({"arguments": "{}"}, "has no name"),
+    ],
+)
+def test_a_tool_call_that_cannot_be_learned_is_refused(function, message):
+    with pytest.raises(runner.InputError, match=f"jsonl:1: .*{message}"):
+        Chat(with_a_call({"function": function}), save_tokenizer())
 
 
 def test_the_usual_shapes_of_a_record_are_one_conversation():
