@@ -6,12 +6,12 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from runner.runtime.errors import InputError
 
 _PROBE_LENGTH = 6
-_MOST_LEAK = 0.1  # of what a change of the earlier tokens does when they are in the same document
+_ROUND_OFF = 0.1  # as from experts that get other tokens. A share of what the earlier tokens do within a document
 
 
 def pack(lengths: Sequence[int], room: int) -> list[list[int]]:
@@ -52,8 +52,10 @@ def check_separation(model: Any, infer: Callable[[Callable[[Any], Any], Any], An
             batch = {"input_ids": tokens.repeat(rows, 1), "position_ids": positions.repeat(rows, 1)}
             results.append(infer(last, batch))
         changes.append(float((results[0] - results[1]).norm()))
-    if changes[0] > _MOST_LEAK * changes[1]:
-        mend = ", or try data.micro_batch_size=1 or task.attn_implementation=sdpa" * (rows > 1)
+    # A hybrid's convolutions and state-space layers pass on less than that at first, and more as they learn.
+    is_hybrid = any(isinstance(each, nn.Conv1d) for each in model.get_decoder().modules())
+    if changes[0] > (0 if is_hybrid else _ROUND_OFF * changes[1]):
+        mend = ", or try data.micro_batch_size=1 or task.attn_implementation=sdpa" * (rows > 1 and not is_hybrid)
         raise InputError(
             f"This {model.config.model_type} model lets packed documents see each other, so it would learn something "
             f"else than from the same documents apart. Turn packing off{mend}."

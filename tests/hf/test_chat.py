@@ -16,7 +16,7 @@ from runner.hf import CausalLM, Chat, Collator
 from runner.hf.packing import pack
 from tests.support import toys
 from tests.support.commands import lockstep
-from tests.support.language_models import CHAT_ML, save_model, save_tokenizer
+from tests.support.language_models import CHAT_ML, causal_lm, save_model, save_tokenizer
 from tests.support.runs import written
 
 TURNS = [("system", "Be brief."), ("user", "blue or red?"), ("assistant", "blue"), ("user", "Why blue?")]
@@ -233,11 +233,11 @@ def test_the_packed_loss_and_gradients_are_the_unpacked_ones(family, attention):
     torch.testing.assert_close(*(torch.autograd.grad(loss, list(task.parameters())) for loss in (ours, theirs)))
 
 
-def test_a_model_that_lets_packed_documents_mix_is_refused():
-    data = Chat(saved(chats(9)), save_tokenizer(), 200, pack=True)
-    model = transformers.MambaForCausalLM(transformers.MambaConfig(vocab_size=272, hidden_size=8, num_hidden_layers=1))
+@pytest.mark.parametrize(("family", "settings"), [("Mamba", {}), ("Mpt", {}), ("Lfm2", {"full_attn_idxs": [1]})])
+def test_a_model_that_lets_packed_documents_mix_is_refused(family, settings):
+    data, task = Chat(saved(chats(9)), save_tokenizer(), 200, pack=True), causal_lm(family, words=272, **settings)
     with pytest.raises(runner.InputError, match="lets packed documents see each other"):
-        runner.fit(toys.bare(data={"batch_size": 2}, train={"steps": 1}), task=CausalLM(model), train=data)
+        runner.fit(toys.bare(data={"batch_size": 2}, train={"steps": 1}), task=task, train=data)
 
 
 def test_the_collator_joins_a_prompt_and_its_answer_and_names_what_it_leaves_out(capsys):
