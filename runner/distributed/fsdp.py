@@ -79,13 +79,15 @@ class Fsdp(Strategy):
         names = {parameter: name for name, parameter in self._parameters.items()}
         self._groups = [group for unit in self._units for group in FsdpGroup.of(unit)]
         self._gathered = [{names[sharded]: whole for sharded, whole in group.parameters()} for group in self._groups]
+        self._views = {whole: whole.data for group in self._gathered for whole in group.values()}  # of FSDP's buffers
         self._outside_blocks = [pair for group in FsdpGroup.of(self._units[-1]) for pair in group.parameters()]
         self._itinerary = Itinerary(self._world, self._stand_in)
         self._used: set[str] = set()  # by this process in this update
         self._any_used_all = False
         for index, group in enumerate(self._groups):
             before_gather = functools.partial(self._itinerary.wait_for, ("gather", index))
-            group.watch(before_gather, functools.partial(self._before_reduce, index))
+            before_free = functools.partial(self._compare_gathered, self._gathered[index], self._root.dtype)
+            group.watch(before_gather, before_free, functools.partial(self._before_reduce, index))
 
     def _take_in(self, names: list[str]) -> None:
         self.freezing.fill_groups(self._shards)
@@ -155,6 +157,9 @@ class Fsdp(Strategy):
     def _forward(self, function: Forward, data: Any, last: bool = False) -> Any:
         self._itinerary.begin(self._training_pass if torch.is_grad_enabled() else "infer")
         self._is_last = last
+        # A forward call that assigns a weight's `data`, as a max-norm layer does, cuts it off from later gathers.
+        for whole, view in self._views.items():
+            whole.data = view
         if self.shard_size < self._world.size:
             self._units[-1].set_requires_all_reduce(last)
         output = self._root(function, data)
@@ -186,8 +191,11 @@ class Fsdp(Strategy):
             self._complete_gradients(index)
 
     def _complete_gradients(self, index: int) -> None:
-        """FSDP reduces only the gradients that there are, so every process must have the same ones."""
+        """FSDP reduces only the gradients that there are, so every process must have the same ones, of one type."""
         for name, whole in self._gathered[index].items():
+            if whole.dtype != (view := self._views[whole]).dtype:  # the forward call has cast its module
+                gradient, whole.grad, whole.data = whole.grad, None, view
+                whole.grad = None if gradient is None else gradient.to(view.dtype)
             if name not in self.freezing.joined:
                 whole.grad = None
             elif whole.grad is None:

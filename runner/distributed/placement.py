@@ -32,6 +32,7 @@ class Placement:
         self._parameters = {plain_name(name): parameter for name, parameter in task.named_parameters()}
         self.freezing = Freezing(self._parameters, optimizers)
         self.shard_size = min(shard_size or world.size, world.size)  # the processes that share one copy
+        self.lost_changes: set[str] | None = None  # a set here collects the weights whose gathered copy is changed
         self._untrained: dict[str, Tensor] = {}  # see `_keep_untrained`
         self._loaded_frozen: set[str] = set()  # which the task cannot build again, so checkpoints hold them
 
@@ -110,6 +111,17 @@ class Placement:
                 yield name, part.view(-1)[: self._shape(parameter).numel() - start], start
             else:
                 yield name, part, None
+
+    def _compare_gathered(self, gathered: Mapping[str, Tensor], dtype: torch.dtype | None) -> None:
+        """Add to `lost_changes`. These whole copies are about to be freed, and may have been rounded to `dtype`."""
+        if self.lost_changes is None:
+            return
+        for name, whole in gathered.items():
+            parameter = self._parameters[name]
+            local, start = self._local(parameter).flatten(), self._start(parameter)
+            part = whole.detach().flatten()[start : start + len(local)].to(dtype or local.dtype)
+            if not torch.allclose(part, local[: len(part)].to(part), rtol=0, atol=0, equal_nan=True):
+                self.lost_changes.add(name)
 
     def _start(self, parameter: nn.Parameter) -> int:
         """The element of the flattened parameter at which this process's part starts."""

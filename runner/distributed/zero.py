@@ -52,6 +52,7 @@ class Zero(Strategy):
         self._used: set[str] = set()  # by this process in this update
         self._unused: set[str] = set()  # by every process in the latest update
         self._trained = {each: name for name, each in self._parameters.items() if name in self.freezing.joined}
+        self._views = {each: each.data for each in self._trained if not self.shards_weights}  # of DeepSpeed's buffer
         self._hooks = [each.register_hook(partial(self._note, name)) for each, name in self._trained.items()]
         if self._optimizer:
             deepspeed_internals.keep_optimizer(self._engine, self._optimizer)
@@ -144,7 +145,7 @@ class Zero(Strategy):
         return decisions[0]
 
     def _refresh_master(self) -> None:
-        """A handler may have changed the task's weights."""
+        """A handler or a forward call may have changed the task's weights."""
         for parameter in self._trained:
             self._copy_to_master(parameter)
 
@@ -155,12 +156,14 @@ class Zero(Strategy):
 
     def _copy_to_master(self, parameter: nn.Parameter) -> None:
         """DeepSpeed steps a copy of its own of this process's part."""
-        name = self._trained[parameter]
-        self._pieces.view(name, self._pieces.flats[name]).copy_(parameter.detach().view(-1)[self._stepped(name)])
+        name, view = self._trained[parameter], self._views[parameter]
+        if parameter.data_ptr() != view.data_ptr():  # its `data` was assigned, or an RNN has flattened its weights
+            parameter.data = view.copy_(parameter.detach())
+        self._pieces.view(name, self._pieces.flats[name]).copy_(view.view(-1)[self._stepped(name)])
 
     def _state_cut(self, name: str) -> Cut:
         """Stages 1 and 2 lay a group's parameters end to end, and give each process an equal stretch."""
-        return Cut(self._pieces.flats[name].numel(), int(self._parameters[name].storage_offset()))
+        return Cut(self._pieces.flats[name].numel(), int(self._views[self._parameters[name]].storage_offset()))
 
     def _stepped(self, name: str) -> slice:
         """The elements of a flattened parameter that this process steps."""
@@ -201,6 +204,11 @@ class Zero3(Zero):
         if self._root.dtype:
             for parameter in self._halved:
                 deepspeed_internals.gather_in(self._root.dtype, parameter)
+        names = {each: name for name, each in self._parameters.items()}
+        for module in self._task.modules():
+            if own := {names[each]: each for each in module.parameters(recurse=False)}:
+                compare = partial(self._compare_gathered, own, self._root.dtype)
+                self._hooks.append(module.register_forward_hook(lambda *_, compare=compare: compare(), prepend=True))
 
     def _keep_in_step(self) -> None:
         self._same, self._passes = SameCollectives(self._world), 0

@@ -157,20 +157,27 @@ class FsdpGroup:
         """Each one as it is sharded, and as it is gathered. The group must have been gathered once."""
         return [(each.sharded_param, each._unsharded_param) for each in self._group.fsdp_params]
 
-    def watch(self, before_gather: Callable[[], None], before_reduce: Callable[[], None]) -> None:
+    def watch(
+        self, before_gather: Callable[[], None], before_free: Callable[[], None], before_reduce: Callable[[], None]
+    ) -> None:
         """`before_reduce` is also called where there is no gradient, and so no collective."""
-        group, gather = self._group, self._group.unshard
+        group, gather, free = self._group, self._group.unshard, self._group.reshard
 
         def unshard(*args: Any, **kwargs: Any) -> None:
             if group._all_gather_result is None and not group.is_unsharded:
                 before_gather()
             gather(*args, **kwargs)
 
+        def reshard() -> None:
+            if group.is_unsharded:
+                before_free()
+            free()
+
         def post_backward(*_: Any) -> None:
             before_reduce()
             self._reduce()
 
-        group.unshard, group.post_backward = unshard, torch.compiler.disable(post_backward)
+        group.unshard, group.reshard, group.post_backward = unshard, reshard, torch.compiler.disable(post_backward)
 
     def leave_graph_alone(self) -> None:
         """Learn from hooks when the backward pass is done with the group, and not from a node that FSDP adds.

@@ -15,9 +15,11 @@ from runner.trainer.events import Callback
 from runner.trainer.run import Run
 from runner.trainer.step import TrainStep
 
+_SET_UP = "If a layer sets itself up from its first batch, call the model once when you build the task."
+
 
 class ForwardEffects(Callback):
-    """Watches a launch's first updates for counters and changed weights, and the buffers all through the run.
+    """Watches a launch's first updates for counters and changed weights, and later ones now and then.
 
     Args:
         every: The steps between log lines, at which the device is read anyway.
@@ -31,30 +33,44 @@ class ForwardEffects(Callback):
         self._increments: list[dict[str, float]] = []
         self._norms: list[Tensor] | None = None  # of the weights, before the launch's first update
         self._changed_weights: list[int] = []
-        self._warned_of_buffers = False
+        self._warned_of_buffers = self._warned_of_lost_changes = False
 
     def before_run(self, run: Run) -> None:
-        # Added now, it follows the user's handlers, whose changes are the same on any layout.
-        self._watcher = run.on("before_step", self._before_update, draws=False)
+        self._watch_next_update(run)
         self._train_step.register_gradient_hook(lambda _: self._after_backward(run))
 
     def after_step(self, run: Run) -> None:
         self._steps += 1
-        lines = self._steps // self._every
-        if self._watches_buffers and run.step % self._every == 0 and not lines & (lines - 1):  # ever more seldom
+        self._norms = None  # a step that is passed over has not used them
+        if self._watches_buffers and self._is_due(run, 0):
             self._check_buffers()
+        if self._steps == 1 or self._is_due(run, 1):  # a constraint on the weights may only bind later
+            self._watch_next_update(run)
 
     def after_run(self, run: Run) -> None:
         if self._watches_buffers:
             self._check_buffers()
 
+    def _is_due(self, run: Run, ahead: int) -> bool:
+        """Whether to look at the step that is so far `ahead`: one with a log line, and ever more seldom."""
+        lines = (self._steps + ahead) // self._every
+        return (run.step + ahead) % self._every == 0 and not lines & (lines - 1)
+
+    def _watch_next_update(self, run: Run) -> None:
+        def once(run: Run) -> None:
+            watcher.remove()
+            self._before_update(run)
+
+        # Added now, it follows the user's handlers, whose changes are the same on any layout.
+        watcher = run.on("before_step", once, draws=False)
+
     def _before_update(self, run: Run) -> None:
-        self._numbers = _numbers_of(run.task)
-        has_copies = self._world.size > 1 or self._world.exact
-        if not self._steps and has_copies and not (self._strategy.shards_weights or members_of(run.task).update):
+        if self._steps < 2:
+            self._numbers = _numbers_of(run.task)
+        if self._strategy.shards_weights:
+            self._strategy.lost_changes = None if self._warned_of_lost_changes else set()
+        elif (self._world.exact or (self._world.size > 1 and not self._steps)) and not members_of(run.task).update:
             self._norms = list(foreach_norm(self._strategy.local_weights()))
-        if self._steps:
-            self._watcher.remove()
 
     def _after_backward(self, run: Run) -> None:
         if self._numbers is not None:
@@ -66,6 +82,9 @@ class ForwardEffects(Callback):
         if self._norms is not None:
             before_norms, self._norms = self._norms, None
             self._check_weights(before_norms, run)
+        if self._strategy.lost_changes is not None:
+            lost, self._strategy.lost_changes = self._strategy.lost_changes, None
+            self._check_lost_changes(lost)
         if self._changed_weights:
             weights = self._strategy.local_weights()
             for index in self._changed_weights:
@@ -87,15 +106,22 @@ class ForwardEffects(Callback):
         if changed and (self._world.exact or any(own != gathered[0] for own in gathered)):
             place = weights[changed[0]].data_ptr()
             name = next(name for name, each in run.task.named_parameters() if each.data_ptr() == place)
-            advice = "If a layer sets itself up from its first batch, call the model once when you build the task."
             if self._world.exact:
-                raise InputError(
-                    f"A forward call changed the parameter {name}, which the micro-batches on other processes cannot "
-                    f"see. {advice} Else change it in after_step, or turn train.exact off."
-                )
+                raise _inexact(name)
             kept = "Rank zero's value is kept, but this step's gradient follows the process count."
-            console.warn(f"A forward call changed the parameter {name}. {kept} {advice}")
+            console.warn(f"A forward call changed the parameter {name}. {kept} {_SET_UP}")
         self._changed_weights = changed if self._world.size > 1 else []
+
+    def _check_lost_changes(self, own: set[str]) -> None:
+        if not (names := sorted(set.union(*self._world.gather(own)))):
+            return
+        if self._world.exact:
+            raise _inexact(names[0])
+        self._warned_of_lost_changes = True
+        console.warn(
+            f"A forward call or a handler changed only a gathered copy of the parameter {names[0]}. So the change is "
+            f"lost, and this is not the model that one process trains. {_SET_UP} Else use train.strategy=zero2 or ddp."
+        )
 
     def _check_buffers(self) -> None:
         if (names := self._strategy.buffers_following_process_count()) and not self._warned_of_buffers:
@@ -109,6 +135,13 @@ class ForwardEffects(Callback):
             )
             more = f" and {len(names) - 1} more" * (len(names) > 1)
             console.warn(f"Forward calls change the buffer {names[0]}{more}. {outcome}")
+
+
+def _inexact(name: str) -> InputError:
+    return InputError(
+        f"A forward call changed the parameter {name}, which the micro-batches on other processes cannot see. "
+        f"{_SET_UP} Else change it in after_step, or turn train.exact off."
+    )
 
 
 def _numbers_of(task: nn.Module) -> dict[str, float]:
