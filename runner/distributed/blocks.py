@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from typing import Any
 
+import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -22,6 +23,8 @@ def blocks_of(task: nn.Module) -> list[nn.Module]:
     def within(module: nn.Module) -> Iterator[nn.Module]:
         for child in module.children():
             own = Counter(id(parameter) for _, parameter in child.named_parameters(remove_duplicate=False))
+            if isinstance(child, torch.jit.ScriptModule):  # it takes no hooks
+                continue
             is_layer = (
                 isinstance(module, nn.ModuleList | nn.Sequential) and type(child).forward is not nn.Module.forward
             )

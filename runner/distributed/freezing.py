@@ -14,6 +14,7 @@ class Freezing:
     """A parameter joins the training when it first needs a gradient, and stays in it if it is frozen later.
 
     Until it joins it is kept out of its optimizer's group, so that a frozen base costs no memory or communication.
+    One without elements, which modules keep to know their device, never joins: FSDP and DeepSpeed cannot take it.
 
     Args:
         parameters: The task's, by name. A strategy that replaces them updates this mapping.
@@ -29,12 +30,13 @@ class Freezing:
         }
         offered = {name for groups in self._groups.values() for group in groups for name in group}
         self._as_built = self._at_start = self._flags()
-        frozen = [name for name, needs_gradient in self._as_built.items() if not needs_gradient]
+        filled = [name for name, each in parameters.items() if each.numel()]
+        frozen = [name for name in filled if not self._as_built[name]]
         self._waiting = [name for name in frozen if name in offered]
         self._never_held = [name for name in frozen if name not in offered]
         self._switched: dict[str, bool] = {}  # by earlier launches
         self.staged: set[str] = set()  # which another strategy would be built without
-        self.joined = dict.fromkeys(name for name in parameters if self._as_built[name] and name in offered)
+        self.joined = dict.fromkeys(name for name in filled if self._as_built[name] and name in offered)
         self.fill_groups(parameters)
 
     def close(self) -> None:

@@ -22,14 +22,15 @@ from runner.optim.elementwise import is_elementwise
 from runner.optim.stepping import GradGuard, StepDecision
 from runner.runtime import console
 from runner.runtime.errors import InputError
-from runner.runtime.torch_internals import FsdpGroup, plain_name
+from runner.runtime.torch_internals import FsdpGroup, plain_name, share_gradient_hooks
 
 
 class Fsdp(Strategy):
     """The optimizers step each parameter's local shard as a plain tensor, just as they do on one device.
 
     FSDP gathers a whole block in one type. So under bf16 and fp16, the small parameters that autocast leaves in fp32,
-    such as a norm's, are replicated and not sharded. So are scalars, at any precision.
+    such as a norm's, are replicated and not sharded. At any precision, so is what FSDP cannot take: scalars, empty
+    parameters and those of scripted modules.
 
     With `train.shard_size`, each group of that many processes has a copy of everything. The groups add their gradients
     once a step.
@@ -46,8 +47,8 @@ class Fsdp(Strategy):
         self._shard_modules()
         self._parameters |= {plain_name(name): parameter for name, parameter in self._task.named_parameters()}
         self._shards = {
-            name: nn.Parameter(self._local(parameter)) if isinstance(parameter, DTensor) else parameter
-            for name, parameter in self._parameters.items()
+            name: nn.Parameter(self._local(each), _differentiable(each)) if isinstance(each, DTensor) else each
+            for name, each in self._parameters.items()
         }
         self.freezing.fill_groups(self._shards)
         self._whole_steps = {
@@ -61,6 +62,20 @@ class Fsdp(Strategy):
                 if state := optimizer.state.pop(parameter, None):  # Adagrad makes its state at once
                     self._load_state(optimizer, name, state)
         self._watch_collectives()
+        self._carry_over(earlier)
+
+    def _carry_over(self, earlier: Mapping[str, nn.Parameter]) -> None:
+        """FSDP has made new parameters, without the attributes and gradient hooks that the task gave the old ones."""
+        for name, whole in (pair for group in self._gathered for pair in group.items()):
+            for each in (self._parameters[name], whole):
+                vars(each).update(vars(earlier[name]) | vars(each))
+            share_gradient_hooks(earlier[name], self._parameters[name])
+            share_gradient_hooks(earlier[name], whole, after_accumulation=True)
+
+    def _refresh_gathered(self) -> None:
+        for name, whole in (pair for group in self._gathered for pair in group.items()):
+            whole.data = self._views[whole]  # a forward call that assigns it would cut it off from later gathers
+            share_gradient_hooks(self._parameters[name], whole)  # a handler sees only the sharded one
 
     def _share_out(self) -> None:
         for key, optimizer in self._optimizers.items():
@@ -110,11 +125,11 @@ class Fsdp(Strategy):
     def _shard_modules(self) -> None:
         dtype, world = self._root.dtype, self._world
         halved = gatherable_in_half(self._task) if dtype and self._rounds_weights_early else set()
-        self._replicated = {
-            each
-            for each in self._parameters.values()
-            if each.dtype == torch.float32 and each not in halved and (is_small(each) if dtype else not each.ndim)
-        }
+        scripted = (each for each in self._task.modules() if isinstance(each, torch.jit.ScriptModule))
+        kept = {each for module in scripted for each in module.parameters()}
+        kept |= {each for each in self._parameters.values() if (is_small(each) if dtype else not each.ndim)} - halved
+        self._replicated = {each for each in kept if each.dtype == torch.float32}
+        self._replicated |= {each for each in self._parameters.values() if not each.numel()}
         if scalars := [name for name, each in self._parameters.items() if not (each.ndim or each in self._replicated)]:
             raise InputError(f"fsdp cannot shard the scalar parameter {scalars[0]}. Give it shape (1,), or use fp32.")
         self._undo.callback(Fp32Views(self._task, halved, world.device).close)
@@ -157,9 +172,7 @@ class Fsdp(Strategy):
     def _forward(self, function: Forward, data: Any, last: bool = False) -> Any:
         self._itinerary.begin(self._training_pass if torch.is_grad_enabled() else "infer")
         self._is_last = last
-        # A forward call that assigns a weight's `data`, as a max-norm layer does, cuts it off from later gathers.
-        for whole, view in self._views.items():
-            whole.data = view
+        self._refresh_gathered()
         if self.shard_size < self._world.size:
             self._units[-1].set_requires_all_reduce(last)
         output = self._root(function, data)
@@ -289,6 +302,10 @@ class Fsdp(Strategy):
         padded = part.new_empty(-(-len(like) // self.shard_size), *like.shape[1:])
         padded[: len(part)] = part
         return self._world.concatenated(padded, self._shard_group)[: len(like)]
+
+
+def _differentiable(tensor: Tensor) -> bool:
+    return tensor.is_floating_point() or tensor.is_complex()
 
 
 @functools.cache

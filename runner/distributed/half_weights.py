@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from runner.runtime.torch_internals import base_of
+from runner.runtime.torch_internals import base_of, in_func_transform
 
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 _PRODUCT_PARAMETERS = ("weight", "bias", "in_proj_weight", "in_proj_bias")
@@ -171,7 +171,8 @@ class _MarkCasts(TorchFunctionMode):
         self._products = products
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in self._products and torch.is_grad_enabled():
+        # Under `vmap` a linear layer is several steps, of which autocast rounds only the product.
+        if func in self._products and torch.is_grad_enabled() and not in_func_transform():
             args = [_marked(each) if isinstance(each, Tensor) else each for each in args]
         return func(*args, **(kwargs or {}))
 

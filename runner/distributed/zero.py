@@ -46,6 +46,8 @@ class Zero(Strategy):
         self._deepspeed.init_distributed(dist.get_backend())
         self._optimizer: Any = next(iter(self._optimizers.values()), None)
         settings = engine_settings(self._train, self._world.device, self._task)
+        for parameter in self._parameters.values():  # DeepSpeed cannot broadcast a transposed or channels_last one
+            parameter.data = parameter.data.contiguous()
         self._partition(settings)
         self._engine, *_ = self._deepspeed.initialize(model=self._root, optimizer=self._optimizer, config=settings)
         self._is_last = self._any_used_all = False

@@ -40,6 +40,18 @@ def base_of(tensor: Tensor) -> Tensor:
     return tensor if tensor._base is None else tensor._base
 
 
+def share_gradient_hooks(source: Tensor, target: Tensor, after_accumulation: bool = False) -> None:
+    """Have `target` call what `source` has from `register_hook`, or from `register_post_accumulate_grad_hook`."""
+    key = "_post_accumulate_grad_hooks" if after_accumulation else "_backward_hooks"
+    if (hooks := getattr(source, key)) and hooks is not getattr(target, key):
+        setattr(target, key, hooks)
+
+
+def in_func_transform() -> bool:
+    """Whether this is within `vmap` or another transform of `torch.func`."""
+    return torch._C._are_functorch_transforms_active()
+
+
 def plain_name(name: str) -> str:
     """A parameter's name, less what `torch.compile` puts into it."""
     return name.replace("_orig_mod.", "")

@@ -47,6 +47,7 @@ from runner.trainer.setup.folder import LockedRunFolder
 from runner.trainer.setup.held_out import check_test_sets
 from runner.trainer.setup.init_from import UnfinishedRun, load_weights
 from runner.trainer.setup.loaders import Loaders, micro_batch_size
+from runner.trainer.setup.messages import warn_of_shared_memory
 from runner.trainer.setup.objects import GivenObjects, build_objects
 from runner.trainer.setup.provenance import provenance_of, warn_of_changes
 from runner.trainer.setup.ranks import align_optimizers, align_task, check_same_objects
@@ -154,6 +155,7 @@ class Parts:
         self._modes = TrainEvalModes(self.task)  # after the optimizers, which freeze what they leave out
         can_join = config.train.exact or not config.train.strategy.startswith("zero")
         stages = self._closing(Stages(self.task, config.train.freeze, can_join))
+        warn_of_shared_memory(self.task)
         self.strategy = self._closing(build_strategy(self.task, self.optimizers.by_name, config.train, world))
         self._modes.train()
         if config.train.freeze:

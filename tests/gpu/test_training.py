@@ -44,6 +44,29 @@ def test_an_exact_run_ends_on_the_same_bits_on_any_layouts(on, device, precision
     assert_same_bits(through(on, "moved", config, tour), through(on, "alone", config, [(1, "ddp")]))
 
 
+@pytest.mark.parametrize("strategy", ["zero2", "fsdp"])
+def test_an_lstm_whose_weights_cudnn_flattens_trains_when_sharded(fit_on, device, strategy):
+    if strategy == "zero2":
+        pytest.importorskip("deepspeed", reason="needs DeepSpeed")
+
+    class Recurrent(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.lstm = torch.nn.LSTM(7, 7, batch_first=True)
+
+        def forward(self, x):
+            self.lstm.flatten_parameters()
+            return self.lstm(x)[0]
+
+    def fit(strategy):
+        torch.manual_seed(0)
+        task, config = toys.Language(), toys.language(task=None, name=strategy)
+        task.blocks[1] = Recurrent()
+        return weights(fit_on(1, config, device, EXACT, f"train.strategy={strategy}", task=task).run_dir)
+
+    assert_close(fit(strategy), fit("ddp"))
+
+
 def test_dropout_masks_do_not_depend_on_the_process(fit_on, device):
     config = toys.noisy(batchnorm=False)
     one, two = (fit_on(count, config, device, EXACT, f"name=on{count}").run_dir for count in (1, 2))

@@ -31,7 +31,7 @@ class ForwardEffects(Callback):
         self._steps = 0  # of this launch
         self._numbers: dict[str, float] | None = None  # before the update that is under way
         self._increments: list[dict[str, float]] = []
-        self._norms: list[Tensor] | None = None  # of the weights, before the launch's first update
+        self._norms: list[Tensor] | None = None  # of the weights, before an update that is watched
         self._changed_weights: list[int] = []
         self._warned_of_buffers = self._warned_of_lost_changes = False
 

@@ -14,7 +14,7 @@ from runner.data.mixture import MixtureSampler
 from runner.data.shards import ShardSampler
 from runner.hf.tasks import Generating
 from runner.optim.elementwise import has_modes
-from runner.runtime.console import counted
+from runner.runtime.console import counted, warn
 from runner.runtime.torch_internals import BatchNorm, Dropout
 from runner.tasks.task import members_of
 
@@ -22,6 +22,11 @@ if TYPE_CHECKING:
     from runner.trainer.parts import Parts
 
 _INDENT = 11
+# What torch says of a weight that is a DTensor, has had its memory freed, or is DeepSpeed's empty placeholder.
+_NOT_GATHERED = re.compile(
+    r"mixed torch.Tensor and DTensor|storage of size 0|not have been used in the graph|must be a matrix"
+    r"|(tensor [ab]|vec) \(0\)|got \[0\]|PostBackwardFunction"
+)
 
 
 def describe_plan(parts: "Parts", debug: bool) -> str:
@@ -153,6 +158,19 @@ def likely_mistakes(parts: "Parts") -> Iterator[str]:
         )
 
 
+def warn_of_shared_memory(task: nn.Module) -> None:
+    """Warn of parameters that are tied by way of their `data`. For a task that no strategy has taken yet."""
+    names: dict[int, str] = {}
+    for name, each in task.named_parameters():
+        is_dense = type(each) is nn.Parameter and each.layout == torch.strided and each.numel() and not each.is_meta
+        if is_dense and names.setdefault(each.data_ptr(), name) != name and each.requires_grad:
+            warn(
+                f"{names[each.data_ptr()]} and {name} are two parameters in the same memory, which sharding or a move "
+                "to a GPU sets apart. To keep them tied, use one parameter in both places, as in b.weight = a.weight."
+            )
+            return
+
+
 def _usual_mode(metric: str) -> str | None:
     words = set(re.split(r"[^a-z0-9]+", metric.rpartition("/")[2].lower()))
     return "min" if words & _LESS_IS_BETTER else "max" if words & _MORE_IS_BETTER else None
@@ -171,6 +189,14 @@ def add_hint(error: Exception, strategy: str) -> None:
             f"or move train.strategy (now {strategy}) towards zero3 or fsdp. None of these changes the "
             "batches or the schedule: run the command again with it, and the run resumes from its last checkpoint."
         )
+    elif strategy in ("fsdp", "zero3") and isinstance(error, RuntimeError) and _NOT_GATHERED.search(text):
+        error.add_note(
+            f"Under train.strategy={strategy}, a weight is whole only while its own layer is being called. A penalty "
+            "on all parameters, a weight kept in a plain list, and autograd.grad or torch.func in forward need more "
+            "than that. Use train.strategy=zero2 or ddp."
+        )
+    elif strategy == "zero3" and ("'ds_numel': 0," in text or "not supported on ScriptModules" in text):
+        error.add_note("zero3 cannot take a parameter without elements, or a scripted module. Use train.strategy=fsdp.")
     elif isinstance(error, AttributeError) and text.endswith(("attribute 'log'", "attribute 'log_dict'")):
         error.add_note('To log a value, return it from forward, as in {"loss": loss, "accuracy": accuracy}.')
     elif "Expected more than 1 value per channel" in text:

@@ -56,10 +56,12 @@ def align_task(task: nn.Module, world: World) -> None:
     if difference := _first_difference(described, world):
         raise InputError(f"The task's {difference} Build the same task in every process.")
     modules = dict(task.named_modules(remove_duplicate=False))
-    orders = world.broadcast({name: [list(each) for each in registries(module)] for name, module in modules.items()})
+    # By `keys`, since a scripted module's registries cannot be iterated over.
+    own = {name: [list(each.keys()) for each in registries(module)] for name, module in modules.items()}
+    orders = world.broadcast(own)
     for name in orders.keys() & modules.keys():
-        for registry, order in zip(registries(modules[name]), orders[name], strict=True):
-            for key in order if list(registry) != order else ():
+        for registry, present, order in zip(registries(modules[name]), own[name], orders[name], strict=True):
+            for key in order if present != order else ():
                 if key in registry:
                     registry[key] = registry.pop(key)
 
