@@ -103,10 +103,11 @@ class Strategy(Placement):
         self.timer, self.probe = ForwardTimer(world.device), Probe()
         self.current: MicroBatch | None = None  # in a forward call, unless that is a dummy's or only a trial
         self.outputs: dict[str, Any] = {}  # the scalars of this process's latest training micro-batch
-        if world.size > 1:
-            for buffer in task.buffers():
-                if buffer.layout == torch.strided:
-                    buffer.data = world.from_rank_zero(buffer)
+        for buffer in (each for each in task.buffers() if each.layout == torch.strided):
+            if world.size > 1:
+                buffer.data = world.from_rank_zero(buffer)
+            elif 0 in buffer.stride():  # an expanded one cannot be written to
+                buffer.data = buffer.contiguous()
         with ExitStack() as self._undo:
             self._undo.callback(self.freezing.close)
             self._forwards = forwards = self._undo.enter_context(closing(ReplacedForwards()))

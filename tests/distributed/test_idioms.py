@@ -42,6 +42,12 @@ def with_integers():
     return Layer(lambda self, x: self.linear(x)[..., self.order], order=order)
 
 
+def with_an_expanded_buffer():
+    layer = Layer(lambda self, x: self.linear(x) + self.table[0])
+    layer.register_buffer("table", torch.arange(7.0).expand(3, 7))
+    return layer
+
+
 def transposed():
     layer = Layer()
     layer.linear.weight = nn.Parameter(layer.linear.weight.detach().t())
@@ -69,6 +75,7 @@ def fit(make, name, *overrides, stop=99, callbacks=()):
         (with_hooks_and_attributes, ["fsdp"], ["fsdp"]),
         (with_an_empty_parameter, ["ddp", "zero2", "fsdp"], ["zero2", "fsdp"]),
         (with_integers, ["fsdp"], ["fsdp"]),
+        (with_an_expanded_buffer, ["ddp"], []),
         (transposed, ["zero2", "zero3"], []),
         (scripted, ["ddp", "zero2", "fsdp"], ["fsdp"]),
     ],

@@ -31,8 +31,8 @@ class ForwardEffects(Callback):
         self._steps = 0  # of this launch
         self._numbers: dict[str, float] | None = None  # before the update that is under way
         self._increments: list[dict[str, float]] = []
-        self._norms: list[Tensor] | None = None  # of the weights, before an update that is watched
-        self._changed_weights: list[int] = []
+        self._norms: dict[str, Tensor] | None = None  # of the weights, before an update that is watched
+        self._changed_weights: list[str] = []
         self._warned_of_buffers = self._warned_of_lost_changes = False
 
     def before_run(self, run: Run) -> None:
@@ -69,8 +69,8 @@ class ForwardEffects(Callback):
             self._numbers = _numbers_of(run.task)
         if self._strategy.shards_weights:
             self._strategy.lost_changes = None if self._warned_of_lost_changes else set()
-        elif (self._world.exact or (self._world.size > 1 and not self._steps)) and not members_of(run.task).update:
-            self._norms = list(foreach_norm(self._strategy.local_weights()))
+        elif (self._world.exact or (self._world.size > 1 and self._steps < 2)) and not members_of(run.task).update:
+            self._norms = _norms_of(run.task)
 
     def _after_backward(self, run: Run) -> None:
         if self._numbers is not None:
@@ -81,14 +81,13 @@ class ForwardEffects(Callback):
             self._check_counters()
         if self._norms is not None:
             before_norms, self._norms = self._norms, None
-            self._check_weights(before_norms, run)
+            self._check_weights(before_norms, run.task)
         if self._strategy.lost_changes is not None:
             lost, self._strategy.lost_changes = self._strategy.lost_changes, None
             self._check_lost_changes(lost)
-        if self._changed_weights:
-            weights = self._strategy.local_weights()
-            for index in self._changed_weights:
-                weights[index].copy_(self._world.from_rank_zero(weights[index]))
+        for name in self._changed_weights:
+            weight = run.task.get_parameter(name).detach()
+            weight.copy_(self._world.from_rank_zero(weight))
 
     def _check_counters(self) -> None:
         first, second = self._increments[0], self._increments[1:]
@@ -98,19 +97,26 @@ class ForwardEffects(Callback):
                 "the result follows the resumes and the process count. Set it from run.step in before_step instead."
             )
 
-    def _check_weights(self, before: list[Tensor], run: Run) -> None:
-        weights = self._strategy.local_weights()[: len(before)]  # this update may have unfrozen more
-        pairs = torch.stack([torch.stack(before), torch.stack(list(foreach_norm(weights)))], 1).nan_to_num().tolist()
-        gathered = self._world.gather({index: now for index, (then, now) in enumerate(pairs) if now != then})
-        changed = sorted({index for own in gathered for index in own})
-        if changed and (self._world.exact or any(own != gathered[0] for own in gathered)):
-            place = weights[changed[0]].data_ptr()
-            name = next(name for name, each in run.task.named_parameters() if each.data_ptr() == place)
-            if self._world.exact:
-                raise _inexact(name)
-            kept = "Rank zero's value is kept, but this step's gradient follows the process count."
-            console.warn(f"A forward call changed the parameter {name}. {kept} {_SET_UP}")
-        self._changed_weights = changed if self._world.size > 1 else []
+    def _check_weights(self, before: dict[str, Tensor], task: nn.Module) -> None:
+        after = _norms_of(task)
+        names = [name for name in before if name in after and after[name].dtype == before[name].dtype]  # not unfrozen
+        norms = torch.stack([each[name] for name in names for each in (before, after)] or [torch.zeros(2)])
+        pairs = zip(names, norms.view(-1, 2).nan_to_num().tolist(), strict=False)
+        gathered = self._world.gather({name: now for name, (then, now) in pairs if now != then})
+        if not (changed := sorted({name for own in gathered for name in own})):
+            return
+        if self._world.exact:
+            raise _inexact(changed[0])
+        if not self._steps:
+            self._changed_weights = changed
+            if any(own != gathered[0] for own in gathered):
+                kept = "Rank zero's value is kept, but this step's gradient follows the process count."
+                console.warn(f"A forward call changed the parameter {changed[0]}. {kept} {_SET_UP}")
+        elif frozen := [name for name in changed if not task.get_parameter(name).requires_grad]:
+            console.warn(
+                f"Forward calls change the frozen parameter {frozen[0]}, as they do a momentum teacher's. That happens "
+                "once for each of a process's micro-batches, so it follows the process count. Change it in after_step."
+            )
 
     def _check_lost_changes(self, own: set[str]) -> None:
         if not (names := sorted(set.union(*self._world.gather(own)))):
@@ -142,6 +148,16 @@ def _inexact(name: str) -> InputError:
         f"A forward call changed the parameter {name}, which the micro-batches on other processes cannot see. "
         f"{_SET_UP} Else change it in after_step, or turn train.exact off."
     )
+
+
+def _norms_of(task: nn.Module) -> dict[str, Tensor]:
+    """Those of the task's weights, which this process holds whole."""
+    weights = {
+        name: each.detach()
+        for name, each in task.named_parameters()
+        if each.layout == torch.strided and (each.is_complex() or (each.is_floating_point() and each.itemsize > 1))
+    }
+    return dict(zip(weights, foreach_norm(list(weights.values())), strict=True)) if weights else {}
 
 
 def _numbers_of(task: nn.Module) -> dict[str, float]:

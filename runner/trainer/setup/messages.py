@@ -192,8 +192,8 @@ def add_hint(error: Exception, strategy: str) -> None:
     elif strategy in ("fsdp", "zero3") and isinstance(error, RuntimeError) and _NOT_GATHERED.search(text):
         error.add_note(
             f"Under train.strategy={strategy}, a weight is whole only while its own layer is being called. A penalty "
-            "on all parameters, a weight kept in a plain list, and autograd.grad or torch.func in forward need more "
-            "than that. Use train.strategy=zero2 or ddp."
+            "on all parameters, a weight in a plain list, a loss that a block keeps and does not return, and "
+            "autograd.grad or torch.func in forward need more than that. Use train.strategy=zero2 or ddp."
         )
     elif strategy == "zero3" and ("'ds_numel': 0," in text or "not supported on ScriptModules" in text):
         error.add_note("zero3 cannot take a parameter without elements, or a scripted module. Use train.strategy=fsdp.")

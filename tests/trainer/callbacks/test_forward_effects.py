@@ -127,6 +127,22 @@ def test_a_layer_that_casts_itself_to_fp32_trains_under_fsdp_in_bf16(fit_on):
     assert_close(weights("runs/fsdp"), weights("runs/ddp"))
 
 
+class Taught(toys.Language):
+    """Its frozen layer follows a trained one, as MoCo's teacher does."""
+
+    def forward(self, batch):
+        self.frozen.weight.data.lerp_(self.blocks[0].linear.weight.data, 0.1)
+        return super().forward(batch)
+
+
+def test_a_teacher_that_forward_calls_update_is_pointed_out(fit_on, capsys):
+    config = toys.language(task={"_target_": f"{__name__}.Taught"})
+    fit_on(2, config)
+    assert capsys.readouterr().out.count("Forward calls change the frozen parameter frozen.weight") == 1
+    with pytest.raises(runner.InputError, match=r"changed the parameter frozen\.weight"):
+        runner.fit(config, overrides=["name=exact", "train.exact=true"])
+
+
 class Annealed(runner.tasks.Supervised):
     def __init__(self):
         super().__init__(toys.net())
