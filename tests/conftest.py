@@ -46,6 +46,12 @@ def in_temporary_folder(tmp_path, leaves_no_launcher_variables, monkeypatch):  #
     monkeypatch.chdir(tmp_path)
 
 
+@pytest.fixture(autouse=True)
+def seeded():
+    """A model that a test builds does not depend on which tests ran before it."""
+    torch.manual_seed(0)
+
+
 @pytest.fixture
 def leaves_no_launcher_variables(closed_world):
     """Libraries take these for a launcher's, so a later test would fail or not by the order in which they run."""

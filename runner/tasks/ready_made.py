@@ -64,6 +64,9 @@ class Supervised(Task):
         self._by_class = self.loss in (functional.cross_entropy, functional.nll_loss) or isinstance(
             self.loss, nn.CrossEntropyLoss | nn.NLLLoss
         )
+        self._by_logit = self.loss is functional.binary_cross_entropy_with_logits or isinstance(
+            self.loss, nn.BCEWithLogitsLoss
+        )
         # A copy that stays on the CPU, where `weight` runs.
         class_weights = getattr(self.loss, "weight", None) if self._by_class else None
         self._class_weights = None if class_weights is None else class_weights.detach().cpu().clone()
@@ -83,7 +86,10 @@ class Supervised(Task):
                     soft = name == "accuracy" and self._by_class and target.is_floating_point()
                     outputs[name] = metric(prediction, target.argmax(1) if soft else target)
             elif not self.training:
-                outputs[name] = (prediction.float() if isinstance(prediction, Tensor) else prediction, target)
+                outputs[name] = (
+                    self._for_metric(metric, prediction) if isinstance(prediction, Tensor) else prediction,
+                    target,
+                )
         if self._class_weights is not None and not target.is_floating_point():
             # The loss counts a label by its class's weight, and a metric counts it once.
             counted = target != self._ignored
@@ -92,13 +98,22 @@ class Supervised(Task):
                 outputs[name], outputs[PER + name] = outputs[name] * share, share
         return outputs
 
+    def _for_metric(self, metric: Any, prediction: Tensor) -> Tensor:
+        """torchmetrics' classifiers would take a micro-batch's logits for probabilities if all lay between 0 and 1."""
+        prediction, update = prediction.float(), type(metric).update
+        if not update.__module__.startswith("torchmetrics.classification"):
+            return prediction
+        if update.__qualname__.startswith("Multiclass"):
+            return prediction.softmax(1) if self._by_class else prediction
+        return prediction.sigmoid() if self._by_logit else prediction
+
     def predict_batch(self, batch: Any) -> dict[str, Any]:
         """The class and its scores under a loss for classes, and else the prediction. `batch` needs no target."""
         fields = batch if isinstance(batch, list | tuple) else [batch]
         prediction = self.predict(*fields[: self.data_notes.inputs or max(1, len(fields) - 1)])
         if self._by_class:
             return classified(prediction, self._classes)
-        if self.loss is functional.binary_cross_entropy_with_logits or isinstance(self.loss, nn.BCEWithLogitsLoss):
+        if self._by_logit:
             return {"class": (prediction > 0).long(), "score": prediction.float().sigmoid()}
         return dict(prediction) if isinstance(prediction, Mapping) else {"prediction": prediction}
 

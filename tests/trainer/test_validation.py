@@ -41,6 +41,23 @@ def test_whole_set_metrics_are_exact_on_several_sets(fit_on, strategy, processes
     assert "train/accuracy" in result.metrics
 
 
+@pytest.mark.parametrize("classes", [1, 3])
+def test_logits_between_0_and_1_are_not_taken_for_probabilities(classes):
+    logits = torch.rand(40, classes) * 1.6 - 0.3
+    if classes == 1:
+        loss, auc, labels = "bce_with_logits", torchmetrics.AUROC("binary"), (torch.arange(40) % 2).float()[:, None]
+        expected = metrics.roc_auc_score(labels, logits)
+    else:
+        loss, auc, labels = "cross_entropy", torchmetrics.AUROC("multiclass", num_classes=3), torch.arange(40) % 3
+        expected = metrics.roc_auc_score(labels, logits.softmax(1), multi_class="ovr")
+    task = runner.tasks.Supervised(
+        torch.nn.PReLU(init=1.0), loss, {"auc": auc}
+    )  # the identity, which so small a rate leaves alone
+    config = toys.bare(data={"batch_size": 4, "micro_batch_size": 1}, train={"steps": 1}, optimizer={"lr": 1e-30})
+    data = torch.utils.data.TensorDataset(logits, labels)
+    assert runner.fit(config, task=task, train=data, val=data).metrics["val/auc"] == pytest.approx(expected)
+
+
 def test_early_stopping_resumes_and_the_best_checkpoint_is_tested(fit_on):
     x, y = toys.points(30).tensors
     contrary = torch.utils.data.TensorDataset(x, 2 - y)  # which gets worse as the model learns
