@@ -22,9 +22,9 @@ def blocks_of(task: nn.Module) -> list[nn.Module]:
 
     def within(module: nn.Module) -> Iterator[nn.Module]:
         for child in module.children():
-            own = Counter(id(parameter) for _, parameter in child.named_parameters(remove_duplicate=False))
             if isinstance(child, torch.jit.ScriptModule):  # it takes no hooks
                 continue
+            own = Counter(id(parameter) for _, parameter in child.named_parameters(remove_duplicate=False))
             is_layer = (
                 isinstance(module, nn.ModuleList | nn.Sequential) and type(child).forward is not nn.Module.forward
             )

@@ -3,7 +3,7 @@
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from runner.distributed.strategy import Strategy
 from runner.distributed.world import World
@@ -15,6 +15,7 @@ from runner.trainer.events import Callback
 from runner.trainer.run import Run
 from runner.trainer.step import TrainStep
 
+_Norms = dict[tuple[str, torch.dtype], float]  # by name and type, since unfreezing a 16-bit weight changes its norm
 _SET_UP = "If a layer sets itself up from its first batch, call the model once when you build the task."
 
 
@@ -31,7 +32,7 @@ class ForwardEffects(Callback):
         self._steps = 0  # of this launch
         self._numbers: dict[str, float] | None = None  # before the update that is under way
         self._increments: list[dict[str, float]] = []
-        self._norms: dict[str, Tensor] | None = None  # of the weights, before an update that is watched
+        self._norms: _Norms | None = None  # of the weights, before an update that is watched
         self._changed_weights: list[str] = []
         self._warned_of_buffers = self._warned_of_lost_changes = False
 
@@ -97,13 +98,9 @@ class ForwardEffects(Callback):
                 "the result follows the resumes and the process count. Set it from run.step in before_step instead."
             )
 
-    def _check_weights(self, before: dict[str, Tensor], task: nn.Module) -> None:
-        after = _norms_of(task)
-        names = [name for name in before if name in after and after[name].dtype == before[name].dtype]  # not unfrozen
-        norms = torch.stack([each[name] for name in names for each in (before, after)] or [torch.zeros(2)])
-        pairs = zip(names, norms.view(-1, 2).nan_to_num().tolist(), strict=False)
-        gathered = self._world.gather({name: now for name, (then, now) in pairs if now != then})
-        if not (changed := sorted({name for own in gathered for name in own})):
+    def _check_weights(self, before: _Norms, task: nn.Module) -> None:
+        gathered = self._world.gather({key: now for key, now in _norms_of(task).items() if before.get(key, now) != now})
+        if not (changed := sorted({name for own in gathered for name, _ in own})):
             return
         if self._world.exact:
             raise _inexact(changed[0])
@@ -150,14 +147,15 @@ def _inexact(name: str) -> InputError:
     )
 
 
-def _norms_of(task: nn.Module) -> dict[str, Tensor]:
+def _norms_of(task: nn.Module) -> _Norms:
     """Those of the task's weights, which this process holds whole."""
     weights = {
-        name: each.detach()
+        (name, each.dtype): each.detach()
         for name, each in task.named_parameters()
         if each.layout == torch.strided and (each.is_complex() or (each.is_floating_point() and each.itemsize > 1))
     }
-    return dict(zip(weights, foreach_norm(list(weights.values())), strict=True)) if weights else {}
+    norms = torch.stack(foreach_norm(list(weights.values()))).nan_to_num().tolist() if weights else []
+    return dict(zip(weights, norms, strict=True))
 
 
 def _numbers_of(task: nn.Module) -> dict[str, float]:
