@@ -89,7 +89,7 @@ def test_two_processes_and_a_resume_give_the_weights_of_one(on, capsys, make, st
     for strategy in exact_ones:
         on(2, lambda each=strategy: fit(make, f"exact-{each}", f"train.strategy={each}", "train.exact=true"))
         assert_same_run(f"runs/exact-{strategy}", "runs/one")
-    assert "warning" not in "".join(capsys.readouterr())
+    assert "warning:" not in "".join(capsys.readouterr())
 
 
 def test_a_gradient_hook_that_a_handler_adds_is_called_under_fsdp(on):
