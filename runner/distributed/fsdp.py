@@ -66,14 +66,14 @@ class Fsdp(Strategy):
 
     def _carry_over(self, earlier: Mapping[str, nn.Parameter]) -> None:
         """FSDP has made new parameters, without the attributes and gradient hooks that the task gave the old ones."""
-        for name, whole in (pair for group in self._gathered for pair in group.items()):
+        for name, whole in self._wholes.items():
             for each in (self._parameters[name], whole):
                 vars(each).update(vars(earlier[name]) | vars(each))
             share_gradient_hooks(earlier[name], self._parameters[name])
             share_gradient_hooks(earlier[name], whole, after_accumulation=True)
 
     def _refresh_gathered(self) -> None:
-        for name, whole in (pair for group in self._gathered for pair in group.items()):
+        for name, whole in self._wholes.items():
             whole.data = self._views[whole]  # a forward call that assigns it would cut it off from later gathers
             share_gradient_hooks(self._parameters[name], whole)  # a handler sees only the sharded one
 
@@ -94,7 +94,8 @@ class Fsdp(Strategy):
         names = {parameter: name for name, parameter in self._parameters.items()}
         self._groups = [group for unit in self._units for group in FsdpGroup.of(unit)]
         self._gathered = [{names[sharded]: whole for sharded, whole in group.parameters()} for group in self._groups]
-        self._views = {whole: whole.data for group in self._gathered for whole in group.values()}  # of FSDP's buffers
+        self._wholes = {name: whole for group in self._gathered for name, whole in group.items()}
+        self._views = {whole: whole.data for whole in self._wholes.values()}  # of FSDP's buffers
         self._outside_blocks = [pair for group in FsdpGroup.of(self._units[-1]) for pair in group.parameters()]
         self._itinerary = Itinerary(self._world, self._stand_in)
         self._used: set[str] = set()  # by this process in this update
@@ -111,7 +112,7 @@ class Fsdp(Strategy):
             group.note_trainable()
 
     def receivers(self) -> Mapping[str, Tensor]:
-        return self._parameters | {name: whole for group in self._gathered for name, whole in group.items()}
+        return self._parameters | self._wholes
 
     def gather_history(self) -> dict[str, Any]:
         # The plan decides which gradients are added first.

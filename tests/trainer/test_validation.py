@@ -50,9 +50,8 @@ def test_logits_between_0_and_1_are_not_taken_for_probabilities(classes):
     else:
         loss, auc, labels = "cross_entropy", torchmetrics.AUROC("multiclass", num_classes=3), torch.arange(40) % 3
         expected = metrics.roc_auc_score(labels, logits.softmax(1), multi_class="ovr")
-    task = runner.tasks.Supervised(
-        torch.nn.PReLU(init=1.0), loss, {"auc": auc}
-    )  # the identity, which so small a rate leaves alone
+    identity = torch.nn.PReLU(init=1.0)  # which so small a rate leaves alone
+    task = runner.tasks.Supervised(identity, loss, {"auc": auc})
     config = toys.bare(data={"batch_size": 4, "micro_batch_size": 1}, train={"steps": 1}, optimizer={"lr": 1e-30})
     data = torch.utils.data.TensorDataset(logits, labels)
     assert runner.fit(config, task=task, train=data, val=data).metrics["val/auc"] == pytest.approx(expected)
