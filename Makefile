@@ -1,8 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 FOLDER ?= runs/gpu-check
+SIMULATED := SIMULATED_GPUS=2 PYTHONPATH=$(CURDIR):$(CURDIR)/tests/support/simulated_gpu/autoload
 
-.PHONY: setup demo test test-cluster test-ecosystem lint docs bench gpu-check
+.PHONY: setup demo test test-device test-cluster test-ecosystem lint docs bench gpu-check
 
 setup: .venv/installed
 
@@ -16,6 +17,9 @@ demo: setup
 
 test: setup
 	$(BIN)/pytest --numprocesses 2 --dist loadfile -m 'not cluster and not ecosystem' $(ARGS)
+
+test-device: setup
+	$(SIMULATED) $(BIN)/pytest --numprocesses 2 --dist loadfile tests/gpu $(ARGS)
 
 test-cluster: setup
 	$(BIN)/pytest --numprocesses 2 --dist loadfile -m cluster $(ARGS)

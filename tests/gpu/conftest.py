@@ -1,6 +1,4 @@
-"""These tests are for GPUs. `python -m benchmarks.gpu_check` runs them, and with no GPU rehearses them on the CPU."""
-
-import os
+"""These tests run on GPUs: real ones, or with `make test-device` two simulated ones."""
 
 import pytest
 import torch
@@ -11,13 +9,13 @@ from tests.support.pool import Pools
 
 @pytest.fixture(scope="package", autouse=True)
 def device(closed_world):
-    """The overrides that choose it. A single GPU is shared by all processes, over gloo."""
-    if not torch.cuda.is_available() and not os.environ.get("LOCKSTEP_REHEARSE"):
-        pytest.skip("needs a CUDA device. `make gpu-check` rehearses it on the CPU")
+    """The override that chooses it. A single GPU is shared by all processes, over gloo."""
+    if not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device. `make test-device` runs it on a simulated one")
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("LOCKSTEP_SHARE_GPU", str(int(torch.cuda.device_count() == 1)))
         patch.setenv("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # read once, perhaps before a deterministic run sets it
-        yield f"train.device={'cuda' if torch.cuda.is_available() else 'cpu'}"
+        yield "train.device=cuda"
 
 
 @pytest.fixture(scope="package")
