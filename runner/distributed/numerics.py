@@ -1,44 +1,75 @@
 """torch's global switches that decide how a run computes."""
 
-import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import torch
+from threadpoolctl import threadpool_limits
 
 from runner.config.schema import TrainSection
+from runner.distributed.cuda_operators import cuda_as_permissive_as_cpu
+from runner.runtime import environment
+
+_THREAD_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
 
 
 @contextmanager
 def numerics(train: TrainSection, device: torch.device) -> Iterator[None]:
     """Set the switches as the config says, and afterwards as they were. Left alone, cuDNN would use TF32 in fp32."""
-    cudnn = torch.backends.cudnn
+    is_deterministic = train.deterministic or train.exact
     with ExitStack() as undo:
         _set_tf32(undo, in_matmul=train.precision == "tf32", in_cudnn=train.precision != "fp32")
-        undo.callback(setattr, cudnn, "benchmark", cudnn.benchmark)
-        if threads := threads_of(train, device):
-            undo.callback(torch.set_num_threads, torch.get_num_threads())
-            torch.set_num_threads(threads)
-        if train.exact:  # fsdp's hooks rule this path out, so no strategy may take it
-            undo.callback(torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled())
-            torch.backends.mha.set_fastpath_enabled(False)
-        if train.deterministic or train.exact:
-            os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-            cudnn.benchmark = False
-            undo.callback(torch.use_deterministic_algorithms, torch.are_deterministic_algorithms_enabled())
-            torch.use_deterministic_algorithms(True)
-        if train.exact and not train.deterministic:  # filling every new tensor with NaN changes no sound result
-            filling: Any = torch.utils.deterministic
-            undo.callback(setattr, filling, "fill_uninitialized_memory", filling.fill_uninitialized_memory)
-            filling.fill_uninitialized_memory = False
+        undo.callback(setattr, torch.backends.cudnn, "benchmark", torch.backends.cudnn.benchmark)
+        if threads := threads_of(train):
+            _set_threads(undo, threads)
+        if is_deterministic:
+            _set_deterministic(undo)
+        if train.exact:
+            _set_exact(undo, train)
+        if device.type == "cuda":
+            undo.enter_context(cuda_as_permissive_as_cpu(is_deterministic))
         with torch.enable_grad():
             yield
 
 
-def threads_of(train: TrainSection, device: torch.device) -> int | None:
-    """The CPU threads that a run asks for. A CPU's kernels split their sums by thread, so an exact run always does."""
-    return train.threads or (1 if train.exact and device.type == "cpu" else None)
+def threads_of(train: TrainSection) -> int | None:
+    """Return the number of CPU threads that a run asks for, if it does.
+
+    A CPU's kernels split their sums by thread, so an exact run always asks. That holds beside a GPU too, where the
+    CPU still makes the first weights and the samples.
+    """
+    return train.threads or (1 if train.exact else None)
+
+
+def _set_threads(undo: ExitStack, threads: int) -> None:
+    """Set torch's threads, those of the libraries that are loaded, such as NumPy's BLAS, and those of later ones."""
+    undo.callback(torch.set_num_threads, torch.get_num_threads())
+    undo.enter_context(threadpool_limits(threads))
+    torch.set_num_threads(threads)
+    for variable in _THREAD_VARIABLES:
+        undo.enter_context(environment.setting(variable, str(threads)))
+
+
+def _set_deterministic(undo: ExitStack) -> None:
+    undo.enter_context(environment.default("CUBLAS_WORKSPACE_CONFIG", ":4096:8"))
+    undo.enter_context(environment.setting("FLASH_ATTENTION_DETERMINISTIC", "1"))  # transformers passes it on
+    torch.backends.cudnn.benchmark = False
+    undo.callback(torch.use_deterministic_algorithms, torch.are_deterministic_algorithms_enabled())
+    torch.use_deterministic_algorithms(True)
+
+
+def _set_exact(undo: ExitStack, train: TrainSection) -> None:
+    # fsdp's hooks rule this path out, so no strategy may take it.
+    undo.callback(torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled())
+    torch.backends.mha.set_fastpath_enabled(False)
+    # Autograd orders its nodes by a counter that each thread has of its own. With a derivative in the loss, a GPU's
+    # backward thread makes some nodes, and the order of additions would follow how many passes the process has made.
+    undo.enter_context(torch.autograd.set_multithreading_enabled(False))
+    if not train.deterministic:  # filling every new tensor with NaN changes no sound result
+        filling: Any = torch.utils.deterministic
+        undo.callback(setattr, filling, "fill_uninitialized_memory", filling.fill_uninitialized_memory)
+        filling.fill_uninitialized_memory = False
 
 
 def _set_tf32(undo: ExitStack, in_matmul: bool, in_cudnn: bool) -> None:

@@ -3,7 +3,7 @@
 import json
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 
 JOB_VARIABLE = "LOCKSTEP_JOB"
 COPIES_VARIABLE = "LOCKSTEP_FROZEN_FOLDERS"
@@ -76,15 +76,22 @@ def job_tokens(job: str) -> list[str]:
 
 
 @contextmanager
-def default(variable: str, value: str) -> Iterator[None]:
-    """Give an unset variable a value for a while. Left set, it would mislead the caller's other libraries and jobs."""
-    was_set = variable in os.environ
-    os.environ.setdefault(variable, value)
+def setting(variable: str, value: str) -> Iterator[None]:
+    """Set a variable for a while. Left set, it would mislead the caller's other libraries and jobs."""
+    before = os.environ.get(variable)
+    os.environ[variable] = value
     try:
         yield
     finally:
-        if not was_set:
+        if before is None:
             os.environ.pop(variable, None)
+        else:
+            os.environ[variable] = before
+
+
+def default(variable: str, value: str) -> AbstractContextManager[None]:
+    """Set a variable for a while, unless it is set already."""
+    return setting(variable, os.environ.get(variable, value))
 
 
 def _number(variable: str) -> int:

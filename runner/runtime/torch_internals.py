@@ -1,8 +1,9 @@
 """Every use of a name that torch does not document. pyproject.toml bounds torch's version for this file."""
 
 import inspect
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import Any
 
@@ -28,6 +29,23 @@ foreach_add_, foreach_norm, foreach_zero_ = torch._foreach_add_, torch._foreach_
 def fused_adam_kernel(decoupled_weight_decay: bool) -> Callable[..., None]:
     """The kernel that a fused `AdamW` or `Adam` calls in its `step`."""
     return torch._fused_adamw_ if decoupled_weight_decay else torch._fused_adam_
+
+
+def operator_named(name: str) -> Any:
+    """Return one overload of an aten operator, such as `sum` or `sum.dim_IntList`."""
+    operator, _, overload = name.partition(".")
+    return getattr(getattr(torch.ops.aten, operator), overload or "default")
+
+
+@contextmanager
+def kernels_replaced(dispatch_key: str, kernels: Mapping[str, Callable[..., Any]]) -> Iterator[None]:
+    """Within it, torch calls these functions for the aten operators of these names, under one dispatch key."""
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
+            for name, kernel in kernels.items():
+                library.impl(name, kernel, dispatch_key, allow_override=True)
+        yield
 
 
 def has_step_hooks(optimizer: Optimizer) -> bool:

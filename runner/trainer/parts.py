@@ -132,7 +132,7 @@ class Parts:
             given = replace(given, optimizer=optimizer, scheduler=scheduler)
         self.optimizers = self._closing(Optimizers(self.task, config.optimizer, config.optimizers, given.optimizer))
         length = self.train_loader.sampler.length
-        self._definition = define(config, given, self.optimizers, length, self.loaders.batch_size, self.world.device)
+        self._definition = define(config, given, self.optimizers, length, self.loaders.batch_size)
         check_same_objects(self._definition, self.world)
         align_optimizers(self.task, self.optimizers.by_name, self.world)
         self.schedules = self._closing(Schedules(self.optimizers, config.schedule, config.eval, given.scheduler))

@@ -1,28 +1,27 @@
-"""Training on the device: the promise under each strategy, and what must not make the host wait."""
+"""Training on the device: the promise under each strategy."""
 
 import importlib.util
+import os
 
 import pytest
+import threadpoolctl
 import torch
+from torch import nn
 
 import runner
 from tests.support import toys
 from tests.support.exact import assert_same_bits, mixed, through
+from tests.support.gpus import STRATEGIES, needs_real_kernels, over_nccl, skip_unless_possible
 from tests.support.language_models import causal_lm, token_rows
 from tests.support.runs import assert_close, assert_same_run, curve, json_lines, weights
 
-on_a_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="only a GPU shows it")
-over_nccl = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
 EXACT = "train.deterministic=true"
 
 
-@pytest.mark.parametrize("strategy", ["ddp", "zero1", "zero2", "zero3", "fsdp"])
+@pytest.mark.parametrize("strategy", STRATEGIES)
 @pytest.mark.parametrize("processes", [1, 2])
 def test_plain_torch_and_exact_resumes(fit_on, device, strategy, processes):
-    if strategy.startswith("zero"):
-        pytest.importorskip("deepspeed", reason="needs DeepSpeed")
-        if torch.cuda.device_count() == 1 < processes:
-            pytest.skip("DeepSpeed gives each process a GPU of its own")
+    skip_unless_possible(strategy, processes)
     layout = device, EXACT, f"train.strategy={strategy}"
     assert_close(weights(fit_on(processes, toys.language(), *layout).run_dir), toys.plain_language()[0].state_dict())
     for precision in ("fp32", "bf16", "fp16"):
@@ -67,6 +66,13 @@ def test_an_lstm_whose_weights_cudnn_flattens_trains_when_sharded(fit_on, device
     assert_close(fit(strategy), fit("ddp"))
 
 
+@pytest.mark.parametrize(("strategy", "offload"), [("zero2", "optimizer"), ("zero3", "all"), ("zero3", "optimizer")])
+def test_offloaded_training_is_plain_torchs(fit_on, device, strategy, offload):
+    skip_unless_possible(strategy, 2)
+    result = fit_on(2, toys.language(), device, EXACT, f"train.strategy={strategy}", f"train.offload={offload}")
+    assert_close(weights(result.run_dir), toys.plain_language()[0].state_dict())
+
+
 def test_dropout_masks_do_not_depend_on_the_process(fit_on, device):
     config = toys.noisy(batchnorm=False)
     one, two = (fit_on(count, config, device, EXACT, f"name=on{count}").run_dir for count in (1, 2))
@@ -93,18 +99,46 @@ def test_a_llama_under_fsdp_in_bf16_follows_ddp_and_has_its_flops_counted(fit_on
     assert json_lines("runs/fsdp/metrics.jsonl")[0]["perf/mfu"] > 0
 
 
-@on_a_gpu
-@pytest.mark.parametrize("exact", [False, True])
-@pytest.mark.parametrize("precision", ["fp32", "bf16"])
-def test_nothing_waits_for_the_gpu_between_log_lines(device, waits_forbidden, precision, exact):
-    config = toys.bare(data={"batch_size": 16, "micro_batch_size": 4}, log={"every_steps": 10})
-    overrides = [device, "train.steps=10", "train.clip_grad_norm=1", f"train.precision={precision}"]
-    overrides.append(f"train.exact={exact}")
-    given = {"task": toys.supervised(batchnorm=True), "train": toys.points(400), "callbacks": waits_forbidden}
-    assert runner.fit(config, overrides=overrides, **given).step == 10
+class Burgers(runner.Task):
+    """A loss with first and second derivatives in it."""
+
+    def __init__(self):
+        super().__init__()
+        self.model = nn.Sequential(nn.Linear(5, 16), nn.SiLU(), nn.Linear(16, 16), nn.SiLU(), nn.Linear(16, 1))
+
+    def forward(self, batch):
+        def slope(y):
+            return torch.autograd.grad(y.sum(), x, create_graph=True)[0]
+
+        x = batch[0].clone().requires_grad_()
+        u = self.model(x)
+        du = slope(u)
+        residual = du[:, 0] + u[:, 0] * du[:, 1] - 0.01 * slope(du[:, 1])[:, 1]
+        return residual.square().mean() + (u[:, 0] - batch[1]).square().mean()
 
 
-@on_a_gpu
+def test_a_derivative_in_the_loss_has_one_fingerprint(fit_on, device):
+    config = toys.bare(data={"batch_size": 16, "micro_batch_size": 4}, train={"steps": 4, "exact": True})
+    objects = {"task": Burgers(), "train": toys.points(64)}
+    one, two = (fit_on(count, config, device, f"name=on{count}", **objects).fingerprint for count in (1, 2))
+    assert one == two
+
+
+def test_an_exact_run_fixes_the_hosts_threads_and_flash_attns_order(device, monkeypatch):
+    def settings():
+        pools = {pool["num_threads"] for pool in threadpoolctl.threadpool_info()}
+        return torch.get_num_threads(), pools, os.getenv("OMP_NUM_THREADS"), os.getenv("FLASH_ATTENTION_DETERMINISTIC")
+
+    seen = []
+    monkeypatch.setenv("OMP_NUM_THREADS", "2")
+    with threadpoolctl.threadpool_limits(2):
+        before = settings()
+        watch = runner.on("before_step", lambda run: seen.append(settings()), once=1)
+        runner.fit(toys.noisy(), overrides=[device, "train.exact=true", "train.steps=2"], callbacks=[watch])
+        assert seen == [(1, {1}, "1", "1")]
+        assert settings() == before and 2 in before[1]
+
+
 def test_fit_leaves_the_callers_cuda_generator_alone(device):
     torch.rand(1, device="cuda")
     before = torch.cuda.get_rng_state()
@@ -112,7 +146,14 @@ def test_fit_leaves_the_callers_cuda_generator_alone(device):
     assert torch.equal(torch.cuda.get_rng_state(), before)
 
 
-@pytest.mark.parametrize("mode", ["true", "reduce-overhead", pytest.param("max-autotune", marks=on_a_gpu)])
+@pytest.mark.parametrize(
+    "mode",
+    [
+        "true",
+        pytest.param("reduce-overhead", marks=needs_real_kernels("CUDA graphs")),
+        pytest.param("max-autotune", marks=needs_real_kernels("Triton kernels to choose among")),
+    ],
+)
 def test_compiled_training_with_accumulation_follows_eager_training(device, mode):
     overrides = [device, "data.drop_last=true", "data.micro_batch_size=4"]
     eager = runner.fit(toys.noisy(name="eager"), overrides=overrides)

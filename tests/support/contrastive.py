@@ -23,7 +23,7 @@ class Clip(runner.Task):
     def global_loss(self, outputs):
         logits = self.scale * self.head(outputs["left"]) @ outputs["right"].T
         # The weights tell a wrong order of the rows.
-        rows = torch.arange(len(logits))
+        rows = torch.arange(len(logits), device=logits.device)
         losses = functional.cross_entropy(logits, rows, reduction="none") * (1 + rows / 10 + outputs["is_odd"])
         return {"loss": losses.mean(), "accuracy": (logits.argmax(1) == rows).float().mean()}
 

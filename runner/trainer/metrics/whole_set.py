@@ -19,7 +19,7 @@ class WholeSetMetrics:
 
     def __init__(self, task: nn.Module, world: World) -> None:
         self._world = world
-        self._metrics = {name: each.to(world.device) for name, each in members_of(task).metrics.items()}
+        self._metrics = members_of(task).metrics
         self._updated: set[str] = set()
         # A sum of the processes' states would round by their count. So each process is given every update, in order.
         self._shares_updates = world.exact and world.size > 1 and bool(self._metrics)

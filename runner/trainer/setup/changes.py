@@ -3,7 +3,6 @@
 import inspect
 from typing import Any
 
-import torch
 from torch.optim import Optimizer
 
 from runner.checkpoint.format import Checkpoint
@@ -30,7 +29,6 @@ def define(
     optimizers: Optimizers,
     length: int | None,
     batch_size: int | None,
-    device: torch.device,
 ) -> dict[str, Any]:
     """Describe the config, the built optimizers and the data as config keys, so that a resume can compare them."""
     facts: dict[str, Any] = {"data.train.length": length, "data.batch_size": batch_size}
@@ -47,7 +45,7 @@ def define(
     definition = compare.definition(config, facts)
     if config.train.exact:
         definition["data.micro_batch_size"] = config.data.micro_batch_size
-        definition |= {"train.threads": threads_of(config.train, device)} if device.type == "cpu" else {}
+        definition["train.threads"] = threads_of(config.train)
     return definition
 
 

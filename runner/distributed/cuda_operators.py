@@ -1,0 +1,93 @@
+"""Operators that CUDA refuses, in mixed precision or in a deterministic run, although a CPU runs them.
+
+They are replaced in torch's dispatcher while a run lasts. That reaches every way of calling them, a library's too, and
+costs other operators nothing.
+"""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from runner.data.nested import map_leaves, tensors_in
+from runner.runtime import console
+from runner.runtime.torch_internals import kernels_replaced, operator_named
+
+aten = torch.ops.aten
+
+# Kernels that CUDA has no deterministic form of, in some or all versions of torch.
+_NONDETERMINISTIC = (
+    "_adaptive_avg_pool2d_backward",
+    "_adaptive_avg_pool3d_backward",
+    "_ctc_loss_backward",
+    "_ctc_loss_backward.Tensor",
+    "adaptive_max_pool2d_backward",
+    "avg_pool3d_backward",
+    "bincount",
+    "fractional_max_pool2d_backward",
+    "fractional_max_pool3d_backward",
+    "grid_sampler_2d_backward",
+    "grid_sampler_3d_backward",
+    "histc",
+    "max_pool3d_with_indices_backward",
+    "reflection_pad1d_backward",
+    "reflection_pad2d_backward",
+    "reflection_pad3d_backward",
+    "upsample_bicubic2d_backward",
+    "upsample_linear1d_backward",
+    "upsample_trilinear3d_backward",
+)
+
+
+@contextmanager
+def cuda_as_permissive_as_cpu(deterministic: bool) -> Iterator[None]:
+    """Within it, CUDA runs these operators. Those that it has no deterministic kernel of change only if asked."""
+    with ExitStack() as stack:
+        stack.enter_context(kernels_replaced("AutocastCUDA", {"binary_cross_entropy": _binary_cross_entropy_in_fp32}))
+        if deterministic:
+            warned: set[str] = set()
+            kernels: dict[str, Any] = {"nll_loss2d": _nll_loss_by_rows}
+            stack.enter_context(kernels_replaced("AutogradCUDA", kernels))
+            for name in _NONDETERMINISTIC:
+                cuda_kernel = torch.library.get_kernel(f"aten::{name}", "CUDA")
+                kernels[name] = partial(_on_cpu_if_refused, name, cuda_kernel, warned)
+            stack.enter_context(kernels_replaced("CUDA", kernels))
+        yield
+
+
+def _binary_cross_entropy_in_fp32(probabilities: Tensor, target: Tensor, *args: Any) -> Tensor:
+    """What the CPU's autocast does with this loss. CUDA's raises."""
+    with torch.autocast("cuda", enabled=False):
+        loss: Tensor = aten.binary_cross_entropy(*map_leaves(at_least_fp32, (probabilities, target, *args)))
+    return loss
+
+
+def at_least_fp32(tensor: Tensor) -> Tensor:
+    """Widen a tensor of 16-bit floats, as autocast does, and leave any other alone."""
+    return tensor.float() if tensor.dtype in (torch.bfloat16, torch.float16) else tensor
+
+
+def _nll_loss_by_rows(log_probabilities: Tensor, target: Tensor, *args: Any) -> Tensor:
+    """The loss for each pixel or token. CUDA sums it in a fixed order only if each of them is a row."""
+    expected = log_probabilities.shape[:1] + log_probabilities.shape[2:]
+    if target.shape != expected:
+        raise RuntimeError(f"Expected target size {list(expected)}, got {list(target.shape)}")
+    loss: Tensor = aten.nll_loss(log_probabilities.movedim(1, -1).flatten(0, -2), target.flatten(), *args)
+    return loss.view(target.shape) if loss.ndim else loss
+
+
+def _on_cpu_if_refused(name: str, cuda_kernel: Any, warned: set[str], *args: Any, **kwargs: Any) -> Any:
+    try:
+        return cuda_kernel.call_boxed(torch.DispatchKeySet(torch.DispatchKey.CUDA), *args, **kwargs)
+    except RuntimeError as error:
+        if "does not have a deterministic implementation" not in str(error):
+            raise
+    if name not in warned:
+        warned.add(name)
+        console.warn(f"CUDA has no deterministic kernel of {name}, so the CPU computes it, which is slower.")
+    device = next(tensors_in(args)).device
+    result = operator_named(name)(*map_leaves(Tensor.cpu, args), **map_leaves(Tensor.cpu, kwargs))
+    return map_leaves(lambda tensor: tensor.to(device), result)
