@@ -18,6 +18,8 @@ from runner.checkpoint.values import pack, unpack
 from runner.runtime.errors import InputError
 from runner.runtime.run_folder import sync
 
+_CPU = torch.device("cpu")
+
 
 class Contents:
     """What one rank writes of a checkpoint: its parts of the shards, and on rank zero all else too.
@@ -42,7 +44,7 @@ class Contents:
                 shards[name] = value
             elif rank == 0 and isinstance(value, Shard):
                 self.tensors[name] = value.local.reshape(-1)[: value.shape.numel()].view(value.shape)
-            elif rank == 0 and isinstance(value, Tensor):
+            elif rank == 0 and isinstance(value, Tensor) and not _is_users_value(name):
                 self.tensors[name] = value
             elif rank == 0:
                 self._values[name] = pack(value, name, self.tensors)
@@ -76,9 +78,13 @@ class Checkpoint(LazyEntries):
     """The entries of the checkpoint in `folder`. A tensor is read only when it is asked for.
 
     `unread` has the same entries, with a `StoredTensor` for each that is in shards, so that a part can be read.
+
+    Weights and optimizer state are read to the CPU, since the strategy knows their places. Any other tensor that was
+    on a GPU is read to `device`.
     """
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, device: torch.device = _CPU) -> None:
+        self._device = device
         self.folder, files = folder, manifest.listed_files(folder)
         self._tensors = TensorFiles(folder / name for name in files if name.startswith("tensors-"))
         self._shards = ShardFiles(folder) if INDEX in files else None
@@ -96,9 +102,14 @@ class Checkpoint(LazyEntries):
             return self._shards.stored(name)
         if name not in self._values:
             return self._tensors[name]
-        value = unpack(self._values[name], self._tensors.__getitem__)
+        value = unpack(self._values[name], self._tensors.__getitem__, self._device)
         self.release()
         return value
+
+
+def _is_users_value(name: str) -> bool:
+    """Whether an entry may be any value, and is packed with its device even where it is a bare tensor."""
+    return name.startswith("state/") or name.endswith("_extra_state")
 
 
 def check_storable(entries: Iterable[tuple[str, Any]]) -> None:

@@ -28,7 +28,9 @@ def pack(value: Any, name: str, tensors: dict[str, Tensor]) -> Any:
     if isinstance(value, Tensor):
         key = f"{name}#{len(tensors)}"
         tensors[key] = value
-        return {"$": "tensor", "value": key}
+        if value.is_cpu:
+            return {"$": "tensor", "value": key}
+        return {"$": "tensor", "value": key, "device": value.device.type}
     if isinstance(value, np.ndarray) and value.dtype.kind in "biufc":
         return {"$": "array", "value": pack(torch.from_numpy(value.copy()), name, tensors)}
     if isinstance(value, bytes):
@@ -53,20 +55,22 @@ def pack(value: Any, name: str, tensors: dict[str, Tensor]) -> Any:
     )
 
 
-def unpack(packed: Any, read_tensor: Callable[[str], Tensor]) -> Any:
-    """The value that `pack` made this JSON of."""
+def unpack(packed: Any, read_tensor: Callable[[str], Tensor], device: torch.device) -> Any:
+    """The value that `pack` made this JSON of. Tensors that were on a GPU go on `device`, and the others on the CPU."""
     if isinstance(packed, list):
-        return [unpack(item, read_tensor) for item in packed]
+        return [unpack(item, read_tensor, device) for item in packed]
     if not isinstance(packed, dict):
         return packed
     if "$" not in packed:
-        return {key: unpack(item, read_tensor) for key, item in packed.items()}
-    kind, value = packed["$"], unpack(packed["value"], read_tensor)
+        return {key: unpack(item, read_tensor, device) for key, item in packed.items()}
+    kind = packed["$"]
+    value = unpack(packed["value"], read_tensor, device)
+    if kind == "tensor":
+        return read_tensor(value).to(device if "device" in packed else "cpu", copy=True)
     if kind in _MAPPINGS:
         return _MAPPINGS[kind](dict(value))
     readers: dict[str, Callable[[Any], Any]] = {
         "float": float,
-        "tensor": lambda key: read_tensor(key).clone(),
         "array": Tensor.numpy,
         "bytes": base64.b64decode,
         "deque": lambda parts: deque(*parts),

@@ -46,7 +46,7 @@ class LockedRunFolder:
             self._world.on_main(self._take)
             self._check_shared()
             path = with_shared_checksums(self._world, self._find_checkpoint)
-            self.checkpoint = Checkpoint(path) if path else None
+            self.checkpoint = Checkpoint(path, self._world.device) if path else None
         except BaseException as error:
             self.__exit__(None, error, None)
             raise
@@ -78,7 +78,7 @@ class LockedRunFolder:
     def find_newest(self) -> None:
         """Take the newest checkpoint, for another launch in this process. Collective."""
         path, self._goes_to_named = with_shared_checksums(self._world, self._store.newest_whole), False
-        self.checkpoint = Checkpoint(path) if path else None
+        self.checkpoint = Checkpoint(path, self._world.device) if path else None
 
     def _is_worth_keeping(self, error: BaseException) -> bool:
         """A new folder is removed again if its launch was refused before its first step."""

@@ -33,7 +33,7 @@ def load_weights(task: nn.Module, strategy: Strategy, train: TrainSection, world
     """Collective."""
     source = Path(train.init_from or "")
     path = with_shared_checksums(world, lambda verify: checkpoint_at(source, verify))
-    saved = weights_in(Checkpoint(path)) if path else open_weight_files(source)
+    saved = weights_in(Checkpoint(path, world.device)) if path else open_weight_files(source)
     names = [*map(plain_name, task.state_dict(keep_vars=True))]
     try:
         found = renamed(saved, names, train.init_skip, source)
