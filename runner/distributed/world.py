@@ -5,6 +5,7 @@ import functools
 import os
 import pickle
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from datetime import timedelta
 from typing import Any, NamedTuple, TypeVar
 
@@ -12,6 +13,7 @@ import torch
 import torch.distributed as dist
 
 from runner.config.schema import GuardSection, TrainSection
+from runner.distributed import deepspeed_internals
 from runner.runtime import environment, network
 from runner.runtime.errors import InputError, RunError
 
@@ -65,26 +67,37 @@ class World:
         self._names: list[str] = []
 
     @classmethod
-    def join(cls, train: TrainSection, guard: GuardSection, alone: bool = False) -> "World":
-        """Join the processes that the launcher started. Their group stays open for the next run in this process."""
+    @contextmanager
+    def joined(cls, train: TrainSection, guard: GuardSection, alone: bool = False) -> Iterator["World"]:
+        """Join the processes that the launcher started.
+
+        The group of several processes stays open for their next run. One that a single process has opened is closed
+        again, since other libraries would take it for a launcher's.
+        """
         device = _choose_device(train)
         size = 1 if alone else process_count()
         if size == 1 and train.strategy == "ddp":
-            return cls(device, exact=train.exact)
+            yield cls(device, exact=train.exact)
+            return
         # A process that waits for a slow save must outlast the watchdog, which knows more than a timeout does.
         timeout = timedelta(seconds=2 * max(guard.grace_seconds, guard.hang_seconds or 0, 900))
         if size > 1 and not (dist.is_initialized() and dist.get_backend() == "gloo"):
             network.choose_gloo_interface(_from_last_rank)
-        if not dist.is_initialized():
-            backend = "nccl" if device.type == "cuda" and not environment.shares_gpu() else "gloo"
-            dist.init_process_group(backend, store=_store(), rank=environment.rank(), world_size=size, timeout=timeout)
-            atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
-        world = cls(device, dist.get_rank(), dist.get_world_size(), train.exact)
-        if dist.get_backend() != "gloo":
-            world._host_group = dist.new_group(backend="gloo", timeout=timeout)
-        if environment.is_srun_run() and dist.get_backend() == "nccl":
-            check_own_gpus(world.gather(str(torch.cuda.get_device_properties(device).uuid)))
-        return world
+        with ExitStack() as stack:
+            if not dist.is_initialized():
+                backend = "nccl" if device.type == "cuda" and not environment.shares_gpu() else "gloo"
+                store = _store() if size > 1 else dist.HashStore()
+                dist.init_process_group(backend, store=store, rank=environment.rank(), world_size=size, timeout=timeout)
+                if size > 1:
+                    atexit.register(_close_group)
+                else:
+                    stack.callback(_close_group)
+            world = cls(device, dist.get_rank(), dist.get_world_size(), train.exact)
+            if world.size > 1 and dist.get_backend() != "gloo":
+                world._host_group = dist.new_group(backend="gloo", timeout=timeout)
+            if environment.is_srun_run() and dist.get_backend() == "nccl":
+                check_own_gpus(world.gather(str(torch.cuda.get_device_properties(device).uuid)))
+            yield world
 
     def sum(self, values: list[float]) -> list[float]:
         if self.size == 1:
@@ -192,6 +205,12 @@ def first_to_fail() -> bool:
         return False
 
 
+def _close_group() -> None:
+    if dist.is_initialized():
+        dist.destroy_process_group()
+        deepspeed_internals.forget_process_group()
+
+
 def _from_last_rank(text: str) -> str:
     """The last process's text, before there is a gloo group to carry it. Collective."""
     box, last = [text], process_count() - 1
@@ -205,8 +224,6 @@ def _from_last_rank(text: str) -> str:
 
 @functools.cache
 def _store() -> Any:
-    if process_count() == 1:
-        return dist.HashStore()
     store, _, _ = next(dist.rendezvous("env://"))
     # Without the prefix, restarted processes read the last attempt's addresses.
     return dist.PrefixStore(f"lockstep/{environment.restart_count()}", store)

@@ -54,9 +54,9 @@ class TrainedRun:
             return (each for each in check_code(given.taken_out_of(config), given) if each[0] != ("data", "train"))
 
         config = reconcile(load_run_config(config_file, overrides, check), process_count())
-        self.world = world = World.join(config.train, config.guard)
+        self.world = world = stack.enter_context(World.joined(config.train, config.guard))
         path = with_shared_checksums(world, lambda verify: store.choose(RunFolder(config_file.parent), which, verify))
-        self.checkpoint = checkpoint = Checkpoint(path)
+        self.checkpoint = checkpoint = Checkpoint(path, world.device)
         self.config = config
         for context in (in_project(config), generators_restored(), numerics(config.train, world.device)):
             stack.enter_context(context)

@@ -58,7 +58,7 @@ def train(config: Config, given: GivenObjects, debug: bool, started_ago: float =
             stack.enter_context(catching_signals())
         config = reconcile(config, 1 if debug else process_count())
         config = for_debugging(config) if debug else config
-        world = World.join(config.train, config.guard, alone=debug)
+        world = stack.enter_context(World.joined(config.train, config.guard, alone=debug))
         check_same_config(config, world)
         stack.enter_context(numerics(config.train, world.device))
         locked = stack.enter_context(LockedRunFolder(config, world))
@@ -203,17 +203,22 @@ class Trainer(Parts):
         self.logger.flush()
 
     def _test_best(self) -> None:
-        last, ranked = self.folder.checkpoint(self.progress.step), self.validation.ranked_steps()
-        best = with_shared_checksums(self.world, lambda verify: store.best_whole(self.folder, ranked, last, verify))
-        console.say(f"Testing {best.name}.")
-        shape_like(self.task, Checkpoint(best), self.world.device)
-        self.strategy.load_state_dict(weights_in(Checkpoint(best)), best)
+        device = self.world.device
+        last = Checkpoint(self.folder.checkpoint(self.progress.step), device)
+        ranked = self.validation.ranked_steps()
+        path = with_shared_checksums(
+            self.world, lambda verify: store.best_whole(self.folder, ranked, last.folder, verify)
+        )
+        console.say(f"Testing {path.name}.")
+        best = Checkpoint(path, device)
+        shape_like(self.task, best, device)
+        self.strategy.load_state_dict(weights_in(best), path)
         try:
-            with self._settings.as_in(Checkpoint(best)):
+            with self._settings.as_in(best):
                 self.logger.log(self.evaluator.measure("test", self._test_loaders))
         finally:
-            shape_like(self.task, Checkpoint(last), self.world.device)
-            self.strategy.load_state_dict(within(Checkpoint(last).unread, "model/"), last)
+            shape_like(self.task, last, device)
+            self.strategy.load_state_dict(within(last.unread, "model/"), last.folder)
 
     def _commit(self) -> None:
         self._locked.commit(self.config, self.progress)

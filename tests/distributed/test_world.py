@@ -1,13 +1,16 @@
-"""Sums of host values."""
+"""Sums of host values, and the process group."""
 
 import math
 from collections import deque
 
+import pytest
 import torch
 from hypothesis import example, given
 from hypothesis import strategies as st
 
+import runner
 from runner.distributed.world import World, rounds
+from tests.support import toys
 
 
 @given(st.integers(1, 130))
@@ -40,3 +43,10 @@ def test_real_processes_get_the_same_bits(on):
 
     first, *others = on(3, add)
     assert first[1] == 111 and others == [first, first]
+
+
+@pytest.mark.parametrize("strategy", ["fsdp", "zero2", "zero3"])
+def test_one_process_closes_the_group_that_it_has_opened(strategy):
+    for name in ("first", "second"):
+        runner.fit(toys.noisy(name=name), overrides=[f"train.strategy={strategy}", "train.steps=2"])
+        assert not torch.distributed.is_initialized()

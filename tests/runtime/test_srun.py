@@ -154,8 +154,8 @@ def test_a_task_takes_its_gpu_among_those_that_it_is_shown(shown, index, monkeyp
     monkeypatch.setattr(torch.cuda, "device_count", lambda: shown)
     monkeypatch.setattr(torch.cuda, "set_device", lambda index: None)
     os.environ.update(LOCAL_RANK="3", LOCKSTEP_SRUN="1")
-    world = World.join(TrainSection(device="cuda", strategy="ddp"), GuardSection(), alone=True)
-    assert (world.device, os.environ["LOCAL_RANK"]) == (torch.device("cuda", index), str(index))
+    with World.joined(TrainSection(device="cuda", strategy="ddp"), GuardSection(), alone=True) as world:
+        assert (world.device, os.environ["LOCAL_RANK"]) == (torch.device("cuda", index), str(index))
 
 
 def test_two_tasks_on_one_gpu_are_refused():

@@ -141,11 +141,12 @@ def test_a_switch_to_eval_mode_lasts_unless_it_was_meant_for_the_validation(even
 
 def test_a_setting_is_not_kept_if_the_processes_differ_or_it_goes_with_a_table(on):
     def kept():
-        world, task = World.join(TrainSection(device="cpu"), GuardSection()), staged()
-        settings = EpochSettings(task, world)
-        with settings.watching():
-            task.rank, task.stage = world.rank, "late"
-            task.model.length, task.model.table = 7, torch.arange(7)
-        return settings.state_dict()
+        with World.joined(TrainSection(device="cpu"), GuardSection()) as world:
+            task = staged()
+            settings = EpochSettings(task, world)
+            with settings.watching():
+                task.rank, task.stage = world.rank, "late"
+                task.model.length, task.model.table = 7, torch.arange(7)
+            return settings.state_dict()
 
     assert on(2, kept)[0] == [("", "stage", "late")]

@@ -35,9 +35,9 @@ def replay(run_dir: Path, step: int, overrides: Sequence[str], stop_in: int | No
     """Replay `step`, and print what was found. `stop_in` is the micro-batch to run in the debugger."""
     record = Record(RunFolder.existing(run_dir), step)
     config = reconcile(_as_replayed(record.config(overrides, check_code), overrides), process_count())
-    world = World.join(config.train, config.guard)
-    source = world.on_main(record.checkpoint)
     with ExitStack() as stack:
+        world = stack.enter_context(World.joined(config.train, config.guard))
+        source = world.on_main(record.checkpoint)
         scratch = world.on_main(lambda: stack.enter_context(tempfile.TemporaryDirectory(prefix="lockstep-replay-")))
         stack.enter_context(in_project(config))
         stack.enter_context(numerics(config.train, world.device))
