@@ -112,4 +112,4 @@ def materialise(task: nn.Module, saved: Mapping[str, Any], buffers: Iterable[str
         if name in saved and owner in paths:
             present = getattr(task.get_submodule(paths[owner]), key, None)
             if present is None or (isinstance(present, Tensor) and present.shape != saved[name].shape):
-                set_buffer(task, f"{paths[owner]}.{key}".lstrip("."), read_whole(saved[name]).to(device))
+                set_buffer(task, f"{paths[owner]}.{key}".lstrip("."), read_whole(saved[name]), device)

@@ -10,13 +10,14 @@ from torch.nn import functional
 
 from runner.datasets import Text
 from runner.runtime import console
+from runner.runtime.planned_device import device_kind
 from runner.tasks.losses import linear_cross_entropy
 from runner.tasks.task import Task
 from runner.trainer.run import Run
 
 
 def _attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    if q.device.type != "cpu" or not torch.is_autocast_enabled("cpu"):
+    if device_kind(q) != "cpu" or not torch.is_autocast_enabled("cpu"):
         return functional.scaled_dot_product_attention(q, k, v, is_causal=True)
     with torch.autocast("cpu", enabled=False):  # the CPU kernel's backward pass takes four times as long in bf16
         return functional.scaled_dot_product_attention(q.float(), k.float(), v.float(), is_causal=True)

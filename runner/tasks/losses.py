@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from runner.runtime.planned_device import device_kind
 from runner.tasks.task import IGNORED
 
 # Logits at a time. A GPU needs the larger piece for its matrix products to run at full speed.
@@ -20,7 +21,7 @@ def linear_cross_entropy(hidden: Tensor, head: nn.Linear, labels: Tensor) -> Ten
     `hidden` has one vector for each label. Logits that fit in one chunk are computed the usual way.
     """
     hidden, labels, kind = hidden.flatten(0, -2), labels.flatten(), hidden.device.type
-    elements = _CHUNK_ELEMENTS[kind] * (_COMPILED_CHUNK_FACTOR if torch.compiler.is_compiling() else 1)
+    elements = _CHUNK_ELEMENTS[device_kind(hidden)] * (_COMPILED_CHUNK_FACTOR if torch.compiler.is_compiling() else 1)
     chunks = -(-len(hidden) * head.out_features // elements)
     weight: Tensor = head.weight
     bias: Tensor | None = head.bias

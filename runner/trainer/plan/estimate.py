@@ -16,11 +16,13 @@ from runner.data.nested import tensors_in
 from runner.distributed.build import build_strategy
 from runner.distributed.strategy import ALL, Objective, Strategy
 from runner.distributed.world import World
+from runner.distributed.zero import engine_settings
 from runner.optim.optimizers import Optimizers, parameters_of
 from runner.optim.stepping import GradGuard
 from runner.runtime.errors import InputError
 from runner.tasks.task import members_of
-from runner.trainer.plan.ledger import AsOnGpu, Kind, Ledger
+from runner.trainer.plan.as_on_gpu import as_on_gpu
+from runner.trainer.plan.ledger import Kind, Ledger
 from runner.trainer.setup.loaders import Loaders
 from runner.trainer.setup.objects import UserObjects
 from runner.trainer.stages import Stages
@@ -29,7 +31,7 @@ T = TypeVar("T")
 _BATCHES_SEEN = 8  # of which the largest micro-batch is traced
 _CPU = torch.device("cpu")
 # The copies of the gradients under DeepSpeed: those that every process holds, and those that they share out.
-_ZERO_GRADIENTS = {"zero1": (1, 1), "zero2": (0, 2)}
+_ZERO_GRADIENTS = {"zero1": (1, 0), "zero2": (0, 2)}
 
 
 class OneOfMany(World):
@@ -107,7 +109,7 @@ def arithmetic(sizes: Sizes, train: TrainSection, processes: int) -> Counter[Kin
     whole, shared = _ZERO_GRADIENTS.get(
         "zero2" if train.exact and train.strategy == "zero1" else train.strategy, (0, 1)
     )
-    master = sizes.trainable if train.strategy.startswith("zero") else 0  # DeepSpeed steps a copy of the weights
+    master = sizes.trainable if train.strategy in _ZERO_GRADIENTS else 0  # these stages step a copy of the weights
     return Counter(
         {
             Kind.WEIGHTS: sizes.weights // of_weights * (train.offload != "all"),
@@ -146,8 +148,20 @@ def estimate(objects: UserObjects, sizes: Sizes, config: Config, processes: int)
         del passing[Kind.GRADIENTS]
     else:
         del memory[Kind.GRADIENTS]
+    if train.strategy == "zero2":  # its second copy of the gradients grows only as the activations are freed
+        passing[Kind.ACTIVATIONS] -= min(passing[Kind.ACTIVATIONS], sizes.trainable // processes)
     memory[Kind.WEIGHTS] = weights * (train.offload != "all")
     return Estimate(memory + passing, batch.rounds, None)
+
+
+def _deepspeed_buffers(task: nn.Module, train: TrainSection) -> int:
+    """Return the bytes of two buckets of gradients, and of the small weights that stage 3 keeps gathered."""
+    if train.exact or not train.strategy.startswith("zero"):
+        return 0
+    zero = engine_settings(train, _CPU, task)["zero_optimization"]
+    most_kept = zero.get("stage3_param_persistence_threshold", 0) if train.strategy == "zero3" else 0
+    kept = sum(parameter.nbytes for parameter in task.parameters() if parameter.numel() <= most_kept)
+    return kept + 2 * int(zero["reduce_bucket_size"]) * torch.float32.itemsize
 
 
 def _largest_micro_batch(objects: UserObjects, config: Config, world: World) -> Batch:
@@ -166,6 +180,12 @@ def _trace(task: nn.Module, batch: Batch, config: Config, world: World) -> tuple
         raise NotImplementedError("the task has an update of its own")
     train, ledger = config.train, Ledger()
     task = ledger.fake_copy(task).train()
+    buffers = _deepspeed_buffers(task, train)
+    if train.strategy == "zero2":  # it has its buckets only from the first gradient of each pass on
+        trainable = [parameter for parameter in task.parameters() if parameter.requires_grad]
+        torch.autograd.graph.register_multi_grad_hook(trainable, lambda _: ledger.hold(buffers), mode="any")
+    else:
+        ledger.hold(buffers)
 
     def stop() -> None:
         ledger.end_backward()
@@ -178,7 +198,7 @@ def _trace(task: nn.Module, batch: Batch, config: Config, world: World) -> tuple
         objective = Objective(task, ALL, GradGuard(train, config.guard, _CPU), 0)
         if global_loss := members_of(task).global_loss:  # of this micro-batch alone, so its own memory is left out
             objective = objective._replace(to_loss=lambda _, outputs: global_loss(outputs))
-        with ledger.recording(), nullcontext() if train.device == "cpu" else AsOnGpu(), suppress(_BackwardDone):
+        with ledger.recording(), nullcontext() if train.device == "cpu" else as_on_gpu(), suppress(_BackwardDone):
             strategy.update(one, objective, stop)
     keeps_buckets = world.size > 1 and train.strategy not in ("zero3", "fsdp")
     passing = ledger.peak(accumulates=batch.rounds > 1 or keeps_buckets)

@@ -14,15 +14,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
-from torch.nn import functional
 from torch.nn.modules.module import register_module_parameter_registration_hook
-from torch.overrides import TorchFunctionMode
 
 from runner.data.nested import tensors_in
 from runner.runtime.torch_internals import DispatchMode, fake_tensors, in_fake_mode, is_fake, registries, signature_of
 
 _MOST_REAL = 2**16  # elements of a new float tensor. Masks and positions stay real, since models look at their values
 _COMMUNICATING = ("torch.distributed.fsdp", "runner.distributed.exact.ordered_sum")
+_COPYING_BUFFERS = "runner.distributed.buffers"
 
 
 class Kind(StrEnum):
@@ -34,6 +33,7 @@ class Kind(StrEnum):
     AVERAGE = "moving average"
     ACTIVATIONS = "activations"
     COMMUNICATION = "gathered weights and buffers"
+    BUFFER_COPIES = "copies of buffers, to undo a step"
 
 
 @contextmanager
@@ -102,21 +102,33 @@ class Ledger(DispatchMode):
     def end_backward(self) -> None:
         """What the step has made and still holds are its gradients."""
         for number in self._numbers.values():
-            self._kinds[number] = self._kinds[number] and Kind.GRADIENTS
+            if self._kinds[number] not in (None, Kind.BUFFER_COPIES):
+                self._kinds[number] = Kind.GRADIENTS
         self._is_recording = False
+
+    def hold(self, size: int) -> None:
+        """Count so many bytes of communication buffers from now on, which the trace does not allocate."""
+        self._sizes.append((len(self._kinds), size))
+        self._kinds.append(Kind.COMMUNICATION)
 
     def peak(self, accumulates: bool) -> Counter[Kind]:
         """The bytes of each kind when their sum was highest. Gradients that `accumulate` are there from the start."""
-        held, sizes, most = Counter[Kind](), Counter[int](), Counter[Kind]()
+        held = Counter[Kind]()
+        sizes = Counter[int]()
+        most = Counter[Kind]()
         for number, size in self._sizes:
-            if kind := self._kinds[number]:
-                held[kind] += size - sizes[number]
-                sizes[number] = size
-                if held.total() - accumulates * held[Kind.GRADIENTS] > most.total():
-                    most = Counter(
-                        {key: each for key, each in held.items() if not accumulates or key != Kind.GRADIENTS}
-                    )
-        return most + Counter({Kind.GRADIENTS: accumulates * held[Kind.GRADIENTS]})
+            kind = self._kinds[number]
+            if kind is None:
+                continue
+            held[kind] += size - sizes[number]
+            sizes[number] = size
+            now = held.copy()
+            if accumulates:
+                del now[Kind.GRADIENTS]
+            most = max(most, now, key=Counter.total)
+        if accumulates:
+            most[Kind.GRADIENTS] = held[Kind.GRADIENTS]
+        return most
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if DTensor in types:
@@ -146,9 +158,7 @@ class Ledger(DispatchMode):
             self._number(tensor.untyped_storage())
         for tensor in (each for each in tensors_in(result) if each.layout == torch.strided):
             if id(storage := tensor.untyped_storage()) not in self._numbers:
-                callers = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(None))
-                is_ours = any(name.startswith(_COMMUNICATING) for name in itertools.islice(callers, 12))
-                self._kinds[self._number(storage)] = Kind.COMMUNICATION if is_ours else Kind.ACTIVATIONS
+                self._kinds[self._number(storage)] = _kind_by_callers()
                 self._sizes.append((self._number(storage), storage.nbytes()))
 
     def _number(self, storage: torch.UntypedStorage) -> int:
@@ -164,15 +174,11 @@ class Ledger(DispatchMode):
             self._sizes.append((number, 0))
 
 
-class AsOnGpu(TorchFunctionMode):
-    """The two kernels that keep far more on a CPU. On a GPU, dropout's mask is of bytes, and attention has none."""
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if func is functional.scaled_dot_product_attention and args[4:]:
-            args = (*args[:4], 0.0, *args[5:])
-        elif func is functional.scaled_dot_product_attention:
-            kwargs |= {"dropout_p": 0.0}
-        if func is functional.dropout and kwargs["training"] and 0 < kwargs["p"] < 1:
-            return torch.native_dropout(args[0], kwargs["p"], True)[0]
-        return func(*args, **kwargs)
+def _kind_by_callers() -> Kind:
+    frames = itertools.islice(traceback.walk_stack(None), 12)
+    modules = [frame.f_globals.get("__name__", "") for frame, _ in frames]
+    if _COPYING_BUFFERS in modules:
+        return Kind.BUFFER_COPIES
+    if any(module.startswith(_COMMUNICATING) for module in modules):
+        return Kind.COMMUNICATION
+    return Kind.ACTIVATIONS
