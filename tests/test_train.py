@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from tests.support import toys
+from tests.support import toys, tuned_job
 from tests.support.commands import ROOT, accelerate
 from tests.support.runs import summary, written
 
@@ -46,3 +46,8 @@ def test_under_accelerate_a_message_comes_once_and_a_traceback_last():
     output = accelerate(*two, code=1)
     assert output.strip("=\n ").endswith("ZeroDivisionError: the user's own bug"), output
     assert "Connection" not in output
+
+
+@pytest.mark.cluster
+def test_the_main_job_compiled_by_inductor_follows_the_eager_run():
+    tuned_job.assert_compiled_runs_follow_the_eager_one("train.device=cpu", [(2, "ddp"), (2, "fsdp")])

@@ -1,6 +1,6 @@
 """One global batch as one process sees it, and the rule that splits it among the processes."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -41,15 +41,20 @@ class Batch:
             micro.data = pinned(micro.data)
         return self
 
-    def inputs(self, transfer: Transfer) -> Iterator[Any]:
-        """What the task is called with for each micro-batch, on the device."""
+    def inputs(self, transfer: Transfer, annotate: Callable[[Any], Any] | None = None) -> Iterator[Any]:
+        """What the task is called with for each micro-batch, on the device. `annotate` sees those on the host."""
         items = [micro.data for micro in self.micro_batches]
-        return iter(items) if self.on_device else transfer.one_by_one(items)
+        if self.on_device:
+            return iter(items)
+        return transfer.one_by_one(list(map(annotate, items)) if annotate else items)
 
     def keep_on_device(self, transfer: Transfer) -> None:
         """For code that may change the micro-batches, or that reads them more than once."""
-        for micro in self.micro_batches if not self.on_device else ():
-            micro.data = transfer.to_device(micro.data)
+        if self.on_device:
+            return
+        moved = transfer.all_at_once([micro.data for micro in self.micro_batches])
+        for micro, data in zip(self.micro_batches, moved, strict=True):
+            micro.data = data
         self.on_device = True
 
 

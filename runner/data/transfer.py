@@ -24,9 +24,16 @@ class Transfer:
         """A step's micro-batches on the device. Each is copied only when it is asked for."""
         return iter(items)
 
+    def all_at_once(self, items: list[Any]) -> list[Any]:
+        """A step's micro-batches on the device, all together."""
+        return items
+
 
 class CudaTransfer(Transfer):
-    """The host runs ahead of the GPU, so on a stream of their own these copies overlap the micro-batch before."""
+    """The host runs ahead of the GPU, so on a stream of their own these copies overlap the micro-batch before.
+
+    A step's micro-batches are pinned in a thread of their own. A single one is not pinned, and the driver stages it.
+    """
 
     def __init__(self, device: torch.device) -> None:
         self._device, self._stream = device, torch.cuda.Stream(device)
@@ -47,11 +54,14 @@ class CudaTransfer(Transfer):
             self._queued = torch.cuda.current_stream(self._device).record_event()
             yield self.to_device(data)
 
+    def all_at_once(self, items: list[Any]) -> list[Any]:
+        return [self.to_device(data) for data in self._pinner.map(pinned, items)]
+
     def _copied_leaf(self, compute: torch.cuda.Stream, leaf: Any) -> Any:
         if not _is_dense_on_host(leaf):
             return moved_without_waiting(leaf, self._device)
         with torch.cuda.stream(self._stream):
-            leaf = _pinned_leaf(leaf).to(self._device, non_blocking=True)
+            leaf = leaf.to(self._device, non_blocking=True)
         leaf.record_stream(compute)
         return leaf
 

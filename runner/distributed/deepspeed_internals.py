@@ -32,6 +32,13 @@ def import_deepspeed(device: torch.device) -> Any:
     return deepspeed
 
 
+def forget_process_group() -> None:
+    """DeepSpeed keeps the process group that it first saw, also after that has been closed."""
+    if "deepspeed" in sys.modules:
+        vars(sys.modules["deepspeed.utils.groups"])["_WORLD_GROUP"] = None
+        vars(sys.modules["deepspeed.comm.comm"])["cdb"] = None
+
+
 def rejected(settings: dict[str, Any], device: torch.device) -> list[str]:
     """What DeepSpeed's own parser has against these settings, each with a way out."""
     deepspeed = import_deepspeed(device)
@@ -141,6 +148,29 @@ def take_over_gradients(engine: Any, before_last_bucket: Callable[[], None]) -> 
     engine.allreduce_gradients = _preceded(finish, before_last_bucket)
     groups = {parameter: index for index, group in enumerate(zero.bit16_groups) for parameter in group}
     return lambda parameter: zero.process_gradients(parameter, groups[parameter])
+
+
+def end_passes_without_waiting(engine: Any) -> None:
+    """After each backward pass, DeepSpeed has the host wait for the reductions. Have the compute stream wait instead.
+
+    That is enough only if the gradients stay on the GPU.
+    """
+    zero = engine.optimizer
+    if engine.zero_optimization_stage() == 3:
+        waiter = stream = zero.reduce_and_partition_stream
+    else:
+        waiter = sys.modules["deepspeed"].get_accelerator()
+        stream = zero.reduction_stream
+    epilogue = zero.independent_gradient_partition_epilogue
+
+    def epilogue_without_waiting() -> None:
+        waiter.synchronize = lambda: torch.cuda.current_stream().wait_stream(stream)
+        try:
+            epilogue()
+        finally:
+            del waiter.synchronize
+
+    zero.independent_gradient_partition_epilogue = epilogue_without_waiting
 
 
 def reduce_again(engine: Any) -> None:

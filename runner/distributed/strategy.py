@@ -97,6 +97,7 @@ class Strategy(Placement):
         self._needs_closure = any(map(needs_closure, optimizers.values()))
         self._needs_dummies = self._communicates_per_micro_batch or (train.sync_batchnorm and world.size > 1)
         self._transfer = transfer_to(world.device)
+        self._annotate = members_of(task).annotate_on_host
         self.parameter_count = sum(each.numel() for each in task.parameters())
         self.trainable_count = sum(each.numel() for each in task.parameters() if each.requires_grad)
         self.loss_is_surely_mean: bool | None = None  # going by the graph of this process's first loss
@@ -117,6 +118,8 @@ class Strategy(Placement):
             self._halving = self._undo.enter_context(ExitStack())
             self._halve_frozen()
             self._wrap()
+            for metric in members_of(task).metric_modules:
+                metric.to(world.device)
             self._undo = self._undo.pop_all()
         self._note_held()
 
@@ -353,7 +356,8 @@ class Strategy(Placement):
         own, dummy = batch.local, self._dummy_input(batch)
         rounds = own.rounds if self._needs_dummies else len(own.micro_batches)
         self._is_dummy = False
-        for number, (micro, data) in enumerate(zip(own.micro_batches, own.inputs(self._transfer), strict=True), 1):
+        inputs = own.inputs(self._transfer, self._annotate)
+        for number, (micro, data) in enumerate(zip(own.micro_batches, inputs, strict=True), 1):
             yield micro, data, number == rounds
         for number in range(len(own.micro_batches) + 1, rounds + 1):
             self._is_dummy = True

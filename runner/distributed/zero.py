@@ -60,6 +60,8 @@ class Zero(Strategy):
             deepspeed_internals.keep_optimizer(self._engine, self._optimizer)
             places = deepspeed_internals.places(self._engine, self._optimizer, self._trained)
             self._pieces = Pieces(self._optimizer, places)
+            if self._world.device.type == "cuda" and self._train.offload == "none":
+                deepspeed_internals.end_passes_without_waiting(self._engine)
         self._keep_in_step()
 
     def _keep_in_step(self) -> None:
@@ -275,7 +277,8 @@ def engine_settings(train: TrainSection, device: torch.device, task: nn.Module) 
     """The config that DeepSpeed is given: Lockstep's defaults, the user's JSON, and what must not be changed."""
     assert not isinstance(train.deepspeed, str)
     own = _without_auto(copy.deepcopy(train.deepspeed or {}))
-    zero: dict[str, Any] = {"stage": int(train.strategy[-1]), "reduce_bucket_size": _BUCKET, "overlap_comm": True}
+    zero: dict[str, Any] = {"stage": int(train.strategy[-1]), "overlap_comm": True}
+    zero["reduce_bucket_size"] = min(_BUCKET, sum(parameter.numel() for parameter in task.parameters()))
     if train.strategy == "zero3":
         zero |= _gather_limits(task) | {"sub_group_size": _BUCKET}
         # Its own linear function would round differently under autocast, where `casts_not_saved` does the same job.
@@ -288,6 +291,7 @@ def engine_settings(train: TrainSection, device: torch.device, task: nn.Module) 
         "train_micro_batch_size_per_gpu": 1,  # required, and unused: the loop owns the accumulation window
         "gradient_accumulation_steps": 2,  # at 1, an offloaded gradient is overwritten, not added to
         "gradient_clipping": 0,  # DeepSpeed clips at 1.0 unless told 0
+        "timers": {"throughput": {"enabled": False}},  # nothing reads it, and it waits for the GPU in every pass
         "zero_allow_untested_optimizer": True,
         "zero_force_ds_cpu_optimizer": False,
     }

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from runner.config.targets import check_arguments
 from runner.hf import adapters, generation
+from runner.hf.attention import BOUNDS, document_bounds, masks_spared
 from runner.hf.conversations import Conversation
 from runner.hf.generation import Generation, Question
 from runner.hf.lazy_logits import lazy_logits
@@ -199,14 +200,24 @@ class CausalLM(Generating):
 
     def forward(self, batch: Inputs) -> Any:
         """The mean loss of the tokens that are predicted in `batch`."""
-        is_peft = hasattr(self.model, "get_base_model")
-        with lazy_logits(self.model.get_base_model() if is_peft else self.model):
-            loss = self.model(**{**batch, "labels": self._labels(batch)}, use_cache=False).loss
+        base = self.model.get_base_model() if hasattr(self.model, "get_base_model") else self.model
+        with lazy_logits(base), masks_spared(base, batch) as inputs:
+            loss = self.model(**inputs | {"labels": self._labels(batch)}, use_cache=False).loss
         return self._with_generations(loss, batch)
+
+    def annotate_on_host(self, batch: Inputs) -> Inputs:
+        """Add its documents' bounds to a training `batch`, where those can take the place of an attention mask."""
+        config = getattr(self.model, "config", None)
+        is_plain = type(self).forward is CausalLM.forward and getattr(config, "is_causal", True)
+        if not is_plain or self._attention != "sdpa" or self._learns_a_prompt:
+            return batch
+        bounds = document_bounds(batch, self._labels(batch))
+        return batch if bounds is None else {**batch, BOUNDS: bounds}
 
     def weight(self, batch: Inputs) -> Tensor:
         """How many tokens are predicted in `batch`."""
-        if "attention_mask" in batch and is_packed(batch) and not self._uses_flash_attention:
+        # Flash attention goes by the positions wherever the mask hides nothing.
+        if "attention_mask" in batch and is_packed(batch) and "flash" not in self._attention:
             raise InputError(
                 "A batch has packed documents and an attention_mask, with which transformers lets them see each "
                 "other. Leave the mask out, as runner.hf.Collator does."
@@ -223,9 +234,13 @@ class CausalLM(Generating):
         return labels
 
     @property
-    def _uses_flash_attention(self) -> bool:
-        """It goes by the positions wherever the mask hides nothing."""
-        return "flash" in str(getattr(self.model.config, "_attn_implementation", ""))
+    def _attention(self) -> str:
+        return str(getattr(getattr(self.model, "config", None), "_attn_implementation", ""))
+
+    @property
+    def _learns_a_prompt(self) -> bool:
+        """Whether peft puts tokens of its own before those of the batch."""
+        return getattr(getattr(self.model, "active_peft_config", None), "is_prompt_learning", False)
 
 
 class Seq2Seq(Generating):

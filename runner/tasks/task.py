@@ -46,10 +46,12 @@ class TaskMembers:
     """What a task has of the optional members that `Task` describes."""
 
     weight: Callable[[Any], Any] | None
+    annotate_on_host: Callable[[Any], Any] | None  # `CausalLM`'s: adds to a micro-batch before it goes to the device
     update: Callable[[Any], object] | None
     global_loss: Callable[[dict[str, Tensor]], Any] | None
     predict_batch: Callable[[Any], Any] | None
     metrics: dict[str, Any]  # only the torchmetrics
+    metric_modules: list[nn.Module]  # in a dict they are no part of the task, and do not move with it
     model: nn.Module
     export: Callable[[Path], object] | None
     save_frozen: bool
@@ -63,10 +65,12 @@ def members_of(task: nn.Module) -> TaskMembers:
     named_metrics = metrics.items() if isinstance(metrics, Mapping | nn.ModuleDict) else ()
     return TaskMembers(
         weight=weight if callable(weight) and not isinstance(weight, nn.Module) else None,
+        annotate_on_host=task.annotate_on_host if hasattr(type(task), "annotate_on_host") else None,  # type: ignore[arg-type]
         update=update if inspect.ismethod(update) and update.__func__ is not nn.ModuleDict.update else None,
         global_loss=_global_loss(task),
         predict_batch=method if inspect.ismethod(method := getattr(task, "predict_batch", None)) else None,
         metrics={name: metric for name, metric in named_metrics if is_torchmetric(metric)},
+        metric_modules=[metric for _, metric in named_metrics if isinstance(metric, nn.Module)],
         model=model if isinstance(model, nn.Module) else task,
         export=export if callable(export) else None,
         save_frozen=getattr(task, "save_frozen", True),

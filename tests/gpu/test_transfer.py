@@ -8,8 +8,7 @@ from torch import nn
 
 import runner
 from tests.support import toys
-
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="only a GPU shows it")
+from tests.support.gpus import needs_real_kernels
 
 
 class Boxed:
@@ -43,15 +42,21 @@ def test_layouts_and_values_arrive_as_they_were(device, workers):
     images = torch.rand(4, 3, 5, 5).contiguous(memory_format=torch.channels_last)
     batch = {"images": images, "slice": torch.rand(4, 9)[:, ::3], "boxed": Boxed(torch.arange(4))}
     batch["packed"] = nn.utils.rnn.pack_sequence([torch.ones(3), torch.ones(2)])
-    if not workers:  # torch cannot send these between processes
-        batch |= {"csr": torch.eye(4).to_sparse_csr(), "coo": torch.eye(4).to_sparse()}
     (seen,) = fit(device, lambda batch: batch, [batch], f"data.workers={workers}")
     assert seen["images"].is_contiguous(memory_format=torch.channels_last)
     for key in batch.keys() - {"boxed", "packed"}:
-        assert seen[key].is_cuda and seen[key].layout == batch[key].layout
-        assert torch.equal(seen[key].cpu().to_dense(), batch[key].to_dense())
+        assert seen[key].is_cuda and torch.equal(seen[key].cpu(), batch[key])
     assert seen["boxed"].tensor.is_cuda and seen["boxed"].tensor.tolist() == [0, 1, 2, 3]
     assert seen["packed"].data.is_cuda and seen["packed"].batch_sizes.is_cpu and batch["boxed"].tensor.is_cpu
+
+
+@needs_real_kernels("sparse tensors")
+def test_sparse_tensors_arrive_as_they_were(device):
+    batch = {"csr": torch.eye(4).to_sparse_csr(), "coo": torch.eye(4).to_sparse()}
+    (seen,) = fit(device, lambda batch: batch, [batch])
+    for key, sent in batch.items():
+        assert seen[key].is_cuda and seen[key].layout == sent.layout
+        assert torch.equal(seen[key].cpu().to_dense(), sent.to_dense())
 
 
 def test_objects_move_without_a_wait(device, waits_forbidden):

@@ -21,6 +21,19 @@ def token_rows(count, length=8, words=64):
     return [{"input_ids": row} for row in tokens]
 
 
+def padded_rows(count, length=8, packed=False):
+    """Rows with up to three tokens of padding, or with two or three documents each."""
+    rows = token_rows(count, length)
+    for number, row in enumerate(rows):
+        if packed:
+            first = 2 + number % 3
+            sizes = [first, length - first] if number % 4 else [first, 2, length - first - 2]
+            row["position_ids"] = torch.cat([torch.arange(size) for size in sizes])
+        else:
+            row["attention_mask"] = (torch.arange(length) < length - number % 4).long()
+    return rows
+
+
 CHAT_ML = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"

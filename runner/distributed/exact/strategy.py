@@ -75,7 +75,8 @@ class Exact(Strategy):
     def _turns(self, batch: SyncedBatch, objective: Objective) -> Iterator[tuple[MicroBatch, Any, bool]]:
         own, self._exchange = batch.local, self._exchange_for(objective.optimizer)
         own.micro_batches.sort(key=lambda micro: micro.round)
-        by_round, inputs = {micro.round: micro for micro in own.micro_batches}, own.inputs(self._transfer)
+        by_round = {micro.round: micro for micro in own.micro_batches}
+        inputs = own.inputs(self._transfer, self._annotate)
         self._first_round = min(by_round, default=own.rounds)
         self._exchange.begin_update()
         for number in range(own.rounds):
