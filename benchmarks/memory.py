@@ -18,7 +18,7 @@ from runner.distributed.deepspeed_internals import import_deepspeed
 WIDTH, LAYERS = 1024, 12
 PARAMETERS = 12 * WIDTH**2 * LAYERS
 # Bytes for each parameter: those that every process holds, and those that the processes share out.
-ARITHMETIC = {"ddp": (16, 0), "zero1": (8, 16), "zero2": (4, 20), "zero3": (0, 20), "fsdp": (0, 16)}
+ARITHMETIC = {"ddp": (16, 0), "zero1": (8, 12), "zero2": (4, 20), "zero3": (0, 16), "fsdp": (0, 16)}
 
 
 def peak_since_last_call_mb() -> float:

@@ -1,6 +1,7 @@
 """Test and measure Lockstep on this machine's GPUs, into FOLDER/results.json and a log for each stage.
 
-With no GPU, every stage is rehearsed on the CPU at a small size. Stages that are not named keep their earlier results.
+With no GPU, the tests run on simulated ones, and the other stages are rehearsed on the CPU at a small size. Stages
+that are not named keep their earlier results.
 """
 
 import argparse

@@ -35,13 +35,17 @@ _NOMINAL_TFLOPS = 1.0  # so that the FLOPs are counted on a device whose peak is
 
 
 def tests() -> Figures:
-    """tests/gpu. One GPU is shared by two processes over gloo; two or more run the same tests over NCCL."""
-    # The tuned path compiles for as long as all the other tests take, so it begins first.
-    files = sorted((ROOT / "tests/gpu").glob("test_*.py"), key=lambda path: path.stem != "test_tuned_path")
+    """tests/gpu: over NCCL on several GPUs, over gloo on a single one, and with none on two simulated ones."""
+    # The main job compiles for as long as all the other tests take, so it begins first.
+    files = sorted((ROOT / "tests/gpu").glob("test_*.py"), key=lambda path: path.stem != "test_main_job")
     command = [sys.executable, "-m", "pytest", *map(str, files), "--junitxml=tests.xml", "--durations=10"]
     command.append("--maxschedchunk=1")
     options = ["-p", "no:cacheprovider", "-v", f"--numprocesses={0 if GPUS > 1 else min(4, os.cpu_count() or 1)}"]
-    code = subprocess.call([*command, *options], env=os.environ | {"LOCKSTEP_REHEARSE": "1"})
+    environment = dict(os.environ)
+    if not GPUS:
+        environment["SIMULATED_GPUS"] = "2"
+        environment["PYTHONPATH"] += f"{os.pathsep}{ROOT}/tests/support/simulated_gpu/autoload"
+    code = subprocess.call([*command, *options], env=environment)
     cases = list(ElementTree.parse("tests.xml").iter("testcase"))
     failed = [case.get("name") for case in cases if any(each.tag in ("failure", "error") for each in case)]
     skipped = Counter(each.get("message") for case in cases for each in case.iter("skipped"))
