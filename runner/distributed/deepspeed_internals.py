@@ -96,6 +96,16 @@ def gather_in(dtype: torch.dtype, parameter: Any) -> None:
     parameter.all_gather = rounded
 
 
+def gather_after_queued_work(engine: Any) -> None:
+    """Stage 3 gathers on a stream of its own, which does not wait for weights that were written outside its step."""
+    stream = _coordinator(engine)._PartitionedParameterCoordinator__allgather_stream
+    stream.wait_stream(torch.cuda.current_stream())
+
+
+def _coordinator(engine: Any) -> Any:
+    return getattr(engine.optimizer, "parameter_offload", engine.optimizer).get_param_coordinator()
+
+
 def release_gathered(engine: Any) -> None:
     """Drop stage 3's whole copies of weights. The engine's own method also runs a full garbage collection."""
     engine.optimizer.empty_partition_cache()
@@ -198,7 +208,7 @@ def collectives_through(engine: Any, call: Callable[..., Any], note: Callable[[A
     for each in engine.module.parameters():
         each.all_gather_coalesced = _preceded(each.all_gather_coalesced, note_all)
         each.all_gather = _preceded(each.all_gather, lambda *_, own=each, **__: note(own))
-    coordinator = getattr(engine.optimizer, "parameter_offload", engine.optimizer).get_param_coordinator()
+    coordinator = _coordinator(engine)
     coordinator.record_module = _preceded(coordinator.record_module, note)
     if hasattr(engine.optimizer, "_add_grad_to_ipg_bucket"):
         engine.optimizer._add_grad_to_ipg_bucket = _preceded(engine.optimizer._add_grad_to_ipg_bucket, note)

@@ -33,7 +33,7 @@ from runner.optim.stepping import GradGuard, StepDecision, divide_gradients, gra
 from runner.runtime.errors import InputError
 from runner.runtime.seeds import mix, seed_host_and_device
 from runner.tasks.outputs import Term, is_surely_mean, loss_of, read_output, terms_of
-from runner.tasks.task import members_of
+from runner.tasks.task import members_of, metric_modules
 
 Forward = Callable[[Any], Any]  # a task, or a function like its `forward`
 ALL = ""  # in place of an optimizer's name: all of them at once
@@ -118,7 +118,7 @@ class Strategy(Placement):
             self._halving = self._undo.enter_context(ExitStack())
             self._halve_frozen()
             self._wrap()
-            for metric in members_of(task).metric_modules:
+            for metric in metric_modules(task):
                 metric.to(world.device)
             self._undo = self._undo.pop_all()
         self._note_held()

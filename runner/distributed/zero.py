@@ -229,6 +229,8 @@ class Zero3(Zero):
     def _forward(self, function: Forward, data: Any, last: bool = False) -> Any:
         # An update's first pass finds other weights gathered than the later ones do.
         self._same.begin("infer" if not torch.is_grad_enabled() else "later" if self._passes else "first")
+        if self._world.device.type == "cuda":
+            deepspeed_internals.gather_after_queued_work(self._engine)
         output = super()._forward(function, data, last)
         if not torch.is_grad_enabled():
             self._same.end()

@@ -59,7 +59,8 @@ class Pretrained(Task):
         self._tokenizer_name, self._name = tokenizer, model if isinstance(model, str) else None
         self.data_notes = DataNotes()
         # Else transformers keeps the type that the weights were stored in, and bf16 weights lose small updates.
-        options = {"dtype": torch.float32, **options}
+        # And on a GPU it would replace layers with kernels from the Hub, which a node without a network cannot fetch.
+        options = {"dtype": torch.float32, "use_kernels": False, **options}
         self.model: Any = pretrained(self._auto_class, model, **options) if isinstance(model, str) else model
         if lora is not None:
             peft = library("peft")

@@ -51,7 +51,6 @@ class TaskMembers:
     global_loss: Callable[[dict[str, Tensor]], Any] | None
     predict_batch: Callable[[Any], Any] | None
     metrics: dict[str, Any]  # only the torchmetrics
-    metric_modules: list[nn.Module]  # in a dict they are no part of the task, and do not move with it
     model: nn.Module
     export: Callable[[Path], object] | None
     save_frozen: bool
@@ -70,7 +69,6 @@ def members_of(task: nn.Module) -> TaskMembers:
         global_loss=_global_loss(task),
         predict_batch=method if inspect.ismethod(method := getattr(task, "predict_batch", None)) else None,
         metrics={name: metric for name, metric in named_metrics if is_torchmetric(metric)},
-        metric_modules=[metric for _, metric in named_metrics if isinstance(metric, nn.Module)],
         model=model if isinstance(model, nn.Module) else task,
         export=export if callable(export) else None,
         save_frozen=getattr(task, "save_frozen", True),
@@ -94,6 +92,16 @@ def _names_reached(kind: type, names: set[str]) -> set[str]:
         codes += filter(inspect.iscode, code.co_consts)
     found = names.union(*(code.co_names for code in codes))
     return found if found == names else _names_reached(kind, found)
+
+
+def metric_modules(task: nn.Module) -> list[nn.Module]:
+    """Return the metrics whose tensors may not follow the task's weights and buffers to a device.
+
+    A module in a plain dict is no part of the task, and a torchmetric's state is neither weight nor buffer.
+    """
+    named = getattr(task, "metrics", None)
+    in_dict = named.values() if isinstance(named, Mapping) else ()
+    return [*(metric for metric in in_dict if isinstance(metric, nn.Module)), *filter(is_torchmetric, task.modules())]
 
 
 def event_methods(task: nn.Module, events: Iterable[str]) -> dict[str, Callable[[Any], object]]:

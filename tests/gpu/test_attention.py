@@ -1,5 +1,7 @@
 """What `CausalLM` hands to attention, and that it learns what the model learns with its own masks."""
 
+import re
+
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -30,12 +32,8 @@ def test_compiled_code_has_no_dense_mask_and_is_not_compiled_for_each_batch(devi
     torch.compiler.reset()
     monkeypatch.setattr(torch, "compile", compile_and_keep)
     fit(causal_lm(), ROWS[rows](), device, "train.compile=true", "train.precision=bf16")
-    calls = [
-        node
-        for graph in graphs
-        for node in graph.graph.nodes
-        if "attn" in str(node.target).replace("attention", "attn") and node.op == "call_function"
-    ]
+    nodes = [node for graph in graphs for node in graph.graph.nodes if node.op == "call_function"]
+    calls = [node for node in nodes if re.search("varlen_attn|scaled_dot_product_attention", str(node.target))]
     assert 2 <= len(calls) <= 4  # two layers, and one more graph once the number of documents has varied
     for call in calls:
         if rows == "packed":

@@ -2,11 +2,13 @@
 
 import pytest
 import torch
+import torchmetrics
 from torch.utils.data import DataLoader
 
 import runner
 from tests.support import contrastive, toys
 from tests.support.exact import assert_same_bits, through
+from tests.support.gpus import skip_unless_possible
 from tests.support.lightning import fit_with_lightning
 from tests.support.runs import assert_close, json_lines, weights
 
@@ -17,7 +19,9 @@ def test_a_global_loss_ends_on_the_same_bits_on_any_layouts(on, device):
     assert_same_bits(moved, through(on, "alone", config, [(1, "ddp")]))
 
 
-def test_a_lightning_module_gets_lightnings_weights(fit_on, device):
+@pytest.mark.parametrize("strategy", ["ddp", "fsdp", "zero3"])
+def test_a_lightning_module_with_a_metric_gets_lightnings_weights(fit_on, device, strategy):
+    skip_unless_possible(strategy, 2)
     lightning = pytest.importorskip("lightning", reason="needs Lightning")
 
     class Module(lightning.LightningModule):
@@ -25,9 +29,12 @@ def test_a_lightning_module_gets_lightnings_weights(fit_on, device):
             super().__init__()
             torch.manual_seed(0)
             self.net = toys.net()
+            self.accuracy = torchmetrics.Accuracy("multiclass", num_classes=3)
 
         def training_step(self, batch):
-            loss = torch.nn.functional.cross_entropy(self.net(batch[0]), batch[1], torch.ones(3, device=self.device))
+            logits = self.net(batch[0])
+            loss = torch.nn.functional.cross_entropy(logits, batch[1], torch.ones(3, device=self.device))
+            self.accuracy(logits, batch[1])
             self.log("train_loss", loss, on_epoch=True)
             return loss
 
@@ -37,7 +44,9 @@ def test_a_lightning_module_gets_lightnings_weights(fit_on, device):
         def configure_optimizers(self):
             return torch.optim.SGD(self.parameters(), 0.1, momentum=0.9)
 
-    result = fit_on(2, toys.bare(train={"epochs": 2}), device, task=runner.tasks.Lightning(Module()))
+    result = fit_on(
+        2, toys.bare(train={"epochs": 2, "strategy": strategy}), device, task=runner.tasks.Lightning(Module())
+    )
     fit_with_lightning(lightning, theirs := Module(), max_epochs=2)
     assert_close(weights(result.run_dir), {f"model.{name}": each for name, each in theirs.state_dict().items()})
 

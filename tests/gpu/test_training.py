@@ -73,6 +73,20 @@ def test_offloaded_training_is_plain_torchs(fit_on, device, strategy, offload):
     assert_close(weights(result.run_dir), toys.plain_language()[0].state_dict())
 
 
+@pytest.mark.parametrize("strategy", ["fsdp", "zero2", "zero3"])
+def test_weights_that_are_swapped_for_an_average_or_the_best_are_gathered_after_that(fit_on, device, strategy):
+    skip_unless_possible(strategy, 2)
+    config = toys.language()
+    config["data"]["test"] = config["data"]["val"]
+    sharded, whole = (
+        fit_on(2, config, device, "train.ema_decay=0.7", f"train.strategy={name}", f"name={name}").metrics
+        for name in (strategy, "ddp")
+    )
+    assert [sharded["val/loss"], sharded["test/loss"]] == pytest.approx(
+        [whole["val/loss"], whole["test/loss"]], rel=1e-5
+    )
+
+
 def test_dropout_masks_do_not_depend_on_the_process(fit_on, device):
     config = toys.noisy(batchnorm=False)
     one, two = (fit_on(count, config, device, EXACT, f"name=on{count}").run_dir for count in (1, 2))

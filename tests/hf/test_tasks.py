@@ -140,7 +140,7 @@ def test_a_pretrained_model_is_put_in_training_mode():
     seen = []
     watch = runner.on("before_step", lambda run: seen.append(all(module.training for module in run.task.modules())))
     pretrained("CausalLM")
-    model = transformers.AutoModelForCausalLM.from_pretrained("model")
+    model = transformers.AutoModelForCausalLM.from_pretrained("model", use_kernels=False)
     batches = [{"input_ids": torch.tensor([[2, 3]]), "labels": torch.tensor([[2, 3]])}]
     runner.fit(toys.bare(train={"steps": 2}), task=runner.tasks.ModelLoss(model), train=batches, callbacks=[watch])
     assert seen == [True, True]

@@ -69,7 +69,10 @@ class Module(lightning.LightningModule):
     def on_validation_epoch_end(self):
         kept = torch.cat(self.kept)
         self.kept.clear()
-        self.log("val_trend", (kept * torch.arange(len(kept))).mean() + self.trainer.callback_metrics["val_loss"])
+        self.log(
+            "val_trend",
+            (kept * torch.arange(len(kept), device=kept.device)).mean() + self.trainer.callback_metrics["val_loss"],
+        )
         self.log("val_f1", self.scores.compute()["MulticlassF1Score"])
         self.scores.reset()
 

@@ -37,6 +37,9 @@ void register_operators() {
       aten.impl(name.c_str(), CppFunction::makeFromBoxedFunction<&call_kernel>());
     }
   }
+  // These two choose among kernels by the device, and some of their choices exist only for CUDA.
+  aten.impl("convolution", CppFunction::makeFromBoxedFunction<&call_kernel>());
+  aten.impl("convolution_backward", CppFunction::makeFromBoxedFunction<&call_kernel>());
   aten.impl("copy_", copy);
   aten.impl("record_stream", [](Tensor& tensor, Stream stream) { record_stream(tensor.storage().data(), stream.id()); });
 }
