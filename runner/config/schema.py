@@ -401,6 +401,10 @@ class Config(Section):
     import_paths: Free[Texts] = Field(default_factory=list)
     """Folders that a `_target_` is also looked for in. The working folder and the config's own are added."""
 
+    def recorded(self) -> dict[str, Any]:
+        """The config as it is written down: in the run folder, in checkpoints, and for trackers."""
+        return self.plain()
+
     def plain(self) -> dict[str, Any]:
         """The config as nested dicts, lists and scalars."""
         plain = self.model_dump(by_alias=True, warnings=False)

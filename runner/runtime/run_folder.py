@@ -5,8 +5,9 @@ import json
 import math
 import os
 import re
+import shutil
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ from urllib.parse import unquote
 import yaml
 
 from runner.runtime.errors import InputError
+from runner.runtime.privacy import keep_as_private
 
 KINDS = ("train", "val", "test", "other")  # of lines in metrics.jsonl, in their order within a step
 _UNSUPPORTED = (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS, errno.EPERM, errno.EACCES, errno.EBADF)
@@ -32,10 +34,17 @@ def sync(path: Path) -> None:
         os.close(descriptor)
 
 
-def write_atomically(path: Path, text: str | bytes, durable: bool = True) -> None:
-    """Replace a file, so that a reader sees the old text or the new. If `durable`, also after a power cut."""
+def write_atomically(path: Path, text: str | bytes, durable: bool = True, sources: Iterable[Path] = ()) -> None:
+    """Replace a file, so that a reader sees the old text or the new. If `durable`, also after a power cut.
+
+    The new file is as private as the old one, and as the `sources` of its text.
+    """
     temporary = path.with_name(f".{path.name}.{os.getpid()}")
     try:
+        temporary.touch()
+        with suppress(FileNotFoundError, PermissionError):
+            shutil.copymode(path, temporary)
+        keep_as_private(temporary, sources)
         temporary.write_bytes(text.encode() if isinstance(text, str) else text)
         if durable:
             sync(temporary)

@@ -142,7 +142,7 @@ def trained_task(
     """
     saved = Checkpoint(checkpoint)
     if task is None:
-        if config.task != saved["about"]["config"]["task"]:
+        if config.recorded()["task"] != saved["about"]["config"]["task"]:
             console.warn(f"The task in the run's config.yaml is not the one that {checkpoint.name} was trained with.")
         with in_project(config), generators_restored():
             task = build_task(config, World(torch.device("cpu")) if spill_to else None, spill_to)

@@ -219,7 +219,7 @@ class Parts:
 
     def _build_checkpointer(self) -> None:
         about = self._about = {
-            "config": self.config.plain(),
+            "config": self.config.recorded(),
             "definition": self._definition,
             "total_steps": self.total_steps,
             "micro_batch_size": self.config.data.micro_batch_size,
