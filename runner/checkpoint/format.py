@@ -85,7 +85,12 @@ class Checkpoint(LazyEntries):
 
     def __init__(self, folder: Path, device: torch.device = _CPU) -> None:
         self._device = device
-        self.folder, files = folder, manifest.listed_files(folder)
+        self.open(folder)
+
+    def open(self, folder: Path) -> None:
+        """Read from `folder` from here on, to which the checkpoint has been moved."""
+        self.folder = folder
+        files = manifest.listed_files(folder)
         self._tensors = TensorFiles(folder / name for name in files if name.startswith("tensors-"))
         self._shards = ShardFiles(folder) if INDEX in files else None
         self._values = json.loads((folder / VALUES).read_text())

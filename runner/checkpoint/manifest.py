@@ -90,17 +90,6 @@ def is_format_file(name: str) -> bool:
     return name == MANIFEST or bool(_FILE_NAME.fullmatch(name))
 
 
-def ranking(folder: Path) -> list[tuple[float, int, int]]:
-    """The value, step and epoch of the evaluations up to a checkpoint, best first."""
-    return ranking_in((folder / VALUES).read_bytes())
-
-
-def ranking_in(values: bytes) -> list[tuple[float, int, int]]:
-    """The same, from the text of its values."""
-    state = json.loads(values)["state/validation"]
-    return [tuple(entry["value"]) for entry in state["ranking"]]
-
-
 def fingerprint(folder: Path) -> str | None:
     """That of a checkpoint's weights, unless it has none or cannot be read."""
     try:

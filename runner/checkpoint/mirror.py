@@ -1,139 +1,55 @@
-"""`checkpoint.mirror`: rank zero keeps a copy of the run elsewhere, and takes the run from there if that is ahead."""
+"""`checkpoint.mirror`: rank zero keeps a backup of the run elsewhere. `restore.py` has the way back.
 
-import re
+The mirror deletes a checkpoint only by the run's own rules of what to keep, and never because the folder lacks it.
+What the run has given up is set aside there, as it is in the folder.
+"""
+
 import threading
 from contextlib import suppress
-from functools import partial
-from pathlib import Path
-from typing import Any
 
 from runner.checkpoint import manifest
-from runner.checkpoint.manifest import MANIFEST, VALUES, Damaged, Verify
-from runner.checkpoint.remote import RemoteRun, name_in
-from runner.checkpoint.store import KEEP, CheckpointStore, added_files, surplus
+from runner.checkpoint.attempts import curve_name, rewinds_in
+from runner.checkpoint.lineage import CurveMark, Lineage
+from runner.checkpoint.manifest import MANIFEST, Damaged
+from runner.checkpoint.remote import Listing, RemoteRun, step_name, told
+from runner.checkpoint.restore import identity_in, merged_history, not_given_up
+from runner.checkpoint.store import KEEP, added_files, surplus
 from runner.config.schema import CheckpointSection
 from runner.runtime import console
-from runner.runtime.errors import InputError, RunError
-from runner.runtime.run_folder import RunFolder, parse_line, read_object, to_json, write_atomically
+from runner.runtime.errors import RunError
+from runner.runtime.run_folder import RunFolder, read_object, to_json
 
-_FIRST_RETRY_SECONDS, _LAST_RETRY_SECONDS = 2, 120
+_FIRST_RETRY_SECONDS = 2
+_LAST_RETRY_SECONDS = 120
 
 
 class Mirror:
     """The copy of one run. A thread brings it up to date after each save, and tries again after an outage.
 
     Args:
-        url: Where it is.
-        name: The run's. A run whose folder is gone has nothing else to be known by.
+        remote: Where it is.
+        name: The run's.
         settings: The config's `checkpoint`.
         folder: The run folder.
     """
 
-    def __init__(self, url: str, name: str, settings: CheckpointSection, folder: RunFolder) -> None:
-        self._url, self._name, self._settings, self._folder = url, name, settings, folder
-        self._remote, self._store = RemoteRun(url), CheckpointStore(folder)
+    def __init__(self, remote: RemoteRun, name: str, settings: CheckpointSection, folder: RunFolder) -> None:
+        self._remote = remote
+        self._name = name
+        self._settings = settings
+        self._folder = folder
         self._thread = threading.Thread(target=self._keep_up, name="lockstep-mirror", daemon=True)
         self._woken = threading.Event()
         self._is_ending = self._is_given_up = self._is_current = False
         self._error: str | None = None  # of the outage that is going on
         self._uploading: int | None = None
         self._newest: int | None = None  # the step that the mirror is known to have
-
-    # At the start of a launch
-
-    def restore(self, verify: Verify, may_resume: bool) -> bool:
-        """Refuse another run's mirror, and bring the folder up to this run's. Returns whether the folder changed."""
-        try:
-            return self._restore(verify, may_resume)
-        except RunError:
-            raise
-        except Exception as error:
-            if self._folder.checkpoint_steps():
-                self._note_outage(error)
-                return False
-            raise RunError(
-                f"The mirror {self._url} cannot be read: {_told(error)}. It may hold this run, so the run does not "
-                "start over. Try again, check the URL and your credentials, or set checkpoint.mirror=null."
-            ) from None
-
-    def _restore(self, verify: Verify, may_resume: bool) -> bool:
-        folder, ours, theirs = self._folder, read_object(self._folder.identity), self._identity()
-        if not theirs:
-            return False
-        self._check_same_run(ours, theirs)
-        steps = [step for step, names in self._remote.checkpoints().items() if MANIFEST in names]
-        if steps and not may_resume:
-            raise InputError(
-                f"The mirror {self._url} already holds a run, and train.resume is never. "
-                "Give a new checkpoint.mirror, or set train.resume=auto to continue it."
-            )
-        kept = _kept(folder.checkpoint_steps(), ours, theirs)
-        whole = next((step for step in reversed(kept) if not manifest.fault(folder.checkpoint(step), verify)), -1)
-        ahead = [step for step in _kept(steps, theirs, ours) if step > whole]
-        if not ahead and kept == folder.checkpoint_steps():
-            if ours.get("run_id") != theirs["run_id"]:
-                folder.update_identity(run_id=theirs["run_id"], **folder.place())
-            return False
-        self._store.set_aside_after(max(kept, default=-1))
-        rewinds = max(ours.get("rewinds", []), theirs.get("rewinds", []), key=len)
-        folder.update_identity(**(theirs | folder.place() | {"rewinds": rewinds}))
-        self._fetch_small_files()
-        if not any(self._fetch_with_best(step, steps) for step in reversed(ahead)) and whole < 0:
-            raise RunError(f"No checkpoint in {self._url} is whole. To start over, give a new run_dir and mirror.")
-        return True
-
-    def _identity(self) -> dict[str, Any]:
-        """The mirror's. It is empty if there is nothing there yet."""
-        folder = self._folder
-        if "run_id" in (identity := parse_line(self._remote.read(folder.identity.name) or b"") or {}):
-            return identity
-        names = [path.name for path in (folder.identity, *self._small_files())]
-        if self._remote.checkpoints() or any(self._remote.read(name) is not None for name in names):
-            raise InputError(f"{self._url} holds files that this run did not write. Give another checkpoint.mirror.")
-        return {}
-
-    def _check_same_run(self, ours: dict[str, Any], theirs: dict[str, Any]) -> None:
-        folder, original = self._folder, RunFolder(Path(theirs.get("path", "")))
-        if "run_id" in ours and (ours.get("has_saved") or folder.checkpoint_steps()):
-            is_same = ours["run_id"] == theirs["run_id"] and not folder.is_copy()
-        else:
-            is_elsewhere = read_object(original.identity).get("run_id") == theirs["run_id"] and not folder.is_at(theirs)
-            is_same = theirs.get("name") == self._name and not is_elsewhere
-        if not is_same:
-            raise InputError(
-                f"{self._url} is the mirror of another run: {theirs.get('name')}, which was in {original.path}. "
-                "Give this one a checkpoint.mirror of its own."
-            )
-
-    def _fetch_small_files(self) -> None:
-        folder = self._folder
-        for path in (folder.metrics, folder.history, folder.summary):
-            if (content := self._remote.read(path.name)) is not None:
-                write_atomically(path, content)
-        if (summary := folder.read_summary()).get("status") == "finished":  # the final weights must be written again
-            folder.write_summary(summary | {"status": "interrupted"})
-
-    def _fetch_with_best(self, step: int, steps: list[int]) -> bool:
-        """The newest comes last, so that a launch which is killed here is still behind, and does it all again."""
-        ranked = []
-        with suppress(ValueError, LookupError, TypeError):  # the checksum will tell
-            ranked = [each for _, each, _ in manifest.ranking_in(self._remote.read(name_in(step, VALUES)) or b"")]
-        for best in [each for each in ranked if each in steps][: self._settings.keep_best]:
-            if best != step and manifest.fault(self._folder.checkpoint(best), manifest.verify_sizes):
-                self._fetch(best)
-        return self._fetch(step)
-
-    def _fetch(self, step: int) -> bool:
-        console.say(f"Fetching step {step} from the mirror {self._url}.")
-        try:
-            self._store.add(step, partial(self._remote.download, step))
-        except Damaged as error:
-            console.warn(f"Step {step} in the mirror is damaged: {error}. Passing over it.")
-            self._remote.remove(step, [MANIFEST])
-            return False
-        return True
-
-    # During it
+        self.damaged: set[str] = set()  # the names of its checkpoints that are to be written again
+        # What this launch has learned of the mirror. All but the last are forgotten at an outage.
+        self._listing: Listing | None = None
+        self._curve: CurveMark | None = None  # the part of its curve that its checkpoints need
+        self._earlier_history = b""
+        self._settled: set[int] = set()  # the steps whose copies are equal to the folder's, and will stay so
 
     def wake(self) -> None:
         """Have the mirror brought up to date. The launch must have been accepted."""
@@ -143,111 +59,183 @@ class Mirror:
 
     def in_use(self) -> list[int]:
         """The step that is being copied. Pruning it would keep a slow mirror from ever getting a whole one."""
-        return [] if (step := self._uploading) is None else [step]
+        step = self._uploading
+        return [] if step is None else [step]
+
+    def note_outage(self, error: Exception) -> None:
+        if not (self._error or self._is_ending):
+            console.warn(
+                f"The mirror {self._remote.url} is behind: {told(error)}. Training goes on, and it will catch up."
+            )
+        self._error = told(error)
+        self._listing = None
+        self._remote.reconnect()
+
+    def close(self, seconds: float) -> str | None:
+        """Make one more attempt, and wait for it this long at most. Return what the mirror lacks, if anything."""
+        self._is_ending = True
+        self.wake()
+        self._thread.join(seconds)
+        reached = "no known checkpoint" if self._newest is None else f"step {self._newest}"
+        if self._is_current and not self._thread.is_alive():
+            console.say(f"The mirror {self._remote.url} is up to date, with {reached}.")
+            return None
+        cause = f"the wait of {seconds:g} s is over" if self._thread.is_alive() else self._error
+        return (
+            f"The mirror {self._remote.url} has {reached}, and is not up to date: {cause}. The same command catches up."
+        )
+
+    def abandon(self) -> None:
+        """End the thread, without waiting for it."""
+        self._is_given_up = True
+        self._woken.set()
 
     def _keep_up(self) -> None:
         delay: float | None = None
-        while not self._is_given_up:
+        while True:
             self._woken.wait(delay)
             self._woken.clear()
-            is_last, self._is_current = self._is_ending, False
+            if self._is_given_up:
+                return
+            is_last = self._is_ending
+            self._is_current = False
+            if is_last:  # success is reported only of what is really there
+                self._listing = None
             try:
-                self._update()
+                self._is_current = self._update()
             except Exception as error:
-                self._note_outage(error)
+                self.note_outage(error)
                 delay = min(2 * delay, _LAST_RETRY_SECONDS) if delay else _FIRST_RETRY_SECONDS
             else:
                 if self._error:
-                    console.say(f"The mirror {self._url} can be written again.")
+                    console.say(f"The mirror {self._remote.url} can be written again.")
                 delay = self._error = None
             finally:
                 self._uploading = None
             if is_last and not self._woken.is_set():
                 return
 
-    def _note_outage(self, error: Exception) -> None:
-        if not (self._error or self._is_ending):
-            console.warn(f"The mirror {self._url} is behind: {_told(error)}. Training goes on, and it will catch up.")
-        self._error, self._remote = _told(error), RemoteRun(self._url)  # with a new connection
-
-    def _update(self) -> None:
-        folder, remote = self._folder, self._remote
-        ours, theirs = read_object(folder.identity) | {"name": self._name}, self._identity()
+    def _update(self) -> bool:
+        """Return whether the mirror has all now. It stops early if there is a newer checkpoint, which comes first."""
+        folder = self._folder
+        ours = read_object(folder.identity) | {"name": self._name}
+        theirs = identity_in(self._remote, folder)
         if theirs.get("run_id", ours["run_id"]) != ours["run_id"]:
             raise RunError(f"another run, {theirs.get('name')}, has taken it")
-        steps, copies = folder.checkpoint_steps(), remote.checkpoints()
-        for step in copies.keys() - set(_kept(list(copies), theirs, ours)):
-            remote.remove(step, filter(_is_ours, copies.pop(step)))
-        self._newest = max((step for step, names in copies.items() if MANIFEST in names), default=None)
-        if (self._newest or 0) > max(steps, default=0) or len(theirs.get("rewinds", ())) > len(ours.get("rewinds", ())):
-            raise RunError("it has a later checkpoint than this folder, and is left as it is")
+        steps = folder.checkpoint_steps()
+        if not steps and ours.get("has_saved"):
+            raise RunError("the run's own checkpoints are gone")
+        if not steps:  # the launch may yet be refused
+            return True
+        head = Lineage.of(folder.checkpoint(steps[-1]))
+        if self._listing is None or not theirs:
+            self._listing = self._reconcile(head, ours, theirs)
+        listing = self._listing
         if ours != theirs:
-            remote.write(folder.identity.name, to_json(ours, indent=2).encode())
-        for path in filter(Path.exists, self._small_files()):  # first, so that the curve covers every checkpoint
-            remote.write(path.name, path.read_bytes())
+            self._remote.write(folder.identity.name, to_json(ours, indent=2).encode())
+        self._send_small_files(head)  # first, so that the curve covers every checkpoint
         for step in reversed(steps):
-            self._upload(step, copies.setdefault(step, set()))
-            if step == steps[-1] and not self._is_given_up:
+            if step in self._settled:
+                continue
+            if self._upload(step, listing, must_be_whole=step == head.step) and step == head.step:
                 self._newest = step
-                self._prune(remote.checkpoints(), step)
-            if self._woken.is_set() or self._is_given_up:  # a newer one comes first
-                return
-        if steps:
-            self._prune(remote.checkpoints(), steps[-1])
-        self._is_current = True
+                self._prune(listing, head)
+            if self._woken.is_set() or self._is_given_up:
+                return False
+        self._prune(listing, head)
+        return self._newest == head.step
 
-    def _upload(self, step: int, present: set[str]) -> None:
-        self._uploading, path = step, self._folder.checkpoint(step)
+    def _reconcile(self, head: Lineage, ours: dict[str, object], theirs: dict[str, object]) -> Listing:
+        """Find out what the mirror holds, and set aside what did not lead to the folder's newest checkpoint."""
+        remote = self._remote
+        listing = remote.listing()
+        self._settled.clear()
+        for name in self.damaged & listing.files.keys():
+            remote.remove(name, [MANIFEST])
+            listing.files[name].discard(MANIFEST)
+        self.damaged.clear()
+
+        whole = listing.whole_steps()
+        current = not_given_up(whole, theirs, ours)
+        self._newest = max(current, default=None)
+        has_gone_back = any(rewind not in rewinds_in(ours) for rewind in rewinds_in(theirs))
+        if has_gone_back or (self._newest or 0) > head.step:
+            raise RunError("it has a later checkpoint than this folder, and is left as it is")
+
+        lineages = {step: remote.lineage_of(step_name(step)) for step in whole}
+        newest = lineages[whole[-1]] if whole else None
+        self._curve = newest.curve if newest else None
+        self._earlier_history = remote.read(self._folder.history.name) or b""
+        for step, lineage in reversed(lineages.items()):
+            if lineage and not lineage.leads_to(head):
+                remote.set_aside(step_name(step), listing)
+        self._newest = max(listing.whole_steps(), default=None)
+        return listing
+
+    def _send_small_files(self, head: Lineage) -> None:
+        folder = self._folder
+        remote = self._remote
+        with suppress(FileNotFoundError):
+            curve = folder.metrics.read_bytes()
+            if self._curve and not self._curve.is_in(curve) and (earlier := remote.read(folder.metrics.name)):
+                remote.write(f"checkpoints/{curve_name(earlier)}", earlier)
+            remote.write(folder.metrics.name, curve)
+            self._curve = CurveMark.of(curve[: head.curve.length])
+        with suppress(FileNotFoundError):
+            self._earlier_history = merged_history(self._earlier_history, folder.history.read_bytes())
+            remote.write(folder.history.name, self._earlier_history)
+        for path in filter(lambda path: path.exists(), (folder.config, folder.summary)):
+            remote.write(path.name, path.read_bytes())
+
+    def _upload(self, step: int, listing: Listing, must_be_whole: bool) -> bool:
+        """Make the mirror's copy of a checkpoint equal to the folder's, and return whether it is."""
+        remote = self._remote
+        self._uploading = step
+        path = self._folder.checkpoint(step)
+        name = path.name
         try:
-            if KEEP not in present and added_files(path):
-                self._remote.write(name_in(step, KEEP), b"This checkpoint is not pruned while this file is here.\n")
-            self._remote.upload(path, step, present, lambda: not self._is_given_up)
+            manifest.verify_sizes(path)
+            is_kept = bool(added_files(path))
+            replaced = None
+            if MANIFEST in listing.files.get(name, ()) and remote.manifest_of(name) != (path / MANIFEST).read_bytes():
+                replaced = remote.set_aside(name, listing)  # saved before this step's validation, and now after it
+            files = listing.files.setdefault(name, set())
+            if is_kept and KEEP not in files:
+                remote.pin(name)
+                files.add(KEEP)
+            if not files >= {MANIFEST, *manifest.listed_files(path)}:
+                present = set(files)
+                files.update(manifest.listed_files(path))
+                files.discard(MANIFEST)
+                if not remote.upload(path, present, lambda: not self._is_given_up):
+                    return False
+                files.add(MANIFEST)
+            if replaced and all(file == KEEP or manifest.is_format_file(file) for file in listing.files[replaced]):
+                remote.remove(replaced, listing.files.pop(replaced))
         except (FileNotFoundError, Damaged):
-            if step == self._folder.checkpoint_steps()[-1] or not manifest.fault(path, manifest.verify_sizes):
+            if must_be_whole or not manifest.fault(path, manifest.verify_sizes):
                 raise
+            return False
+        if is_kept and not must_be_whole:  # only the newest is ever saved again, and only a pin is ever added
+            self._settled.add(step)
+        return True
 
-    def _prune(self, copies: dict[int, set[str]], newest: int) -> None:
-        """By the run's rules, and not by what its folder has left: a purge of scratch must not reach the mirror."""
-        whole, settings = [step for step, names in copies.items() if MANIFEST in names], self._settings
-        ranked = [step for _, step, _ in manifest.ranking(self._folder.checkpoint(newest))]
-        unwanted = surplus(whole, settings.keep, ranked, settings.keep_best) | (copies.keys() - whole)
-        for step in unwanted.difference(self._folder.checkpoint_steps()):
-            if all(map(manifest.is_format_file, copies[step])):
-                self._remote.remove(step, copies[step])
+    def _prune(self, listing: Listing, head: Lineage) -> None:
+        """Prune by the run's rules, and not by what its folder has left: a purge of scratch must not reach here."""
+        whole = listing.whole_steps()
+        ranked = head.ranked_steps()
+        unwanted = surplus(whole, self._settings.keep, ranked, self._settings.keep_best)
+        for step in unwanted.union(set(listing.steps()) - set(whole)) - self._settled:
+            name = step_name(step)
+            if self._folder.checkpoint(step).exists() or not all(map(manifest.is_format_file, listing.files[name])):
+                continue
+            if MANIFEST in listing.files[name] and step not in ranked and self._was_among_the_best(name):
+                self._remote.pin(name)
+                listing.files[name].add(KEEP)
+            else:
+                self._remote.remove(name, listing.files.pop(name))
 
-    def _small_files(self) -> list[Path]:
-        return [self._folder.config, self._folder.metrics, self._folder.history, self._folder.summary]
-
-    # At its end
-
-    def close(self, seconds: float) -> None:
-        """Make one more attempt, wait for it this long at most, and say how far the mirror is."""
-        self._is_ending = True
-        self.wake()
-        try:
-            self._thread.join(seconds)
-        finally:
-            self._is_given_up = True
-        reached = "no known checkpoint" if self._newest is None else f"step {self._newest}"
-        if self._is_current and not self._thread.is_alive():
-            console.say(f"The mirror {self._url} is up to date, with {reached}.")
-            return
-        cause = f"the wait of {seconds:g} s is over" if self._thread.is_alive() else self._error
-        console.warn(
-            f"The mirror {self._url} has {reached}, and is not up to date: {cause}. The same command catches up."
-        )
-
-
-def _kept(steps: list[int], own: dict[str, Any], other: dict[str, Any]) -> list[int]:
-    """Those of one side's steps that the other side has not given up since, by going back. Each has an identity."""
-    newer = other.get("rewinds", [])[len(own.get("rewinds", [])) :]
-    return [step for step in steps if all(step <= each for each in newer)]
-
-
-def _is_ours(name: str) -> bool:
-    return name == KEEP or manifest.is_format_file(name)
-
-
-def _told(error: Exception) -> str:
-    """An error's text without any URL's query or password, since a job's log is in the run folder."""
-    return re.sub(r"\?\S+=\S+|(?<=://)[^/\s]*@", "", str(error) or type(error).__name__).rstrip(".")
+    def _was_among_the_best(self, name: str) -> bool:
+        """A run drops a score whose checkpoint it has lost. Such a checkpoint has not been beaten."""
+        lineage = self._remote.lineage_of(name)
+        return lineage is not None and lineage.step in lineage.ranked_steps()[: self._settings.keep_best]

@@ -7,12 +7,14 @@ from contextlib import suppress
 from pathlib import Path
 
 from runner.checkpoint import manifest
+from runner.checkpoint.lineage import Lineage
 from runner.checkpoint.manifest import Verify
 from runner.runtime import console
 from runner.runtime.errors import InputError, RunError
 from runner.runtime.run_folder import RunFolder, read_object, sync
 
 KEEP = "keep"
+FETCHED = ".fetched-"  # begins the name of a download for a launch that may yet be refused
 
 
 class CheckpointStore:
@@ -20,6 +22,7 @@ class CheckpointStore:
 
     def __init__(self, folder: RunFolder) -> None:
         self._folder = folder
+        self._pinned: set[int] = set()  # so that a save does not look into every milestone again
 
     def partial(self, step: int, token: str) -> Path:
         """Where a checkpoint is written. With a new `token`, no node has seen that name or still writes under it."""
@@ -47,15 +50,17 @@ class CheckpointStore:
     def commit(self, step: int, partial: Path) -> None:
         """Make a folder with all of its files on disk the checkpoint of `step`."""
         final = self._folder.checkpoint(step)
+        replaced = _prefixed(final, ".replaced-")
         try:
             if self._folder.metrics.exists():  # the checkpoint says how long this file is
                 sync(self._folder.metrics)
             if final.exists():  # saved before this step's validation, and now after it
-                final.rename(_prefixed(final, ".replaced-"))
+                final.rename(replaced)
             partial.rename(final)
             sync(final.parent)
         finally:
-            self.recover()
+            if replaced.exists():
+                _finish_replacing(replaced)
         if not read_object(self._folder.identity).get("has_saved"):
             with suppress(OSError):
                 self._folder.update_identity(has_saved=True)
@@ -72,21 +77,19 @@ class CheckpointStore:
     def recover(self) -> None:
         """Finish or undo what a crash left half done."""
         for replaced in self._folder.checkpoints.glob(".replaced-step-*"):
-            final = replaced.with_name(replaced.name.removeprefix(".replaced-"))
-            if final.exists():
-                for path in added_files(replaced):
-                    path.rename(final / path.name)
-                _remove(replaced)
-            else:
-                replaced.rename(final)
-        for pattern in (".partial-step-*", ".deleted-step-*"):
+            _finish_replacing(replaced)
+        for pattern in (".partial-step-*", ".deleted-step-*", f"{FETCHED}*"):
             for leftover in self._folder.checkpoints.glob(pattern):
                 _remove(leftover)
 
     def prune(self, keep: int, ranked_steps: Sequence[int], keep_best: int, in_use: Iterable[int]) -> None:
         """Delete all but the newest, the best, those `in_use`, and those into which somebody has put a file."""
-        for step in surplus(self._folder.checkpoint_steps(), keep, ranked_steps, keep_best).difference(in_use):
-            if not added_files(path := self._folder.checkpoint(step)):
+        unwanted = surplus(self._folder.checkpoint_steps(), keep, ranked_steps, keep_best)
+        for step in unwanted.difference(in_use, self._pinned):
+            path = self._folder.checkpoint(step)
+            if added_files(path):
+                self._pinned.add(step)
+            else:
                 _remove(path.rename(_prefixed(path, ".deleted-")))
 
     def newest_whole(self, verify: Verify = manifest.verify) -> Path | None:
@@ -104,28 +107,6 @@ class CheckpointStore:
             advice = "No checkpoint is whole. Restore one from a backup, or give a new run_dir to start over."
             raise RunError("\n".join([*faults, advice]))
         return None
-
-    def go_back_to(self, step: int) -> None:
-        """Make this checkpoint the newest, and keep it, so that the run can go back to it again."""
-        pin(self._folder.checkpoint(step), "The run went back to this checkpoint.")
-        self._folder.record("rewind", step=step)
-        self.give_up_after(step)
-
-    def give_up_after(self, step: int) -> None:
-        """Set the later checkpoints aside, and note that, so that a mirror does not bring them back."""
-        self._folder.update_identity(rewinds=[*read_object(self._folder.identity).get("rewinds", []), step])
-        self.set_aside_after(step)
-
-    def set_aside_after(self, step: int) -> None:
-        """The run goes on from `step`, so later checkpoints are damaged or of another history. None is deleted."""
-        for later in reversed(self._folder.checkpoint_steps()):
-            if later > step:
-                aside = path = self._folder.checkpoint(later)
-                while aside.exists():
-                    aside = _prefixed(aside, "set-aside-")
-                if self._folder.metrics.exists() and not path.is_symlink():  # its curve is about to be cut off
-                    shutil.copyfile(self._folder.metrics, path / self._folder.metrics.name)
-                console.say(f"Moved {path.name} to {path.rename(aside)}.")
 
 
 def surplus(steps: Sequence[int], keep: int, ranked_steps: Sequence[int], keep_best: int) -> set[int]:
@@ -164,7 +145,7 @@ def choose(folder: RunFolder, which: str, verify: Verify = manifest.verify) -> P
         raise InputError(f"{folder.path} has no checkpoint. Let the run save one, or put back those that it had.")
     if which == "last":
         return last
-    return best_whole(folder, [step for _, step, _ in manifest.ranking(last)], last, verify)
+    return best_whole(folder, Lineage.of(last).ranked_steps(), last, verify)
 
 
 def best_whole(folder: RunFolder, ranked_steps: Sequence[int], last: Path, verify: Verify) -> Path:
@@ -184,6 +165,16 @@ def added_files(checkpoint: Path) -> list[Path]:
     """The files that somebody has put into a checkpoint."""
     names = (path.name for path in checkpoint.iterdir()) if checkpoint.is_dir() else ()
     return [checkpoint / name for name in names if not (name.startswith(".") or manifest.is_format_file(name))]
+
+
+def _finish_replacing(replaced: Path) -> None:
+    final = replaced.with_name(replaced.name.removeprefix(".replaced-"))
+    if final.exists():
+        for path in added_files(replaced):
+            path.rename(final / path.name)
+        _remove(replaced)
+    else:
+        replaced.rename(final)
 
 
 def _prefixed(path: Path, prefix: str) -> Path:

@@ -134,12 +134,15 @@ def report(
     """Write one self-contained HTML page about the runs."""
     from runner.cli.commands.status import describe, find_runs
     from runner.cli.report.runs import report
+    from runner.runtime.own_files import check_own_page
+    from runner.runtime.run_folder import write_atomically
 
     paths = paths or [Path("runs")]
     folders = [run for path in paths for run in find_runs(path) if run.is_run()]
     if not folders:
         raise InputError("The run is still starting. Try again once it has made a step.")
     output = output or (paths[0] if len(paths) == 1 else Path()) / "report.html"
+    check_own_page(output)
     output.parent.mkdir(parents=True, exist_ok=True)
-    output.write_text(report(folders, describe(folders)), encoding="utf-8")
+    write_atomically(output, report(folders, describe(folders)), sources=[folder.config for folder in folders])
     print(f"Wrote {output}")

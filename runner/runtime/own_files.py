@@ -8,6 +8,7 @@ import hashlib
 import itertools
 import json
 import os
+import re
 import secrets
 import shutil
 from collections.abc import Iterable, Iterator
@@ -20,6 +21,7 @@ from runner.runtime.run_folder import RunFolder, read_lines, read_object, sync, 
 
 _LISTING = ".lockstep-files.json"
 _WEIGHTS = ("model.safetensors", "model-*-of-*.safetensors", "model.safetensors.index.json")
+_PAGE = re.compile(r"<!doctype html>\n(<[^\n]*\n){1,8}?<title>[^<]* · Lockstep</title>".encode())
 _PIECES, _PIECE_BYTES = 16, 2**16
 
 
@@ -70,47 +72,60 @@ def owner_of(output: Path, folder: RunFolder) -> str:
 
 @contextmanager
 def publishing(output: Path, owner: str = "", trusted: bool = False) -> Iterator[Path]:
-    """Gives an empty folder. What is written there is then moved to `output`, in place of the weights that it holds.
+    """Gives an empty folder. What is written there is then moved to `output`, in place of what `owner` had there.
 
     Nothing is changed if that would lose a file which was not published for the same `owner`, unless `output` is
     `trusted` to hold no such file.
     """
     if not trusted:  # before the work, as far as it can be known
         _refuse(_foreign(output, _weight_files(output), owner), "folder")
+    is_new = not output.exists()
     staging = output / ".partial-weights"
     shutil.rmtree(staging, ignore_errors=True)
-    staging.mkdir()
+    staging.mkdir(parents=True)
     try:
         yield staging
         _publish(staging, output, owner, trusted)
     finally:
         shutil.rmtree(staging, ignore_errors=True)
+        if is_new and not any(output.iterdir()):
+            output.rmdir()
 
 
 def _publish(staging: Path, output: Path, owner: str, trusted: bool) -> None:
     new = files_in(staging)
+    new_entries = _entries(staging, new)
     targets = [output / path.relative_to(staging) for path in new]
-    old = {*(path for path in targets if os.path.lexists(path)), *_weight_files(output)}
+    old = {*filter(os.path.lexists, targets), *_weight_files(output)}
     if not trusted:
         _refuse(_foreign(output, sorted(old), owner), "folder")
+    # A leftover, such as an adapter's config beside merged weights, would be loaded with the new files.
+    listed = [output / entry.rpartition(" ")[0] for entry in _listing(output, owner)]
+    inside = [path for path in listed if path.resolve().is_relative_to(output.resolve())]
+    old |= set(inside) - set(_foreign(output, inside, owner))
     # Listed first, so that a crash between two renames leaves no file that looks like somebody else's.
-    _write_listing(output, owner, _listing(output, owner) | _entries(output, old) | _entries(staging, new))
+    _write_listing(output, owner, _entries(output, old) | new_entries)
+    for stale in old.difference(targets):
+        stale.unlink()
     for path, target in zip(new, targets, strict=True):
         target.parent.mkdir(parents=True, exist_ok=True)
         path.replace(target)
-    for stale in old.difference(targets):
-        stale.unlink()
     sync(output)
+    _write_listing(output, owner, new_entries)
+
+
+def check_own_page(path: Path) -> None:
+    """Raise unless a report or a plot may be written there: the file is new, or is such a page of Lockstep's."""
+    if os.path.lexists(path):
+        with suppress(OSError), path.open("rb") as file:
+            if _PAGE.match(file.read(_PIECE_BYTES)):
+                return
+        raise InputError(f"{path} would be overwritten, and Lockstep did not write it. Give another --output.")
 
 
 def is_listed(output: Path) -> bool:
     """Whether anything has been published in this folder."""
     return (output / _LISTING).exists()
-
-
-def list_as_own(output: Path, owner: str) -> None:
-    """Note that all files in a new folder were written for `owner`."""
-    _write_listing(output, owner, _entries(output, files_in(output)))
 
 
 def remove_unused(folder: RunFolder, created: list[Path]) -> None:
@@ -128,8 +143,10 @@ def remove_unused(folder: RunFolder, created: list[Path]) -> None:
     for name in ("wandb", "tensorboard"):
         shutil.rmtree(folder.path / name, ignore_errors=True)
     with suppress(OSError):
-        for each in created:
-            each.rmdir()
+        folder.checkpoints.rmdir()
+    with suppress(OSError):
+        for path in created:
+            path.rmdir()
 
 
 def files_in(folder: Path) -> list[Path]:

@@ -126,6 +126,16 @@ class RunFolder:
                 found.setdefault(unquote(path.parent.name), []).append((int(match[1]), int(match[2] or 1), path))
         return {name: [(step, path) for step, _, path in sorted(found[name])] for name in sorted(found)}
 
+    def remove_media_after(self, step: int) -> None:
+        for files in self.media().values():
+            for logged_at, path in files:
+                if logged_at > step:
+                    path.unlink()
+
+    def read_curve(self) -> bytes:
+        """The bytes of metrics.jsonl, which may be missing."""
+        return self.metrics.read_bytes() if self.metrics.exists() else b""
+
     def is_run(self) -> bool:
         """Whether Lockstep has launched or submitted a run here. Any one of several files tells."""
         return (
@@ -207,7 +217,7 @@ class RunFolder:
 
     def checkpoint_steps(self) -> list[int]:
         """Oldest first."""
-        names = [path.name for path in self.checkpoints.glob("step-*")]
+        names = os.listdir(self.checkpoints) if self.checkpoints.is_dir() else []  # noqa: PTH208
         return sorted(int(name[5:]) for name in names if re.fullmatch(r"step-[0-9]{8,}", name))
 
 

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from runner.checkpoint import store
 from runner.checkpoint.format import Checkpoint
+from runner.checkpoint.restore import choose_or_fetch
 from runner.checkpoint.weight_files import weights_in
 from runner.config.load import ConfigSource, load_run_config
 from runner.config.schema import Config
@@ -28,6 +28,7 @@ from runner.trainer.events import Handler
 from runner.trainer.result import Result
 from runner.trainer.setup.check import load_checked
 from runner.trainer.setup.first_forward import shape_like
+from runner.trainer.setup.frozen_base import check_same_base
 from runner.trainer.setup.objects import GivenObjects, build_task, builds_late
 from runner.trainer.task_settings import load_task_settings
 
@@ -108,7 +109,7 @@ def load_task(run_dir: str | os.PathLike[str], checkpoint: str = "last", task: n
         task: The module to load the weights into. Default: the one that the run's config names.
     """
     folder = RunFolder.existing(Path(run_dir))
-    return trained_task(load_run_config(folder.config), store.choose(folder, checkpoint), task)
+    return trained_task(load_run_config(folder.config), choose_or_fetch(folder, checkpoint), task)
 
 
 def on(
@@ -152,6 +153,7 @@ def trained_task(
             task.host.prepare_data()
             seed_everything(config.seed)
             task.host.set_up("fit")
+    check_same_base(task, saved)
     shape_like(task, saved, torch.device("cpu"))
     state_dict.load(task, weights_in(saved), checkpoint)
     load_task_settings(task, saved)

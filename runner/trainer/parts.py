@@ -1,13 +1,16 @@
 """The parts of one launch: built from the config, and restored from the checkpoint that it goes on from."""
 
+import time
 import zlib
 from contextlib import ExitStack, closing
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
 
+from runner.checkpoint.format import Checkpoint
+from runner.checkpoint.lineage import Launch, launches_in
 from runner.config import compare
 from runner.config.schema import Config
 from runner.data.batch import SyncedBatch
@@ -41,15 +44,16 @@ from runner.trainer.metrics.logger import MetricsLogger
 from runner.trainer.metrics.skips import Skips
 from runner.trainer.metrics.throughput import Throughput, TimeAccount
 from runner.trainer.run import Run
-from runner.trainer.setup.changes import accept_changes, define
+from runner.trainer.setup.changes import NO_CHANGES, accept_changes, check_length, define
 from runner.trainer.setup.first_forward import LateBuffers, initialise_lazy, shape_like
 from runner.trainer.setup.folder import LockedRunFolder
+from runner.trainer.setup.frozen_base import base_samples, check_same_base
 from runner.trainer.setup.held_out import check_test_sets
 from runner.trainer.setup.init_from import UnfinishedRun, load_weights
 from runner.trainer.setup.loaders import Loaders, micro_batch_size
 from runner.trainer.setup.messages import warn_of_shared_memory
 from runner.trainer.setup.objects import GivenObjects, build_objects
-from runner.trainer.setup.provenance import provenance_of, warn_of_changes
+from runner.trainer.setup.provenance import launch_provenance, warn_of_changes
 from runner.trainer.setup.ranks import align_optimizers, align_task, check_same_objects
 from runner.trainer.stages import Stages
 from runner.trainer.state import GatheredProgress, RunState, StrategyHistory, lacks_initial_weights
@@ -112,7 +116,11 @@ class Parts:
             self._unfinished = UnfinishedRun.at(Path(config.train.init_from))
             self._unfinished.move(self.progress, self.train_loader, self.loaders.batch_size)
         self.total_steps = self.train_loader.total_steps(self.progress)
-        self._provenance = provenance_of(objects, self.world.device) if self.world.is_main else {}
+        self._provenance: dict[str, Any] = {}
+        if self.world.is_main:
+            self._provenance = launch_provenance(
+                objects, self._given, config.train.init_from, self.world.device, self._stack
+            )
 
     def _prepare_task(self) -> None:
         """Give the task the same weights in the same order on every process, and room for the checkpoint's."""
@@ -125,7 +133,7 @@ class Parts:
 
     def _build_optimizers(self) -> None:
         """Build the optimizers and schedules. A change that a resume does not allow is refused before any sharding."""
-        config, given, step = self.config, self._given, self.progress.step
+        config, given = self.config, self._given
         if isinstance(self.task, Lightning):
             self.task.host.run = self.run
             optimizer, scheduler = optimizers_of(self.task.host, config, given.optimizer, given.scheduler)
@@ -137,18 +145,32 @@ class Parts:
         align_optimizers(self.task, self.optimizers.by_name, self.world)
         self.schedules = self._closing(Schedules(self.optimizers, config.schedule, config.eval, given.scheduler))
         self._first_state = self._unfinished and self._unfinished.optimizer_state(self.task, self.optimizers.by_name)
-        self._changes: list[str] = []
+        self._base = base_samples(self.task) if self.world.is_main else {}
+        self._changes = NO_CHANGES
         if self.checkpoint:
-            self._changes = accept_changes(
-                self._earlier,
-                self._definition,
-                config,
-                self.schedules,
-                step,
-                self.total_steps,
-                isinstance(self.train_loader.sampler, MixtureSampler),
-            )
-        self._changed_data = warn_of_changes(self._earlier.get("provenance", {}), self._provenance)
+            self._accept_changes(self.checkpoint)
+
+    def _accept_changes(self, checkpoint: Checkpoint) -> None:
+        step = self.progress.step
+        can_stretch = self.schedules.can_stretch(step, self._earlier["total_steps"], self.total_steps)
+        self._changes = self.world.on_main(
+            lambda: accept_changes(checkpoint, self._definition, self._provenance, self.config, can_stretch)
+        )
+        is_mixture = isinstance(self.train_loader.sampler, MixtureSampler)
+        check_length(self.config, self._changes, step, self.total_steps, is_mixture)
+        self.world.on_main(lambda: check_same_base(self.task, checkpoint))
+        if self.world.is_main:
+            warn_of_changes(self._earlier.get("provenance", {}), self._provenance)
+
+    def _launches(self) -> list[Launch]:
+        """Those that led to the checkpoint, and this one."""
+        step = self.progress.step
+        launches = launches_in(self._earlier)
+        earlier = [launch for launch in launches if launch.step < step]
+        idle = launches[len(earlier) :]  # which saved the checkpoint again, and made no step
+        changed = [key for launch in idle for key in launch.changed] + self._changes.allowed
+        is_branch = self._locked.is_branching or any(launch.is_branch for launch in idle)
+        return [*earlier, Launch(time.time(), step, list(dict.fromkeys(changed)), is_branch)]
 
     def _build_step(self) -> None:
         config, world, progress = self.config, self.world, self.progress
@@ -218,6 +240,7 @@ class Parts:
         )
 
     def _build_checkpointer(self) -> None:
+        self._lineage = self._launches()
         about = self._about = {
             "config": self.config.recorded(),
             "definition": self._definition,
@@ -225,6 +248,8 @@ class Parts:
             "micro_batch_size": self.config.data.micro_batch_size,
             "reading": self.loaders.reading,
             "provenance": self._provenance,
+            "launches": [asdict(launch) for launch in self._lineage],
+            "base": self._base,
             "tied": state_dict.tied_keys(self.task),
             "buffers": [plain_name(name) for name, _ in self.task.named_buffers()],
             "optimizers": {name: type(each).__name__ for name, each in self.optimizers.by_name.items()},
@@ -254,10 +279,14 @@ class Parts:
         state.keep("gates", self.train_step)
         state.keep("strategy", StrategyHistory(self.strategy))
         state.keep("validation", self.validation)
+        if self._changes.has_other_validation:
+            self.validation.start_afresh()
+        if self._changes.keys and (branches := [launch.step for launch in self._lineage if launch.is_branch]):
+            self.validation.forget_up_to(branches[-1])  # it is no longer the model that its parent would have become
         state.keep("time", self.time)
         state.keep("optimizers", ExtraOptimizerState(self.optimizers.by_name))
         # The saved rates would undo a change that the user has allowed.
-        retuned = any(compare.under(key, ("optimizer", "optimizers", "schedule")) for key in self._changes)
+        retuned = any(compare.under(key, ("optimizer", "optimizers", "schedule")) for key in self._changes.keys)
         state.keep("schedules", self.schedules, restore=not retuned)
         if retuned and self.checkpoint:
             self.schedules.catch_up(progress, self.checkpoint["state/schedules"])

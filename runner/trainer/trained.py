@@ -6,8 +6,8 @@ from pathlib import Path
 
 import torch
 
-from runner.checkpoint import store
 from runner.checkpoint.format import Checkpoint
+from runner.checkpoint.restore import choose_or_fetch
 from runner.checkpoint.weight_files import weights_in
 from runner.config.document import Problems
 from runner.config.external.reconcile import reconcile
@@ -26,6 +26,7 @@ from runner.trainer.evaluator import Evaluator
 from runner.trainer.lightning.hooks import hooks_for
 from runner.trainer.setup.check import check_code
 from runner.trainer.setup.first_forward import shape_like
+from runner.trainer.setup.frozen_base import check_same_base
 from runner.trainer.setup.loaders import Loaders
 from runner.trainer.setup.objects import GivenObjects, build_objects
 from runner.trainer.setup.ranks import align_task
@@ -55,7 +56,9 @@ class TrainedRun:
 
         config = reconcile(load_run_config(config_file, overrides, check), process_count())
         self.world = world = stack.enter_context(World.joined(config.train, config.guard))
-        path = with_shared_checksums(world, lambda verify: store.choose(RunFolder(config_file.parent), which, verify))
+        path = with_shared_checksums(
+            world, lambda verify: choose_or_fetch(RunFolder(config_file.parent), which, verify)
+        )
         self.checkpoint = checkpoint = Checkpoint(path, world.device)
         self.config = config
         for context in (in_project(config), generators_restored(), numerics(config.train, world.device)):
@@ -66,6 +69,7 @@ class TrainedRun:
         size = config.data.batch_size or checkpoint["about"]["definition"].get("data.batch_size")
         self.loaders = Loaders(config.data.model_copy(update={"batch_size": size}), config.seed, self.objects, world)
         align_task(task, world)
+        world.on_main(lambda: check_same_base(task, checkpoint))
         shape_like(task, checkpoint, torch.device("cpu"))
         load_task_settings(task, checkpoint)
         modes = TrainEvalModes(task)

@@ -22,6 +22,7 @@ from runner.distributed.numerics import numerics
 from runner.distributed.world import World, process_count
 from runner.runtime import console
 from runner.runtime.clock import Clock
+from runner.runtime.errors import InputError
 from runner.runtime.seeds import generators_restored
 from runner.runtime.stopping import catching_signals
 from runner.trainer.events import Event
@@ -74,7 +75,7 @@ def train(config: Config, given: GivenObjects, debug: bool, started_ago: float =
                 add_hint(error, config.train.strategy)
                 raise
             gc.collect()  # the device may have room for only one task
-    world.barrier()  # nobody goes on before rank zero has written all and let go of the folder
+    world.on_main(locked.check_mirrored)  # nobody goes on before rank zero has written all and let go of the folder
     return result
 
 
@@ -84,6 +85,7 @@ class Trainer(Parts):
     def fit(self, debug: bool) -> Result:
         """Train to the end, or until the processes agree to stop."""
         if summary := self.world.on_main(self._summary_if_finished):
+            self.world.on_main(self._locked.keep_finished)
             console.say(
                 f"{self.folder.path} finished at step {self.progress.step}. There is nothing to do. "
                 "For a new run, give another name or run_dir."
@@ -92,7 +94,7 @@ class Trainer(Parts):
             self._settings.start()
             return self._result("finished", summary["metrics"])
         self.trackers = attach_listeners(self, self._given.callbacks, debug, self._stack)
-        self.world.on_main(self._commit)
+        self._commit()
         self.checkpointer.check_best_is_kept()
         try:
             self._begin_run()
@@ -222,16 +224,19 @@ class Trainer(Parts):
 
     def _commit(self) -> None:
         self._locked.commit(self.config, self.progress)
-        if self.checkpoint and (self.validation.started_afresh or "data.val" in self._changed_data):
-            keep_earlier_best(
-                self.checkpoint, self.folder, self.config.checkpoint.keep_best, self.validation.started_afresh
-            )
+        if self.checkpoint and self.validation.started_afresh and self.world.is_main:
+            keep_earlier_best(self.checkpoint, self.folder, self.config.checkpoint.keep_best)
 
     def _summary_if_finished(self) -> dict[str, Any] | None:
+        """Return the summary of a run that has nothing left to do. It raises if that was for other inputs."""
         summary, progress = self.folder.read_summary(), self.progress
         at_end = progress.stopped_early or self.train_loader.exhausted(progress)
-        finished = summary.get("status") == "finished" and summary.get("step") == progress.step
-        return summary if self.checkpoint and at_end and finished else None
+        if not (self.checkpoint and at_end and summary.get("status") == "finished"):
+            return None
+        if self._changes.stale_result:
+            advice = "For a result with these, give a new name or run_dir. `lockstep eval` measures it on other data."
+            raise InputError("\n".join([*self._changes.stale_result, f"That run has finished. {advice}"]))
+        return summary if summary.get("step") == progress.step and not self._locked.is_from_mirror else None
 
     def _result(self, status: str, metrics: dict[str, float]) -> Result:
         if status == "finished":

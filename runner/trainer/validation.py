@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from runner.config.schema import EvalSection
@@ -118,6 +118,19 @@ class Validation:
         """Leave these steps' evaluations out of the ranking. Patience still counts from the true best."""
         self.record.ranking = [entry for entry in self.record.ranking if entry[1] not in steps]
 
+    def forget_up_to(self, step: int) -> None:
+        """Leave out the evaluations that a branch has from its parent, and count patience from its own best."""
+        inherited = [ranked for ranked in self.ranked_steps() if ranked <= step]
+        if inherited:
+            self.forget(inherited)
+            self.record.reference = min((self._sign * value for value, _, _ in self.record.ranking), default=math.inf)
+            self.record.waited = 0
+
+    def start_afresh(self) -> None:
+        """Drop the scores so far, which do not compare with those to come."""
+        self.record = Record(self.record.judged_by, self.record.step)
+        self.started_afresh = True
+
     def ranked_steps(self) -> list[int]:
         return [step for _, step, _ in self.record.ranking]
 
@@ -130,6 +143,7 @@ class Validation:
         return vars(self.record)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        comparable = state["judged_by"] == self.record.judged_by
-        self.record = Record(**state) if comparable else Record(self.record.judged_by, state["step"])
-        self.started_afresh = not comparable
+        judged_by = self.record.judged_by
+        self.record = replace(Record(**state), judged_by=judged_by)
+        if state["judged_by"] != judged_by:
+            self.start_afresh()

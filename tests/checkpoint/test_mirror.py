@@ -17,7 +17,17 @@ from runner.cli.commands.rewind import rewind
 from runner.cli.launcher.sweep import expand
 from tests.support import toys
 from tests.support.commands import LOCKSTEP, end_family, wait_until
-from tests.support.runs import assert_same_run, contents, history, saved_steps, summary, written
+from tests.support.runs import (
+    assert_close,
+    assert_same_run,
+    contents,
+    history,
+    json_lines,
+    lines,
+    saved_steps,
+    summary,
+    written,
+)
 from tests.support.s3 import KEY, S3, SECRET
 from tests.support.toys import interrupt_at
 
@@ -113,6 +123,80 @@ def test_what_is_not_this_runs_is_refused_and_left_alone():
         fit("seed=1")
     runner.fit(toys.noisy(), overrides=[f"checkpoint.mirror={MIRROR}"], debug=True)
     assert (contents("elsewhere"), contents("notes")) == before
+    assert not RUN.exists()
+
+
+def test_a_launch_that_is_refused_at_its_first_step_leaves_the_mirror_free():
+    with pytest.raises(runner.InputError, match="does not depend on a trainable parameter"):
+        runner.fit(toys.noisy(checkpoint={"mirror": str(MIRROR)}), task=Detached())
+    assert not RUN.exists() and not MIRROR.exists()
+
+
+class Detached(runner.Task):
+    def __init__(self):
+        super().__init__()
+        self.model = toys.net()
+
+    def forward(self, batch):
+        return batch[0].mean()
+
+
+@pytest.mark.parametrize("finished", [False, True])
+def test_what_a_purge_took_is_fetched(unbroken, finished):
+    fit(stop=99 if finished else 9)
+    shutil.rmtree(RUN / "checkpoints/step-00000004")
+    for name in ("metrics.jsonl", "history.jsonl"):
+        (RUN / name).unlink()
+    assert fit().best["step"] == 4
+    assert_same_run(RUN, unbroken)
+    assert saved_steps(RUN) == whole_steps(MIRROR) == [4, 10, 12] and lines(MIRROR) == lines(unbroken)
+    assert history(RUN, "start")[0]["step"] == history(MIRROR, "start")[0]["step"] == 0
+
+
+def test_what_a_purge_took_during_an_outage_stays_in_the_mirror(unbroken, monkeypatch):
+    fit(stop=7)
+    curve = lines(MIRROR)
+    shutil.rmtree(RUN / "checkpoints/step-00000004")
+    (RUN / "metrics.jsonl").unlink()
+    with monkeypatch.context() as patch:
+        patch.setattr(RemoteRun, "read", lambda *_: 1 / 0)
+        assert fit(stop=9).status == "interrupted"
+    assert fit().best["step"] == 8
+    assert whole_steps(MIRROR) == [4, 8, 10, 12]
+    (kept,) = MIRROR.glob("checkpoints/set-aside-curve-*")
+    assert [line["step"] for line in json_lines(kept)] == [line["step"] for line in curve]
+
+
+def test_a_checkpoint_that_only_the_mirror_has_is_fetched_for_a_command_and_outlasts_a_rewind():
+    fit("checkpoint.keep_every_steps=2", stop=9)
+    expected = runner.load_task(RUN, "6").state_dict()
+    shutil.rmtree(RUN)
+    fit("checkpoint.keep_every_steps=2", stop=10)
+    assert saved_steps(RUN) == [4, 9, 10]
+    assert_close(runner.load_task(RUN, "6").state_dict(), expected, 0)
+    rewind(RUN, "2")
+    fit("train.skip_steps=[3]", stop=3)
+    assert whole_steps(MIRROR) == [2, 3]
+    aside = sorted(path.name[-2:] for path in MIRROR.glob("checkpoints/set-aside-step-*") if not manifest.fault(path))
+    assert aside == ["04", "06", "08", "09", "10"]
+    shutil.rmtree(RUN)
+    fit(f"train.resume={RUN}/checkpoints/set-aside-step-00000008", stop=9)
+    assert saved_steps(RUN) == [4, 8, 9] and [line["step"] for line in lines(RUN) if "train/loss" in line][-1] == 9
+
+
+def test_a_finished_run_whose_mirror_is_behind_fails_on_every_process(on):
+    def block(run):
+        if run.is_main:
+            Path("elsewhere").write_text("not a folder")
+
+    def finish():
+        with pytest.raises(runner.RunError, match=r"has finished, and is whole in .* is not up to date"):
+            fit(callbacks=[runner.on("before_run", block)])
+        return True
+
+    assert on(2, finish) == [True, True]
+    Path("elsewhere").unlink()
+    assert fit().status == "finished" and whole_steps(MIRROR) == [4, 10, 12]
 
 
 @pytest.mark.parametrize(
@@ -137,11 +221,11 @@ def test_each_run_of_a_sweep_has_its_own():
     assert [each.checkpoint.mirror for each in configs] == ["s3://bucket/sweep/seed=1", "s3://bucket/sweep/seed=2"]
 
 
-def test_a_slow_mirror_keeps_its_checkpoint_and_the_end_waits_only_so_long(monkeypatch, capsys):
+def test_a_slow_mirror_keeps_its_checkpoint_and_the_end_waits_only_so_long(monkeypatch):
     begun, release, put_file = threading.Event(), threading.Event(), LocalFileSystem.put_file
     monkeypatch.setattr(LocalFileSystem, "put_file", lambda *given: begun.set() or (release.wait(60), put_file(*given)))
-    fit("checkpoint.mirror_seconds=0.2", callbacks=[runner.on("after_step", lambda _: begun.wait(60), once=3)])
-    assert "has no known checkpoint, and is not up to date: the wait of 0.2 s is over" in capsys.readouterr().err
+    with pytest.raises(runner.RunError, match=r"has no known checkpoint, and is not up to date: the wait of 0.2 s"):
+        fit("checkpoint.mirror_seconds=0.2", callbacks=[runner.on("after_step", lambda _: begun.wait(60), once=3)])
     assert saved_steps(RUN) == [2, 4, 10, 12]
     release.set()
     wait_until(lambda: all(thread.name != "lockstep-mirror" for thread in threading.enumerate()))
@@ -156,16 +240,16 @@ class Paced(runner.Callback):
     def before_run(self, run):
         upload = RemoteRun.upload
 
-        def paced(remote, folder, step, present, is_wanted):
+        def paced(remote, folder, present, is_wanted):
             begun = itertools.count()
 
             def between_files():
-                if step == 4 and next(begun) == 2:
+                if folder.name == "step-00000004" and next(begun) == 2:
                     Path("copying").touch()
                     wait_until(Path("stopped").exists)
                 return is_wanted()
 
-            upload(remote, folder, step, present, between_files)
+            return upload(remote, folder, present, between_files)
 
         RemoteRun.upload = paced
 

@@ -1,6 +1,8 @@
 """Lockstep deletes or overwrites nothing that it did not write for this run."""
 
+import os
 import shutil
+import signal
 from pathlib import Path
 
 import pytest
@@ -8,9 +10,12 @@ import torch
 
 import runner
 from runner.cli.commands.export import export
+from runner.cli.commands.find_lr import find_lr
+from runner.cli.commands.init import init
+from runner.config.load import load_config
 from tests.support import toys
-from tests.support.commands import ROOT
-from tests.support.runs import assert_close, contents, saved_steps, weights
+from tests.support.commands import ROOT, lockstep
+from tests.support.runs import assert_close, contents, in_child, saved_steps, weights
 
 SHARDS = ["model-00001-of-00002.safetensors", "model.safetensors.index.json", "model.safetensors"]
 SMALL = ["config.yaml", "metrics.jsonl", "summary.json", "history.jsonl", "job.json", "job.sbatch", "lockstep.json"]
@@ -88,3 +93,49 @@ def test_an_export_replaces_only_the_same_runs_export():
         with pytest.raises(runner.InputError, match=r"would be overwritten|a folder of its own"):
             export(Path(getattr(run_dir, "run_dir", run_dir)), "last", Path(output))
         assert contents(output) == before
+
+
+class Changing(toys.Language):
+    """Its export has other files each time, and is killed after the first if the file `unlucky` is there."""
+
+    def export(self, folder):
+        (folder / Path("kind").read_text()).write_text("{}")
+        if Path("unlucky").exists():
+            Path("unlucky").unlink()
+            os.kill(os.getpid(), signal.SIGKILL)
+        (folder / "weights.bin").write_text("1")
+
+
+def test_an_export_can_be_made_again_after_a_kill_and_leaves_nothing_of_an_earlier_one():
+    run_dir = runner.fit(toys.language(task={"_target_": f"{__name__}.Changing"})).run_dir
+    Path("kind").write_text("adapter_config.json")
+    Path("unlucky").touch()
+    assert in_child(lambda: export(run_dir, "last", Path("out"))) == -9
+    export(run_dir, "last", Path("out"))
+    put("out/README.md")
+    Path("kind").write_text("config.json")
+    export(run_dir, "last", Path("out"))
+    assert sorted(path.name for path in Path("out").glob("[!.]*")) == ["README.md", "config.json", "weights.bin"]
+
+
+def test_a_report_replaces_only_a_report():
+    runner.fit(toys.noisy(), overrides=["train.steps=2"])
+    for _ in range(2):
+        lockstep("report")
+    put("notes.html")
+    before = contents(".")
+    for output in ("notes.html", "runs/run/model.safetensors"):
+        assert "Lockstep did not write it" in lockstep("report", "--output", output, code=2)
+    with pytest.raises(runner.InputError, match="Lockstep did not write it"):
+        find_lr(load_config(toys.noisy()), 1e-3, 1, 20, None, Path("notes.html"))
+    assert contents(".") == before
+
+
+def test_init_finishes_a_project_that_it_began():
+    files = init(Path("mine"))
+    files[-1].unlink()
+    assert all(path.exists() for path in init(Path("mine")))
+    files[-1].unlink()
+    put(files[0])
+    with pytest.raises(runner.InputError, match="already exists"):
+        init(Path("mine"))

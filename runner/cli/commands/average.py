@@ -28,7 +28,6 @@ def average(sources: Sequence[Path], output: Path) -> None:
     for path, other in zip(paths, shapes, strict=True):
         _check_alike(paths[0], shapes[0], path, other)
     console.say(f"Averaging {', '.join(map(str, paths))}.")
-    output.mkdir(parents=True, exist_ok=True)
     # The same command may write its output again, and no other may.
     with own_files.publishing(output, owner=" ".join(str(each.resolve()) for each in sources)) as staging:
         save_weights(((name, _mean(name, weights)) for name in shapes[0]), staging)

@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from runner.checkpoint import store
 from runner.checkpoint.format import Checkpoint
+from runner.checkpoint.restore import choose_or_fetch
 from runner.checkpoint.shards import read_whole
 from runner.checkpoint.tensor_files import within
 from runner.checkpoint.weight_files import save_weights, under_every_key
@@ -37,20 +37,14 @@ def export(
     output = (output or folder.path / "export").absolute()
     if output.resolve() == folder.path.resolve() or output.is_file() or RunFolder(output).is_run():
         raise InputError(f"The export cannot go to {output}. Give a folder of its own.")
-    config, source = load_run_config(folder.config), store.choose(folder, checkpoint)
+    config = load_run_config(folder.config)
+    source = choose_or_fetch(folder, checkpoint)
     console.say(f"Exporting {source.name}.")
-    owner = own_files.owner_of(output, folder)
-    if output.exists():
-        # Earlier releases listed nothing, and their exports went here.
-        trusted = output == folder.path / "export" and not own_files.is_listed(output)
-        with own_files.publishing(output, owner, trusted and _is_from_earlier_release(source)) as staging:
-            _write(config, source, staging, adapter, kind)
-        return output
-    try:
-        _write(config, source, output, adapter, kind)
-    finally:
-        if output.is_dir():
-            own_files.list_as_own(output, owner)
+    # Earlier releases listed nothing, and their exports went here.
+    is_unlisted = output == folder.path / "export" and not own_files.is_listed(output)
+    trusted = is_unlisted and _is_from_earlier_release(source)
+    with own_files.publishing(output, own_files.owner_of(output, folder), trusted) as staging:
+        _write(config, source, staging, adapter, kind)
     return output
 
 
@@ -67,7 +61,7 @@ def _write(config: Config, source: Path, output: Path, adapter: bool, dtype: tor
         save_weights(_cast((within(whole, "model.") or whole).items(), dtype), output)
         return
     # Beside the export, where there is room for a model: $TMPDIR may be in memory.
-    task = trained_task(config, source, spill_to=next(filter(Path.is_dir, (output, *output.parents))))
+    task = trained_task(config, source, spill_to=output)
     members = members_of(task)
     with in_project(config):
         if isinstance(task, Pretrained) and (adapter or dtype) and type(task).export is Pretrained.export:

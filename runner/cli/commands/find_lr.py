@@ -11,7 +11,8 @@ from runner.cli.commands.trial import run_trial
 from runner.cli.report.page import Chart, Mark, Series, render
 from runner.config.schema import Config
 from runner.runtime.errors import InputError, RunError
-from runner.runtime.run_folder import read_lines
+from runner.runtime.own_files import check_own_page
+from runner.runtime.run_folder import read_lines, write_atomically
 from runner.trainer.events import Callback
 
 if TYPE_CHECKING:
@@ -25,6 +26,7 @@ def find_lr(config: Config, lowest: float, highest: float, steps: int, processes
     """Run the range test, plot it in `output`, and return the suggested peak rate."""
     if config.optimizers or not 0 < lowest < highest:
         raise InputError("find-lr needs a config with one optimizer, and 0 < --lowest < --highest.")
+    check_own_page(output)
     optimizer = config.plain()["optimizer"]
     for group in optimizer["groups"]:  # groups keep their ratio to the main rate
         if "lr" in group:
@@ -54,9 +56,7 @@ def find_lr(config: Config, lowest: float, highest: float, steps: int, processes
     note = (
         f"Suggested peak for OneCycle: optimizer.lr={suggestion:g}, a tenth of the rate at which the loss was lowest."
     )
-    output.write_text(
-        render(title=f"Learning rate range test: {config.name}", charts=[chart], note=note), encoding="utf-8"
-    )
+    write_atomically(output, render(title=f"Learning rate range test: {config.name}", charts=[chart], note=note))
     return suggestion
 
 

@@ -2,10 +2,13 @@
 
 import os
 from collections.abc import Iterator, Sequence
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from runner.checkpoint import manifest
+from runner.checkpoint.lineage import Lineage
+from runner.checkpoint.manifest import Damaged
 from runner.cli.commands.parting import compared
 from runner.cli.launcher import slurm
 from runner.runtime import console, lock
@@ -55,7 +58,7 @@ def _describe(run: RunFolder, summary: dict[str, Any], job: str, queued_as: str 
         if step != summarised:
             state = {"not started": "died", "finished": "damaged", "interrupted": "damaged"}.get(state, state)
             metrics = {name: value for name, value in metrics.items() if name.startswith("perf/")}
-        best = best_of(run, step) if step and (step != summarised or state == "died") else best if step else None
+        best = best_of(run, step)
     metric = summary.get("monitor") if summary.get("monitor") in metrics else "train/loss"
     speed = metrics.get("perf/steps_per_second")
     return {
@@ -83,13 +86,17 @@ def _fault(run: RunFolder, step: int) -> str | None:
 
 
 def best_of(run: RunFolder, step: int) -> dict[str, Any] | None:
-    """The best evaluation up to a checkpoint, as summary.json has it."""
+    """Return the best evaluation up to a checkpoint, as summary.json has it, among those that are not lost."""
     try:
-        ranking = manifest.ranking(run.checkpoint(step))
-    except (OSError, ValueError, KeyError):
+        head = Lineage.of(run.checkpoint(step))
+    except Damaged:
         return None
-    monitor = run.read_summary().get("monitor")
-    return {"metric": monitor, **dict(zip(("value", "step", "epoch"), ranking[0], strict=True))} if ranking else None
+    settings = head.config["checkpoint"]
+    is_lost_for_good = settings["keep_best"] and not read_object(run.identity).get("mirror")
+    for score in head.ranking:
+        if not (is_lost_for_good and _fault(run, score.step)):
+            return {"metric": run.read_summary().get("monitor"), **asdict(score)}
+    return None
 
 
 def table(rows: list[dict[str, Any]]) -> str:

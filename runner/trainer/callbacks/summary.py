@@ -30,8 +30,7 @@ class Summary(Callback):
         fingerprints: Fingerprints,
     ) -> None:
         self._folder, self._validation, self._skips, self._account = folder, validation, skips, account
-        starts = sum(line.get("event") == "start" for line in read_lines(folder.history))
-        self._restarts = max(starts, folder.read_summary().get("restarts", -1) + 1)
+        self._restarts = 0
         self._parent: dict[str, Any] | None = None
         self._sync, self._fingerprints, self._due_at = sync, fingerprints, 0.0
         self._writer = ThreadPoolExecutor(1, "lockstep-summary")  # a shared file system may take seconds to answer
@@ -39,6 +38,8 @@ class Summary(Callback):
 
     def before_run(self, run: Run) -> None:
         self._parent = read_object(self._folder.identity).get("parent")
+        starts = sum(line.get("event") == "start" for line in read_lines(self._folder.history))  # with this one's
+        self._restarts = max(starts - 1, self._folder.read_summary().get("restarts", -1) + 1)
         self._refresh(run)
         self._flush()
 

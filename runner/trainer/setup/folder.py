@@ -1,25 +1,30 @@
-"""Taking a run folder, and finding the checkpoint to go on from. Until `commit`, only its mirror changes it."""
+"""Taking a run folder, and finding the checkpoint to go on from. Until `commit`, neither it nor its mirror changes."""
 
 import secrets
 import socket
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from types import TracebackType
 from typing import Self
 
-from runner.checkpoint import manifest
+from runner.checkpoint.attempts import Attempts
 from runner.checkpoint.format import Checkpoint
+from runner.checkpoint.lineage import Lineage
 from runner.checkpoint.manifest import Verify
 from runner.checkpoint.mirror import Mirror
-from runner.checkpoint.store import CheckpointStore, verified
+from runner.checkpoint.remote import RemoteRun, told
+from runner.checkpoint.restore import Restore
+from runner.checkpoint.store import FETCHED, CheckpointStore, verified
 from runner.config.load import mirror_of, run_dir_of, write_config
 from runner.config.schema import Config
 from runner.distributed.checksums import with_shared_checksums
 from runner.distributed.world import World
 from runner.runtime import console, environment, own_files
-from runner.runtime.errors import InputError
+from runner.runtime.errors import InputError, RunError
 from runner.runtime.lock import RunLock
+from runner.runtime.privacy import keep_as_private
 from runner.runtime.progress import Progress
 from runner.runtime.run_folder import RunFolder, parse_line, read_lines, read_object, write_atomically
 
@@ -30,12 +35,17 @@ class LockedRunFolder:
     """Within it, rank zero holds the config's run folder, and has its mirror. Collective."""
 
     def __init__(self, config: Config, world: World) -> None:
-        self._config, self.folder = config, RunFolder(run_dir_of(config))
-        self.mirror: Mirror | None = None
+        self._config = config
+        self._world = world
+        self._resume = config.train.resume
+        self.folder = RunFolder(run_dir_of(config))
+        self._store = CheckpointStore(self.folder)
         job = environment.job()
         self.tokens = environment.job_tokens(job) if job else [secrets.token_hex(8)]  # that a stop request may name
         self.checkpoint: Checkpoint | None = None
-        self._resume, self._world, self._store = config.train.resume, world, CheckpointStore(self.folder)
+        self.mirror: Mirror | None = None
+        self._restore: Restore | None = None
+        self._mirror_lacks: str | None = None  # once the launch has ended
         self._lock: RunLock | None = None
         self._created: list[Path] = []
         self._goes_to_named = False  # whether this is the launch in which `resume`'s path applies
@@ -56,29 +66,53 @@ class LockedRunFolder:
         if not self._lock:
             return
         try:
-            if self.mirror and (error is None or (self._progress and isinstance(error, Exception))):
+            if self._restore:
+                self._restore.discard()
+            has_trained = bool(self._progress and self._progress.step)
+            if self.mirror and (error is None or (has_trained and isinstance(error, Exception))):
                 self._close_mirror(self.mirror, has_failed=bool(error))
         finally:
+            if self.mirror:
+                self.mirror.abandon()
             self._lock.release()
         if error and self._created and not self._is_worth_keeping(error):
             own_files.remove_unused(self.folder, self._created)
 
     def _close_mirror(self, mirror: Mirror, has_failed: bool) -> None:
         """A job that is to requeue itself must end before its time limit, and a failed run may be due a restart."""
-        if not self._progress:  # a finished run, whose mirror may still have to catch up
-            own_files.adopt(self.folder)
-        seconds, is_finished = (
-            self._config.checkpoint.mirror_seconds,
-            self.folder.read_summary().get("status") == "finished",
-        )
+        seconds = self._config.checkpoint.mirror_seconds
+        is_finished = not has_failed and self.folder.read_summary().get("status") == "finished"
         if has_failed or (environment.job() and not is_finished):
             seconds = min(seconds, self._config.slurm.warning_seconds / 3)
-        mirror.close(seconds)
+        lack = mirror.close(seconds)
+        if is_finished:
+            self._mirror_lacks = lack
+        elif lack:
+            console.warn(lack)
+
+    def check_mirrored(self) -> None:
+        """After the launch, raise if the run has finished and its mirror lacks some of it."""
+        if self._mirror_lacks:
+            raise RunError(f"The run has finished, and is whole in {self.folder.path}. {self._mirror_lacks}")
 
     def find_newest(self) -> None:
         """Take the newest checkpoint, for another launch in this process. Collective."""
-        path, self._goes_to_named = with_shared_checksums(self._world, self._store.newest_whole), False
+        path = with_shared_checksums(self._world, self._store.newest_whole)
+        self._goes_to_named = False
+        self._restore = None
         self.checkpoint = Checkpoint(path, self._world.device) if path else None
+
+    @property
+    def is_branching(self) -> bool:
+        """Whether the checkpoint to go on from is another run's, and not this run's own or a backup of it."""
+        if not self.checkpoint or self._is_own(self.checkpoint.folder):
+            return False
+        return bool(self.checkpoint["about"]["config"]["run_dir"] != self._config.run_dir)
+
+    @property
+    def is_from_mirror(self) -> bool:
+        """Whether the checkpoint to go on from is one that the folder does not have yet."""
+        return bool(self.checkpoint and self.checkpoint.folder.name.startswith(FETCHED))
 
     def _is_worth_keeping(self, error: BaseException) -> bool:
         """A new folder is removed again if its launch was refused before its first step."""
@@ -86,23 +120,75 @@ class LockedRunFolder:
         return crashed or bool(self._progress and self._progress.step)
 
     def commit(self, config: Config, progress: Progress) -> None:
-        """Accept the launch, which goes on from `progress`. Only from here on is the folder changed."""
+        """Accept the launch, which goes on from `progress`. Only from here on is the folder changed. Collective."""
         self._progress = progress
-        if not self._lock:
-            return
+        moved_to = self._world.on_main(lambda: self._commit(config, progress.step))
+        if self.checkpoint and moved_to:
+            self.checkpoint.open(moved_to)
+
+    def _commit(self, config: Config, step: int) -> Path | None:
+        """Return where the checkpoint is now, if it came from the mirror."""
+        assert self._lock
+        folder = self.folder
+        source = self.checkpoint.folder if self.checkpoint else None
         self._check_not_meant_as_branch(config.name)
-        with self.folder.writing():
+        with folder.writing():
             self._lock.announce(self.tokens[0])
-            _mend_small_files(self.folder)
-            own_files.adopt(self.folder)
-            write_config(config, self.folder.config)
-            if self._goes_to_named and self.checkpoint:
-                self._go_on_from(self.checkpoint.folder, progress.step, config.checkpoint.keep_best)
-                self.folder.update_identity(resumed_from=self._resume)
+            _mend_small_files(folder)
+            own_files.adopt(folder)
+            write_config(config, folder.config)
+            folder.checkpoints.mkdir(exist_ok=True)
+            keep_as_private(folder.checkpoints, [folder.config])
+            if source and self._goes_to_named:
+                self._apply_mirror(None)
+                self._go_on_from(source, step)
+                folder.update_identity(resumed_from=self._resume)
             else:
-                self._store.set_aside_after(progress.step)
+                self._apply_mirror(source)
+                Attempts(folder).set_aside_after(step)
+        self._fetch_lost()
         if self.mirror:
             self.mirror.wake()
+        return folder.checkpoint(step) if self.is_from_mirror else None
+
+    def keep_finished(self) -> None:
+        """Accept a launch that has nothing to train. It only brings the folder and its mirror up to each other."""
+        if self.mirror:
+            own_files.adopt(self.folder)
+            self._apply_mirror(None)
+            self._fetch_lost()
+
+    def _apply_mirror(self, checkpoint: Path | None) -> None:
+        if self._restore:
+            self._restore.apply(checkpoint)
+        url = mirror_of(self._config)
+        if url != read_object(self.folder.identity).get("mirror"):  # where other commands fetch from
+            self.folder.update_identity(mirror=url)
+
+    def _fetch_lost(self) -> None:
+        steps = self.folder.checkpoint_steps()
+        if self._restore and steps:
+            with self._reading_mirror():
+                head = Lineage.of(self.folder.checkpoint(steps[-1]))
+                self._restore.fetch_lost(head, self._config.checkpoint.keep_best)
+
+    @contextmanager
+    def _reading_mirror(self) -> Iterator[None]:
+        """A run that has a checkpoint of its own goes on through an outage."""
+        assert self.mirror
+        try:
+            yield
+        except RunError:
+            raise
+        except Exception as error:
+            if not self.folder.checkpoint_steps():
+                raise RunError(
+                    f"The mirror {mirror_of(self._config)} cannot be read: {told(error)}. It may hold this run, so the "
+                    "run does not start over. Try again, check the URL and your credentials, or set "
+                    "checkpoint.mirror=null."
+                ) from None
+            self._restore = None
+            self.mirror.note_outage(error)
 
     def _check_not_meant_as_branch(self, name: str | None) -> None:
         """A new name chooses a new folder only if the config has no `run_dir`, and a run's own config has one."""
@@ -149,14 +235,30 @@ class LockedRunFolder:
         if not may_resume:
             self._check_unused()
         if url := mirror_of(self._config):
-            self.mirror = Mirror(url, str(self._config.name), self._config.checkpoint, self.folder)
-            if self.mirror.restore(verify, may_resume):
-                self._created = []
+            self._look_at_mirror(url, may_resume)
         if self._resume.lower() not in ("auto", "never") and not self._has_gone_to_named():
             return self._named_checkpoint(verify)
+        if self._restore:
+            with self._reading_mirror():
+                if newest := self._restore.newest(verify):
+                    return newest
         newest = self._store.newest_whole(verify)
         self._check_nothing_is_lost(newest)
         return newest
+
+    def _look_at_mirror(self, url: str, may_resume: bool) -> None:
+        name = str(self._config.name)
+        # Each has a connection of its own, since the mirror works in a thread.
+        self.mirror = Mirror(RemoteRun(url, self.folder.config), name, self._config.checkpoint, self.folder)
+        self._restore = restore = Restore(RemoteRun(url, self.folder.config), name, self.folder)
+        self.mirror.damaged = restore.damaged
+        with self._reading_mirror():
+            restore.look()
+        if restore.has_checkpoints() and not may_resume:
+            raise InputError(
+                f"The mirror {url} already holds a run, and train.resume is never. "
+                "Give a new checkpoint.mirror, or set train.resume=auto to continue it."
+            )
 
     def _check_unused(self) -> None:
         folder = self.folder
@@ -183,7 +285,8 @@ class LockedRunFolder:
     def _has_gone_to_named(self) -> bool:
         """A named checkpoint is gone to once. Else every requeue would undo the work since."""
         folder, named = self.folder, self._resume
-        noted = read_object(folder.identity).get("resumed_from") == named
+        mirrored = self._restore.identity if self._restore else {}
+        noted = (mirrored | read_object(folder.identity)).get("resumed_from") == named
         if noted or (
             folder.checkpoint_steps() and any(line.get("resume") == named for line in read_lines(folder.history))
         ):
@@ -195,36 +298,35 @@ class LockedRunFolder:
         return False
 
     def _named_checkpoint(self, verify: Verify) -> Path:
-        folder, path = self.folder, verified(Path(self._resume).absolute(), verify)
+        folder = self.folder
+        path = Path(self._resume).absolute()
+        self._goes_to_named = True
+        if self._restore and self._is_own(path) and not path.exists():
+            with self._reading_mirror():
+                if fetched := self._restore.fetch_unseen(path.name):
+                    return fetched
+        verified(path, verify)
         half_copied = read_object(folder.identity).get("parent", {}).get("checkpoint") == str(path)
-        if folder.checkpoint_steps() and not (self._is_own(path) or half_copied):
+        has_checkpoints = folder.checkpoint_steps() or (self._restore and self._restore.has_checkpoints())
+        if has_checkpoints and not (self._is_own(path) or half_copied):
             raise InputError(
                 f"{folder.path} has checkpoints of its own. Give a new run_dir to go on from {self._resume}."
             )
-        self._goes_to_named = True
         return path
 
     def _is_own(self, checkpoint: Path) -> bool:
         return checkpoint.parent.resolve() == self.folder.checkpoints.resolve()
 
-    def _go_on_from(self, source: Path, step: int, keep_best: int) -> None:
-        """Make `source` this folder's newest checkpoint, with the curve and the best checkpoints that led to it."""
-        folder, store = self.folder, self._store
-        if self._is_own(source) and source.name == folder.checkpoint(step).name:
-            store.go_back_to(step)
-            return
-        origin = RunFolder(source.parents[1])
-        if self._is_own(source):  # one that was set aside
-            store.give_up_after(step - 1)
+    def _go_on_from(self, source: Path, step: int) -> None:
+        """Make `source` this folder's newest checkpoint, with the curve and the checkpoints that led to it."""
+        attempts = Attempts(self.folder)
+        if not self._is_own(source):
+            keep_as_private(self.folder.checkpoints, [source])
+            attempts.branch_from(source, self._config.checkpoint.keep_best)
+        elif source.name == self.folder.checkpoint(step).name:
+            attempts.go_back_to(step)
         else:
-            folder.update_identity(parent={"checkpoint": str(source), "step": step})
-            for _, best, _ in manifest.ranking(source)[:keep_best]:
-                if best != step and not manifest.fault(origin.checkpoint(best), manifest.verify_sizes):
-                    store.copy_in(origin.checkpoint(best), best)
-        curves = [source / folder.metrics.name, *([origin.metrics] if origin.is_run() else [])]
-        if curve := next((path for path in curves if path.exists()), None):
-            write_atomically(folder.metrics, curve.read_bytes())
-        store.copy_in(source, step)
+            attempts.take_up(source)
 
 
 def _mend_small_files(folder: RunFolder) -> None:

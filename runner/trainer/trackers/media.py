@@ -20,10 +20,7 @@ class Media(Tracker):
 
     def start(self, run: Run) -> None:
         """What a killed launch logged after its checkpoint is not this run's any more."""
-        for files in self._folder.media().values():
-            for step, path in files:
-                if step > run.step:
-                    path.unlink()
+        self._folder.remove_media_after(run.step)
 
     def log_text(self, name: str, text: str, step: int) -> None:
         content = str(text).encode(errors="replace")

@@ -1,5 +1,6 @@
 """A resume says what changed under the run."""
 
+import logging
 import random
 import sys
 from pathlib import Path
@@ -8,20 +9,20 @@ import numpy as np
 import pandas
 import pytest
 import torch
-from torch.utils.data import ConcatDataset, DataLoader, Subset, TensorDataset
+from torch.utils.data import ConcatDataset, DataLoader, DistributedSampler, SubsetRandomSampler, TensorDataset
 
 import runner
 from runner.datasets import JsonLines, Text
-from runner.trainer.setup.provenance import fingerprint
+from runner.trainer.setup.content import fingerprint
 from tests.support import toys
 from tests.support.toys import interrupt_at
 
 
-def test_changed_code_data_versions_and_threads_are_named_once(capsys, monkeypatch):
-    def launch(stop, seed=0):
+def test_changed_code_versions_and_threads_are_named_once(capsys, monkeypatch):
+    def launch(stop):
         sys.modules.pop("edited", None)
         config = toys.language(task={"_target_": "edited.Language"})
-        runner.fit(config, train=toys.Sentences(23, seed), callbacks=[interrupt_at(stop)])
+        runner.fit(config, train=toys.Sentences(23), callbacks=[interrupt_at(stop)])
         return capsys.readouterr().err
 
     Path("edited.py").write_text("from tests.support.toys import Language\n")
@@ -29,17 +30,10 @@ def test_changed_code_data_versions_and_threads_are_named_once(capsys, monkeypat
     Path("edited.py").write_text("from tests.support.toys import Language\nFIXED = True\n")
     monkeypatch.setattr(torch, "__version__", "9.9.0")
     monkeypatch.setattr(torch, "get_num_threads", lambda: 7)
-    warnings = launch(6, seed=1)
-    for named in ("in edited.", "content of data.train", "to 9.9.0", "the thread count from 1 to 7"):
+    warnings = launch(6)
+    for named in ("in edited.", "to 9.9.0", "the thread count from 1 to 7"):
         assert named in warnings
-    assert launch(8, seed=1) == ""
-
-
-def test_a_finished_run_that_is_given_other_data_says_so(capsys):
-    for start in (0, 1):
-        runner.fit(toys.noisy(), train=Subset(toys.points(64), range(start, 64, 2)))
-    printed = capsys.readouterr()
-    assert "nothing to do" in printed.out and printed.err.count("content of data.train has changed") == 1
+    assert launch(8) == ""
 
 
 def test_another_length_is_said_to_reorder_the_epoch(capsys):
@@ -70,6 +64,7 @@ def mapped(folder, n):
 KINDS = {
     "tensors": lambda _, n: TensorDataset(torch.full((9, 300, 300), n, dtype=torch.bfloat16), torch.zeros(9)),
     "a loader": lambda _, n: DataLoader(ConcatDataset([toys.points(4), toys.points(4, n)]), 2, shuffle=True),
+    "a loader's fold": lambda _, n: DataLoader(toys.points(4), sampler=SubsetRandomSampler([0, n])),
     "a list of dicts": lambda _, n: [{"text": f"sample {index * n}"} for index in range(10_000)],
     "a frame": lambda _, n: Holder(pandas.DataFrame({"a": [n, 2], "b": ["x", "y"]})),
     "a mapped array": lambda folder, n: Holder(mapped(folder, n)),
@@ -91,3 +86,11 @@ def test_a_stream_is_not_used_up_and_odd_tensors_do_no_harm():
     odd = [torch.eye(2).to_sparse(), torch.empty(0, 3), torch.empty(2, device="meta"), np.array(None), {1: 2, "a": 3}]
     assert fingerprint(Holder([stream, *odd, torch.tensor(True), torch.ones(4, 2)[:1, 0]]))
     assert list(stream) == [0, 1, 2]
+
+
+def test_a_fingerprint_does_not_follow_the_process_count_or_what_is_imported():
+    data = toys.points(8)
+    assert fingerprint(DataLoader(data, sampler=DistributedSampler(data, 2, 0))) == fingerprint(DataLoader(data))
+    before = fingerprint(Holder(logging.getLogger("data")))
+    logging.getLogger("another library")
+    assert fingerprint(Holder(logging.getLogger("data"))) == before

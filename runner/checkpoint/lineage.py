@@ -1,0 +1,103 @@
+"""Which history a checkpoint belongs to. It needs no torch, so `status` and the mirror can read it.
+
+A run that goes back, or that loses its newest checkpoints, makes the same steps again. So a step does not tell which
+attempt a checkpoint is of. Each one lists the launches that led to it, and those tell.
+"""
+
+import json
+import zlib
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from runner.checkpoint.manifest import VALUES, Damaged
+
+
+@dataclass(frozen=True)
+class Launch:
+    """One launch on the way to a checkpoint. The fields' names are part of the checkpoint format."""
+
+    time: float  # at which it began, and by which it is known
+    step: int  # from which it went on
+    changed: list[str] = field(default_factory=list)  # the keys whose change train.allow_changes let it make
+    is_branch: bool = False  # whether it went on from another run's checkpoint
+
+
+@dataclass(frozen=True)
+class Score:
+    """One evaluation's value of the monitored metric."""
+
+    value: float
+    step: int
+    epoch: int
+
+
+@dataclass(frozen=True)
+class CurveMark:
+    """How long metrics.jsonl was at a checkpoint, and its checksum. Format 1 has no checksum."""
+
+    length: int
+    crc32: int | None
+
+    @classmethod
+    def of(cls, curve: bytes) -> "CurveMark":
+        return cls(len(curve), zlib.crc32(curve))
+
+    def is_in(self, curve: bytes) -> bool:
+        """Return whether a curve begins as the marked one did."""
+        return len(curve) >= self.length and self.crc32 in (None, zlib.crc32(memoryview(curve)[: self.length]))
+
+
+@dataclass(frozen=True)
+class Lineage:
+    """What a checkpoint records of the way to it."""
+
+    step: int
+    launches: list[Launch]  # oldest first. Earlier releases recorded none
+    ranking: list[Score]  # best first
+    curve: CurveMark
+    config: dict[str, Any]
+
+    @classmethod
+    def of(cls, checkpoint: Path) -> "Lineage":
+        """Read it from a checkpoint, or raise `Damaged`."""
+        try:
+            return cls.parse((checkpoint / VALUES).read_bytes())
+        except (FileNotFoundError, NotADirectoryError):
+            raise Damaged(f"{VALUES} is missing") from None
+
+    @classmethod
+    def parse(cls, text: bytes) -> "Lineage":
+        """Read it from the text of a checkpoint's values, or raise `Damaged`."""
+        try:
+            values = json.loads(text)
+            curve = values.get("state/callbacks/MetricsFile", {})
+            return cls(
+                step=values["state/progress"]["step"],
+                launches=launches_in(values["about"]),
+                ranking=[Score(*entry["value"]) for entry in values["state/validation"]["ranking"]],
+                curve=CurveMark(curve.get("length", 0), curve.get("crc32")),
+                config=values["about"]["config"],
+            )
+        except (ValueError, LookupError, TypeError, AttributeError):
+            raise Damaged(f"{VALUES} is unreadable") from None
+
+    def ranked_steps(self) -> list[int]:
+        return [score.step for score in self.ranking]
+
+    def leads_to(self, later: "Lineage") -> bool:
+        """Return whether the run was in this checkpoint's state on its way to `later`."""
+        if self.step > later.step or self.launches_before(self.step) != later.launches_before(self.step):
+            return False
+        # Among checkpoints of earlier releases, only the scores tell two attempts apart.
+        scores = {score.step: score for score in self.ranking}
+        return bool(self.launches) or all(scores.get(score.step, score) == score for score in later.ranking)
+
+    def launches_before(self, step: int) -> list[Launch]:
+        """Return the launches that made the steps up to `step`."""
+        return [launch for launch in self.launches if launch.step < step]
+
+
+def launches_in(about: dict[str, Any]) -> list[Launch]:
+    """Return the launches that a checkpoint's `about` lists."""
+    return [Launch(**launch) for launch in about.get("launches", [])]
