@@ -9,6 +9,7 @@ import typer
 
 from runner.cli import inspecting, starting
 from runner.runtime.errors import RunError
+from runner.runtime.redaction import scrub
 
 app = typer.Typer(
     help="Train a PyTorch model on one device or a SLURM cluster, and get the same model.\n\n"
@@ -76,6 +77,6 @@ def _fail(error: RunError | OSError) -> NoReturn:
     if ours is None:
         raise error
     with suppress(OSError):
-        print(f"error: {ours}", file=sys.stderr)
+        print(scrub(f"error: {ours}"), file=sys.stderr)
     flush_output()
     sys.exit(ours.exit_code)

@@ -55,7 +55,7 @@ def check(context: Context, config: ConfigName) -> None:
     from runner.cli.commands.run import checked_ahead
     from runner.config.document import dump
 
-    print(dump(checked_ahead(config, context.args)[0].plain()), end="", flush=True)
+    print(dump(checked_ahead(config, context.args)[0].recorded()), end="", flush=True)
     print(f"# No mistake was found in {config!r}. `lockstep run --debug` tries the code.", file=sys.stderr)
 
 

@@ -4,7 +4,6 @@ Scalars are read as people mean them. In YAML 1.1, `1e-3` is text, `no` is false
 """
 
 import json
-import os
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -14,21 +13,52 @@ from typing import Any
 import yaml
 
 from runner.runtime.errors import InputError
+from runner.runtime.redaction import SECRET, redact_override, redact_text
 
 UNTAGGED = "!untagged"
 TEXT_TAG = "tag:yaml.org,2002:str"
 INTEGER = re.compile(r"[-+]?[0-9]{1,100}(_[0-9]{1,100}){0,20}")
 DECIMAL_COMMA = re.compile(r"[-+]?[0-9]+,[0-9]+([eE][-+]?[0-9]+)?")
 _REAL = re.compile(r"[-+]?([0-9]+(_[0-9]+)*(\.([0-9]+(_[0-9]+)*)?)?|\.[0-9]+)([eE][-+]?[0-9]+)?")
+_THOUSANDS = re.compile(r"[-+]?[1-9][0-9]{0,2}\.000")
 TRUTH = {"yes": True, "on": True, "no": False, "off": False}
 _CONSTANTS = {"": None, "~": None, "null": None, "true": True, "false": False}
 _CONSTANTS_REAL = {".inf": "inf", "+.inf": "inf", "-.inf": "-inf", ".nan": "nan"}
 
+KeyPath = tuple[str | int, ...]
+Problems = Iterator[tuple[KeyPath, str]]  # what is wrong, each with the key at fault
+
 
 class Word(str):
-    """An unquoted yes, no, on or off: a truth value or text, whichever its key calls for."""
+    """An unquoted yes, no, on, off or None: what it stands for or text, whichever its key calls for."""
 
     __slots__ = ()
+
+    @property
+    def meaning(self) -> bool | None:
+        return (TRUTH | _CONSTANTS).get(self.lower())
+
+
+class Reference(str):
+    """A text that has yet to be filled in, such as `${DATA}/train`."""
+
+    __slots__ = ()
+
+
+class Thousands(float):
+    """A number such as 2.000, which is two to some people and two thousand to others. No count can be that."""
+
+    __slots__ = ()
+
+    @property
+    def advice(self) -> str:
+        return f"write {self:.0f}000 or {self:.0f}, since {self:.3f} could mean either"
+
+
+def as_reference(text: str, path: KeyPath) -> str:
+    """Return a text as a `Reference` if it has something to fill in. What is under `slurm` is for the job's shell."""
+    has_gap = "${" in text or text.lstrip("\\") == "???"
+    return Reference(text) if has_gap and path[:1] != ("slurm",) else text
 
 
 def unquoted(text: str) -> Any:
@@ -36,17 +66,15 @@ def unquoted(text: str) -> Any:
     lower = text.lower()
     if lower in _CONSTANTS:
         return _CONSTANTS[lower]
-    if lower in TRUTH:
+    if lower in TRUTH or text == "None":
         return Word(text)
     if INTEGER.fullmatch(text):
         return int(text)
+    if _THOUSANDS.fullmatch(text):
+        return Thousands(text)
     if _REAL.fullmatch(text) or lower in _CONSTANTS_REAL:
         return float(_CONSTANTS_REAL.get(lower, text))
     return text
-
-
-KeyPath = tuple[str | int, ...]
-Problems = Iterator[tuple[KeyPath, str]]  # what is wrong, each with the key at fault
 
 
 @dataclass
@@ -57,6 +85,7 @@ class Document:
     places: dict[KeyPath, str] = field(default_factory=dict)
     spellings: dict[KeyPath, str] = field(default_factory=dict)
     problems: list[str] = field(default_factory=list)
+    files: list[Path] = field(default_factory=list)
 
     def place(self, path: KeyPath) -> str:
         while path and path not in self.places:
@@ -83,7 +112,7 @@ MAX_DEPTH = 40
 MAX_VALUES = 100_000  # with aliases expanded
 
 
-_VARIABLE = re.compile(r"\$\{(\w+)\}|\$([A-Za-z_]\w*)")
+_BARE_VARIABLE = re.compile(r"\$([A-Za-z_]\w*)")
 _STARTS_AS_PATH = re.compile(r"~/|\$\{\w+\}|\$[A-Za-z_]\w*/")
 _PATH_KEY = re.compile(r"(^|_)(path|dir|file|folder|root)s?$|^(resume|init_from|deepspeed)$")
 
@@ -102,7 +131,9 @@ def read_file(path: Path, shown_as: str) -> Document:
     except UnicodeDecodeError as error:
         line = raw.count(b"\n", 0, error.start) + 1
         raise InputError(f"{shown_as}:{line}: this is neither UTF-8 nor UTF-16. Save the file as UTF-8.") from None
-    return parse(text, shown_as)
+    document = parse(text, shown_as)
+    document.files.append(path.absolute())
+    return document
 
 
 def parse(text: str, source: str, at: KeyPath = (), numbered: bool = True) -> Document:
@@ -119,7 +150,7 @@ def parse(text: str, source: str, at: KeyPath = (), numbered: bool = True) -> Do
     if len(nodes) > 1:
         raise InputError(f"{reader.place(nodes[1])}: a second document begins here. Remove the --- before it.")
     reader.document.places[at] = source
-    reader.document.data = reader.value(nodes[0], at) if nodes else None
+    reader.document.data = reader.value(nodes[0], at, len(at)) if nodes else None
     return reader.document
 
 
@@ -156,6 +187,7 @@ class _Reader:
         self.document = Document()
         self._source, self._numbered = source, numbered
         self._budget = MAX_VALUES
+        self._characters = 0
 
     def place(self, node: yaml.Node) -> str:
         return f"{self._source}:{node.start_mark.line + 1}" if self._numbered else self._source
@@ -168,6 +200,8 @@ class _Reader:
             line, problem = mark.line, "a tab, which YAML does not allow here. Use spaces"
         elif (index := text.find("\xa0", 0, mark.index + 1)) >= 0:
             line, problem = text.count("\n", 0, index), "a no-break space, as copied from a web page. Type a plain one"
+        elif text[max(0, mark.index - 1) : mark.index + 1] == "${":
+            line, problem = mark.line, "within braces or brackets, a value with ${...} needs double quotes. Add them"
         else:
             line = mark.line
             problem = f"{getattr(error, 'problem', error)}. Check the indentation, quotes and brackets up to here"
@@ -175,10 +209,12 @@ class _Reader:
 
     def value(self, node: yaml.Node, path: KeyPath, depth: int = 0) -> Any:
         self._budget -= 1
-        if self._budget < 0 or depth > MAX_DEPTH:
+        if isinstance(node, yaml.ScalarNode):
+            self._characters += len(node.value)
+        if self._budget < 0 or depth > MAX_DEPTH or self._characters > MAX_BYTES:
             raise InputError(
                 f"{self.place(node)}: with its aliases expanded, a config may have {MAX_VALUES:,} values "
-                f"in {MAX_DEPTH} levels. Look for an alias that repeats or contains itself."
+                f"in {MAX_DEPTH} levels and {MAX_BYTES // 1024} KiB. Look for an alias that repeats or contains itself."
             )
         if node.tag not in (UNTAGGED, TEXT_TAG):
             self._problem(node, f"the tag {node.tag} is not supported. Use a _target_ to build an object.")
@@ -205,7 +241,8 @@ class _Reader:
                     else:
                         self._problem(key_node, "<< merges mappings only. Give it the alias of one.")
             elif node.flow_style and (way_out := _slip_in_braces(key_node, item)):
-                self._problem(key_node, f"{key_node.value} is read as a key with no value. {way_out}")
+                typed = redact_text(key_node.value, is_config=True)
+                self._problem(key_node, f"{typed} is read as a key with no value. {way_out}")
             else:
                 is_number = not key_node.style and INTEGER.fullmatch(key_node.value)
                 key = int(key_node.value) if is_number else key_node.value
@@ -222,7 +259,7 @@ class _Reader:
             return text
         if node.style is None:
             self.document.spellings[path] = text
-            if DECIMAL_COMMA.fullmatch(text):
+            if DECIMAL_COMMA.fullmatch(text) and redact_override(dotted(path), text) != SECRET:
                 self._problem(
                     node,
                     f"{dotted(path)} is {text}. For a number, write {text.replace(',', '.')} with a point, "
@@ -231,20 +268,14 @@ class _Reader:
                 return float(text.replace(",", "."))
             if (value := unquoted(text)) is not text:
                 return value
+        return as_reference(self._with_paths_expanded(text, path), path)
+
+    def _with_paths_expanded(self, text: str, path: KeyPath) -> str:
+        """In a path, `~/` is the home folder, and `$NAME` is short for `${NAME}`."""
         key = next((part for part in reversed(path) if isinstance(part, str)), "")
-        is_path = _STARTS_AS_PATH.match(text) or _PATH_KEY.search(key)
-        return self._expanded(node, path) if is_path and path[:1] != ("slurm",) else text
-
-    def _expanded(self, node: yaml.ScalarNode, path: KeyPath) -> str:
-        def lookup(match: re.Match[str]) -> str:
-            name = match[1] or match[2]
-            if name not in os.environ:
-                self._problem(
-                    node, f"{dotted(path)} uses ${name}, which is not set. Set it, or put the text in single quotes."
-                )
-            return os.environ.get(name, "")
-
-        text = _VARIABLE.sub(lookup, node.value)
+        if path[:1] == ("slurm",) or not (_STARTS_AS_PATH.match(text) or _PATH_KEY.search(key)):
+            return text
+        text = _BARE_VARIABLE.sub(r"${\1}", text)
         return f"{Path.home()}{text[1:]}" if text.startswith("~/") else text
 
     def _problem(self, node: yaml.Node, message: str) -> None:
@@ -262,13 +293,22 @@ class _Dumper(yaml.SafeDumper):
 
     def represent_text(self, text: str) -> yaml.Node:
         if isinstance(text, Word):
-            return self.represent_scalar("tag:yaml.org,2002:bool", str(text))
+            return self.represent_scalar(TEXT_TAG if text.meaning is None else "tag:yaml.org,2002:bool", str(text))
+        if isinstance(text, Reference):
+            is_plain = self.analyze_scalar(text).allow_block_plain
+            return self.represent_scalar(UNTAGGED, text, style=None if is_plain else '"')
         if not text.isprintable():
             return self.represent_scalar(TEXT_TAG, text, style='"')
         literal = unquoted(text) is not text or DECIMAL_COMMA.fullmatch(text) or "$" in text or text[0] in "~<"
+        literal = literal or text.endswith("???")
         return self.represent_scalar(TEXT_TAG, text, style="'" if literal else None)
 
+    def represent_thousands(self, number: Thousands) -> yaml.Node:
+        return self.represent_scalar("tag:yaml.org,2002:float", f"{number:.3f}")
+
     def resolve(self, kind: Any, value: Any, implicit: Any) -> Any:
+        if isinstance(value, Reference):
+            return UNTAGGED
         # Variables are expanded inside double quotes, so text that needs those quotes is tagged as text.
         if kind is yaml.ScalarNode and not value.isprintable() and ("$" in value or value.startswith("~")):
             return UNTAGGED
@@ -277,3 +317,4 @@ class _Dumper(yaml.SafeDumper):
 
 _Dumper.add_multi_representer(str, _Dumper.represent_text)
 _Dumper.add_representer(str, _Dumper.represent_text)
+_Dumper.add_representer(Thousands, _Dumper.represent_thousands)

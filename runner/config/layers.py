@@ -4,9 +4,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from runner.config.document import MAX_DEPTH, Document, KeyPath, dotted, parse, parse_scalar, read_file
+from runner.config.document import MAX_DEPTH, Document, KeyPath, Reference, dotted, parse, parse_scalar, read_file
+from runner.config.references import resolve_now
 from runner.runtime import bundled
 from runner.runtime.errors import InputError, suggest
+from runner.runtime.redaction import redact_text
 from runner.runtime.run_folder import RunFolder
 
 
@@ -62,6 +64,10 @@ def extend(document: Document, folder: Path, chain: tuple[Path, ...] = ()) -> tu
         return document, [folder]
     if not isinstance(name, str):
         raise InputError(f"{place}: extends takes one path or bundled name, not {name!r}.")
+    if isinstance(name, Reference):
+        named = Document({"extends": name}, document.places)
+        resolve_now(named)
+        name = named.data["extends"]
     path = find(name, folder, f"{place}: ")
     if path.resolve() in chain or len(chain) > MAX_DEPTH:
         circle = " -> ".join(each.name for each in (*chain, path))
@@ -84,7 +90,8 @@ def split_overrides(words: Sequence[str]) -> list[tuple[str, str]]:
             text = next(remaining, "--")
             equals = "" if text.startswith("--") else "="
         if not equals or not key:
-            raise InputError(f"command line: {word} has no value. Write key=value, as in train.steps=100.")
+            typed = redact_text(word, is_config=True)
+            raise InputError(f"command line: {typed} has no value. Write key=value, as in train.steps=100.")
         pairs.append((key, text))
     return pairs
 
@@ -113,6 +120,7 @@ def _take_notes(document: Document, layer: Document) -> None:
     document.spellings = {path: text for path, text in document.spellings.items() if path not in layer.places}
     document.spellings.update(layer.spellings)
     document.problems += layer.problems
+    document.files += layer.files
 
 
 def _set(node: Any, path: KeyPath, value: Any, at: KeyPath) -> Any:

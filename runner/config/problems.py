@@ -2,16 +2,18 @@
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, get_args
 
 from pydantic import BaseModel, ValidationError
 
-from runner.config.document import Document, KeyPath, Problems, dotted
-from runner.config.schema import Config
+from runner.config.document import Document, KeyPath, Problems, Thousands, dotted
+from runner.config.references import map_scalars
+from runner.config.schema import Config, ScheduleSection
 from runner.config.values import slurm_seconds
 from runner.runtime.errors import suggest
+from runner.runtime.redaction import redact
 from runner.runtime.run_folder import RunFolder
 
 _OURS = {
@@ -61,8 +63,9 @@ FOREIGN_VALUES = {
 }
 
 
-def describe(error: ValidationError, document: Document) -> list[str]:
-    """One message for each key that pydantic refused."""
+def describe(error: ValidationError, document: Document, references: Mapping[KeyPath, str]) -> list[str]:
+    """One message for each key that pydantic refused. A value from the environment is shown as its reference."""
+    printable = redact(map_scalars(references.get, document.data))
     by_path: dict[KeyPath, list[str]] = {}
     messages: list[str] = []
     for item in error.errors():
@@ -74,7 +77,8 @@ def describe(error: ValidationError, document: Document) -> list[str]:
         else:
             by_path.setdefault(path, []).append(_expectation(dict(item), path))
     for path, expectations in by_path.items():
-        shown = repr(value_at(document.data, path))[:80]
+        value = value_at(printable, path)
+        shown = document.spellings.get(path) if isinstance(value, Thousands) else repr(value)[:80]
         advice = " Or: ".join(dict.fromkeys(expectations))
         messages.append(f"{document.place(path)}: {dotted(path)} cannot be {shown}. {advice}")
     return messages
@@ -104,6 +108,7 @@ def contradictions(config: Config) -> Problems:
             "the bits are the same only if every layout cuts a batch alike. Set data.micro_batch_size.",
         )
     yield from _mirror(config)
+    yield from _schedule_counts(config)
     if slurm.time and 0 < slurm_seconds(slurm.time) <= slurm.warning_seconds:
         cause = f"SLURM reads {slurm.time} as {slurm_seconds(slurm.time)} seconds, within slurm.warning_seconds"
         yield ("slurm", "time"), f"{cause} ({slurm.warning_seconds}). Change one of them; an hour is 1:00:00."
@@ -114,6 +119,16 @@ def contradictions(config: Config) -> Problems:
             name = option.partition("=")[0]
             if not (name.startswith("--") and name[2:].replace("-", "").isalnum()):
                 yield ("slurm", key, index), f"{option} is not an option. Write --name or --name=value."
+
+
+def _schedule_counts(config: Config) -> Problems:
+    """The length of a schedule's phase is a count or a share, so its type does not settle what 2.000 means."""
+    schedules: dict[KeyPath, ScheduleSection | None] = {("schedule",): config.schedule}
+    schedules |= {("optimizers", name, "schedule"): section.schedule for name, section in config.optimizers.items()}
+    for path, schedule in schedules.items():
+        for key in ("warmup", "decay"):
+            if schedule and isinstance(value := schedule.arguments.get(key), Thousands):
+                yield (*path, key), f"for {dotted((*path, key))}, {value.advice}."
 
 
 def _mirror(config: Config) -> Problems:

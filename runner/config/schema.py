@@ -4,8 +4,10 @@ from collections.abc import Iterator
 from enum import Enum
 from typing import Annotated, Any, Literal, Self, TypeVar, get_args
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, PrivateAttr, model_validator
 
+from runner.config.document import Word
+from runner.config.origin import Origin
 from runner.config.values import (
     Amount,
     Count,
@@ -23,6 +25,7 @@ from runner.config.values import (
     spelled_as,
     without_null_target,
 )
+from runner.runtime.redaction import redact
 
 
 class Effect(Enum):
@@ -61,8 +64,16 @@ class Section(BaseModel):
     def _empty_means_defaults(cls, value: Any) -> Any:
         if not isinstance(value, dict):
             return {} if value is None else value
+        value = {key: None if cls._means_null(key, item) else item for key, item in value.items()}
         containers = {name for name, field in cls.model_fields.items() if field.default_factory is not None}
         return {key: item for key, item in value.items() if item is not None or key not in containers}
+
+    @classmethod
+    def _means_null(cls, key: str, item: Any) -> bool:
+        """Return whether this is Python's None, typed for a key that has no choice of that name."""
+        field = cls.model_fields.get(key)
+        takes_null = field is None or field.default_factory is not None or field.default is None
+        return isinstance(item, Word) and item.meaning is None and takes_null
 
 
 class OpenSection(Section):
@@ -164,9 +175,9 @@ class TrainSection(Section):
     """`auto`, `never`, or a checkpoint's path."""
     allow_changes: Free[Texts] = Field(default_factory=list)
     """Keys that may differ from the checkpoint's although they change what is learned."""
-    init_from: Free[str | None] = None
+    init_from: Learned[str | None] = None
     """Start a new run from the weights of a run, a checkpoint, a Hugging Face folder or a file."""
-    init_skip: Free[Texts] = Field(default_factory=list)
+    init_skip: Learned[Texts] = Field(default_factory=list)
     """Patterns of the weights that `init_from` leaves out, such as a new head's."""
     init_progress: Free[bool] = False
     """Also take the step and the optimizer's state, from a checkpoint of Lightning or the Hugging Face Trainer."""
@@ -401,12 +412,28 @@ class Config(Section):
     import_paths: Free[Texts] = Field(default_factory=list)
     """Folders that a `_target_` is also looked for in. The working folder and the config's own are added."""
 
+    _origin: Origin = PrivateAttr(default_factory=Origin)
+
+    @property
+    def origin(self) -> Origin:
+        """The files and the references that the config came from."""
+        return self._origin
+
+    def with_origin(self, origin: Origin) -> Self:
+        """A copy that came from `origin`."""
+        copy = self.model_copy()
+        copy._origin = origin
+        return copy
+
+    def __repr_args__(self) -> Iterator[tuple[str, Any]]:
+        yield from self.recorded().items()
+
     def recorded(self) -> dict[str, Any]:
-        """The config as it is written down: in the run folder, in checkpoints, and for trackers."""
-        return self.plain()
+        """The config as it is written down and shown: with references for the environment's values, and no secret."""
+        return dict(redact(self.origin.with_references(self.plain())))
 
     def plain(self) -> dict[str, Any]:
-        """The config as nested dicts, lists and scalars."""
+        """The config as nested dicts, lists and scalars, secrets included."""
         plain = self.model_dump(by_alias=True, warnings=False)
         named = plain["optimizers"].values()
         for section in (plain["optimizer"], plain["schedule"], *named, *(each["schedule"] for each in named)):
@@ -423,7 +450,7 @@ class Config(Section):
             for parent in parents:
                 section = section[parent]
             section[last] = value
-        return self.model_validate(plain)
+        return self.model_validate(plain).with_origin(self.origin)
 
 
 def effects(section: type[Section] = Config, prefix: str = "") -> Iterator[tuple[str, Effect | None]]:

@@ -3,6 +3,7 @@
 import functools
 import importlib
 import inspect
+import itertools
 import os
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -13,11 +14,13 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from runner.config.document import TRUTH, KeyPath, Problems, Word, dotted, unquoted
+from runner.config.document import KeyPath, Problems, Thousands, Word, dotted, unquoted
 from runner.config.problems import FOREIGN_KEYS
+from runner.config.references import Unavailable
 from runner.config.schema import HELD_OUT, Config
-from runner.runtime import environment
+from runner.runtime import console, environment
 from runner.runtime.errors import InputError, suggest
+from runner.runtime.redaction import is_secret_name
 
 
 @contextmanager
@@ -70,6 +73,8 @@ class _SnapshotFinder:
 
 def locate(name: Any) -> Callable[..., Any]:
     """The callable at an import path. An error inside the module that it imports is left as it is."""
+    if isinstance(name, Unavailable):
+        raise InputError(name)
     parts = name.replace(":", ".").split(".") if isinstance(name, str) else []
     if len(parts) < 2 or not all(part.isidentifier() for part in parts):
         raise InputError(f"{name!r} is not an import path. Write module.name, as in torch.nn.Linear.")
@@ -102,14 +107,20 @@ def build(node: Any) -> Any:
     """The node with every `_target_` in it called, innermost first."""
     if isinstance(node, list):
         return [build(item) for item in node]
+    if isinstance(node, Unavailable):
+        raise InputError(node)
+    if isinstance(node, Word):
+        return node.meaning
+    if isinstance(node, Thousands):
+        return float(node)
     if not isinstance(node, dict):
-        return TRUTH[node.lower()] if isinstance(node, Word) else node
+        return node
     if "_target_" not in node:
         return {key: build(item) for key, item in node.items()}
     function = locate(node["_target_"])
     arguments = build_arguments(function, arguments_of(node))
-    positional = build(node.get("_args_", []))
-    if build(node.get("_partial_")):
+    positional = [_build_as(value, kinds) for value, kinds in _positional(function, node)]
+    if _is_partial(node):
         return functools.partial(function, *positional, **arguments)
     return function(*positional, **arguments)
 
@@ -117,25 +128,67 @@ def build(node: Any) -> Any:
 def build_arguments(function: Callable[..., Any], arguments: Mapping[str, Any]) -> dict[str, Any]:
     """Build keyword arguments for `function`, each as the type that its parameter calls for."""
     parameters = signature_of(function) or {}
-    return {
-        key: _build_as(value, _kinds(parameters[key]) if key in parameters else set())
-        for key, value in arguments.items()
-    }
+    built = {}
+    for key, value in arguments.items():
+        parameter = parameters.get(key)
+        is_optional = parameter is None or parameter.default is not parameter.empty
+        if isinstance(value, Unavailable) and is_secret_name(str(key)) and is_optional:
+            console.warn(f"{value} For now it is left out.")  # a secret opens a door, and changes no result
+        else:
+            built[key] = _build_as(value, _kinds(parameter) if parameter else set())
+    return built
+
+
+def _positional(function: Callable[..., Any], node: dict[str, Any]) -> list[tuple[Any, set[str]]]:
+    """Return each of a node's `_args_`, with the types that its parameter takes."""
+    parameters = (signature_of(function) or {}).values()
+    kinds = [_kinds(parameter) for parameter in parameters if parameter.kind in _BY_POSITION]
+    return list(zip(node.get("_args_") or [], itertools.chain(kinds, itertools.repeat(set())), strict=False))
+
+
+def _is_partial(node: dict[str, Any]) -> bool:
+    return bool(_build_as(node.get("_partial_"), {"bool"}))
 
 
 def _build_as(value: Any, kinds: set[str]) -> Any:
-    """Build an argument, reading `no`, `1e4` and `'0.1'` as the types of its parameter call for."""
+    """Build an argument, reading `no`, `'false'`, `None`, `1e4` and `'0.1'` as the types of its parameter call for."""
+    if "bool" in kinds and type(value) is str and _is_flag(value, kinds):
+        return build(unquoted(value.strip()))
     if "str" in kinds and "bool" not in kinds:
         if isinstance(value, Word):
-            return str(value)
+            is_null = value.meaning is None and kinds & {"None", "Optional"}
+            return None if is_null else str(value)
         if isinstance(value, list):
             return [str(item) if isinstance(item, Word) else build(item) for item in value]
-    wants_number = kinds & {"int", "float"} and "str" not in kinds
-    if wants_number and type(value) is str and isinstance(number := unquoted(value), int | float):
-        value = number
+    value = _as_number(value, kinds)
     if isinstance(value, float) and value.is_integer() and "int" in kinds and "float" not in kinds:
         return int(value)
     return build(value)
+
+
+def _is_flag(text: str, kinds: set[str]) -> bool:
+    """Return whether a text spells a flag's value. Where text is taken too, only true and false do."""
+    value = unquoted(text.strip())
+    if "str" in kinds:
+        return isinstance(value, bool)
+    return isinstance(value, Word | None) or value in (0, 1)
+
+
+def _as_number(value: Any, kinds: set[str]) -> Any:
+    wants_number = kinds & {"int", "float"} and "str" not in kinds
+    if wants_number and type(value) is str and isinstance(number := unquoted(value), int | float):
+        return number
+    return value
+
+
+def _misreading(value: Any, kinds: set[str]) -> str | None:
+    """Return what to write instead of a value that its parameter would take for something else."""
+    if isinstance(number := _as_number(value, kinds), Thousands) and "int" in kinds and "float" not in kinds:
+        return number.advice
+    is_only_flag = "bool" in kinds and kinds <= {"bool", "class", "None", "typing", "Optional"}
+    if is_only_flag and type(value) is str and not _is_flag(value, kinds):
+        return "write true or false, since any text counts as true"
+    return None
 
 
 def arguments_of(node: dict[str, Any]) -> dict[str, Any]:
@@ -154,11 +207,12 @@ def signature_of(function: Callable[..., Any]) -> Mapping[str, inspect.Parameter
 def _kinds(parameter: inspect.Parameter) -> set[str]:
     """Which plain types a parameter takes, going by its annotation, else its default."""
     if parameter.annotation is parameter.empty:
-        return {type(parameter.default).__name__}
+        return {type(parameter.default).__name__, "unannotated"}
     words = "".join(char if char.isalnum() else " " for char in str(parameter.annotation)).split()
     return {"str" if word == "Literal" else word for word in words}
 
 
+_BY_POSITION = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
 _BY_NAME = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
 
 
@@ -170,11 +224,22 @@ def check_targets(node: Any, path: KeyPath) -> Problems:
         except InputError as error:
             yield (*path, "_target_"), str(error)
         else:
-            supplied = len(node.get("_args_") or [])
-            yield from check_arguments(function, arguments_of(node), path, supplied, not node.get("_partial_"))
+            if not isinstance(node.get("_args_") or [], list):
+                yield (*path, "_args_"), f"{dotted((*path, '_args_'))} is a list. Put it in brackets."
+                return
+            positional = _positional(function, node)
+            for index, (value, kinds) in enumerate(positional):
+                yield from _check_value(value, kinds, (*path, "_args_", index))
+            yield from _check_value(node.get("_partial_"), {"bool"}, (*path, "_partial_"))
+            yield from check_arguments(function, arguments_of(node), path, len(positional), not _is_partial(node))
     if isinstance(node, dict | list):
         for key, item in node.items() if isinstance(node, dict) else enumerate(node):
             yield from check_targets(item, (*path, key))
+
+
+def _check_value(value: Any, kinds: set[str], path: KeyPath) -> Problems:
+    if advice := _misreading(value, kinds):
+        yield path, f"for {dotted(path)}, {advice}."
 
 
 def check_arguments(
@@ -195,5 +260,6 @@ def check_arguments(
             advice += f" If it is a set's name, add {dotted(path)}._target_: null beside it, so that nothing is merged."
         yield (*path, key), f"{name} takes no argument {key}. {advice}"
     for each in named:
+        yield from _check_value(arguments.get(each.name), _kinds(each), (*path, each.name))
         if whole and not unknown and each.default is each.empty and each.name not in arguments:
             yield path, f"{name} needs the argument {each.name}. Add {dotted((*path, each.name))}."

@@ -13,7 +13,7 @@ from pydantic import (
     WithJsonSchema,
 )
 
-from runner.config.document import TRUTH
+from runner.config.document import TRUTH, Thousands, unquoted
 
 _JOINERS = dict.fromkeys([0x200C, 0x200D])  # not printable, yet part of Persian words and of emoji
 
@@ -36,10 +36,18 @@ def _not_a_flag(value: Any) -> Any:
     return value
 
 
+def _count(value: Any) -> Any:
+    number = unquoted(value.strip()) if isinstance(value, str) else value
+    if isinstance(number, Thousands):
+        raise ValueError(number.advice)
+    return _not_a_flag(value)
+
+
 def _limit(value: Any) -> int | float:
+    value = _count(unquoted(value) if isinstance(value, str) else value)
     if isinstance(value, float) and 0 < value <= 1:
         return value
-    if isinstance(value, int | float) and not isinstance(value, bool) and value >= 1 and value % 1 == 0:
+    if isinstance(value, int | float) and value >= 1 and value % 1 == 0:
         return int(value)
     raise ValueError("give a count from 1 up, or a fraction above 0 and up to 1.0")
 
@@ -109,8 +117,8 @@ def spelled_as(names: str) -> AfterValidator:
 
 any_case = BeforeValidator(_lower)
 flag_or_word = BeforeValidator(_flag_or_word)
-Whole = Annotated[int, Field(ge=0), BeforeValidator(_not_a_flag)]
-Count = Annotated[int, Field(ge=1), BeforeValidator(_not_a_flag)]
+Whole = Annotated[int, Field(ge=0), BeforeValidator(_count)]
+Count = Annotated[int, Field(ge=1), BeforeValidator(_count)]
 Amount = Annotated[float, Field(ge=0), BeforeValidator(_not_a_flag)]
 Positive = Annotated[float, Field(gt=0), BeforeValidator(_not_a_flag)]
 Limit = Annotated[int | float, PlainValidator(_limit), WithJsonSchema({"type": "number", "exclusiveMinimum": 0})]

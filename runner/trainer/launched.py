@@ -18,6 +18,7 @@ from runner.runtime import console, environment
 from runner.runtime.errors import Exit, RunError
 from runner.runtime.launcher_folder import LauncherFolder
 from runner.runtime.os_errors import explain_os_error, flush_output
+from runner.runtime.redaction import scrub
 from runner.trainer.evaluate import evaluate
 from runner.trainer.predict import predict
 from runner.trainer.setup.check import load_checked
@@ -74,6 +75,7 @@ def _fail(error: Exception, launcher: LauncherFolder | None) -> NoReturn:
     message = f"error: {ours}" if ours else "".join(traceback.format_exception(error)).rstrip()
     if process_count() > 1 and not ours:
         message = f"Rank {environment.rank()} failed:\n{message}"
+    message = scrub(message)
     first = first_to_fail()
     if launcher:
         try:

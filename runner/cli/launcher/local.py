@@ -12,7 +12,8 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import IO
 
-from runner.config.load import write_config
+from runner.config.load import typed_secrets, write_config
+from runner.config.origin import Handover
 from runner.config.schema import Config
 from runner.runtime.environment import JOB_VARIABLE
 from runner.runtime.errors import Exit, InputError
@@ -40,7 +41,9 @@ class Layout:
             )
 
 
-def launch(arguments: Sequence[str], layout: Layout, output: IO[bytes] | None = None) -> tuple[Exit, str]:
+def launch(
+    arguments: Sequence[str], layout: Layout, output: IO[bytes] | None = None, handover: Handover | None = None
+) -> tuple[Exit, str]:
     """Run `runner.train` with `arguments`. Return how it ended, and the message to show last."""
     with tempfile.TemporaryDirectory(prefix="lockstep-") as folder:
         launcher = LauncherFolder(Path(folder))
@@ -49,6 +52,8 @@ def launch(arguments: Sequence[str], layout: Layout, output: IO[bytes] | None = 
             **os.environ,
             FOLDER_VARIABLE: folder,
         }
+        if handover:
+            environment |= handover.variables()
         if JOB_VARIABLE in environment:  # `lockstep job` hid it from srun, and users' code reads it
             environment.setdefault("SLURM_CPUS_PER_TASK", environment["SLURM_CPUS_ON_NODE"])
         if layout.machines == 1 and sys.platform == "linux":
@@ -89,8 +94,10 @@ def launch(arguments: Sequence[str], layout: Layout, output: IO[bytes] | None = 
 def launch_config(config: Config, layout: Layout, output: IO[bytes] | None = None) -> tuple[Exit, str]:
     """`launch` for a config that no file holds."""
     with tempfile.TemporaryDirectory(prefix="lockstep-") as folder:
-        write_config(config, path := Path(folder, "config.yaml"))
-        return launch(["--config", str(path)], layout, output)
+        path = Path(folder, "config.yaml")
+        write_config(config, path)
+        handover = Handover(typed_secrets(config), {str(path): [str(file) for file in config.origin.files]})
+        return launch(["--config", str(path)], layout, output, handover)
 
 
 def _shield() -> None:

@@ -1,18 +1,29 @@
 """SLURM's own commands."""
 
+import os
 import re
 import shutil
 import subprocess
 import time
 from collections.abc import Iterable, Mapping
+from pathlib import Path
 
 from runner.runtime.errors import InputError, RunError
 
 _PAUSES = (1, 4, 15)  # in seconds, between tries
+# Defaults that people set in their profile. They filter a look-up, change its format, or make it ask a question.
+_PREFERENCE = re.compile(
+    r"(SQUEUE|SCANCEL|SCONTROL|SINFO|SACCT)_.*|SLURM_(TIME_FORMAT|BITSTR_LEN|JSON|YAML|DEBUG_FLAGS)"
+)
 
 
 def call(command: str, *arguments: str, script: str | None = None, environment: Mapping[str, str] | None = None) -> str:
     """A command's output. `script` is its input."""
+    given = os.environ if environment is None else environment
+    # sbatch reads none of them, and passes its environment on to the user's own lines in the job.
+    environment = {
+        name: value for name, value in given.items() if command == "sbatch" or not _PREFERENCE.fullmatch(name)
+    }
     try:
         done = subprocess.run(
             [command, *arguments], input=script, capture_output=True, text=True, timeout=120, env=environment
@@ -40,13 +51,20 @@ def call_with_retries(command: str, *arguments: str) -> str:
     return call(command, *arguments)
 
 
+def jobs_of(script: Path) -> list[str]:
+    """The ids of this user's queued jobs that were submitted with this script. An array has one."""
+    rows = call_with_retries("squeue", "--noheader", "--all", f"--user={os.getuid()}", "--format=%F %o")
+    jobs = [row.partition(" ") for row in rows.splitlines()]
+    return sorted({job for job, _, command in jobs if command == str(script)})
+
+
 def states(jobs: Iterable[str]) -> dict[str, str]:
     """The state, such as PENDING or RUNNING, of each of these jobs that is still in the queue."""
     wanted = ",".join(jobs)
     if not wanted or not shutil.which("squeue"):
         return {}
     try:
-        rows = call_with_retries("squeue", "--noheader", "--array", "--format=%i %T", f"--jobs={wanted}")
+        rows = call_with_retries("squeue", "--noheader", "--all", "--array", "--format=%i %T", f"--jobs={wanted}")
     except RunError as error:
         if "Invalid job id" in str(error):  # SLURM has forgotten it
             return {}

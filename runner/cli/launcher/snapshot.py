@@ -14,14 +14,18 @@ from typing import Any
 from urllib.parse import unquote, urlparse
 
 from runner.cli.launcher import slurm
+from runner.config.document import read_file
 from runner.config.load import run_dir_of
 from runner.config.schema import Config
 from runner.runtime import bundled, console
 from runner.runtime.errors import InputError
+from runner.runtime.privacy import keep_as_private
+from runner.runtime.redaction import redact, redact_text
 from runner.runtime.run_folder import RunFolder
 
 VARIABLE = "LOCKSTEP_SNAPSHOT"  # in which a batch script names its snapshot
 _MANIFEST = ".lockstep-snapshot.json"
+_PARTIAL = ".lockstep-partial-code"  # a snapshot while it is written or removed
 _OPT_OUT = ".nosnapshot"
 _MOST_BYTES, _MOST_FILES = 100_000_000, 10_000
 _MOST_SEARCHED = 2_000  # names in which a folder must show some code, so that a dataset is never listed whole
@@ -42,6 +46,7 @@ class Snapshot:
         self._home, self._runs = home.resolve(), [os.path.relpath(run_dir_of(each), home) for each in configs]
         self._roots = _project_folders(configs)
         self._base = Path(os.path.commonpath(self._roots or [self._home]))
+        self._config_files = {file.resolve() for config in configs for file in config.origin.files}
         self._files: dict[Path, bytes] = {}
         self._links: list[Path] = []
         self._bytes = 0
@@ -61,23 +66,33 @@ class Snapshot:
             "files": {self._name(path): hashlib.sha256(content).hexdigest() for path, content in self._files.items()},
             "links": [self._name(path) for path in self._links],
         }
+        partial = place.with_name(_PARTIAL)
+        shutil.rmtree(partial, ignore_errors=True)
+        self._write_files(partial / "new", manifest)
         if place.exists():
-            shutil.rmtree(place)
-        for name in (".", *manifest["folders"]):
+            place.rename(partial / "old")
+        (partial / "new").rename(place)
+        shutil.rmtree(partial, ignore_errors=True)
+        lines = [f"Source files frozen in {place}: {len(self._files)}"]
+        if folders := [os.path.relpath(path) for path in self._links if path.is_dir()]:
+            lines.append(f"Linked as data, not frozen: {', '.join(folders[:8])}{', ...' * (len(folders) > 8)}")
+        return "\n".join([*lines, *(_changes(earlier, manifest) if earlier else ())])
+
+    def _write_files(self, place: Path, manifest: dict[str, Any]) -> None:
+        place.mkdir(parents=True)
+        keep_as_private(place, self._roots)
+        for name in manifest["folders"]:
             (place / name).mkdir(parents=True, exist_ok=True)
         (place / _MANIFEST).write_text(json.dumps(manifest, indent=2))
         for path in [*self._files, *self._links]:
             copy = place / self._name(path)
             copy.parent.mkdir(parents=True, exist_ok=True)
             if path in self._files:
-                copy.touch(path.stat().st_mode & 0o777 | 0o600)  # a private file stays so
+                copy.touch(path.stat().st_mode & 0o777 | 0o600)
+                keep_as_private(copy, [path])
                 copy.write_bytes(self._files[path])
             else:
                 copy.symlink_to(path)
-        lines = [f"Source files frozen in {place}: {len(self._files)}"]
-        if folders := [os.path.relpath(path) for path in self._links if path.is_dir()]:
-            lines.append(f"Linked as data, not frozen: {', '.join(folders[:8])}{', ...' * (len(folders) > 8)}")
-        return "\n".join([*lines, *(_changes(earlier, manifest) if earlier else ())])
 
     def _name(self, path: Path) -> str:
         return str(path.relative_to(self._base))
@@ -109,7 +124,12 @@ class Snapshot:
 
     def _add_file(self, path: Path) -> None:
         size = path.stat().st_size
-        if path.suffix in _CODE or (path.suffix in _SETTINGS and size <= _MOST_SETTINGS_BYTES):
+        is_config = path.resolve() in self._config_files
+        is_settings = path.suffix in _SETTINGS and size <= _MOST_SETTINGS_BYTES
+        if (is_config or is_settings) and _has_secret(path, is_config):
+            if not is_config:  # the job reads submitted.yaml
+                self._links.append(path)
+        elif path.suffix in _CODE or is_settings:
             self._bytes += size
             self._check_limits(path)
             self._files[path] = path.read_bytes()
@@ -150,6 +170,17 @@ def copies_in(place: Path) -> dict[str, str]:
     return {str(Path(manifest["base"], name)): str(place / name) for name in manifest["folders"]}
 
 
+def _has_secret(path: Path, is_config: bool) -> bool:
+    """Return whether a secret is typed into a file of settings, which then must not be copied."""
+    if is_config or path.suffix in (".yaml", ".yml"):
+        with suppress(InputError):
+            data = read_file(path, str(path)).data
+            if repr(redact(data)) != repr(data):
+                return True
+    text = path.read_text(encoding="utf-8", errors="replace")  # also for what is in comments
+    return redact_text(text, is_config=True) != text
+
+
 def _read_manifest(place: Path) -> dict[str, Any]:
     try:
         return dict(json.loads((place / _MANIFEST).read_bytes()))
@@ -161,12 +192,22 @@ def _may_replace(place: Path) -> bool:
     """Whether this is a snapshot that holds only what Lockstep wrote, and that no queued job uses."""
     if place.is_symlink() or not (manifest := _read_manifest(place)):
         return False
-    written = {place / name for name in (_MANIFEST, *manifest["files"], *manifest["links"])}
-    found = {Path(folder, name) for folder, _, names in os.walk(place) for name in names}
-    if any(path.parent.name != "__pycache__" for path in found - written):
-        return False
+    for folder, folders, files in os.walk(place):
+        paths = [Path(folder, name) for name in (*folders, *files)]
+        if Path(folder).name != "__pycache__" and not all(_is_as_written(path, place, manifest) for path in paths):
+            return False
     jobs = [RunFolder(place.parent / run).read_job().get("job") for run in manifest["runs"]]
     return not slurm.states(filter(None, jobs))
+
+
+def _is_as_written(path: Path, place: Path, manifest: dict[str, Any]) -> bool:
+    """Return whether something in a snapshot is a folder, or a link or a file that nobody has changed since."""
+    name = str(path.relative_to(place))
+    if path.is_symlink():
+        return name in manifest["links"]
+    if path.is_dir() or name == _MANIFEST:
+        return True
+    return name in manifest["files"] and manifest["files"][name] == hashlib.sha256(path.read_bytes()).hexdigest()
 
 
 def _changes(earlier: dict[str, Any], manifest: dict[str, Any]) -> list[str]:
@@ -198,7 +239,7 @@ def _editable_projects() -> Iterator[Path]:
 
 def _is_left_out(folder: Path) -> bool:
     """Runs, snapshots and virtual environments are neither copied nor linked to."""
-    if folder.name in (".git", "__pycache__"):
+    if folder.name in (".git", "__pycache__", _PARTIAL):
         return True
     if any((folder / name).exists() for name in ("pyvenv.cfg", "conda-meta", _MANIFEST)):
         return True

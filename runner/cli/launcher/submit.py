@@ -1,5 +1,6 @@
 """`lockstep submit`: the batch script for a config or a sweep, and handing it to sbatch."""
 
+import hashlib
 import itertools
 import os
 import re
@@ -7,17 +8,23 @@ import shlex
 import sys
 from collections.abc import Sequence
 from pathlib import Path
+from typing import NoReturn
 
 import jinja2
 
-from runner.cli.launcher import slurm, snapshot
-from runner.config.load import run_dir_of, write_config
+from runner.cli.launcher import queueing, slurm, snapshot
+from runner.config.document import dotted, dump
+from runner.config.load import run_dir_of, typed_secrets, write_config
+from runner.config.origin import Handover
+from runner.config.references import scalars
 from runner.config.schema import Config
 from runner.runtime import bundled, console, lock, own_files
 from runner.runtime.errors import InputError
-from runner.runtime.run_folder import RunFolder, write_atomically
+from runner.runtime.redaction import SECRET
+from runner.runtime.run_folder import RunFolder, read_object, write_atomically
 
 _SIGNATURE = b"Written by `lockstep submit`"
+_CHECKSUM = "# Checksum of the lines above: "
 _CPUS_PER_GPU, _GIGABYTES_PER_GPU = 4, 30  # a node with 8 GPUs, 32 cores and 256 GB still fits
 # sbatch's options and variables that set the same thing as the option on the right.
 _SAME_AS = {
@@ -32,19 +39,22 @@ _OF_THE_CLUSTER = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_CLUSTERS", "SLURM_J
 
 def submit(configs: Sequence[Config], is_sweep: bool) -> str:
     """Queue the job and return its id. If sbatch refuses it, nothing has been written."""
-    home = home_of(configs, is_sweep)
+    home = RunFolder(home_of(configs, is_sweep))
     folders = [RunFolder(run_dir_of(config)) for config in configs]
+    recovered = queueing.recover(home.script)
+    if recovered and all(_is_submitted(config, recovered) for config in configs):
+        console.warn("This submit was cut short earlier, after it had queued its job. That job stands.")
+        return recovered
     queued = slurm.states(job for folder in folders if (job := folder.read_job().get("job")))
     for folder in folders:
         if folder.read_job().get("job") in queued or lock.owner(folder):
             raise InputError(
                 f"{folder.path} is already queued or running. End it with `lockstep stop`, or give a new run_dir."
             )
-        own_files.check_own(folder)
-    if is_sweep and (earlier := RunFolder(home).script).exists() and _SIGNATURE not in earlier.read_bytes():
-        raise InputError(f"{earlier} would be overwritten, and Lockstep did not write it. Give another run_dir.")
-    code = snapshot.Snapshot(configs, home) if configs[0].slurm.snapshot else None
-    place = snapshot.place_in(home) if code else None
+        _check_own(folder)
+    _check_own_script(home.script)
+    code = snapshot.Snapshot(configs, home.path) if configs[0].slurm.snapshot else None
+    place = snapshot.place_in(home.path) if code else None
     script, environment, warnings = _accepted_script(configs, is_sweep, place)
     for folder, config in zip(folders, configs, strict=True):
         with folder.writing():
@@ -53,18 +63,69 @@ def submit(configs: Sequence[Config], is_sweep: bool) -> str:
             write_config(config, folder.submitted)
             if not folder.config.exists():
                 write_config(config, folder.config)
-    with RunFolder(home).writing():
+    with home.writing():
         report = code.write(place) if code and place else None
-        write_atomically(home / "job.sbatch", script)
-    answer = slurm.call("sbatch", "--parsable", os.fspath(home / "job.sbatch"), environment=environment)
-    job = answer.splitlines()[-1].partition(";")[0]
-    for index, folder in enumerate(folders):
-        folder.write_job(f"{job}_{index}" if is_sweep else job)
+        write_atomically(home.script, script, sources=configs[0].origin.files)
+    secrets = {key: value for config in configs for key, value in typed_secrets(config).items()}
+    job = queueing.queue(home.script, folders, is_sweep, environment | Handover(secrets, {}).variables())
     for warning in warnings:
         console.warn(warning)
     if report:
         print(report, file=sys.stderr)  # scripts read the job's id from stdout's first line
     return job
+
+
+def _is_submitted(config: Config, job: str) -> bool:
+    """Return whether this job, or a task of this array, is the one that runs this very config."""
+    folder = RunFolder(run_dir_of(config))
+    is_its_job = folder.read_job().get("job", "").partition("_")[0] == job
+    return is_its_job and folder.submitted.read_text(encoding="utf-8") == dump(config.recorded())
+
+
+def _check_own(folder: RunFolder) -> None:
+    """Raise if a file that `submit` writes is somebody else's. A run that was never submitted may hold such a one."""
+    own_files.check_own(folder)
+    job = read_object(folder.job)
+    if job and "job" not in job:
+        _refuse(folder.job)
+    if folder.submitted.exists() and not job and b"\nimport_paths:" not in folder.submitted.read_bytes():
+        _refuse(folder.submitted)
+
+
+def _check_own_script(path: Path) -> None:
+    """Raise unless a batch script is as `submit` wrote it. Those of earlier releases have no checksum."""
+    if not path.exists():
+        return
+    content = path.read_bytes()
+    if _SIGNATURE not in content:
+        _refuse(path)
+    text = content.decode(errors="replace")
+    if _CHECKSUM in text and text != _with_checksum(text.rpartition(_CHECKSUM)[0]):
+        raise InputError(
+            f"{path} has been edited, and would be overwritten. Move it away, and put its changes in slurm.setup or "
+            "slurm.sbatch_options. Or give it to sbatch yourself."
+        )
+
+
+def _with_checksum(script: str) -> str:
+    return f"{script}{_CHECKSUM}{hashlib.sha256(script.encode()).hexdigest()[:16]}\n"
+
+
+def _refuse(path: Path) -> NoReturn:
+    raise InputError(
+        f"{path} would be overwritten, and Lockstep did not write it. Give another run_dir, or move it away."
+    )
+
+
+def _check_no_secret(config: Config) -> None:
+    """Raise if the `slurm` section has a secret. A job's script and its options are stored, and shown to others."""
+    for path, value in scalars(config.recorded()["slurm"], ("slurm",)):
+        if SECRET in str(value):
+            raise InputError(
+                f"{dotted(path)} has a secret, which would be written into the job's script: {value}. Remove it, and "
+                "export it before `lockstep submit`, whose environment the job inherits. Or read it from a file, "
+                "as in export NAME=$(cat FILE)."
+            )
 
 
 def home_of(configs: Sequence[Config], is_sweep: bool) -> Path:
@@ -151,6 +212,7 @@ def _processes(config: Config) -> int:
 def _script(configs: Sequence[Config], is_sweep: bool, place: Path | None, request: list[str]) -> str:
     config, home = configs[0], home_of(configs, is_sweep)
     settings = config.slurm
+    _check_no_secret(config)
     if "\\" in str(home) or not str(home).isprintable():
         raise InputError(
             f"SLURM cannot write a log under {str(home)!r}. Give a run_dir without backslashes or line breaks."
@@ -168,7 +230,7 @@ def _script(configs: Sequence[Config], is_sweep: bool, place: Path | None, reque
     directives = [_directive(f"--{name}={value}") for name, value in options.items() if value is not None]
     environment = jinja2.Environment(trim_blocks=True, keep_trailing_newline=True, undefined=jinja2.StrictUndefined)
     environment.filters["quote"] = _quoted
-    return environment.from_string((bundled.folder("slurm") / "job.sbatch.j2").read_text()).render(
+    script = environment.from_string((bundled.folder("slurm") / "job.sbatch.j2").read_text()).render(
         directives=[*directives, "--requeue", *map(_directive, [*request, *settings.sbatch_options])],
         setup=settings.setup,
         python=sys.executable,
@@ -178,6 +240,7 @@ def _script(configs: Sequence[Config], is_sweep: bool, place: Path | None, reque
         configs=[str(RunFolder(run_dir_of(each)).submitted) for each in configs],
         is_sweep=is_sweep,
     )
+    return _with_checksum(script)
 
 
 def _directive(option: str) -> str:

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from runner.config.load import Check, load_config, run_dir_of
 from runner.config.schema import Config
 from runner.runtime.errors import InputError
+from runner.runtime.redaction import redact_override
 
 MAX_COMBINATIONS = 10_000
 _COMMA_OUTSIDE_BRACKETS = re.compile(r",(?![^\[{]*[\]}])")
@@ -20,6 +21,11 @@ def expand(source: str, overrides: Sequence[str], sweeps: Sequence[str], check: 
     axes = []
     for sweep in sweeps:
         key, _, values = sweep.partition("=")
+        if redact_override(key, values) != values:
+            raise InputError(
+                f"--sweep {key}: a secret would be in the names of the run folders. "
+                f"Keep the values in the environment, and sweep over '{key}=${{FIRST}},${{SECOND}}'."
+            )
         if not values or key in ("run_dir", "name") or key.startswith("slurm."):
             raise InputError(f"--sweep {sweep}: write key=value,value for a key other than name, run_dir and slurm's.")
         axes.append([f"{key}={value.strip()}" for value in _COMMA_OUTSIDE_BRACKETS.split(values)])

@@ -16,6 +16,7 @@ from runner.config.compare import flatten, shown
 from runner.config.document import read_file
 from runner.runtime import console
 from runner.runtime.errors import InputError
+from runner.runtime.redaction import redact
 from runner.runtime.run_folder import RunFolder, parse_line, read_lines
 
 _MARKS = {"start": "restart", "skip": "skip", "save": "checkpoint"}
@@ -90,7 +91,7 @@ def _content(path: Path) -> dict[str, str]:
 
 def _config(folder: RunFolder) -> dict[str, Any]:
     try:
-        return flatten(read_file(folder.config, str(folder.config)).data)
+        return flatten(redact(read_file(folder.config, str(folder.config)).data))  # earlier releases kept secrets
     except InputError as error:
         console.warn(f"{error} The report leaves it out.")
         return {}

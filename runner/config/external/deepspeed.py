@@ -1,11 +1,10 @@
 """A DeepSpeed JSON: what the config has keys for is taken out of it, and the rest goes to DeepSpeed."""
 
-import copy
 import math
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from runner.config.document import read_file
+from runner.config.document import KeyPath, Thousands, Word, dotted, read_file, unquoted
 from runner.config.external.setting import (
     ACCUMULATION,
     OFFLOAD_SECTIONS,
@@ -14,6 +13,8 @@ from runner.config.external.setting import (
     offload_settings,
     stage_setting,
 )
+from runner.config.origin import Origin, Resolved
+from runner.config.references import map_scalars, resolve_now, scalars
 from runner.runtime.errors import InputError
 
 _OURS = {
@@ -32,11 +33,18 @@ class DeepSpeedJson(NamedTuple):
     external: list[ExternalSetting]
     rest: dict[str, Any]
     unused_types: dict[str, str]  # of its optimizer and scheduler, by the config section that takes their place
+    origin: Origin  # of the rest, as train.deepspeed
 
 
 def read_json(given: str | dict[str, Any]) -> DeepSpeedJson:
     """`given` is the file's path, or its content."""
-    source, rest = (given, _read(given)) if isinstance(given, str) else ("train.deepspeed", copy.deepcopy(given))
+    if isinstance(given, str):
+        source = given
+        content, origin = _read(given)
+    else:
+        source = "train.deepspeed"
+        content, origin = given, Origin()
+    rest = map_scalars(lambda path, value: _as_meant(path, value, source), content)
     unused_types = _take_optimizer_and_scheduler(rest, source)
     external = [*_take_zero(rest, source), *_take_precision(rest, source)]
     for theirs, ours in _OURS.items():
@@ -44,14 +52,12 @@ def read_json(given: str | dict[str, Any]) -> DeepSpeedJson:
         if value == "auto":
             continue
         is_clip = theirs == "gradient_clipping"  # where 0 means none
-        if not isinstance(value, int | float) or not (
-            0 <= value < math.inf if is_clip else value >= 1 and value % 1 == 0
-        ):
+        if type(value) not in (int, float) or not (0 <= value < math.inf if is_clip else value >= 1 and value % 1 == 0):
             raise InputError(
                 f"{theirs} in {source} cannot be {value!r}. Give a {'norm' if is_clip else 'count'}, or auto."
             )
         external.append(ExternalSetting(ours, (value or None) if is_clip else int(value), f"{theirs} in {source}"))
-    return DeepSpeedJson(source, external, rest, unused_types)
+    return DeepSpeedJson(source, external, rest, unused_types, origin)
 
 
 def offload_device(settings: dict[str, Any], section: str, source: str) -> Any:
@@ -59,11 +65,31 @@ def offload_device(settings: dict[str, Any], section: str, source: str) -> Any:
     return _section(_section(settings, "zero_optimization", source), section, source).get("device")
 
 
-def _read(path: str) -> dict[str, Any]:
+def _read(path: str) -> tuple[dict[str, Any], Origin]:
     document = read_file(Path(path), path)
-    if document.problems or not isinstance(document.data, dict):
-        raise InputError(document.report() or f"{path}: a DeepSpeed config is a JSON object.")
-    return document.data
+    references = resolve_now(document)
+    if not isinstance(document.data, dict):
+        raise InputError(f"{path}: a DeepSpeed config is a JSON object.")
+    resolved = {
+        ("train", "deepspeed", *key): Resolved.of(references[key], _as_meant(key, value, path))
+        for key, value in scalars(document.data)
+        if key in references
+    }
+    return document.data, Origin(tuple(document.files), resolved)
+
+
+def _as_meant(path: KeyPath, value: Any, source: str) -> Any:
+    """Read a flag or a number that was typed as text. Much of DeepSpeed would take "false" for true."""
+    key = str(path[-1])
+    if isinstance(value, str) and value.strip() and not key.endswith(("name", "path", "dir", "file")):
+        value = unquoted(value.strip())
+    if isinstance(value, Word):
+        return value.meaning
+    if isinstance(value, Thousands):
+        if key != "gradient_clipping" and "optimizer" not in path:
+            raise InputError(f"For {dotted(path)} in {source}, {value.advice}.")
+        return float(value)
+    return "auto" if isinstance(value, str) and value.lower() == "auto" else value
 
 
 def _take_optimizer_and_scheduler(settings: dict[str, Any], source: str) -> dict[str, str]:

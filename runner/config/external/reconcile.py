@@ -24,6 +24,7 @@ def reconcile(config: Config, processes: int | None) -> Config:
         config = _adopt_accumulation(config, accumulation[-1], processes)
     if json:
         _check_offload(config.train.offload, json)
+        config = config.with_origin(config.origin.joined(json.origin))
 
     asked_by = json.source if json else "accelerate" if accelerate.uses_deepspeed() else None
     if any(each[:2] == ("train.strategy", "ddp") for each in external):  # stage 0, which needs no DeepSpeed

@@ -11,6 +11,8 @@ import torch
 
 from runner.distributed.world import World
 from runner.runtime import environment
+from runner.runtime.privacy import keep_as_private
+from runner.runtime.redaction import redact_command
 from runner.runtime.run_folder import RunFolder
 from runner.trainer.events import Callback
 from runner.trainer.run import Run
@@ -30,6 +32,9 @@ class History(Callback):
         if job and self._folder.read_job().get("job") != job:  # sbatch was called by hand
             with suppress(OSError):
                 self._folder.write_job(job)
+        with suppress(OSError):  # losing the history must not end a run
+            self._folder.history.touch()
+            keep_as_private(self._folder.history, run.config.origin.files)
         self._folder.record(
             "start",
             step=run.step,
@@ -41,7 +46,7 @@ class History(Callback):
             threads=torch.get_num_threads(),
             host=socket.gethostname(),
             job=os.environ.get("SLURM_JOB_ID"),
-            command=os.environ.get("LOCKSTEP_COMMAND") or shlex.join(sys.orig_argv),
+            command=redact_command(shlex.split(os.environ.get("LOCKSTEP_COMMAND", "")) or sys.orig_argv),
             git=_git_commit(),
             versions=library_versions(),
         )

@@ -26,7 +26,7 @@ _SAME_CALL = "Every process must make the same call: seed whatever chooses that 
 
 def check_same_config(config: Config, world: World) -> None:
     """Raise unless the processes have the same config. Collective."""
-    flat = compare.flatten(config.plain())
+    flat = compare.comparable(config)
     own = {key: value for key, value in flat.items() if not compare.under(key, _MAY_DIFFER + _TARGETS)}
     if difference := _first_difference(own, world):
         raise InputError(f"{difference} {_SAME_CALL}")

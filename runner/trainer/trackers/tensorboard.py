@@ -4,13 +4,14 @@ import itertools
 import json
 import socket
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
 from io import BytesIO, FileIO
 from pathlib import Path
 from typing import Any
 
 from runner.config.compare import shareable
+from runner.runtime.privacy import keep_as_private
 from runner.trainer.run import Run
 from runner.trainer.trackers.tracker import Tracker
 
@@ -21,9 +22,11 @@ class EventFile:
     """One launch's event file. What the disk does not take is held, and written with the next events.
 
     TensorBoard's own writer cannot do that: an error ends its thread, and can leave the caller waiting for good.
+    The folder is as private as the `sources` of the config in it.
     """
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, sources: Sequence[Path] = ()) -> None:
+        self._sources = sources
         self._path = folder / f"events.out.tfevents.{time.time():.6f}.{socket.gethostname()}"  # read in name order
         self._file: FileIO | None = None
         self._unwritten = bytearray()
@@ -42,6 +45,7 @@ class EventFile:
         try:
             if self._file is None:
                 self._path.parent.mkdir(exist_ok=True)
+                keep_as_private(self._path.parent, self._sources)
                 self._file = FileIO(self._path, "a")
             while self._unwritten:
                 del self._unwritten[: self._file.write(self._unwritten)]
@@ -64,7 +68,8 @@ class TensorBoard(Tracker):
         from tensorboard.compat.proto.event_pb2 import SessionLog
         from torch.utils.tensorboard import summary
 
-        self._encode, self._file = summary, EventFile(run.run_dir / "tensorboard")
+        self._encode = summary
+        self._file = EventFile(run.run_dir / "tensorboard", run.config.origin.files)
         self._file.add(file_version="brain.Event:2")
         # This hides what a killed launch logged after its last checkpoint.
         self._file.add(step=run.step + 1, session_log=SessionLog(status=SessionLog.START))

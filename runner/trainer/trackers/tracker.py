@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from runner.runtime import console
 from runner.runtime.errors import InputError
+from runner.runtime.redaction import scrub
 from runner.trainer.events import Callback
 from runner.trainer.run import Run
 
@@ -87,7 +88,7 @@ class Trackers(Callback):
                 name = type(tracker).__name__
                 if method == "start" or not (isinstance(error, OSError) and error.errno in _DISK_FULL):
                     self._live = [other for other in self._live if other is not tracker]
-                    console.warn(f"{name}.{method} failed: {error!r}. Training goes on without it.")
+                    console.warn(scrub(f"{name}.{method} failed: {error!r}. Training goes on without it."))
                 elif id(tracker) not in self._warned:
                     self._warned.add(id(tracker))
                     console.warn(f"{name} cannot write: {error}. Make room on that disk, and it goes on.")

@@ -17,9 +17,12 @@ from pathlib import Path
 from typing import IO, Any
 
 from runner.config.compare import shareable
+from runner.config.origin import HANDOVER_VARIABLE
 from runner.config.schema import WANDB_TEXT_KEYS, WandbSection
 from runner.config.targets import build
 from runner.runtime import bundled, console
+from runner.runtime.privacy import keep_as_private
+from runner.runtime.redaction import redact
 from runner.runtime.run_folder import RunFolder, write_atomically
 from runner.trainer.run import Run
 from runner.trainer.trackers.tracker import Tracker
@@ -52,6 +55,7 @@ class Wandb(Tracker):
         settings, folder = self._settings, RunFolder(run.run_dir)
         self._log_file = folder.path / "wandb" / "lockstep.log"
         self._log_file.parent.mkdir(exist_ok=True)
+        keep_as_private(self._log_file.parent, run.config.origin.files)
         config = shareable(run.config)
         trial = _trial(self._log_file.with_name("trial.json"))
         arguments: dict[str, Any] = {"project": os.environ.get("WANDB_PROJECT", "lockstep")}
@@ -62,7 +66,9 @@ class Wandb(Tracker):
                 arguments[key] = [*map(str, value if isinstance(value, list) else [value])]
             else:
                 arguments[key] = str(value) if key in WANDB_TEXT_KEYS else build(value)
-        arguments["config"] = config | arguments.get("config", {})
+        for key in arguments.keys() & {"name", "notes", "tags"}:
+            arguments[key] = redact(arguments[key])
+        arguments["config"] = config | redact(build(run.config.recorded()["log"]["wandb"].get("config") or {}))
         if trial:
             arguments["settings"] = arguments.get("settings", {}) | {"sweep_id": trial.pop("sweep")}
         self._opening = {
@@ -157,6 +163,8 @@ def _trial(path: Path) -> dict[str, str]:
 
 def _environment() -> dict[str, str]:
     # With the first, wandb ignores the id that it is given. The second is another program's wandb, which may end first.
-    inherited = {name: value for name, value in os.environ.items() if name not in ("WANDB_SWEEP_ID", "WANDB_SERVICE")}
+    # The last two may hold secrets.
+    withheld = ("WANDB_SWEEP_ID", "WANDB_SERVICE", HANDOVER_VARIABLE, "LOCKSTEP_COMMAND")
+    inherited = {name: value for name, value in os.environ.items() if name not in withheld}
     paths = [os.environ.get("PYTHONPATH"), str(bundled.PACKAGE.parent)]  # this package may be run from a checkout
     return inherited | {"PYTHONPATH": os.pathsep.join(filter(None, paths))}

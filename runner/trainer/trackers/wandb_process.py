@@ -157,7 +157,8 @@ def _open(wandb: Any, folder: RunFolder, opening: dict[str, Any], warnings: Text
     os.environ.setdefault("WANDB_INIT_TIMEOUT", "15")  # so that a short launch still has time to write an offline part
     arguments = {"dir": str(folder.path), "allow_val_change": True, **opening["init"]}
     # Unless quiet, wandb first asks who is logged in, several times, and outside that limit.
-    arguments["settings"] = {"console": "off", "quiet": True, **arguments.get("settings", {})}
+    # With the code, it would upload git's diff, which may hold a config's secrets.
+    arguments["settings"] = {"console": "off", "quiet": True, "save_code": False, **arguments.get("settings", {})}
     if not {"fork_from", "resume_from"} & arguments.keys():
         arguments.setdefault("resume", "allow")  # offline too: without it, `wandb sync` writes over the earlier parts
     try:
