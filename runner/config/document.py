@@ -172,6 +172,11 @@ def _slip_in_braces(key: yaml.ScalarNode, item: yaml.Node) -> str | None:
     return "Write key: value, with a colon and a space." if re.search(r"[:=\s]", key.value) else None
 
 
+def _joined_surrogates(text: str) -> str:
+    """JSON escapes a character such as an emoji as two halves, which PyYAML leaves apart."""
+    return text.encode("utf-16", "surrogatepass").decode("utf-16", "surrogatepass")
+
+
 class _Loader(yaml.SafeLoader):
     def resolve(self, kind: Any, value: Any, implicit: Any) -> Any:
         return UNTAGGED
@@ -245,7 +250,7 @@ class _Reader:
                 self._problem(key_node, f"{typed} is read as a key with no value. {way_out}")
             else:
                 is_number = not key_node.style and INTEGER.fullmatch(key_node.value)
-                key = int(key_node.value) if is_number else key_node.value
+                key = int(key_node.value) if is_number else _joined_surrogates(key_node.value)
                 if key in own:
                     first = self.document.places[(*path, key)]
                     self._problem(key_node, f"{dotted((*path, key))} is given twice, first at {first}. Remove one.")
@@ -254,7 +259,7 @@ class _Reader:
         return merged | own
 
     def _scalar(self, node: yaml.ScalarNode, path: KeyPath) -> Any:
-        text: str = node.value
+        text = _joined_surrogates(node.value)
         if node.tag == TEXT_TAG or node.style not in (None, '"'):
             return text
         if node.style is None:

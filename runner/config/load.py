@@ -93,7 +93,7 @@ def _load(
     files = [Path(name) for file in document.files for name in handover.files.get(str(file), [str(file)])]
     config = _resolve(config, stem, folders).with_origin(_origin(config, files, references, unavailable))
     _remember_secrets(config, unavailable)
-    if len(dump(config.recorded()).encode()) > MAX_BYTES:
+    if _is_too_large(config.recorded()):
         document.problems.append(
             f"{document.place(())}: a config may have {MAX_BYTES // 1024} KiB, and this one has more when it is "
             "written out whole. Keep data in a file of its own."
@@ -120,6 +120,11 @@ def _read(source: ConfigSource) -> tuple[Document, str, list[Path]]:
         return document, path.stem, folders
     document, folders = layers.extend(given, Path())
     return document, "run", folders
+
+
+def _is_too_large(recorded: dict[str, Any]) -> bool:
+    """Return whether config.yaml could not be read again. Writing YAML is slow, and only its indents make it larger."""
+    return len(repr(recorded)) * MAX_DEPTH > MAX_BYTES and len(dump(recorded).encode()) > MAX_BYTES
 
 
 def _origin(

@@ -156,10 +156,12 @@ def _build_as(value: Any, kinds: set[str]) -> Any:
         return build(unquoted(value.strip()))
     if "str" in kinds and "bool" not in kinds:
         if isinstance(value, Word):
-            is_null = value.meaning is None and kinds & {"None", "Optional"}
+            is_null = value.meaning is None and kinds & {"None", "NoneType", "Optional"}
             return None if is_null else str(value)
         if isinstance(value, list):
             return [str(item) if isinstance(item, Word) else build(item) for item in value]
+    if isinstance(value, list) and kinds & {"int", "float", "bool"} and not kinds & {"str", "Any"}:
+        return [_build_as(item, kinds) for item in value]
     value = _as_number(value, kinds)
     if isinstance(value, float) and value.is_integer() and "int" in kinds and "float" not in kinds:
         return int(value)
@@ -171,21 +173,29 @@ def _is_flag(text: str, kinds: set[str]) -> bool:
     value = unquoted(text.strip())
     if "str" in kinds:
         return isinstance(value, bool)
-    return isinstance(value, Word | None) or value in (0, 1)
+    return isinstance(value, Word | None) or (value in (0, 1) and not isinstance(value, float))
 
 
 def _as_number(value: Any, kinds: set[str]) -> Any:
     wants_number = kinds & {"int", "float"} and "str" not in kinds
-    if wants_number and type(value) is str and isinstance(number := unquoted(value), int | float):
-        return number
-    return value
+    if not wants_number or type(value) is not str:
+        return value
+    text = value.strip()
+    if "float" in kinds and text.lower().lstrip("+-") in (
+        "inf",
+        "infinity",
+        "nan",
+    ):  # as Python and its JSON write them
+        return float(text)
+    number = unquoted(text)
+    return number if isinstance(number, int | float) else value
 
 
 def _misreading(value: Any, kinds: set[str]) -> str | None:
     """Return what to write instead of a value that its parameter would take for something else."""
     if isinstance(number := _as_number(value, kinds), Thousands) and "int" in kinds and "float" not in kinds:
         return number.advice
-    is_only_flag = "bool" in kinds and kinds <= {"bool", "class", "None", "typing", "Optional"}
+    is_only_flag = "bool" in kinds and kinds <= {"bool", "class", "None", "NoneType", "typing", "Optional"}
     if is_only_flag and type(value) is str and not _is_flag(value, kinds):
         return "write true or false, since any text counts as true"
     return None
@@ -207,7 +217,8 @@ def signature_of(function: Callable[..., Any]) -> Mapping[str, inspect.Parameter
 def _kinds(parameter: inspect.Parameter) -> set[str]:
     """Which plain types a parameter takes, going by its annotation, else its default."""
     if parameter.annotation is parameter.empty:
-        return {type(parameter.default).__name__, "unannotated"}
+        items = parameter.default if isinstance(parameter.default, tuple | list) else [parameter.default]
+        return {"unannotated", *(type(item).__name__ for item in items)}
     words = "".join(char if char.isalnum() else " " for char in str(parameter.annotation)).split()
     return {"str" if word == "Literal" else word for word in words}
 

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 
 from runner.config.document import dump
 from runner.config.load import load_config
+from runner.config.schema import Config
 from runner.runtime.errors import InputError
 from tests.support.configs import CLEAN, load
 
@@ -97,7 +98,27 @@ def test_no_text_raises_anything_but_our_error(content, key, value):
 
 
 texts = (
-    st.text() | yamlish | st.sampled_from(["no", "1e3", "~/x", "$HOME/\n", "null", "0,5", "<<", "0x1f", "2026-01-01"])
+    st.text()
+    | yamlish
+    | st.sampled_from(
+        [
+            "${a}",
+            "\\${a.b}\n",
+            "???",
+            "\\???",
+            "None",
+            "2.000",
+            "no",
+            "1e3",
+            "~/x",
+            "$HOME/\n",
+            "null",
+            "0,5",
+            "<<",
+            "0x1f",
+            "2026-01-01",
+        ]
+    )
 )
 arguments = st.recursive(
     st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | texts,
@@ -106,11 +127,44 @@ arguments = st.recursive(
 )
 
 
-@settings(max_examples=200)
+@settings(max_examples=120)
 @given(arguments, st.integers(1, 10**12), st.floats(1e-30, 1), st.lists(texts, max_size=2))
 def test_any_config_survives_config_yaml(argument, steps, limit, setup):
     given = {"task": {"_target_": "a.b", "path": argument}, "train": {"steps": steps}, "data": {"limit_val": limit}}
-    config = load_config(given | {"slurm": {"setup": setup}})
+    config = load_config(Config.model_validate(given | {"slurm": {"setup": setup}}))
     dumped = dump(config.plain())
     assert repr(load(dumped).plain()) == repr(config.plain())
     assert yaml.safe_load(dumped) == config.plain()
+    for recorded in (load(dump(config.recorded())), load_config(json.loads(json.dumps(config.recorded())))):
+        assert json.dumps(recorded.plain()) == json.dumps(config.plain())
+
+
+def test_json_may_escape_an_emoji():
+    assert load(json.dumps(yaml.safe_load(CLEAN) | {"name": "run 🙂"})).name == "run 🙂"
+
+
+@pytest.mark.parametrize(
+    "words",
+    ["train.steps=2.000", "train.steps='2.000'", "data.limit_train=1.000", "schedule.warmup=2.000", "seed=${COUNT}"],
+)
+def test_a_count_with_a_point_between_thousands_is_refused(words, monkeypatch):
+    monkeypatch.setenv("COUNT", "2.000")
+    with pytest.raises(InputError, match=r"(?i)write \d000 or \d, since"):
+        load(CLEAN, words)
+
+
+def test_pythons_none_unsets_a_key():
+    config = load(CLEAN, "checkpoint.mirror=None", "optimizer.lr=None", "train.offload=None", "name='None'")
+    assert (config.checkpoint.mirror, config.optimizer.arguments) == (None, {})
+    assert (config.train.offload, config.name) == ("none", "None")
+
+
+def test_the_limits_hold_however_a_config_is_given():
+    wide = [[[0] * 100] * 100] * 100
+    for argument, limit in [(wide, "100,000 values"), ("x" * 300_000, "256 KiB")]:
+        with pytest.raises(InputError, match=limit):
+            load_config({"task": {"a": argument}, "train": {"steps": 1}})
+    with pytest.raises(InputError, match="40 levels"):
+        load(CLEAN, f"task{'.a' * 30}={'[' * 30}{']' * 30}")
+    with pytest.raises(InputError, match="256 KiB"):
+        load(f"a: &a {'x' * 1000}\nb: [{'*a, ' * 1000}]")

@@ -63,7 +63,8 @@ def check_deepspeed(config: Config, warn: Callable[[str], object]) -> Problems:
             warn(f"{kind} in {json.source} is not used. The config's {ours} is, and that is {name}.")
     if train.deepspeed and importlib.util.find_spec("deepspeed"):  # debug mode runs without it
         device = torch.device("cuda" if train.device != "cpu" and torch.cuda.is_available() else "cpu")
-        for reason in deepspeed_internals.rejected(engine_settings(train, device, torch.nn.Module()), device):
+        stand_in = torch.nn.Linear(1, 1, device="meta")  # the sizes that follow from the task may not be 0
+        for reason in deepspeed_internals.rejected(engine_settings(train, device, stand_in), device):
             yield ("train", "deepspeed"), f"in {json.source}, DeepSpeed rejects {reason}"
 
 

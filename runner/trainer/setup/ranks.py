@@ -35,7 +35,9 @@ def check_same_config(config: Config, world: World) -> None:
 def check_same_objects(definition: Mapping[str, Any], world: World) -> None:
     """Raise unless the optimizers, schedulers and data lengths agree. Collective."""
     own = {
-        key: value for key, value in definition.items() if not compare.under(key, _TARGETS) or key.endswith(".length")
+        key: value
+        for key, value in definition.items()
+        if not compare.under(key, _MAY_DIFFER + _TARGETS) or key.endswith(".length")
     }
     if difference := _first_difference(own, world):
         cure = "Give every process all of the data: Lockstep splits it." if ".length" in difference else _SAME_CALL

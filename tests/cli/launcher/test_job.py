@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from runner.config.load import load_config
-from tests.support import toys
+from tests.support import secrets, toys
 from tests.support.cluster import AWKWARD, Cluster, job_in
 from tests.support.commands import LOCKSTEP, ROOT, wait_until
 from tests.support.exact import assert_same_bits
@@ -246,6 +246,18 @@ def test_a_waiting_sweep_keeps_its_snapshot_and_small_nodes_get_a_smaller_reques
     cluster.run("scancel", cluster.submit(file, "name=huge", "slurm.snapshot=false", "slurm.gpus_per_node=1"))
     assert "--cpus-per-task=4" in (script := Path("runs/huge/job.sbatch").read_text()) and "--mem=15G" in script
     assert "SNAPSHOT" not in script and not Path("runs/huge/code").exists()
+
+
+def test_a_job_gets_its_secrets_and_no_file_does(cluster):
+    config = job(nodes=1, gpus_per_node=1, sbatch_options=["--hold"])
+    config["data"]["train"] = {"_target_": "tests.support.secrets.guarded", "token": "${HUB_TOKEN}"}
+    variables = {"HUB_TOKEN": "made-up-token", "SQUEUE_STATES": "COMPLETED", "SCANCEL_PARTITION": "other"}
+    command = "submit", written(config), "data.train.password=made-up-password"
+    number = job_in(cluster.lockstep(*command, variables=variables))
+    assert "already queued" in cluster.lockstep(*command, variables=variables, code=2)
+    cluster.run("scontrol", "release", number)
+    assert cluster.wait(number)["JobState"] == "COMPLETED", (RUN / "slurm.log").read_text()
+    assert secrets.leaks(RUN) == []
 
 
 def test_the_scripts_for_sbatch_by_hand(cluster):

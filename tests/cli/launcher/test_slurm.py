@@ -28,6 +28,14 @@ def test_a_busy_controller_is_asked_again(squeue):
     assert slurm.states(["7"]) == {"7": "RUNNING"}
 
 
+def test_the_users_defaults_do_not_reach_a_look_up(monkeypatch):
+    names = {"SQUEUE_PARTITION", "SQUEUE_STATES", "SCANCEL_INTERACTIVE", "SCONTROL_FEDERATION", "SLURM_TIME_FORMAT"}
+    for name in (*names, "SLURM_CONF"):
+        monkeypatch.setenv(name, "x")
+    seen = {line.partition("=")[0] for line in slurm.call("env").splitlines()}
+    assert "SLURM_CONF" in seen and not seen & names
+
+
 def test_a_forgotten_job_is_not_in_the_queue(squeue):
     squeue("slurm_load_jobs error: Invalid job id specified")
     assert slurm.states(["7"]) == {}

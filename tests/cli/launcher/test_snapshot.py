@@ -90,6 +90,22 @@ def test_a_new_snapshot_says_what_changed_and_replaces_only_its_own_files(capsys
     assert (HOME / "code-2/written-by-the-job.bin").exists() and (HOME / "code-3/kept.py").exists()
 
 
+def test_a_file_that_was_edited_in_a_snapshot_is_not_replaced():
+    make("model.py")
+    take()
+    make(HOME / "code/model.py", text="mended by hand")
+    take()
+    assert (HOME / "code/model.py").read_text() == "mended by hand" and (HOME / "code-2/model.py").exists()
+
+
+def test_settings_with_a_secret_are_not_copied():
+    make("job.yaml", text="train: {steps: 1}\ntask:\n  credentials:\n    login: made-up-one\n")
+    make("keys.toml", text='api_key = "made-up-two"')
+    make("clean.yaml", text="token: ${HUB_TOKEN}\neos_token: end\n")
+    snapshot.Snapshot([load_config("job.yaml")], HOME.absolute()).write(HOME.absolute() / "code")
+    assert listing() == ({"clean.yaml"}, {"keys.toml"})
+
+
 @pytest.mark.parametrize(("files", "size"), [(2, 50_000_001), (10_001, 0)])
 def test_too_much_is_refused_with_a_way_out_that_works(files, size):
     make("a.py", "z.py")

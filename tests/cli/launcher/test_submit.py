@@ -9,6 +9,7 @@ import pytest
 
 from runner.cli.launcher.submit import batch_script
 from runner.config.load import load_config
+from runner.runtime.errors import InputError
 from tests.support import toys
 from tests.support.cluster import AWKWARD
 from tests.support.commands import ROOT, lockstep, run
@@ -45,6 +46,16 @@ def test_every_script_passes_shellcheck():
 def test_the_cpus_and_memory_follow_the_gpus_unless_they_are_given(slurm, workers, expected):
     script = batch_script([load_config(toys.noisy(slurm=slurm), [f"data.workers={workers}"])], is_sweep=False)
     assert re.findall(r"#SBATCH (--(?:cpus|mem).*)", script) == expected.split()
+
+
+def test_a_secret_is_kept_out_of_the_script():
+    def script(line):
+        return batch_script([load_config(toys.noisy(slurm={"setup": line}))], is_sweep=False)
+
+    with pytest.raises(InputError, match=r"slurm\.setup\.0 has a secret.*export HF_TOKEN=<secret>"):
+        script("export HF_TOKEN=made-up")
+    for line in ("export HF_TOKEN=$(cat ~/.token)", 'export HF_TOKEN="$MINE"', "export TOKENIZERS_PARALLELISM=0"):
+        assert line in script(line)
 
 
 def test_a_dry_run_prints_only_the_script_and_a_missing_sbatch_is_named():

@@ -6,6 +6,18 @@ import runner
 from runner.cli.launcher.sweep import expand
 
 
+def test_a_secret_does_not_name_a_run_folder():
+    with pytest.raises(runner.InputError, match="a secret would be in the names") as caught:
+        expand("gpt", [], ["task.token=made-up-one,made-up-two"])
+    assert "made-up" not in str(caught.value)
+
+
+def test_a_mirror_from_the_environment_stays_a_reference(monkeypatch):
+    monkeypatch.setenv("BUCKET", "memory://runs")
+    first, _ = expand("gpt", ["checkpoint.mirror=${BUCKET}"], ["seed=0,1"])
+    assert first.recorded()["checkpoint"]["mirror"] == "${BUCKET}/seed=0"
+
+
 def test_too_many_combinations_are_refused_before_any_is_read():
     values = ",".join(map(str, range(101)))
     with pytest.raises(runner.InputError, match="10,201 combinations, and a sweep may have 10,000"):

@@ -95,7 +95,9 @@ def test_a_contradiction_names_both_sides(variables, overrides, message, monkeyp
     ("content", "message"),
     [
         ('{"gradient_clipping": -1}', "gradient_clipping in ds.json cannot be -1"),
-        ('{"train_batch_size": "16"}', "train_batch_size in ds.json cannot be '16'"),
+        ('{"train_batch_size": true}', "train_batch_size in ds.json cannot be True"),
+        ('{"train_batch_size": 2.000}', "train_batch_size in ds.json, write 2000 or 2"),
+        ('{"zero_optimization": {"stage": "${zero.stage}"}}', "ds.json:1: zero_optimization.stage has"),
         ('{"gradient_accumulation_steps": 0}', "gradient_accumulation_steps in ds.json cannot be 0"),
         ('{"zero_optimization": {"stage": 4}}', "stage in ds.json cannot be 4"),
         ('{"zero_optimization": true}', "zero_optimization in ds.json cannot be True"),
@@ -134,6 +136,21 @@ def test_an_offload_section_without_a_device_keeps_the_configs(section):
     train = {"steps": 1, "offload": "optimizer", "deepspeed": {"zero_optimization": {"offload_optimizer": section}}}
     settings = engine_settings(reconcile(load_config(toys.bare(train=train)), 2).train, torch.device("cpu"), toys.net())
     assert settings["zero_optimization"]["offload_optimizer"] == {"device": "cpu", "pin_memory": True}
+
+
+def test_a_deepspeed_json_is_read_as_it_was_meant_and_recorded_with_its_references(monkeypatch):
+    monkeypatch.setenv("LOGS", "/made/up")
+    zero = {"stage": "2", "overlap_comm": "false", "contiguous_gradients": "no"}
+    settings = {"zero_optimization": zero, "bf16": {"enabled": "False"}, "csv_monitor": {"output_path": "$LOGS/csv"}}
+    Path("ds.json").write_text(json.dumps(settings))
+    config = reconcile(load_config(toys.noisy(), ["train.deepspeed=ds.json"]), 1)
+    assert (config.train.strategy, config.train.precision) == ("zero2", "fp32")
+    assert config.train.deepspeed == {
+        "zero_optimization": {"overlap_comm": False, "contiguous_gradients": False},
+        "csv_monitor": {"output_path": "/made/up/csv"},
+    }
+    assert config.recorded()["train"]["deepspeed"]["csv_monitor"] == {"output_path": "${LOGS}/csv"}
+    assert config.origin.files == (Path("ds.json").absolute(),)
 
 
 LEFT_TO_THE_TRAINER = {

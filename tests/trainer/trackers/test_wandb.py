@@ -12,7 +12,8 @@ import torch
 import yaml
 
 import runner
-from tests.support import toys
+from tests.support import secrets, toys
+from tests.support.commands import lockstep
 from tests.support.runs import json_lines, written
 from tests.support.wandb_server import KEY, SUMMARY, WandbServer
 
@@ -212,3 +213,15 @@ def test_a_trial_of_an_agent_is_its_run_in_the_sweep_also_when_resumed_by_hand(s
     assert (stored.fields["sweep"], stored.fields.get("displayName"), stored.state) == ("s1", None, "finished")
     assert json.loads(stored.fields["config"])["optimizer.lr"]["value"] == 0.5
     assert_whole_curve(stored, run_dir)
+
+
+def test_wandb_keeps_no_secret(monkeypatch):
+    monkeypatch.setenv("HUB_TOKEN", "made-up-token")
+    data = {"train": {"_target_": "tests.support.secrets.guarded", "token": "${HUB_TOKEN}"}, "batch_size": 16}
+    wandb = {"mode": "offline", "config": {"apiKey": "made-up-key"}, "notes": "db://user:made-up-url@db.invalid"}
+    file = written(toys.noisy(data=data, run_dir=str(RUN), log={"wandb": wandb}))
+    key = f"log.wandb.settings.api_key={'made-up-' * 5}"
+    lockstep("run", file, "data.train.password=made-up-password", key)
+    (part,) = RUN.rglob("*.wandb")
+    assert b"${HUB_TOKEN}" in part.read_bytes()
+    assert secrets.leaks(RUN) == []
