@@ -5,6 +5,7 @@ import math
 import re
 from collections.abc import Sequence
 
+from runner.config.document import Problems
 from runner.config.load import Check, load_config, run_dir_of
 from runner.config.schema import Config
 from runner.runtime.errors import InputError
@@ -34,15 +35,27 @@ def expand(source: str, overrides: Sequence[str], sweeps: Sequence[str], check: 
             f"--sweep: these are {count:,} combinations, and a sweep may have {MAX_COMBINATIONS:,}. "
             "Give fewer values, or make several sweeps."
         )
-    configs = []
-    for choice in itertools.product(*axes):
-        config = load_config(source, [*overrides, *choice], check)
-        label = ",".join(re.sub(r"[^\w.=+-]", "_", each) for each in choice)
-        group = config.log.wandb.arguments.get("group", config.name)
-        own = {"name": f"{config.name}-{label}", "run_dir": str(run_dir_of(config) / label), "log.wandb.group": group}
-        if mirror := config.checkpoint.mirror:
-            own["checkpoint.mirror"] = f"{mirror.rstrip('/')}/{label}"
-        configs.append(config.replacing(own))
+    configs = [_load_member(source, overrides, choice, check) for choice in itertools.product(*axes)]
     if len({config.run_dir for config in configs}) < len(configs):
         raise InputError("--sweep: two combinations would share a run folder. Give each value once.")
     return configs
+
+
+def _load_member(source: str, overrides: Sequence[str], choice: Sequence[str], check: Check | None) -> Config:
+    """Return the config of one combination. It is checked in its own run folder, and not in the sweep's."""
+    label = ",".join(re.sub(r"[^\w.=+-]", "_", word) for word in choice)
+
+    def as_member(config: Config) -> Config:
+        changes = {
+            "name": f"{config.name}-{label}",
+            "run_dir": str(run_dir_of(config) / label),
+            "log.wandb.group": config.log.wandb.arguments.get("group", config.name),
+        }
+        if mirror := config.checkpoint.mirror:
+            changes["checkpoint.mirror"] = f"{mirror.rstrip('/')}/{label}"
+        return config.replacing(changes)
+
+    def check_member(config: Config) -> Problems:
+        return check(as_member(config)) if check else iter(())
+
+    return as_member(load_config(source, [*overrides, *choice], check_member))

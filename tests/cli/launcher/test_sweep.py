@@ -1,8 +1,11 @@
 """The combinations of a sweep."""
 
+from pathlib import Path
+
 import pytest
 
 import runner
+from runner.cli.commands.run import checked_ahead
 from runner.cli.launcher.sweep import expand
 
 
@@ -16,6 +19,13 @@ def test_a_mirror_from_the_environment_stays_a_reference(monkeypatch):
     monkeypatch.setenv("BUCKET", "memory://runs")
     first, _ = expand("gpt", ["checkpoint.mirror=${BUCKET}"], ["seed=0,1"])
     assert first.recorded()["checkpoint"]["mirror"] == "${BUCKET}/seed=0"
+
+
+def test_a_sweep_is_not_refused_for_the_script_that_it_wrote_before():
+    Path("runs/gpt").mkdir(parents=True)
+    Path("runs/gpt/job.sbatch").touch()
+    (config,) = checked_ahead("gpt", [], ["seed=1"], for_job=True)
+    assert config.run_dir == str(Path("runs/gpt/seed=1").absolute())
 
 
 def test_too_many_combinations_are_refused_before_any_is_read():
