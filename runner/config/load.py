@@ -99,7 +99,11 @@ def _load(
             "written out whole. Keep data in a file of its own."
         )
     found = list(problems.contradictions(config)) if is_whole else []
-    found += check(config) if check else ()
+    try:
+        found += check(config) if check else ()
+    except InputError:  # a check that tries a value out stops at one that is unavailable
+        if not document.problems:
+            raise
     found = [(path, message) for path, message in found if path not in unavailable]
     document.problems += [f"{document.place(path)}: {message}" for path, message in found]
     if document.problems:

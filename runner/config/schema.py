@@ -5,6 +5,7 @@ from enum import Enum
 from typing import Annotated, Any, Literal, Self, TypeVar, get_args
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, PrivateAttr, model_validator
+from pydantic.fields import FieldInfo
 
 from runner.config.document import Word
 from runner.config.origin import Origin
@@ -64,16 +65,15 @@ class Section(BaseModel):
     def _empty_means_defaults(cls, value: Any) -> Any:
         if not isinstance(value, dict):
             return {} if value is None else value
-        value = {key: None if cls._means_null(key, item) else item for key, item in value.items()}
+        value = {key: None if _means_null(item, cls.model_fields.get(key)) else item for key, item in value.items()}
         containers = {name for name, field in cls.model_fields.items() if field.default_factory is not None}
         return {key: item for key, item in value.items() if item is not None or key not in containers}
 
-    @classmethod
-    def _means_null(cls, key: str, item: Any) -> bool:
-        """Return whether this is Python's None, typed for a key that has no choice of that name."""
-        field = cls.model_fields.get(key)
-        takes_null = field is None or field.default_factory is not None or field.default is None
-        return isinstance(item, Word) and item.meaning is None and takes_null
+
+def _means_null(item: Any, field: FieldInfo | None) -> bool:
+    """Return whether this is Python's None, typed for a key that may be unset."""
+    takes_null = field is None or field.default_factory is not None or field.default is None
+    return isinstance(item, Word) and item.meaning is None and takes_null
 
 
 class OpenSection(Section):
@@ -419,10 +419,14 @@ class Config(Section):
         """The files and the references that the config came from."""
         return self._origin
 
+    @origin.setter
+    def origin(self, origin: Origin) -> None:
+        self._origin = origin
+
     def with_origin(self, origin: Origin) -> Self:
         """A copy that came from `origin`."""
         copy = self.model_copy()
-        copy._origin = origin
+        copy.origin = origin
         return copy
 
     def __repr_args__(self) -> Iterator[tuple[str, Any]]:

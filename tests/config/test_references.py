@@ -18,6 +18,7 @@ from runner.config.load import load_config, load_run_config, write_config
 from runner.config.targets import build
 from runner.runtime.errors import InputError
 from runner.runtime.run_folder import RunFolder
+from runner.trainer.setup.check import check_code
 from tests.support import secrets, toys
 from tests.support.commands import lockstep
 from tests.support.configs import CLEAN, load
@@ -79,6 +80,11 @@ def test_what_cannot_be_filled_in_is_refused_by_line_unless_it_is_overridden(typ
     with pytest.raises(InputError, match=r"callbacks\.0\.kind"):
         load_config(toys.noisy(callbacks=[{"kind": typed}]))
     assert load(content, "callbacks.0.kind=relu").callbacks == [{"kind": "relu"}]
+
+
+def test_such_a_rate_is_reported_with_the_other_mistakes():
+    with pytest.raises(InputError, match=r"(?s)optimizer\.lr has \$\{vars\.lr\}.*unknown key sed"):
+        load(CLEAN, "sed=1", "optimizer.lr=${vars.lr}", check=check_code)
 
 
 @pytest.mark.parametrize(
