@@ -15,7 +15,7 @@ import zlib
 from pathlib import Path
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from safetensors.torch import load_file
 
@@ -41,7 +41,7 @@ def digest(weight):
 
 
 class Witness(runner.Callback):
-    """Scores a step by its weights, and notes which weights it came from. It stops or kills the launch after `steps`."""
+    """Scores a step by its weights, and notes those that it came from. It ends the launch after `steps`."""
 
     def __init__(self, steps, kills=False):
         self.steps, self.kills = steps, kills
@@ -218,7 +218,7 @@ class Run:
             assert self.launch(steps=1 + choice % 3) in (0, 75)
 
 
-@settings(max_examples=int(os.environ.get("LOCKSTEP_EXAMPLES", "25")))
+@settings(max_examples=int(os.environ.get("LOCKSTEP_EXAMPLES", "25")), phases=[Phase.generate])
 @given(st.lists(st.tuples(st.sampled_from(ACTIONS), st.integers(0, 10**6), st.booleans()), min_size=6, max_size=12))
 def test_nothing_that_was_to_be_kept_is_gone_and_the_best_is_the_best_of_this_history(actions):
     with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):

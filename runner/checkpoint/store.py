@@ -71,6 +71,8 @@ class CheckpointStore:
         def copy(target: Path) -> None:
             for name in (*manifest.listed_files(source), manifest.MANIFEST):
                 sync(Path(shutil.copyfile(source / name, target / name)))
+            if (source / KEEP).is_file():  # a milestone stays one
+                shutil.copyfile(source / KEEP, target / KEEP)
 
         self.add(step, copy)
 

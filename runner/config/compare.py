@@ -4,14 +4,12 @@ import hashlib
 import json
 import re
 from collections.abc import Iterable
-from pathlib import Path
 from typing import Any
 
 from runner.config.document import unquoted
 from runner.config.problems import value_at
 from runner.config.references import map_scalars
 from runner.config.schema import Config, Effect, keys_marked
-from runner.runtime.errors import InputError
 from runner.runtime.redaction import SECRET, redact
 
 _WITH_DIGEST = re.compile(r".*\(digest ([0-9a-f]{12})\)", re.DOTALL)
@@ -113,29 +111,3 @@ def _redacted(flat: dict[str, Any]) -> dict[str, Any]:
         paths[key] = (*(f"{parent}." for parent in parents), last)
     tree = redact(tree)
     return {key: value_at(tree, path) for key, path in paths.items()}
-
-
-def accepted_changes(
-    old: dict[str, Any], new: dict[str, Any], config: Config, schedule_can_stretch: bool, run_dir: Path
-) -> list[str]:
-    """The keys that differ between two definitions. Raises unless each is allowed."""
-    old = normalised(old, new, config)
-    changed = [key for key in old | new if old.get(key) != new.get(key)]
-    allowed = [*config.train.allow_changes, *(_LENGTH if schedule_can_stretch else ())]
-    refused = [key for key in changed if not under(key, allowed)]
-    if not refused:
-        return changed
-    lines = [
-        f"{run_dir} was started with {key}={old.get(key, 'null')}, and now it is {new.get(key, 'null')}."
-        for key in refused
-    ]
-    if any(key in _LENGTH for key in refused):
-        lines.append(
-            "The schedule depends on the run's length, so the steps already taken would have had other learning "
-            f"rates. To train on from these weights, start a new run with train.init_from={run_dir}."
-        )
-    if "train.skip_steps" in refused:
-        lines.append("Those are the steps already taken. To skip one of them, first go back with `lockstep rewind`.")
-    names = ",".join([*config.train.allow_changes, *refused])
-    lines.append(f"Set it back, give a new run_dir, or accept the change with 'train.allow_changes=[{names}]'.")
-    raise InputError("\n".join(lines))

@@ -72,6 +72,11 @@ def write_config(config: Config, path: Path) -> None:
     write_atomically(path, dump(config.recorded()), sources=config.origin.files)
 
 
+def write_recorded(recorded: Mapping[str, Any], path: Path) -> None:
+    """Write a config that a checkpoint has recorded. Its references are not looked up."""
+    write_atomically(path, dump(redact(_plain(recorded, (), itertools.count()))))
+
+
 def typed_secrets(config: Config) -> dict[str, Any]:
     """The values that the recorded config lacks in whole or in part, by dotted key."""
     written = config.origin.with_references(config.plain())

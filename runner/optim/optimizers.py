@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 
 from runner.config.document import KeyPath, dotted
 from runner.config.schema import LayerRatesSection, NamedOptimizerSection, OptimizerSection
-from runner.config.targets import build, build_arguments, locate
+from runner.config.targets import build_arguments, locate
 from runner.config.values import matches
 from runner.runtime.errors import InputError, suggest
 from runner.runtime.torch_internals import plain_name
@@ -164,7 +164,7 @@ def make_groups(
     members: list[tuple[list[str], dict[str, Any]]] = []
     for index, group in enumerate(section.groups):
         names = [name for name in matching(group.params, parameters, (*path, "groups", index)) if name in rest]
-        members.append((names, build(group.arguments)))
+        members.append((names, optimizer_arguments(optimizer_class(section), group.arguments)))
         for name in names:
             del rest[name]
     members.insert(0, (list(rest), {}))

@@ -17,6 +17,7 @@ import yaml
 
 from runner.runtime.errors import InputError
 from runner.runtime.privacy import keep_as_private
+from runner.runtime.redaction import scrub
 
 KINDS = ("train", "val", "test", "other")  # of lines in metrics.jsonl, in their order within a step
 _UNSUPPORTED = (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS, errno.EPERM, errno.EACCES, errno.EBADF)
@@ -190,7 +191,7 @@ class RunFolder:
         """Keep the first error: the later ones follow from it."""
         summary = self.read_summary()
         if summary.get("status") not in (None, "failed"):
-            self.write_summary(summary | {"status": "failed", "error": error})
+            self.write_summary(summary | {"status": "failed", "error": scrub(error)})
 
     def request_stop(self, token: str) -> None:
         write_atomically(self.stop, token)

@@ -18,6 +18,7 @@ from runner.config.targets import in_project
 from runner.distributed import state_dict
 from runner.distributed.world import World
 from runner.runtime import console
+from runner.runtime.redaction import redact
 from runner.runtime.run_folder import RunFolder
 from runner.runtime.seeds import generators_restored, seed_everything
 from runner.runtime.stopping import catching_signals
@@ -143,7 +144,7 @@ def trained_task(
     """
     saved = Checkpoint(checkpoint)
     if task is None:
-        if config.recorded()["task"] != saved["about"]["config"]["task"]:
+        if redact(saved["about"]["config"]["task"]) not in (config.recorded()["task"], redact(config.task)):
             console.warn(f"The task in the run's config.yaml is not the one that {checkpoint.name} was trained with.")
         with in_project(config), generators_restored():
             task = build_task(config, World(torch.device("cpu")) if spill_to else None, spill_to)

@@ -228,9 +228,7 @@ class Parts:
             self.task, self.strategy, self._modes, self.sync, world, clock, config.seed, self.hooks
         )
         self.validation = Validation(
-            config.eval,
-            config.checkpoint.keep_best,
-            [config.data.val, config.data.limit_val],
+            config,
             self._validate if self._val_loaders else None,
             self.progress,
             self.logger,

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from runner.config.schema import EvalSection
+from runner.config.schema import Config
 from runner.runtime import console
 from runner.runtime.clock import Clock
 from runner.runtime.errors import InputError
@@ -33,18 +33,14 @@ class Validation:
     """Validates when that is due, ranks the results by `eval.monitor`, and ends the run when patience runs out.
 
     Args:
-        settings: The config's `eval`.
-        keep_best: How many of the best checkpoints are kept.
-        data: What the config says of the validation data.
+        config: The run's.
         measure: Gives the validation metrics. None if there is no validation set.
         spellings: Gives the names under which a monitored metric may have been logged, if there are several.
     """
 
     def __init__(
         self,
-        settings: EvalSection,
-        keep_best: int,
-        data: list[Any],
+        config: Config,
         measure: Callable[[], dict[str, float]] | None,
         progress: Progress,
         logger: MetricsLogger,
@@ -53,13 +49,17 @@ class Validation:
         spellings: Callable[[str], Iterable[str]] | None = None,
     ) -> None:
         self._spellings = spellings or (lambda name: [name])
-        self._settings, self._measure = settings, measure
+        self._settings = settings = config.eval
+        self._measure = measure
         self._progress, self._logger, self._events, self._clock = progress, logger, events, clock
         self._loss = "val/loss" if measure else "train/loss"
         self.monitor = self._loss if settings.monitor == "val/loss" else settings.monitor
         self._sign = 1 if settings.mode == "min" else -1
-        self._most_ranked = keep_best + _RANKED
-        self.record = Record([self.monitor, settings.mode, *data])
+        self._most_ranked = config.checkpoint.keep_best + _RANKED
+        data = config.recorded()["data"]
+        self.record = Record([self.monitor, settings.mode, data["val"], data["limit_val"]])
+        # Format 2 has the values themselves, with their secrets.
+        self._judged_by_value = [self.monitor, settings.mode, config.data.val, config.data.limit_val]
         self.is_under_way = False  # it stays so if a validation raises
         self.started_afresh = False  # whether this launch has dropped the scores of the earlier ones
         if self.monitor.startswith("val/") and not measure:
@@ -145,5 +145,5 @@ class Validation:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         judged_by = self.record.judged_by
         self.record = replace(Record(**state), judged_by=judged_by)
-        if state["judged_by"] != judged_by:
+        if state["judged_by"] not in (judged_by, self._judged_by_value):
             self.start_afresh()

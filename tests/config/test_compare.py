@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from runner.config.compare import accepted_changes, definition, flatten, normalised, shareable
+from runner.config.compare import definition, flatten, normalised, shareable
 from runner.config.load import load_config
 from runner.runtime.errors import InputError
 from tests.support import toys
@@ -30,7 +30,8 @@ def as_earlier_releases_stored(*overrides):
 
 def changes(stored, *overrides):
     new, config = defined(*overrides)
-    return accepted_changes(stored, new, config, False, Path("run"))
+    old = normalised(stored, new, config)
+    return [key for key in old | new if old.get(key) != new.get(key)]
 
 
 @pytest.mark.parametrize(
@@ -61,7 +62,7 @@ def test_a_rotated_secret_is_no_change(word, monkeypatch):
 
 
 @pytest.mark.parametrize("key", ["optimizer.lr", "seed", "task.max_new_tokens", "task.eos_token", "task.tokenizer"])
-def test_a_changed_variable_is_refused(key, monkeypatch):
+def test_a_changed_variable_is_a_change(key, monkeypatch):
     word = f"{key}=${{VALUE}}"
     monkeypatch.setenv("VALUE", "1000")
     stored = [defined(word)[0], as_earlier_releases_stored(word), defined(f"{key}=1000")[0]]
@@ -71,8 +72,7 @@ def test_a_changed_variable_is_refused(key, monkeypatch):
     assert changes(stored[0], f"{key}=1e3") == []
     monkeypatch.setenv("VALUE", "2000")
     for old in stored:
-        with pytest.raises(InputError, match=f"started with {key}="):
-            changes(old, word)
+        assert changes(old, word) == [key]
         assert changes(old, word, f"train.allow_changes={key}") == [key]
 
 

@@ -10,11 +10,11 @@ from runner.checkpoint.manifest import Damaged
 from runner.checkpoint.restore import choose_or_fetch
 from runner.cli.commands.status import best_of
 from runner.cli.launcher import slurm
-from runner.config.document import dump
+from runner.config.load import write_recorded
 from runner.runtime import own_files
 from runner.runtime.errors import InputError
 from runner.runtime.lock import RunLock
-from runner.runtime.run_folder import RunFolder, write_atomically
+from runner.runtime.run_folder import RunFolder
 
 
 def rewind(run_dir: Path, which: str) -> int:
@@ -51,4 +51,4 @@ def _take_config_back(folder: RunFolder, step: int) -> None:
         }
         if sections:
             earlier = Lineage.of(folder.checkpoint(step)).config
-            write_atomically(folder.config, dump(newest.config | {name: earlier[name] for name in sections}))
+            write_recorded(newest.config | {name: earlier[name] for name in sections}, folder.config)

@@ -110,8 +110,8 @@ def accept_changes(
     step = checkpoint["state/progress"]["step"]
     run = _run_of(checkpoint, config)
     stored = _with_start(about, definition)
-    old = _compared(stored, definition, step)
     new = _compared(definition, stored, step)
+    old = compare.normalised(_compared(stored, definition, step), new, config)
     found = {
         key: f"{run} was started with {key}={old.get(key, 'null')}, and now it is {new.get(key, 'null')}."
         for key in old | new

@@ -13,6 +13,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from runner.config.compare import flatten
+from runner.runtime.redaction import is_secret_name, redact_text
 from runner.runtime.torch_internals import plain_name
 from runner.tasks import Lightning
 
@@ -121,8 +122,14 @@ def _argument_names(kind: type) -> list[str]:
 
 
 def _shown_by_name(values: Mapping[str, Any]) -> dict[str, str]:
-    shown = {name: _shown(value) for name, value in values.items() if not _is_of_layout(name)}
-    return {name: text for name, text in shown.items() if text is not None}
+    """Return as text those values that say what is learned. A secret does not, and must not be recorded."""
+    shown = {}
+    for name, value in values.items():
+        text = _shown(value)
+        is_secret = any(map(is_secret_name, name.split("."))) or (text and redact_text(text) != text)
+        if text is not None and not is_secret and not _is_of_layout(name):
+            shown[name] = text
+    return shown
 
 
 def _is_of_layout(name: str) -> bool:

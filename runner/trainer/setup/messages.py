@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import nn
 
+from runner.checkpoint.store import FETCHED
 from runner.config.values import step_range
 from runner.data.mixture import MixtureSampler
 from runner.data.shards import ShardSampler
@@ -79,7 +80,9 @@ def _steps(parts: "Parts") -> str:
         return text
     source = parts.checkpoint.folder
     is_own = source.parent.resolve() == parts.folder.checkpoints.resolve()
-    return f"{text}; resuming from {source.name}" if is_own else f"{text}; branching from {source}"
+    return (
+        f"{text}; resuming from {source.name.removeprefix(FETCHED)}" if is_own else f"{text}; branching from {source}"
+    )
 
 
 def _batch(parts: "Parts") -> str:
