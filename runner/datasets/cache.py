@@ -6,7 +6,6 @@ two that a file system's lock fails to keep apart do each other no harm.
 
 import bisect
 import fcntl
-import hashlib
 import itertools
 import json
 import multiprocessing
@@ -25,9 +24,11 @@ from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
+from runner.datasets.digests import code_digest, content_digest, digest_of
 from runner.datasets.files import read_at
 from runner.runtime import console
 from runner.runtime.errors import RunError
+from runner.runtime.privacy import keep_as_private
 from runner.runtime.process import usable_cores
 from runner.runtime.run_folder import read_object, sync, write_atomically
 from runner.runtime.stopping import signal_when_parent_dies
@@ -53,29 +54,32 @@ Work = Callable[[list[Item], Counter[str]], Iterable[Item]]  # from what was rea
 class Recipe:
     """How a dataset is made from its files."""
 
-    key: object  # all that the result depends on, besides the files
+    key: object  # all that the result depends on, besides the files and this package's code
     read: Callable[[BinaryIO], Iterator[tuple[int, int, Any]]]  # gives each item's number, rough size and value
-    start: Callable[[], Work] | None = None  # not called if the cache is there. Default: what is read is the bytes
+    work: Work | None = None  # default: what is read is the bytes
     batch_bytes: int = 2**19  # of the items in one call of the work
     is_light: bool = False  # whether the work costs less than sending it to another process
+    check: Callable[[], str] | None = None  # called before the work. It may return a warning, which every use repeats
 
 
 class Prepared:
-    """The entries that a recipe makes of `files`. They are made again when the recipe or a file changes."""
+    """The entries that a recipe makes of `files`. They are made again when the recipe, a file or the code changes."""
 
     def __init__(self, files: Sequence[Path], recipe: Recipe) -> None:
-        stamps = [(str(path), path.stat().st_size, path.stat().st_mtime_ns) for path in files]
-        home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-        name = hashlib.sha256(repr((stamps, recipe.key)).encode()).hexdigest()[:32]
-        folder = Path(os.environ.get("LOCKSTEP_CACHE") or home / "lockstep").absolute() / name
-        self.data, self._index = folder / "data", folder / "index"
         try:
+            folder = _folder_for(files, recipe)
             progress = _Preparation(files, recipe, folder).finish()
         except OSError as error:
             if error.filename and Path(error.filename) in files:
                 raise
             raise RunError(f"The dataset cannot be prepared: {error}. LOCKSTEP_CACHE names another cache.") from None
-        self.counts, self._length = Counter(progress.counts), progress.entries
+        if progress.warning:
+            console.warn(progress.warning)
+        # These are part of a dataset's fingerprint, so another text, list or file here would stop runs from resuming.
+        self.data = folder / "data"
+        self._index = folder / "index"
+        self.counts = Counter(progress.counts)
+        self._length = progress.entries
         self.version = self.data.stat().st_ctime_ns  # for `read_at`
 
     def __len__(self) -> int:
@@ -98,6 +102,18 @@ class Prepared:
         return struct.unpack(_ENTRY_LAYOUT, read_at(self._index, self.version, offset, _ENTRY.itemsize))
 
 
+def _folder_for(files: Sequence[Path], recipe: Recipe) -> Path:
+    """Return the recipe's folder in the cache. All that the cache has of these files becomes as private as they are."""
+    home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    cache = Path(os.environ.get("LOCKSTEP_CACHE") or home / "lockstep").absolute()
+    prefix = digest_of([str(path) for path in files])
+    for earlier in cache.glob(f"{prefix}-*"):
+        with suppress(OSError):  # it is mounted read-only, or has just been purged
+            keep_as_private(earlier, files)
+    content = content_digest(files, cache / f"{prefix}-content.json")
+    return cache / f"{prefix}-{digest_of([content, recipe.key, code_digest(Path(__file__).parent)])}"
+
+
 @dataclass
 class _Progress:
     file: int = 0
@@ -106,6 +122,7 @@ class _Progress:
     size: int = 0
     counts: dict[str, int] = field(default_factory=dict)
     is_done: bool = False
+    warning: str = ""
 
 
 class _Batch(NamedTuple):
@@ -131,6 +148,7 @@ class _Preparation:
         if (progress := self._progress()).is_done:
             return progress
         self._folder.mkdir(parents=True, exist_ok=True)
+        keep_as_private(self._folder, self._files)
         for path in self._outputs:
             path.open("ab").close()
         with self._outputs[0].open("r+b") as data, self._outputs[1].open("r+b") as index:
@@ -157,6 +175,8 @@ class _Preparation:
                 sync(path)
             write_atomically(self._note, json.dumps(vars(progress)))
 
+        if self._recipe.check:
+            progress.warning = self._recipe.check()
         data.seek(progress.size)
         index.seek(progress.entries * _ENTRY.itemsize)
         name = self._files[0].name + f" and {len(self._files) - 1} more" * (len(self._files) > 1)
@@ -192,7 +212,7 @@ class _Preparation:
 
     def _results(self, batches: Iterator[_Batch]) -> Generator[tuple[_Batch, _Made], None, None]:
         """Processes, since templates and packing are Python code. They are forked, so the work is not pickled."""
-        work = self._recipe.start() if self._recipe.start else None
+        work = self._recipe.work
         is_shared_out = work and not self._recipe.is_light and not multiprocessing.current_process().daemon
         first = list(itertools.islice(batches, usable_cores() if is_shared_out else 0))
         if len(first) <= 1:

@@ -3,6 +3,7 @@
 import functools
 import glob
 import os
+import re
 import weakref
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -10,6 +11,12 @@ from pathlib import Path
 from runner.runtime.errors import InputError, RunError
 
 Paths = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
+# What Windows, macOS, Office and their zip tools leave in a folder, besides hidden files. WSL shows a colon as U+F03A.
+_SIDE_FILE = re.compile(
+    r"desktop\.ini|(eh)?thumbs(_vista)?\.db|\$recycle\.bin|system volume information|__macosx|icon\r|~\$.*"
+    r"|.*[:\uf03a](zone\.identifier|encryptable|com\.(apple|dropbox)\..*)(:\$data)?",
+    re.IGNORECASE,
+)
 
 
 def read_at(path: Path, version: int, offset: int, size: int) -> bytes:
@@ -37,12 +44,12 @@ def _opened(path: Path, version: int) -> _Descriptor:
 def list_files(paths: Paths, pattern: str | Callable[[Path], bool]) -> list[Path]:
     """The named files, and those in the named folders that match `pattern`, in an order that is the same anywhere.
 
-    A name may be a glob. Hidden files are left out unless they are named.
+    A name may be a glob. Hidden files and an operating system's side files are left out unless they are named.
     """
     files: list[Path] = []
     for given in [paths] if isinstance(paths, str | os.PathLike) else paths:
         name = os.fspath(given)
-        found = [Path(name)] if Path(name).exists() else sorted(map(Path, glob.glob(name, recursive=True)))  # noqa: PTH207
+        found = _matches(name)
         if not found:
             raise InputError(f"There is no file or folder {Path(name).absolute()}. Correct the dataset's path.")
         inside = (each for path in found for each in (_within(path, pattern) if path.is_dir() else [path]))
@@ -53,6 +60,18 @@ def list_files(paths: Paths, pattern: str | Callable[[Path], bool]) -> list[Path
     return files
 
 
+def _matches(name: str) -> list[Path]:
+    if Path(name).exists():
+        return [Path(name)]
+    named = set(Path(name).parts)
+    found = map(Path, glob.glob(name, recursive=True))  # noqa: PTH207
+    return sorted(path for path in found if not any(map(_SIDE_FILE.fullmatch, set(path.parts) - named)))
+
+
 def _within(folder: Path, pattern: str | Callable[[Path], bool]) -> list[Path]:
     found = folder.glob(pattern) if isinstance(pattern, str) else filter(pattern, folder.rglob("*"))
-    return sorted(each for each in found if "/." not in f"/{each.relative_to(folder)}")
+    return sorted(path for path in found if not any(map(_is_left_out, path.relative_to(folder).parts)))
+
+
+def _is_left_out(name: str) -> bool:
+    return name.startswith(".") or bool(_SIDE_FILE.fullmatch(name))

@@ -1,9 +1,9 @@
 """Text for a language model."""
 
 import functools
-import hashlib
+import itertools
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any, BinaryIO, Literal
@@ -12,14 +12,17 @@ import numpy as np
 
 from runner.datasets import formats
 from runner.datasets.cache import Item, Prepared, Recipe, Work
+from runner.datasets.digests import tokenizer_digest
 from runner.datasets.files import Paths, list_files
+from runner.datasets.lines import PIECE_BYTES, read_text
+from runner.datasets.tables import columns_of, is_table
 from runner.datasets.tokens import TokenFile
-from runner.runtime import console
-from runner.runtime.errors import InputError
+from runner.runtime.errors import InputError, suggest
 from runner.runtime.hub import pretrained
 
 Split = Literal["train", "val", "all"]
 _CHUNK = 2**18  # characters: lines of plain text are tokenised together, up to this many
+_MOST_RAW_SHARE = 0.1  # of a plain corpus's bytes, in files that look like records
 
 
 class Text(TokenFile):
@@ -55,14 +58,21 @@ class Text(TokenFile):
             span = (0.0, 1 - holdout) if split == "train" else (1 - holdout, 1.0)
         self._files, self.tokenizer, self._field = files, tokenizer, field
 
-        def start() -> Work:
-            _check_kinds(files, field)
-            return functools.partial(_tokenised, pretrained("AutoTokenizer", tokenizer)) if tokenizer else _as_bytes
-
-        key = "text", tokenizer and _digest(tokenizer), field
-        recipe = Recipe(key, lambda file: _pieces(file, field), start, _CHUNK, is_light=not tokenizer)
+        work: Work = _as_bytes
+        key = ["text", field]
+        if tokenizer:
+            loaded = pretrained("AutoTokenizer", tokenizer)
+            work = functools.partial(_tokenised, loaded)
+            key.append(tokenizer_digest(loaded))
+        read = functools.partial(_pieces, field=field)
+        recipe = Recipe(key, read, work, _CHUNK, is_light=not tokenizer, check=lambda: _check_kinds(files, field))
         self._prepared = Prepared(files, recipe)
         super().__init__(self._prepared.data, length, "uint32" if tokenizer else "uint8", *span)
+
+    @property
+    def files(self) -> list[Path]:
+        """The files that the samples come from."""
+        return self._files
 
     def source_of(self, index: int) -> str:
         """The file, and the line or record, in which the window at `index` begins."""
@@ -86,13 +96,6 @@ def without_surrogates(text: str) -> str:
     return text if text.isascii() else text.encode(errors="replace").decode()
 
 
-def _digest(tokenizer: str) -> str:
-    """It tells a tokenizer from others without loading it."""
-    if not Path(tokenizer).is_dir():
-        return tokenizer
-    return hashlib.sha256(b"".join(map(Path.read_bytes, list_files(tokenizer, "*.json")))).hexdigest()
-
-
 @functools.lru_cache(maxsize=1)
 def _tokenizer(name: str) -> Any:
     return pretrained("AutoTokenizer", name)
@@ -108,40 +111,50 @@ def _has_field(path: Path, field: str | None) -> bool:
 
 
 def _seems_records(path: Path) -> bool:
-    """By its name, or by a first record that is an object."""
+    """Whether a file's name, or a first record that is an object, suggests records."""
     if formats.has_records_suffix(path):
         return True
     if formats.opens_as_json(path):
-        with suppress(InputError):
-            return isinstance(_first_record(path, ()), dict)
+        with suppress(InputError), path.open("rb") as file, closing(formats.read_records(file)) as records:
+            return any(isinstance(record.value, dict) for record in itertools.islice(records, 1))
     return False
 
 
 def _fault_as_records(path: Path, field: str) -> str | None:
+    """Return why a file does not begin as records with this field do, or None if it does."""
     try:
-        _first_record(path, [field])
+        if not is_table(path):
+            with path.open("rb") as file, closing(formats.read_records(file, [field])) as records:
+                next(records, None)
+        elif (columns := columns_of(path)) and field not in columns:
+            return f"{path}:1: there is no field {field}. {suggest(field, columns)}"
     except InputError as error:
         return str(error)
     return None
 
 
-def _first_record(path: Path, fields: Sequence[str]) -> Any:
-    with path.open("rb") as file, closing(formats.read_records(file, fields)) as records:
-        return next((record.value for record in records), None)
+def _check_kinds(files: list[Path], field: str | None) -> str:
+    """Refuse to learn files that look like records as plain text. Return a warning if there are only a few.
 
-
-def _check_kinds(files: list[Path], field: str | None) -> None:
-    """A corpus of code has some JSON and CSV in it. One of nothing else is hardly meant as plain text."""
+    A corpus of code has some JSON and CSV in it. Beside real records, or in bulk, they are hardly meant as text.
+    """
     if field is None:
-        return
-    doubtful = [path for path in files if not _has_field(path, field) and _seems_records(path)]
-    if doubtful:
-        fault = (
-            f"{_fault_as_records(doubtful[0], field)} To train on files as they stand, set the dataset's field to null."
-        )
-        if all(map(_seems_records, files)):
-            raise InputError(fault)
-        console.warn(f"{len(doubtful)} of the files look like records, and are read as plain text. {fault}")
+        return ""
+    plain = [path for path in files if not _has_field(path, field)]
+    doubtful = list(filter(_seems_records, plain))
+    if not doubtful:
+        return ""
+    fault = (
+        f"{_fault_as_records(doubtful[0], field)} Name the text's field in the dataset's field, or leave such files "
+        "out with its pattern. To train on all files as they stand, set field to null."
+    )
+    if len(plain) < len(files) or _size(doubtful) > _MOST_RAW_SHARE * _size(files):
+        raise InputError(fault)
+    return f"{len(doubtful)} of the files look like records, and are read as plain text. {fault}"
+
+
+def _size(files: list[Path]) -> int:
+    return sum(path.stat().st_size for path in files)
 
 
 # From files to tokens
@@ -150,7 +163,7 @@ def _check_kinds(files: list[Path], field: str | None) -> None:
 def _pieces(file: BinaryIO, field: str | None) -> Iterator[tuple[int, int, tuple[str, bool]]]:
     """The text in pieces that are tokenised apart, each with whether it ends a document."""
     if field is None or not _has_field(Path(file.name), field):
-        yield from _chunks(formats.read_text(file))
+        yield from _chunks(read_text(file))
         return
     for number, record, _ in formats.read_records(file, [field]):
         if not isinstance(text := record[field], str | int | float):
@@ -159,7 +172,7 @@ def _pieces(file: BinaryIO, field: str | None) -> Iterator[tuple[int, int, tuple
                 "Name a field with text, or read conversations with runner.hf.Chat."
             )
         text, start = str(text), 0
-        while len(text) - start > formats.PIECE_BYTES:
+        while len(text) - start > PIECE_BYTES:
             start += len(piece := _up_to_a_space(text[start : start + _CHUNK]))
             yield number, len(piece), (piece, False)
         yield number, len(text) - start, (text[start:], True)
@@ -171,7 +184,7 @@ def _chunks(lines: Iterator[str]) -> Iterator[tuple[int, int, tuple[str, bool]]]
         parts.append(line)
         if (size := size + len(line)) >= _CHUNK:
             text = "".join(parts)
-            is_whole = text.endswith("\n") or len(line.encode()) < formats.PIECE_BYTES - 8
+            is_whole = text.endswith("\n") or len(line.encode()) < PIECE_BYTES - 8
             piece = text if is_whole else _up_to_a_space(text)
             yield first, len(piece), (piece, False)
             parts, size = [text[len(piece) :]], len(text) - len(piece)

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from torch.utils.data import Dataset
 
 from runner.datasets.files import Paths, list_files, read_at
-from runner.datasets.formats import suffix_of
+from runner.datasets.lines import is_compressed
 from runner.runtime.errors import InputError
 
 _LLM_C, _LLM_C_HEADER = {(20240520, 1): "<u2", (20240801, 7): "<u4"}, 1024  # by its magic number and version
@@ -60,7 +60,7 @@ class _Shard:
     _dtype: np.dtype[Any]
 
     def __init__(self, path: Path, dtype: str) -> None:
-        if suffix_of(path) != path.suffix.lower():
+        if is_compressed(path):
             raise InputError(f"{path} is compressed, and windows are read from all over it. Unpack it first.")
         size = path.stat().st_size
         with path.open("rb") as file:
@@ -128,6 +128,11 @@ class TokenFile(Dataset[dict[str, torch.Tensor]]):
         self._starts = [0, *itertools.accumulate(shard.count for shard in self._shards)]
         self._length, self._first = length, int(self._starts[-1] * start)
         self._count = max(0, (int(self._starts[-1] * end) - self._first - 1) // (length - 1))
+
+    @property
+    def files(self) -> list[Path]:
+        """The files that the samples come from."""
+        return [shard.path for shard in self._shards]
 
     def __len__(self) -> int:
         return self._count

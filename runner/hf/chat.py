@@ -1,7 +1,6 @@
 """Conversations as a dataset, in which only the assistant's tokens have labels."""
 
 import functools
-import hashlib
 import json
 import zlib
 from collections import Counter
@@ -16,10 +15,13 @@ from torch.utils.data import Dataset
 
 from runner.config.values import as_list
 from runner.datasets.cache import Item, Prepared, Recipe
+from runner.datasets.digests import code_digest, tokenizer_digest
 from runner.datasets.files import Paths, list_files
-from runner.datasets.formats import has_records_suffix, place, read_records
+from runner.datasets.formats import check_fields, has_records_suffix, place, read_records
+from runner.datasets.lines import read_text
+from runner.datasets.tables import is_table
 from runner.datasets.text import Split, check_split
-from runner.hf.conversations import conversation_of, prompt_of
+from runner.hf.conversations import conversation_of, needed_fields, prompt_of
 from runner.hf.packing import pack as pack_rows
 from runner.hf.templates import Template
 from runner.runtime import console
@@ -28,6 +30,7 @@ from runner.runtime.hub import pretrained
 from runner.tasks.task import IGNORED
 
 _WINDOW_ROWS = 1000  # times max_length: the characters that are packed together. Each window has one loose row
+_CODE = [Path(__file__).with_name(name) for name in ("chat.py", "conversations.py", "packing.py", "templates.py")]
 
 
 class Chat(Dataset[dict[str, Tensor]]):
@@ -71,14 +74,17 @@ class Chat(Dataset[dict[str, Tensor]]):
         self.tokenizer, self.template, self.pack = tokenizer, template and _template_text(template), pack
         self._has_labels, make = not prompts, _prompts if prompts else functools.partial(_samples, pack=pack)
         work = functools.partial(make, self._files, Template(loaded, self.template), fields, max_length)
-        rules = repr(
-            [loaded.backend_tokenizer.to_str(), loaded.special_tokens_map, self.template or loaded.chat_template]
-        )
-        key = "chat", hashlib.sha256(rules.encode()).hexdigest(), max_length, pack, fields, split, holdout, prompts
+        rules = [tokenizer_digest(loaded), self.template or loaded.chat_template, code_digest(*_CODE)]
+        key = "chat", rules, max_length, pack, fields, split, holdout, prompts
         read = functools.partial(_records, fields=fields[:1] if prompts else fields, split=split, holdout=holdout)
         window = _WINDOW_ROWS * max(max_length, 512) if pack else Recipe.batch_bytes
-        self._prepared = Prepared(self._files, Recipe(key, read, lambda: work, window))
+        self._prepared = Prepared(self._files, Recipe(key, read, work, window))
         self._report(f"{path}" + f" ({split})" * (split != "all"), max_length)
+
+    @property
+    def files(self) -> list[Path]:
+        """The files that the samples come from."""
+        return self._files
 
     def __len__(self) -> int:
         return len(self._prepared)
@@ -120,7 +126,8 @@ def _template_text(template: str) -> str:
     if "{{" in template or "{%" in template:
         return template
     if Path(template).is_file():
-        return Path(template).read_text("utf-8-sig")
+        with Path(template).open("rb") as file:
+            return "".join(read_text(file))
     if Path(template).suffix in (".jinja", ".j2", ".jinja2", ".txt"):
         raise InputError(f"There is no template file {Path(template).absolute()}. Correct the path.")
     if not isinstance(text := pretrained("AutoTokenizer", template).chat_template, str):
@@ -147,6 +154,8 @@ def _samples(
     documents = []
     for file, number, record in items:
         try:
+            if is_table(files[file]):
+                check_fields(record, needed_fields(record, fields), has_cells=True)
             conversation = conversation_of(record, fields)
             tokens, mask = template.encode(conversation) if conversation.trained else ([], [])
         except InputError as error:
@@ -167,6 +176,8 @@ def _prompts(
 ) -> Iterator[Item]:
     for file, number, record in items:
         try:
+            if is_table(files[file]):
+                check_fields(record, needed_fields(record, fields, has_answer=False), has_cells=True)
             tokens = template.encode_prompt(prompt_of(record, fields))
         except InputError as error:
             raise InputError(f"{place(files[file], number)}: {error}") from None

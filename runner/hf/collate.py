@@ -10,6 +10,8 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from runner.config.values import as_list
+from runner.datasets.formats import check_fields
+from runner.hf.labels import label_of
 from runner.runtime import console
 from runner.runtime.errors import InputError, RunError, suggest
 from runner.runtime.hub import pretrained
@@ -26,7 +28,7 @@ class Collator:
     Args:
         tokenizer: A name on the Hub, a folder or a tokenizer.
         text: The field with the text, or a pair of fields.
-        label: The field with the class: a number, or one of `classes`.
+        label: The field with the class: one of `classes`, or a number. 1, 1.0 and true are the same.
         classes: The classes' names, in order.
         target: The field with the text to produce.
         max_length: Longer samples are cut to this many tokens. Default: the tokenizer's limit.
@@ -59,12 +61,35 @@ class Collator:
         self._label, self.classes, self._target, self._max_length, self.join = label, classes, target, max_length, join
         self._told: set[str] = set()
         self._asks = False  # whether the targets are left for the model to produce
+        self.outputs: int | None = None  # the model's number of classes, or 1 for a regression, once that is known
 
     def without_labels(self) -> "Collator":
         """A copy for predictions, which gives the texts alone."""
         other = copy.copy(self)
         vars(other).update(_label=None, _drop=[*self._drop, self._label, self._target], _asks=True)
         return other
+
+    @property
+    def rules(self) -> list[Any]:
+        """The settings that decide which records `check` refuses."""
+        return [self._texts, self._label, self.classes, self.outputs, self._target, self._asks, self._keep]
+
+    def check(self, record: Any, has_cells: bool) -> None:
+        """Raise for a record that cannot be collated, or lacks a value. `has_cells` is true for a table's row."""
+        texts = self._texts
+        if isinstance(record, dict) and "input_ids" in record:
+            texts = []
+        targets = []
+        if self._target and not self._asks:
+            targets = [self._target]
+        check_fields(record, [*texts[:1], *targets], has_cells)  # the second text of a pair may be blank
+        for field in (*texts, *targets):
+            _text(record, field)
+        for field in self._keep:
+            _field(record, field)
+        if self._label:
+            check_fields(record, [self._label], has_cells)
+            self._class_of(record[self._label])
 
     def __call__(self, samples: list[Sample]) -> dict[str, Any]:
         is_tokenised = "input_ids" in samples[0]
@@ -158,15 +183,7 @@ class Collator:
             console.warn(f"Collator leaves out the field {', '.join(dropped)}. List such fields in its keep or drop.")
 
     def _class_of(self, value: Any) -> Any:
-        if self.classes and value in self.classes:
-            return self.classes.index(value)
-        if not isinstance(value, str):
-            return value
-        if value in (names := [str(each) for each in self.classes or ()]):
-            return names.index(value)
-        with suppress(ValueError):  # a table has only text
-            return int(value) if value.strip().lstrip("-").isdecimal() else float(value)
-        raise InputError(f"Collator: {value} is not a number or one of `classes`. {suggest(value, names)}")
+        return label_of(value, self.classes or (), self.outputs)
 
 
 def _field(sample: Sample, field: str) -> Any:

@@ -1,9 +1,11 @@
 """From the usual shapes of a fine-tuning record to one list of messages."""
 
 import json
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from runner.datasets.json_files import MOST_DEPTH, is_too_deep
 from runner.runtime.errors import InputError
 
 Message = dict[str, Any]
@@ -44,6 +46,13 @@ def prompt_of(record: Any, fields: Sequence[str]) -> Conversation:
         record = record | {fields[1] if len(fields) == 2 else _ANSWERS[0]: ""}
     messages, _, tools = conversation_of(record, fields)
     return Conversation(messages[:-1] if messages and messages[-1]["role"] == "assistant" else messages, [], tools)
+
+
+def needed_fields(row: dict[str, str], fields: Sequence[str], has_answer: bool = True) -> Sequence[str]:
+    """The cells of a table's row that a conversation, or only its prompt, is made of."""
+    if has_answer:
+        return fields or _usual_fields(row)
+    return (fields or _usual_fields(row | {_ANSWERS[0]: ""}))[:1]
 
 
 def tools_called(message: Message) -> list[str]:
@@ -87,9 +96,11 @@ def _messages(value: Any, field: str) -> list[Message]:
 
 
 def _message(message: Message, field: str) -> Message:
-    role = str(message.pop("from", message.get("role"))).lower()
+    role = str(message.pop("from", message.get("role"))).strip().lower()
     if (role := _ROLES.get(role, role)) not in _KNOWN_ROLES:
         raise InputError(f"a message in {field} has the role {role}. Give one of {', '.join(_KNOWN_ROLES)}.")
+    if not isinstance(message.get("weight", 1), int | float):
+        raise InputError(f"a message in {field} has the weight {message['weight']!r}. Give 0 or 1, without quotes.")
     content = message.pop("value", message.get("content", "" if "tool_calls" in message else None))
     if isinstance(content, list) and all(isinstance(part, dict) and part.get("type") == "text" for part in content):
         content = "".join(_text(part.get("text"), field) for part in content)
@@ -104,16 +115,25 @@ def _tool_call(call: Any, field: str) -> dict[str, Any]:
         case {"function": dict() as function}:
             return {**call, "function": _tool_call(function, field)}
         case {"name": str(), "arguments": str() as arguments}:
-            try:
-                return {**call, "arguments": json.loads(arguments or "{}")}
-            except ValueError as error:
-                raise InputError(f"a tool call's arguments in {field} are not JSON ({error}). Correct them.") from None
+            return {**call, "arguments": _arguments(arguments, field)}
         case {"name": str()}:
             return dict(call)
     raise InputError(f"a tool call in {field} has no name. Give each as an object with a name and arguments.")
 
 
+def _arguments(text: str, field: str) -> Any:
+    try:
+        arguments = json.loads(text or "{}")
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"a tool call's arguments in {field} are not JSON ({error}). Correct them.") from None
+    if is_too_deep(arguments):
+        raise InputError(f"a tool call's arguments in {field} are nested more than {MOST_DEPTH} deep. Flatten them.")
+    return arguments
+
+
 def _text(value: Any, name: str) -> str:
+    if isinstance(value, float) and math.isnan(value):  # as pandas writes an empty cell
+        value = None
     if not isinstance(value, str | int | float):
         raise InputError(f"{name} is {'missing' if value is None else f'a {type(value).__name__}'}. Give text.")
     return str(value)

@@ -1,6 +1,5 @@
 """`lockstep predict`: a checkpoint's outputs for data without labels, as one row for each sample."""
 
-import hashlib
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing
 from pathlib import Path
@@ -17,8 +16,8 @@ from runner.runtime import console
 from runner.runtime.errors import InputError
 from runner.runtime.progress import Cursor
 from runner.tasks.task import members_of
-from runner.trainer.setup.objects import GivenObjects, named_nodes
-from runner.trainer.setup.provenance import fingerprint
+from runner.trainer.prediction_inputs import PredictionInputs, digest_of_objects, sources_of
+from runner.trainer.setup.objects import GivenObjects
 from runner.trainer.sync import Interrupted
 from runner.trainer.trained import TrainedRun
 
@@ -29,6 +28,7 @@ _ADVICE = "It must return a dict of tensors or lists, each with a row for each s
 def predict(config_file: Path, which: str, output: Path, overrides: Sequence[str], given: GivenObjects) -> bool:
     """Write the predictions of the checkpoint `which`. Returns False if it was asked to stop first. Collective."""
     output = output.absolute()
+    given_task = digest_of_objects(given.task)  # before a strategy changes it
     with ExitStack() as stack:
         run = TrainedRun(config_file, which, overrides, given, stack, for_prediction=True)
         run.world.on_main(lambda: check_output(output))
@@ -38,15 +38,18 @@ def predict(config_file: Path, which: str, output: Path, overrides: Sequence[str
             )
         loader, writers = run.loaders.for_prediction(), list[RowWriter]()
 
-        def start() -> int:
-            writers.append(writer := stack.enter_context(closing(RowWriter(output, _key(run, loader)))))
+        def start() -> tuple[int, bool]:
+            inputs = PredictionInputs(run, loader.sampler.length, given_task)
+            writer = stack.enter_context(closing(RowWriter(output, inputs.noted, inputs.accepts, sources_of(run))))
+            writers.append(writer)
             if writer.rows:
                 console.say(f"Going on after the {writer.rows:,} rows that an earlier prediction made.")
-            return writer.place
+            return writer.place, writer.is_published
 
-        place = run.world.on_main(start)
+        place, is_published = run.world.on_main(start)
         try:
-            _write(run, loader, place, writers[0] if writers else None)
+            if not is_published:
+                _write(run, loader, place, writers[0] if writers else None)
         except Interrupted:
             run.world.on_main(lambda: writers[0].commit())
             console.say("The prediction was interrupted. Run it again to go on.")
@@ -55,18 +58,6 @@ def predict(config_file: Path, which: str, output: Path, overrides: Sequence[str
         if writers:
             console.say(f"Wrote {writers[0].rows:,} rows of {run.checkpoint.folder.name} to {output}.")
     return True
-
-
-def _key(run: TrainedRun, loader: Loader) -> str:
-    data, about = run.config.data, run.checkpoint["about"]
-    facts = [about.get("fingerprint"), run.checkpoint.folder.name, run.config.task, run.config.train.precision]
-    facts += [
-        data.predict or named_nodes(data.test),
-        data.collate,
-        loader.sampler.length,
-        fingerprint(run.objects.test),
-    ]
-    return hashlib.sha256(repr(facts).encode()).hexdigest()
 
 
 def _write(run: TrainedRun, loader: Loader, place: int, writer: RowWriter | None) -> None:

@@ -20,7 +20,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import runner
-from runner.datasets import Records, Text, TokenFile, cache, formats, text
+from runner.datasets import Records, Text, TokenFile, cache, lines, text
 from tests.support.language_models import save_tokenizer
 from tests.support.runs import in_child
 
@@ -109,7 +109,7 @@ def test_a_bad_record_is_named(name, content, message):
 
 
 def test_a_record_past_the_limit_is_refused(monkeypatch):
-    monkeypatch.setattr(formats, "MOST_BYTES", 2**20)
+    monkeypatch.setattr(lines, "MOST_BYTES", 2**20)
     Path("a.jsonl").write_text(json.dumps({"text": "a" * 2**20}))
     with pytest.raises(runner.InputError, match=r"a\.jsonl:1: this line has more than 1 MiB"):
         Records("a.jsonl")
@@ -120,7 +120,7 @@ def test_memory_does_not_grow_with_a_line():
     tracemalloc.start()
     try:
         assert len(Text("line.txt", 1001)) == 40_000
-        assert tracemalloc.get_traced_memory()[1] < 10 * formats.PIECE_BYTES
+        assert tracemalloc.get_traced_memory()[1] < 10 * lines.PIECE_BYTES
     finally:
         tracemalloc.stop()
 

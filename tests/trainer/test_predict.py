@@ -82,7 +82,7 @@ def test_a_killed_prediction_goes_on_with_another_process_count(on, monkeypatch,
 def test_a_parquet_column_takes_the_type_of_all_its_values(monkeypatch):
     monkeypatch.setattr(rows, "_PARQUET_BYTES", 1)
     values = [{"a": None, "b": []}, {"a": 1, "b": ["x"]}, {"a": 0.5, "b": []}]
-    writer = rows.RowWriter(Path("a.parquet"), "key")
+    writer = rows.RowWriter(Path("a.parquet"), dict, bool)
     writer.add(values, 3)
     writer.finish()
     assert pyarrow.parquet.read_table("a.parquet").to_pylist() == values

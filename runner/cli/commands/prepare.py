@@ -12,7 +12,7 @@ from runner.config.targets import build, in_project
 from runner.data.contents import wrapped
 from runner.datasets import Text
 from runner.hf import Collator
-from runner.hf.pairing import default_collate_for
+from runner.hf.pairing import check_records, default_collate_for
 from runner.runtime import console
 from runner.runtime.errors import InputError
 from runner.runtime.hub import pretrained
@@ -36,13 +36,16 @@ def prepare(config: Config, show: int) -> None:
     nodes |= {"data.predict": config.data.predict} if config.data.predict else {}
     with in_project(config):
         sets = []
+        collate = build(collate_node(config.data.collate))
         for name, node in nodes.items():
             seed_everything(config.seed)
             sets.append(data := build(node))
+            if name != "data.predict":
+                check_records(data, collate)
             is_sized = isinstance(data, Sized) and not isinstance(data, DataLoader)
             console.say(f"{name} is ready" + (f", with {len(data):,} samples." if is_sized else "."))
         if show:
-            _show(sets[0], build(collate_node(config.data.collate)) or default_collate_for(sets), show)
+            _show(sets[0], collate or default_collate_for(sets), show)
 
 
 def _show(data: Any, collate: Any, count: int) -> None:

@@ -8,13 +8,16 @@ from pathlib import Path
 from typing import Any, Literal
 
 from torch import nn
+from torch.utils.data import DataLoader
 
 from runner.config.schema import Config
 from runner.config.targets import build, locate
+from runner.data.contents import wrapped
+from runner.datasets import Records
 from runner.distributed.low_memory import weights_outside_memory
 from runner.distributed.world import World
 from runner.hf import Collator
-from runner.hf.pairing import default_collate_for, pair
+from runner.hf.pairing import check_records, default_collate_for, pair
 from runner.runtime.errors import InputError
 from runner.runtime.seeds import seed_everything
 from runner.tasks import Lightning
@@ -92,12 +95,26 @@ def build_objects(config: Config, given: GivenObjects, world: World, purpose: Pu
         raise InputError(f"The task is a {type(task).__name__}. It must be a runner.Task or another nn.Module.")
     pair(task, every, collate, world.size > 1 and config.train.strategy in ("zero3", "fsdp"))
     if purpose != "predict":
+        _check_records(every, collate, world)
         return replace(objects, collate=collate)
     if len(objects.test) != 1:
         found = f"data.test has {len(objects.test)} sets" if objects.test else "there is no data.test"
         raise InputError(f"data.predict is not set, and {found}. Give the samples, as in data.predict._target_=...")
     collate = collate.without_labels() if isinstance(collate, Collator) else collate
+    if not isinstance(every[-1], DataLoader):  # whose own collator would ask for labels
+        _check_records(every[-1:], collate, world)
     return replace(objects, test={"": next(iter(objects.test.values()))}, collate=collate)
+
+
+def _check_records(sets: list[Any], collate: Any, world: World) -> None:
+    """Refuse a record that the collator cannot take. Collective."""
+
+    def check() -> None:
+        for data in sets:
+            check_records(data, collate)
+
+    if any(isinstance(part, Records) for data in sets for part in wrapped(data)):
+        world.on_main(check)
 
 
 def _with_modules_data(
