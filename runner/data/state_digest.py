@@ -2,9 +2,13 @@
 
 import enum
 import hashlib
+import io
+import math
 import os
 import re
+import secrets
 import stat
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from types import CodeType, FunctionType, ModuleType
@@ -18,7 +22,8 @@ from runner.data.contents import PLAIN, library_of, members
 
 _DEEPEST = 100
 _LONGEST_PATH = 4096
-_VALUES = (*PLAIN, bytes, range, slice, complex, enum.Enum, re.Pattern, np.generic, torch.dtype)
+_ELEMENTS = 2**22  # of an array, copied at a time
+_VALUES = (*PLAIN, bytes, bytearray, range, slice, complex, enum.Enum, re.Pattern, np.generic, torch.dtype)
 _OF_ANY_MODULE = frozenset(vars(nn.Module())) - {"_modules"}  # weights, hooks and the mode
 
 
@@ -31,30 +36,28 @@ def state_digest(root: Any, stand_in: Callable[[Any], Any]) -> str:
         root: Such as a dataset, a collate function or a task.
         stand_in: Returns what to digest in place of an object: itself, or what tells more about it.
     """
-    digest = hashlib.sha256()
-    seen: dict[int, Any] = {}  # it holds the objects, so that no other gets the same id
+    seen: dict[int, tuple[Any, bytes]] = {}  # it holds the objects, so that no other gets the same id
 
-    def add(value: Any, depth: int) -> None:
+    def describe(value: Any, depth: int) -> bytes:
         if isinstance(value, str | os.PathLike):
-            digest.update(repr((os.fspath(value), _stamp(value))).encode())
-        elif isinstance(value, _VALUES):
-            digest.update(repr(value).encode() + b",")
-        elif depth < _DEEPEST and id(value) not in seen:
-            seen[id(value)] = value
-            value = stand_in(value)
-            digest.update(type(value).__name__.encode() + b"(")
-            if isinstance(value, np.ndarray) and not (value.dtype.hasobject or isinstance(value, np.memmap)):
-                digest.update(np.ascontiguousarray(value).reshape(-1).view(np.uint8).data)
-            for part in _parts(value):
-                add(part, depth + 1)
-            digest.update(b")")
+            return repr((os.fspath(value), _stamp(value))).encode()
+        if isinstance(value, _VALUES):
+            return repr(value).encode() + b","
+        if id(value) not in seen:
+            seen[id(value)] = value, b"..."  # for a cycle
+            digested = stand_in(value)
+            digest = hashlib.sha256(type(digested).__name__.encode())
+            if depth < _DEEPEST:
+                for part in _parts(digested):
+                    digest.update(describe(part, depth + 1))
+            seen[id(value)] = value, digest.digest()
+        return seen[id(value)][1]
 
-    add(root, 0)
-    return digest.hexdigest()[:32]
+    return hashlib.sha256(describe(root, 0)).hexdigest()[:32]
 
 
 def _parts(value: Any) -> Iterator[Any]:
-    if isinstance(value, list | tuple):
+    if isinstance(value, list | tuple | deque):
         yield from value
     elif isinstance(value, dict):
         for key, item in value.items():
@@ -75,6 +78,10 @@ def _parts(value: Any) -> Iterator[Any]:
         yield {name: item for name, item in members(value).items() if name not in _OF_ANY_MODULE}
     elif library_of(value) == "pandas" and hasattr(value, "to_csv"):
         yield value.to_csv()
+    elif isinstance(value, io.IOBase):
+        yield getattr(value, "name", None)
+    elif isinstance(value, Iterator) and not members(value):  # what it will give cannot be seen, so it equals nothing
+        yield secrets.token_bytes(16)
     elif isinstance(value, ModuleType):
         yield value.__name__
     else:
@@ -84,16 +91,22 @@ def _parts(value: Any) -> Iterator[Any]:
 
 
 def _array_parts(array: Any) -> Iterator[Any]:
-    yield str(array.dtype)
-    if isinstance(array, np.memmap):
-        yield from (array.shape, array.filename, array.offset)
-    elif isinstance(array, np.ndarray):
-        yield array.shape
-        if array.dtype.hasobject:
-            yield array.tolist()
-    elif type(array) is torch.Tensor and array.layout == torch.strided and not (array.is_meta or array.is_nested):
-        yield tuple(array.shape)
-        yield array.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy()
+    if isinstance(array, torch.Tensor):
+        is_dense = array.layout == torch.strided and not (array.is_meta or array.is_nested or array.is_quantized)
+        if type(array) is not torch.Tensor or not is_dense:
+            return
+    yield from (str(array.dtype), tuple(array.shape))
+    if isinstance(array, np.memmap) and array.filename:
+        yield array.filename
+        array = array.flat[:_ELEMENTS]  # which tells one part of the file from another
+    if not array.ndim:
+        array = array.reshape(1)
+    rows = max(1, _ELEMENTS // max(1, math.prod(array.shape[1:])))
+    for start in range(0, len(array), rows):
+        part = array[start : start + rows]
+        if isinstance(part, torch.Tensor):
+            part = torch.empty(part.numel(), dtype=part.dtype).copy_(part.detach().flatten()).view(torch.uint8).numpy()
+        yield part.tolist() if part.dtype.hasobject else hashlib.sha256(part.tobytes()).digest()
 
 
 def _stamp(name: str | os.PathLike[str]) -> tuple[int, ...]:

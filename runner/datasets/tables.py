@@ -64,7 +64,10 @@ class _Table:
             self.delimiter = max(",;\t", key=lambda choice: len(next(csv.reader([first], delimiter=choice), ())))
         self.number = max(1, self._lines_read)
         self.has_quoted_header = first.startswith('"')
-        header = csv.reader(itertools.chain([first], self._lines), delimiter=self.delimiter, strict=True)
+        later_names = first.split(self.delimiter)[1:]
+        # As in "text, label": where the header has a space after each separator, so have the rows.
+        self._skips_spaces = bool(later_names) and all(name.startswith(" ") for name in later_names)
+        header = self._reader(itertools.chain([first], self._lines), quoting=True)
         try:
             self.names = [name.strip() for name in next(header, [])]
         except csv.Error as error:
@@ -82,15 +85,23 @@ class _Table:
 
     def rows(self, quoting: bool, advice: str = "") -> Iterator[list[str]]:
         """Yield the rows that are not blank. Without `quoting`, a quote is a character like any other."""
-        rule = csv.QUOTE_MINIMAL if quoting else csv.QUOTE_NONE
         self._begin_row()
         try:
-            for row in csv.reader(self._lines, delimiter=self.delimiter, quoting=rule, strict=True):
+            for row in self._reader(self._lines, quoting):
                 if any(cell.strip() for cell in row):
                     yield row
                 self._begin_row()
         except csv.Error as error:
             raise self._bad_quote(error, advice) from None
+
+    def _reader(self, texts: Iterator[str], quoting: bool) -> Iterator[list[str]]:
+        return csv.reader(
+            texts,
+            delimiter=self.delimiter,
+            quoting=csv.QUOTE_MINIMAL if quoting else csv.QUOTE_NONE,
+            skipinitialspace=self._skips_spaces,
+            strict=True,
+        )
 
     def _begin_row(self) -> None:
         self.number = self._lines_read + 1

@@ -99,8 +99,9 @@ def _message(message: Message, field: str) -> Message:
     role = str(message.pop("from", message.get("role"))).strip().lower()
     if (role := _ROLES.get(role, role)) not in _KNOWN_ROLES:
         raise InputError(f"a message in {field} has the role {role}. Give one of {', '.join(_KNOWN_ROLES)}.")
-    if not isinstance(message.get("weight", 1), int | float):
-        raise InputError(f"a message in {field} has the weight {message['weight']!r}. Give 0 or 1, without quotes.")
+    weight = message.get("weight", 1)
+    if not (isinstance(weight, int | float) and math.isfinite(weight)):
+        raise InputError(f"a message in {field} has the weight {weight!r}. Give 0 or 1, without quotes.")
     content = message.pop("value", message.get("content", "" if "tool_calls" in message else None))
     if isinstance(content, list) and all(isinstance(part, dict) and part.get("type") == "text" for part in content):
         content = "".join(_text(part.get("text"), field) for part in content)

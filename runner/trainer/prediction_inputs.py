@@ -5,7 +5,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from runner.data.contents import library_of, wrapped
+from runner.checkpoint.manifest import MANIFEST
+from runner.data.contents import library_of, members, wrapped
 from runner.data.state_digest import state_digest
 from runner.datasets import Records, TokenFile
 from runner.datasets.cache import Prepared
@@ -30,10 +31,13 @@ class PredictionInputs:
     def __init__(self, run: TrainedRun, length: int | None, given_task: str) -> None:
         config = run.config
         objects = run.objects
-        weights = [run.checkpoint["about"].get("fingerprint"), sampled_digest(run.checkpoint.folder / "manifest.json")]
+        weights = [run.checkpoint["about"].get("fingerprint"), sampled_digest(run.checkpoint.folder / MANIFEST)]
         task = [config.task, given_task, config.seed, config.train.precision, code_digest(bundled.PACKAGE)]
         data = [config.data.predict or named_nodes(config.data.test), config.data.collate, length]
-        content = [fingerprint(objects.test), digest_of_objects([objects.test, objects.collate])]
+        content = [
+            fingerprint(objects.test),
+            digest_of_objects([objects.test, objects.collate, members(type(objects.task))]),
+        ]
         self._key = digest_of([weights, task, data, content])
         self._run = run
         self._modules: dict[str, list[str]] = {}  # the user's own, each with its file and that file's digest
@@ -56,8 +60,9 @@ class PredictionInputs:
         if any(self._versions.get(name, version) != version for name, version in earlier["versions"].items()):
             return False
         for name, (earlier_file, digest) in earlier["modules"].items():
-            # This launch may import a module only later, in a function.
-            file = Path(self._modules.get(name, [earlier_file])[0])
+            file = Path(earlier_file)  # this launch may import the module only later, or have another main script
+            if name in self._modules and name not in ("__main__", "__mp_main__"):
+                file = Path(self._modules[name][0])
             if not file.is_file() or sampled_digest(file) != digest:
                 return False
         self._modules = earlier["modules"] | self._modules

@@ -68,8 +68,15 @@ def tokens_of(data):
 def test_records_come_back_as_they_were_written(rows, name, packer, encoding):
     path = Path(tempfile.mkdtemp(dir="."), name + packer)
     path.write_bytes(PACKERS[packer](WRITERS[name](rows).encode(encoding)))
+    is_table = name.lower().endswith("sv")
+    if is_table:
+        rows = [row | {"text": row["text"].replace("\r\n", "\n").replace("\r", "\n")} for row in rows]
     assert list(Records(path)) == rows
-    assert bytes(tokens_of(Text(path, 2))) == "\n".join(row["text"] for row in rows).encode()
+    if is_table and not all(row["text"].strip() for row in rows):
+        with pytest.raises(runner.InputError, match="the field text is empty"):
+            Text(path, 2)
+    else:
+        assert bytes(tokens_of(Text(path, 2))) == "\n".join(row["text"] for row in rows).encode()
 
 
 def test_a_folder_or_a_glob_of_several_formats_with_each_records_place():
