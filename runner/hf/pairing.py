@@ -52,7 +52,7 @@ def check_records(data: Any, collate: Any, indices: Sequence[int] | None = None)
     What the user's own code picks or changes is passed over, since that may be what mends a record.
     """
     if isinstance(data, DataLoader):
-        if type(data.sampler) in (SequentialSampler, RandomSampler):
+        if data.batch_size and type(data.sampler) in (SequentialSampler, RandomSampler):
             check_records(data.dataset, data.collate_fn)
     elif _reads_as(data, Subset):
         chosen = range(len(data)) if indices is None else indices

@@ -80,6 +80,8 @@ def _stand_in(value: Any) -> Any:
         return [value.data.parent.name]
     if library_of(value) == "transformers" and hasattr(type(value), "get_vocab"):
         return [tokenizer_digest(value), value.model_max_length, value.truncation_side]
+    if library_of(value) == "transformers" and hasattr(type(value), "to_dict"):  # a config holds a salted hash too
+        return value.to_dict()
     return value
 
 

@@ -11,7 +11,9 @@ import runner
 from runner.datasets import Records, rows
 from runner.runtime import privacy
 from runner.trainer import predict
+from runner.trainer.prediction_inputs import digest_of_objects
 from tests.support import toys
+from tests.support.language_models import causal_lm, save_tokenizer
 from tests.support.runs import json_lines
 
 TASK = """
@@ -105,6 +107,17 @@ def test_rows_of_a_file_outlast_its_cache_but_not_an_edit(run_dir, monkeypatch, 
     assert "Going on" in capsys.readouterr().out
     Path("a.csv").write_text("text\n" + "aa\n" * 40)
     assert values(runner.predict(run_dir, "b.jsonl", data=Records("a.csv"), collate=lengths)) == [2] * 40
+
+
+def test_hugging_face_objects_count_by_their_settings():
+    task = causal_lm()
+    collate = runner.hf.Collator(save_tokenizer())
+    before = digest_of_objects([task, collate])
+    collate.tokenizer("a", truncation=True, max_length=4)
+    task.model.generation_config._original_object_hash = 0  # as in another process
+    assert digest_of_objects([task, collate]) == before
+    collate.tokenizer.add_tokens(["word"])
+    assert digest_of_objects([task, collate]) != before
 
 
 @pytest.mark.parametrize("output", ["a.jsonl", "a.csv"])
