@@ -77,7 +77,7 @@ def _records(file: BinaryIO, path: Path) -> Iterator[Record]:
         return (Record(number, value) for number, value in json_files.read_array(file))
     if lines.is_compressed(path):
         return (Record(number, value) for number, value, _ in json_files.read_json_lines(file))
-    return map(Record._make, json_files.read_json_lines(file))
+    return (Record(*line) for line in json_files.read_json_lines(file))
 
 
 def _parquet(file: BinaryIO, path: Path) -> Iterator[Record]:

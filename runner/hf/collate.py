@@ -75,7 +75,7 @@ class Collator:
         return [self._texts, self._label, self.classes, self.outputs, self._target, self._asks, self._keep]
 
     def check(self, record: Any, has_cells: bool) -> None:
-        """Raise for a record that cannot be collated, or lacks a value. `has_cells` is true for a table's row."""
+        """Raise if `record` cannot be collated, or lacks a value. `has_cells` is true for a row of a table."""
         texts = self._texts
         if isinstance(record, dict) and "input_ids" in record:
             texts = []
