@@ -20,7 +20,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import runner
-from runner.datasets import Records, Text, TokenFile, cache, formats, text
+from runner.datasets import Records, Text, TokenFile, cache, lines, text
 from tests.support.language_models import save_tokenizer
 from tests.support.runs import in_child
 
@@ -68,8 +68,15 @@ def tokens_of(data):
 def test_records_come_back_as_they_were_written(rows, name, packer, encoding):
     path = Path(tempfile.mkdtemp(dir="."), name + packer)
     path.write_bytes(PACKERS[packer](WRITERS[name](rows).encode(encoding)))
+    is_table = name.lower().endswith("sv")
+    if is_table:
+        rows = [row | {"text": row["text"].replace("\r\n", "\n").replace("\r", "\n")} for row in rows]
     assert list(Records(path)) == rows
-    assert bytes(tokens_of(Text(path, 2))) == "\n".join(row["text"] for row in rows).encode()
+    if is_table and not all(row["text"].strip() for row in rows):
+        with pytest.raises(runner.InputError, match="the field text is empty"):
+            Text(path, 2)
+    else:
+        assert bytes(tokens_of(Text(path, 2))) == "\n".join(row["text"] for row in rows).encode()
 
 
 def test_a_folder_or_a_glob_of_several_formats_with_each_records_place():
@@ -109,7 +116,7 @@ def test_a_bad_record_is_named(name, content, message):
 
 
 def test_a_record_past_the_limit_is_refused(monkeypatch):
-    monkeypatch.setattr(formats, "MOST_BYTES", 2**20)
+    monkeypatch.setattr(lines, "MOST_BYTES", 2**20)
     Path("a.jsonl").write_text(json.dumps({"text": "a" * 2**20}))
     with pytest.raises(runner.InputError, match=r"a\.jsonl:1: this line has more than 1 MiB"):
         Records("a.jsonl")
@@ -120,7 +127,7 @@ def test_memory_does_not_grow_with_a_line():
     tracemalloc.start()
     try:
         assert len(Text("line.txt", 1001)) == 40_000
-        assert tracemalloc.get_traced_memory()[1] < 10 * formats.PIECE_BYTES
+        assert tracemalloc.get_traced_memory()[1] < 10 * lines.PIECE_BYTES
     finally:
         tracemalloc.stop()
 
