@@ -14,8 +14,9 @@ from runner.datasets.digests import code_digest, digest_of, tokenizer_digest
 from runner.hf import Chat
 from runner.runtime import bundled
 from runner.runtime.own_files import sampled_digest
+from runner.trainer.setup.content import fingerprint
 from runner.trainer.setup.objects import named_nodes
-from runner.trainer.setup.provenance import fingerprint, provenance_of
+from runner.trainer.setup.provenance import provenance_of
 from runner.trainer.trained import TrainedRun
 
 

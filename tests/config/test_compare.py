@@ -1,13 +1,11 @@
 """A config as dotted keys."""
 
 import json
-from pathlib import Path
 
 import pytest
 
 from runner.config.compare import definition, flatten, normalised, shareable
 from runner.config.load import load_config
-from runner.runtime.errors import InputError
 from tests.support import toys
 
 
@@ -73,12 +71,12 @@ def test_a_changed_variable_is_a_change(key, monkeypatch):
     monkeypatch.setenv("VALUE", "2000")
     for old in stored:
         assert changes(old, word) == [key]
-        assert changes(old, word, f"train.allow_changes={key}") == [key]
 
 
 @pytest.mark.parametrize("now", ["task.url=postgresql://user:made-up-two@other.invalid", "task.url=${DATABASE}"])
-def test_another_host_is_refused_without_its_password(now, monkeypatch):
+def test_another_host_is_a_change_that_shows_no_password(now, monkeypatch):
     monkeypatch.setenv("DATABASE", "postgresql://user:made-up-two@other.invalid")
-    with pytest.raises(InputError, match=r"started with task\.url=") as caught:
-        changes(as_earlier_releases_stored("task.url=postgresql://user:made-up-one@db.invalid"), now)
-    assert "made-up" not in str(caught.value)
+    stored = as_earlier_releases_stored("task.url=postgresql://user:made-up-one@db.invalid")
+    assert changes(stored, now) == ["task.url"]
+    new, config = defined(now)
+    assert "made-up" not in repr([normalised(stored, new, config), new])

@@ -14,8 +14,8 @@ from runner.data.sources import SourceBuilder, batch_size_of
 from runner.distributed.world import World
 from runner.runtime import console
 from runner.tasks.task import members_of
+from runner.trainer.setup.content import fingerprint
 from runner.trainer.setup.objects import UserObjects
-from runner.trainer.setup.provenance import fingerprint
 
 _UNSPLIT = 2**31
 _READING = 2  # in 1, a dataset's own generators were not seeded, and its `__getitems__` was not used
