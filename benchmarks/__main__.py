@@ -5,7 +5,7 @@ import subprocess
 import sys
 
 QUICK = ["speed", "distributed", "exact", "startup", "growth", "agreement", "checkpoints"]
-LONG = ["memory", "sharded_saves", "plan", "chaos", "language_data", "trainer_parity", "trl_parity"]
+LONG = ["memory", "sharded_saves", "plan", "history", "chaos", "language_data", "trainer_parity", "trl_parity"]
 
 for name in sys.argv[1:] or QUICK:
     if name not in QUICK + LONG:

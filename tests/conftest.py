@@ -1,5 +1,6 @@
 import os
 import sys
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -44,6 +45,17 @@ def closed_world(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def in_temporary_folder(tmp_path, leaves_no_launcher_variables, monkeypatch):  # so monkeypatch undoes its own first
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def open_folder(monkeypatch):
+    """Work in a folder that anyone can enter, unlike pytest's own."""
+    umask = os.umask(0o022)
+    with tempfile.TemporaryDirectory(dir="/tmp") as folder, monkeypatch.context() as patch:
+        Path(folder).chmod(0o755)
+        patch.chdir(folder)
+        yield
+    os.umask(umask)
 
 
 @pytest.fixture(autouse=True)

@@ -1,9 +1,7 @@
 """Values from the environment, and secrets: how they are read, recorded, and read again."""
 
 import json
-import os
 import stat
-import tempfile
 from pathlib import Path
 
 import pytest
@@ -36,17 +34,6 @@ def job(monkeypatch):
     config = toys.noisy(data=data, train={"steps": 2, "device": "cpu"}, schedule={"name": "constant"})
     Path("job.yaml").write_text(yaml.safe_dump(config))
     return "job.yaml"
-
-
-@pytest.fixture
-def open_folder(monkeypatch):
-    """Work in a folder that anyone can enter, unlike pytest's own."""
-    umask = os.umask(0o022)
-    with tempfile.TemporaryDirectory(dir="/tmp") as folder, monkeypatch.context() as patch:
-        Path(folder).chmod(0o755)
-        patch.chdir(folder)
-        yield
-    os.umask(umask)
 
 
 @pytest.mark.parametrize(
