@@ -117,7 +117,11 @@ class Attempts:
         return [step for step in self._folder.checkpoint_steps() if _leads_to(self._folder.checkpoint(step), head)]
 
     def _note_rewind(self, step: int) -> None:
-        """By this note, a mirror's later checkpoints are known to be given up, and not to be ahead."""
+        """Keep the attempt's best, and note for the mirror that its later checkpoints are given up, not ahead."""
+        for newest in _whole(self._folder)[-1:]:
+            for best in Lineage.of(newest).best_steps():
+                if best <= step:
+                    pin(self._folder.checkpoint(best), "This is among the best of an attempt that was set aside.")
         rewinds = rewinds_in(read_object(self._folder.identity))
         self._folder.update_identity(rewinds=[*rewinds, {"step": step, "id": secrets.token_hex(4)}])
         self._folder.record("rewind", step=step)

@@ -85,6 +85,11 @@ class Lineage:
     def ranked_steps(self) -> list[int]:
         return [score.step for score in self.ranking]
 
+    def best_steps(self) -> list[int]:
+        """Return the steps that the run kept as its best at this checkpoint."""
+        keep_best = self.config["checkpoint"]["keep_best"]
+        return self.ranked_steps()[: keep_best if isinstance(keep_best, int) else 1]  # or a variable's name
+
     def leads_to(self, later: "Lineage") -> bool:
         """Return whether the run was in this checkpoint's state on its way to `later`."""
         if self.step > later.step or self.launches_before(self.step) != later.launches_before(self.step):

@@ -169,6 +169,10 @@ class Mirror:
         for step, lineage in reversed(lineages.items()):
             if lineage and not lineage.leads_to(head):
                 remote.set_aside(step_name(step), listing)
+        if newest and not newest.leads_to(head):  # that attempt's best is not beaten by this one's
+            for name in map(step_name, set(newest.best_steps()).intersection(listing.whole_steps())):
+                remote.pin(name)
+                listing.files[name].add(KEEP)
         self._newest = max(listing.whole_steps(), default=None)
         return listing
 
@@ -238,4 +242,4 @@ class Mirror:
     def _was_among_the_best(self, name: str) -> bool:
         """A run drops a score whose checkpoint it has lost. Such a checkpoint has not been beaten."""
         lineage = self._remote.lineage_of(name)
-        return lineage is not None and lineage.step in lineage.ranked_steps()[: self._settings.keep_best]
+        return lineage is not None and lineage.step in lineage.best_steps()

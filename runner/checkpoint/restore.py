@@ -15,6 +15,7 @@ from runner.checkpoint.remote import Listing, RemoteRun, step_name, told
 from runner.checkpoint.store import FETCHED, CheckpointStore, choose
 from runner.runtime import console
 from runner.runtime.errors import InputError, RunError
+from runner.runtime.privacy import copy_mode
 from runner.runtime.run_folder import RunFolder, parse_line, read_object, write_atomically
 
 
@@ -149,7 +150,7 @@ class Restore:
         self._attempts.set_aside_others(head)
         if summary := parse_line(self._small_files[folder.summary] or b""):
             folder.write_summary(summary | {"status": "interrupted"})  # if finished, its weights must be written again
-        shutil.copymode(folder.checkpoints, checkpoint)
+        copy_mode(folder.checkpoints, checkpoint)
         self._fetched = None
         self._store.commit(head.step, checkpoint)
         return folder.checkpoint(head.step)

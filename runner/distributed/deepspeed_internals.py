@@ -34,7 +34,7 @@ def import_deepspeed(device: torch.device) -> Any:
 
 def forget_process_group() -> None:
     """DeepSpeed keeps the process group that it first saw, also after that has been closed."""
-    if "deepspeed" in sys.modules:
+    if "deepspeed.utils.groups" in sys.modules:
         vars(sys.modules["deepspeed.utils.groups"])["_WORLD_GROUP"] = None
         vars(sys.modules["deepspeed.comm.comm"])["cdb"] = None
 

@@ -1,5 +1,6 @@
 """A copy that Lockstep makes is no more readable than what it was made from."""
 
+import shutil
 import stat
 from collections.abc import Iterable
 from contextlib import suppress
@@ -19,8 +20,14 @@ def keep_as_private(copy: Path, sources: Iterable[Path]) -> None:
             if not _is_readable(source, group=status.st_gid):
                 mode &= ~stat.S_IRWXG
     if mode != stat.S_IMODE(status.st_mode):
-        with suppress(PermissionError):  # some CIFS and FUSE mounts have one mode for all their files
+        with suppress(OSError):  # some CIFS and FUSE mounts have one mode for all their files
             copy.chmod(mode)
+
+
+def copy_mode(source: Path, copy: Path) -> None:
+    """Make a copy as readable as its source, if that exists and the mount has modes."""
+    with suppress(OSError):
+        shutil.copymode(source, copy)
 
 
 def _is_readable(path: Path, group: int | None) -> bool:

@@ -5,7 +5,6 @@ import json
 import math
 import os
 import re
-import shutil
 import time
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -16,7 +15,7 @@ from urllib.parse import unquote
 import yaml
 
 from runner.runtime.errors import InputError
-from runner.runtime.privacy import keep_as_private
+from runner.runtime.privacy import copy_mode, keep_as_private
 from runner.runtime.redaction import scrub
 
 KINDS = ("train", "val", "test", "other")  # of lines in metrics.jsonl, in their order within a step
@@ -43,8 +42,7 @@ def write_atomically(path: Path, text: str | bytes, durable: bool = True, source
     temporary = path.with_name(f".{path.name}.{os.getpid()}")
     try:
         temporary.touch()
-        with suppress(FileNotFoundError, PermissionError):
-            shutil.copymode(path, temporary)
+        copy_mode(path, temporary)
         keep_as_private(temporary, sources)
         temporary.write_bytes(text.encode() if isinstance(text, str) else text)
         if durable:

@@ -75,6 +75,11 @@ def plain_name(name: str) -> str:
     return name.replace("_orig_mod.", "")
 
 
+def is_compile_wrapper(module: nn.Module) -> bool:
+    """Return whether this is what `torch.compile` puts around a module."""
+    return "_orig_mod" in module._modules
+
+
 def import_compiler() -> None:
     """Import now what the first optimizer would import later."""
     import torch._dynamo  # noqa: F401

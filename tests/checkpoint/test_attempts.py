@@ -118,3 +118,15 @@ def test_a_checkpoint_that_a_release_set_aside_with_its_curve_is_taken_up():
     Path("old/lockstep.json").write_text('{"run_id": "0", "rewinds": [0]}')
     runner.fit("old/config.yaml", overrides=["work_dir=.", f"train.resume={aside}"])
     assert_same_run("old", runner.fit("unbroken/config.yaml", overrides=["work_dir=."]).run_dir)
+
+
+def test_an_attempts_best_is_not_pruned_for_a_better_one_of_the_next_attempt():
+    def fit(*overrides, stop, callbacks=()):
+        overrides = "checkpoint.mirror=far", *overrides
+        return runner.fit(toys.scored(), overrides=overrides, callbacks=[interrupt_at(stop), *callbacks])
+
+    fit(stop=9)
+    rewind(RUN, "8")
+    assert fit(stop=11, callbacks=[runner.on("after_eval", lambda run: run.log({"score": 0}))]).best["step"] == 10
+    assert fit(f"train.resume={RUN}/checkpoints/set-aside-step-00000009", stop=99).best["step"] == 4
+    assert 4 in saved_steps(RUN) and 4 in saved_steps("far")

@@ -128,10 +128,10 @@ def test_reading_twice_leaves_a_counter_alone():
 def test_a_replay_that_gives_other_samples_is_warned_of(capsys, seed, warnings):
     class Numbers(IterableDataset):
         def __init__(self, seed):
-            self.seed = seed
+            self.order = lambda: random.Random(seed).sample(range(99), 12)  # which no look at the object shows
 
         def __iter__(self):
-            return ((torch.full((5,), float(each)), 0) for each in random.Random(self.seed).sample(range(99), 12))
+            return ((torch.full((5,), float(number)), 0) for number in self.order())
 
     seen(Numbers(0), stop=2)
     seen(Numbers(seed))

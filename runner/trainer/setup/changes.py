@@ -102,7 +102,7 @@ def accept_changes(
     Args:
         checkpoint: The one that the launch goes on from.
         definition: The launch's. It is given the `train.init_from` that the run began with, if it lacks one.
-        provenance: The launch's.
+        provenance: The launch's. It is given the first launch's digests of `train.init_from` and of unchanged data.
         config: The launch's.
         can_stretch: Whether the steps so far would have had the same rates in a run of the new length.
     """
@@ -132,6 +132,8 @@ def accept_changes(
         console.say(f"{key} changes from {old.get(key)} to {new.get(key)}." if key in old | new else f"{key} changes.")
     besides: dict[str, str] = {key: inputs[key] for key in ("data.val", "data.test") if key in inputs}
     besides |= _changed_besides(about, provenance, run)
+    if "init_from" in about.get("provenance", {}):  # only the first launch read those weights
+        provenance["init_from"] = about["provenance"]["init_from"]
     stale = [text for key, text in besides.items() if not compare.under(key, config.train.allow_changes)]
     return Changes(list(found), allowed, "data.val" in inputs, stale)
 
@@ -156,10 +158,17 @@ def _changed_inputs(about: dict[str, Any], now: dict[str, Any], run: Path) -> di
     """Return a sentence for each set of data that has other content, and each object that was handed in otherwise."""
     earlier = about.get("provenance", {})
     found = {}
-    for key in differing(earlier.get("data", {}), now["data"]):
-        if "launches" in about:
-            found[key] = f"The content of {key} is not that which {run} was started with."
-        else:  # an earlier release looked at other parts of it
+    if "content" in earlier:
+        for key, parts in now["content"].items():
+            if key not in earlier["content"]:
+                found[key] = f"{run} was started without {key}."
+            elif names := differing(earlier["content"][key], parts):
+                where = f", going by its {names[0].lstrip('.')}" if names[0] else ""
+                found[key] = f"The content of {key} is not that which {run} was started with{where}."
+            else:  # as the data was before it had filled any cache
+                now["content"][key] = earlier["content"][key]
+    else:  # an earlier release has one digest, which may also differ for the same data
+        for key in differing(earlier.get("data", {}), now["data"]):
             console.warn(f"The content of {key} may have changed since the checkpoint.")
     for key, arguments in now["arguments"].items():
         before = earlier.get("arguments", {}).get(key, {})
@@ -178,8 +187,7 @@ def _changed_besides(about: dict[str, Any], now: dict[str, Any], run: Path) -> d
     if earlier.get("versions", {}).get("python") == now["versions"]["python"]:
         for method in differing(earlier.get("methods", {}), now["methods"]):
             found["task"] = f"The task's {method} has other code than {run} was trained with."
-    digests = earlier.get("init_from"), now.get("init_from")
-    if all(digests) and digests[0] != digests[1]:
+    if differing(earlier.get("init_from", {}), now.get("init_from", {})):
         found["train.init_from"] = f"train.init_from holds other weights than those which {run} began with."
     return found
 

@@ -23,7 +23,7 @@ def base_samples(task: nn.Module) -> dict[str, list[float]]:
     if members_of(task).save_frozen:
         return {}
     frozen = {plain_name(name): weight for name, weight in task.named_parameters() if not weight.requires_grad}
-    return {name: _sample(weight) for name, weight in frozen.items() if weight.numel() and not weight.is_meta}
+    return {name: _sample(weight) for name, weight in frozen.items() if _is_whole(weight)}
 
 
 def check_same_base(task: nn.Module, checkpoint: Checkpoint) -> None:
@@ -31,12 +31,18 @@ def check_same_base(task: nn.Module, checkpoint: Checkpoint) -> None:
     recorded = checkpoint["about"].get("base", {})
     for name, weight in task.named_parameters():
         name = plain_name(name)
-        if name in recorded and f"model/{name}" not in checkpoint and not _is_close(_sample(weight), recorded[name]):
+        is_left_out = name in recorded and f"model/{name}" not in checkpoint
+        if is_left_out and _is_whole(weight) and not _is_close(_sample(weight), recorded[name]):
             raise InputError(
                 f"{checkpoint.folder} leaves out the task's frozen weights, and {name} is no longer the one that it "
                 "was trained with. Put the earlier base model back, or name a copy of it in the task. To train on "
                 "another base, give a new run_dir."
             )
+
+
+def _is_whole(weight: Tensor) -> bool:
+    """Return whether a parameter has its values here. One that an earlier launch has sharded does not."""
+    return weight.numel() > 0 and not weight.is_meta and not hasattr(weight, "device_mesh")
 
 
 def _sample(weight: Tensor) -> list[float]:

@@ -1,26 +1,39 @@
 """What the objects that were handed to `fit` are, in terms that a resume can compare. No config names them."""
 
+import argparse
+import dataclasses
 import functools
 import inspect
 import json
+import os
+import re
+import sys
+import sysconfig
 import zlib
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from types import CodeType, FunctionType
+from pathlib import Path
+from types import CodeType, FunctionType, SimpleNamespace
 from typing import Any
 
 from torch import nn
 from torch.utils.data import DataLoader
 
-from runner.config.compare import flatten
+from runner.runtime import bundled
 from runner.runtime.redaction import is_secret_name, redact_text
-from runner.runtime.torch_internals import plain_name
+from runner.runtime.torch_internals import is_compile_wrapper
 from runner.tasks import Lightning
 
-# These say where and how fast a run goes, and not what it learns.
-_LAYOUT_WORDS = ("device", "rank", "world_size", "worker", "gpu", "verbose", "pin_memory", "prefetch", "log")
+# What has such a name says where and how fast a run goes, or what it is called, and not what it learns.
+_OF_LAYOUT = re.compile(
+    r"_*(devices?|gpus?|accelerator|strategy|world_size|local_rank|(num|n)_(gpus|nodes|proc|processes|threads|jobs)"
+    r"|pin_memory|prefetch_factor|verbose|resume|log_every\w*|(run|exp|experiment|job)_(name|id)|timestamp"
+    r"|(\w+_)?(workers|dir|version))"
+)
 _LONGEST_TEXT = 80
 _MOST_ITEMS = 32
+_MOST_FIELDS = 200
+_DEEPEST = 3
 
 # For each object that a launch in this process has changed: what it was left as, and what it had been.
 _before_training: dict[tuple[int, str], Any] = {}
@@ -46,26 +59,35 @@ def task_arguments(task: nn.Module) -> dict[str, str]:
     Modules of one class share a key, such as `Dropout.p`, which lists the values that they have.
     """
     values: dict[str, dict[str, None]] = {"modules": {}}
-    for path, module in task.named_modules():
-        if plain_name(path) == path and not hasattr(module, "metric_state"):  # a metric changes nothing that is learned
+    shared: set[int] = set()
+    for module in task.modules():
+        # Neither a compiled module's wrapper nor a metric changes what is learned.
+        if not is_compile_wrapper(module) and not hasattr(module, "metric_state"):
             values["modules"][type(module).__name__] = None
-            for name, value in _arguments(module).items():
+            for name, value in _arguments(module, shared).items():
                 values.setdefault(f"{type(module).__name__}.{name}", {})[value] = None
     described = {key: ", ".join(sorted(found)) for key, found in values.items()}
     if isinstance(task, Lightning):
-        described |= _shown_by_name(flatten(dict(task.host.module.hparams), "hparams"))
+        described |= _shown_by_name({"hparams": task.host.module.hparams})
     return described
 
 
-def data_arguments(data: Any) -> dict[str, str]:
-    """Return the numbers and flags that a dataset was made with, such as its fold. Its digest leaves those out."""
+def datasets_in(data: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Yield each dataset that `data` is, wraps or names, with a prefix for its arguments' names."""
     if isinstance(data, Mapping):
-        return {f"{name}.{key}": value for name in data for key, value in data_arguments(data[name]).items()}
+        for name, dataset in data.items():
+            yield from datasets_in(dataset, f"{prefix}{name}.")
+        return
     inner = getattr(data, "__dict__", {}).get("dataset")
-    described = {} if inner is None else data_arguments(inner)
-    if isinstance(data, DataLoader) or type(data).__module__.startswith("runner."):
-        return described
-    return described | {name: value for name, value in _arguments(data).items() if not value.startswith("'")}
+    if inner is not None:
+        yield from datasets_in(inner, prefix)
+    if not isinstance(data, DataLoader) and not type(data).__module__.startswith("runner."):
+        yield prefix, data
+
+
+def dataset_arguments(dataset: Any) -> dict[str, str]:
+    """Return the numbers and flags that a dataset was made with, such as its fold. Its digest leaves those out."""
+    return {name: value for name, value in _arguments(dataset).items() if not value.startswith("'")}
 
 
 def collate_arguments(collate: Any) -> dict[str, str]:
@@ -73,7 +95,7 @@ def collate_arguments(collate: Any) -> dict[str, str]:
     return {"name": _shown(collate) or type(collate).__name__} | _arguments(collate)
 
 
-def task_code(task: nn.Module, is_users_module: Callable[[str], bool]) -> dict[str, str]:
+def task_code(task: nn.Module) -> dict[str, str]:
     """Return a digest of each method of the user's own classes in a task, and of the user's functions that it holds."""
     functions: dict[str, Any] = {}
     for module in task.modules():
@@ -101,14 +123,23 @@ def _instructions(code: CodeType) -> bytes:
     return b" ".join(parts)
 
 
-def _arguments(value: Any) -> dict[str, str]:
-    """Return the attributes that are named after an argument of the object's constructor, as text."""
+def _arguments(value: Any, shared: set[int] | None = None) -> dict[str, str]:
+    """Return the attributes that are named after an argument of the object's constructor, as text.
+
+    `shared` collects the objects among them, so that a config which every layer holds is described once.
+    """
     attributes = getattr(value, "__dict__", {})
     found: dict[str, Any] = {}
     for name in _argument_names(type(value)):
-        for attribute in (name, f"_{name}"):
-            if attribute in attributes:
-                found.setdefault(name, attributes[attribute])
+        key = name if name in attributes else f"_{name}"
+        if key not in attributes:
+            continue
+        argument = attributes[key]
+        if shared is not None and hasattr(argument, "__dict__") and not callable(argument):
+            if id(argument) in shared:
+                continue
+            shared.add(id(argument))
+        found[name] = argument
     return _shown_by_name(found)
 
 
@@ -124,17 +155,43 @@ def _argument_names(kind: type) -> list[str]:
 def _shown_by_name(values: Mapping[str, Any]) -> dict[str, str]:
     """Return as text those values that say what is learned. A secret does not, and must not be recorded."""
     shown = {}
-    for name, value in values.items():
+    for name, value in _flattened(values, _DEEPEST):
         text = _shown(value)
         is_secret = any(map(is_secret_name, name.split("."))) or (text and redact_text(text) != text)
-        if text is not None and not is_secret and not _is_of_layout(name):
+        if text is not None and not is_secret and not is_of_layout(name):
             shown[name] = text
     return shown
 
 
-def _is_of_layout(name: str) -> bool:
-    words = f"_{name.rpartition('.')[2].lower()}_"
-    return any(f"_{word}_" in words or f"_{word}s_" in words for word in _LAYOUT_WORDS)
+def _flattened(values: Mapping[Any, Any], depth: int) -> Iterator[tuple[str, Any]]:
+    """Yield these values by name, with the fields of a dict, a dataclass or a model's config under dotted names."""
+    for name, value in values.items():
+        is_record = dataclasses.is_dataclass(value) or isinstance(value, argparse.Namespace | SimpleNamespace)
+        is_config = type(value).__module__.startswith("transformers.") and hasattr(value, "to_diff_dict")
+        fields = getattr(value, "__dict__", {}) if is_config or (is_record and not inspect.isclass(value)) else value
+        if not isinstance(fields, Mapping):
+            yield str(name), value
+        elif depth and len(fields) <= _MOST_FIELDS:
+            public = {f"{name}.{key}": item for key, item in fields.items() if not str(key).startswith("_")}
+            yield from _flattened(public, depth - 1)
+
+
+def is_of_layout(name: str) -> bool:
+    """Return whether a setting of this name may differ between two launches of one run."""
+    return bool(_OF_LAYOUT.fullmatch(name.rpartition(".")[2].lower()))
+
+
+def is_users_file(file: str) -> bool:
+    """Return whether a module's file is neither Lockstep's, nor an installed package's, nor Python's own."""
+    installed = str(bundled.PACKAGE), sysconfig.get_path("stdlib"), sysconfig.get_path("platstdlib")
+    is_installed = "-packages" in file or file.startswith(tuple(folder + os.sep for folder in installed))
+    return Path(file).is_absolute() and not is_installed
+
+
+def is_users_module(name: str) -> bool:
+    """Return whether an imported module is the user's own, as a script or a notebook is."""
+    file = getattr(sys.modules.get(name), "__file__", None)
+    return name == "__main__" or (isinstance(file, str) and is_users_file(file))
 
 
 def _shown(value: Any) -> str | None:

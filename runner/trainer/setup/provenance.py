@@ -5,10 +5,8 @@ warning, since people fix bugs and go on.
 """
 
 import hashlib
-import os
 import platform
 import sys
-import sysconfig
 from collections.abc import Mapping
 from contextlib import ExitStack, suppress
 from importlib import metadata
@@ -18,11 +16,19 @@ from typing import Any
 
 import torch
 
-from runner.runtime import bundled, console
+from runner.runtime import console
 from runner.runtime.own_files import sampled_digest
 from runner.runtime.run_folder import RunFolder
-from runner.trainer.setup.content import fingerprint
-from runner.trainer.setup.handed_in import as_handed_in, collate_arguments, data_arguments, task_arguments, task_code
+from runner.trainer.setup.content import digests_by_part, fingerprint
+from runner.trainer.setup.handed_in import (
+    as_handed_in,
+    collate_arguments,
+    dataset_arguments,
+    datasets_in,
+    is_users_file,
+    task_arguments,
+    task_code,
+)
 from runner.trainer.setup.objects import GivenObjects, UserObjects
 
 _MOST_NAMED = 8
@@ -40,7 +46,7 @@ def provenance_of(objects: UserObjects, device: torch.device) -> dict[str, Any]:
         if "-packages" in file:
             if "." not in name and name[0] != "_" and isinstance(members.get("__version__"), str):
                 versions.setdefault(name, str(members["__version__"]))
-        elif _is_users_file(file):
+        elif is_users_file(file):
             with suppress(OSError):
                 code[name] = hashlib.sha256(Path(file).read_bytes()).hexdigest()[:16]
     sets = {"data.train": objects.train, "data.val": objects.val, "data.test": objects.test}
@@ -49,7 +55,7 @@ def provenance_of(objects: UserObjects, device: torch.device) -> dict[str, Any]:
         hardware["the thread count"] = torch.get_num_threads()
     return {
         "code": code,
-        "methods": task_code(objects.task, _is_users_module),
+        "methods": task_code(objects.task),
         "data": {key: fingerprint(data) for key, data in sets.items() if key == "data.train" or data},
         "versions": versions,
         "hardware": hardware,
@@ -64,40 +70,39 @@ def launch_provenance(
     arguments = provenance["arguments"] = {}
     if given.task is not None:
         arguments["task"] = stack.enter_context(as_handed_in(given.task, task_arguments))
+    content = provenance["content"] = {}
     for split in ("train", "val", "test"):
         key = f"data.{split}"
         if (data := getattr(given, split)) is not None:
-            arguments[key] = stack.enter_context(as_handed_in(data, data_arguments))
-            provenance["data"][key] = stack.enter_context(as_handed_in(data, fingerprint))
-    if given.collate is not None:
-        arguments["data.collate"] = stack.enter_context(as_handed_in(given.collate, collate_arguments))
+            arguments[key] = {
+                prefix + name: value
+                for prefix, dataset in datasets_in(data)
+                for name, value in stack.enter_context(as_handed_in(dataset, dataset_arguments)).items()
+            }
+            content[key] = stack.enter_context(as_handed_in(data, digests_by_part))
+        elif split == "train" or getattr(objects, split):
+            built = getattr(objects, split)
+            content[key] = digests_by_part(built if split == "train" else built.get("", built))
+    arguments["data.collate"] = stack.enter_context(as_handed_in(given.collate, collate_arguments))
     if init_from:
         provenance["init_from"] = _weights_digest(Path(init_from))
     return provenance
 
 
-def _is_users_file(file: str) -> bool:
-    installed = str(bundled.PACKAGE), sysconfig.get_path("stdlib"), sysconfig.get_path("platstdlib")
-    is_installed = "-packages" in file or file.startswith(tuple(folder + os.sep for folder in installed))
-    return Path(file).is_absolute() and not is_installed
-
-
-def _is_users_module(name: str) -> bool:
-    file = getattr(sys.modules.get(name), "__file__", None)
-    return name == "__main__" or (isinstance(file, str) and _is_users_file(file))
-
-
-def _weights_digest(source: Path) -> str | None:
-    """Return a digest of the weights that `train.init_from` names, or None if they are gone."""
+def _weights_digest(source: Path) -> dict[str, str]:
+    """Return a digest of the weights that `train.init_from` names, under the kind of place that they are in."""
+    kind = "files"
     if steps := RunFolder(source).checkpoint_steps():
+        kind = "checkpoint"
         source = RunFolder(source).checkpoint(steps[-1])
     if source.is_dir():
         files = sorted(path for pattern in ("*.safetensors", "*.bin") for path in source.glob(pattern))
     else:
         files = [source]
     with suppress(OSError):
-        return hashlib.sha256(" ".join(map(sampled_digest, files)).encode()).hexdigest()[:16] if files else None
-    return None
+        if files:
+            return {kind: hashlib.sha256(" ".join(map(sampled_digest, files)).encode()).hexdigest()[:16]}
+    return {}
 
 
 def device_name(device: torch.device) -> str:

@@ -6,8 +6,10 @@ from functools import partial
 from pathlib import Path
 
 import lightning
+import peft
 import pytest
 import torch
+import transformers
 from torch import nn
 from torch.nn import functional
 from torch.utils.data import Dataset, Subset, TensorDataset, default_collate
@@ -17,8 +19,9 @@ from runner.cli.commands.export import export
 from runner.tasks import Supervised
 from runner.trainer.evaluate import evaluate
 from tests.support import toys
+from tests.support.commands import lockstep
 from tests.support.language_models import causal_lm
-from tests.support.runs import contents, saved_steps
+from tests.support.runs import contents, saved_steps, written
 from tests.support.toys import interrupt_at
 
 CONFIG = toys.bare(data={"batch_size": 8}, train={"steps": 4}, schedule={"name": "constant"})
@@ -44,7 +47,7 @@ class Fold(Dataset):
 
 
 class Weighted(lightning.LightningModule):
-    def __init__(self, weight, num_workers=0):
+    def __init__(self, weight, num_workers=0, strategy="ddp"):
         super().__init__()
         self.save_hyperparameters()
         self.net = toys.net()
@@ -54,6 +57,12 @@ class Weighted(lightning.LightningModule):
 
     def configure_optimizers(self):
         return torch.optim.SGD(self.parameters(), 0.1)
+
+
+class Configured(Supervised):
+    def __init__(self, settings):
+        super().__init__(toys.net())
+        self.settings = settings
 
 
 def scaled(factor):
@@ -74,6 +83,11 @@ CHANGES = {
     "dropout": ("task", lambda n: Supervised(toys.net(n / 2)), "Dropout.p=0.5"),
     "an activation": ("task", lambda n: with_activation([nn.Tanh, nn.Sigmoid][n]), "modules=.*Sigmoid"),
     "a hyperparameter": ("task", lambda n: runner.tasks.Lightning(Weighted(n + 1)), "hparams.weight=2"),
+    "a setting in a dict": ("task", lambda n: Configured({"rank_weight": n}), "settings.rank_weight=1"),
+    "LoRA's alpha": ("task", lambda n: Configured(peft.LoraConfig(lora_alpha=n + 1)), "lora_alpha=2"),
+    "a model's config": ("task", lambda n: Configured(transformers.LlamaConfig(attention_dropout=n / 2)), "=0.5"),
+    "a few labels": ("train", lambda n: [(torch.ones(5), n * (index == 1)) for index in range(99)], "content"),
+    "a first collate function": ("collate", lambda n: [None, default_collate][n], "default_collate"),
     "a collate function": ("collate", lambda n: [default_collate, lambda rows: default_collate(rows)][n], "lambda"),
 }
 
@@ -107,9 +121,48 @@ def test_objects_that_training_has_changed_are_still_the_same():
     assert fit(task=Cooling(1.0), train=Fold(0)).status == "finished"
 
 
+def test_a_cache_in_memory_or_on_disk_and_a_setting_of_the_layout_are_no_change():
+    class Cached(Fold):
+        def __getitem__(self, index):
+            with Path(self.file).open("a") as file:
+                file.write("more")
+            return super().__getitem__(index)
+
+    data = Cached(0)
+    data.file = "features.bin"
+    for stop in (1, 2, 3):
+        data.settings = {"num_workers": stop, "size": 8}
+        assert fit(stop=stop, train=Subset(data, range(16))).step == stop
+
+
+def test_a_hugging_face_stream_is_known_by_its_files_in_a_new_process():
+    def launch(stop, code):
+        stopping = f"callbacks=[{{_target_: tests.support.toys.interrupt_at, step: {stop}}}]"
+        return lockstep("run", "job.yaml", stopping, code=code)
+
+    stream = {"_target_": "datasets.load_dataset", "path": "json", "data_files": "rows.jsonl", "split": "train"}
+    data = {"train": stream | {"streaming": True}, "batch_size": 2}
+    written(CONFIG | {"task": {"_target_": f"{__name__}.Summing"}, "data": data}, "job.yaml")
+    Path("rows.jsonl").write_text('{"x": 1.0}\n' * 8)
+    launch(1, code=75)
+    assert "warning" not in launch(2, code=75)
+    Path("rows.jsonl").write_text('{"x": 2.0}\n' * 8)
+    with pytest.raises(runner.InputError, match=r"content of data\.train"):
+        runner.fit("job.yaml")
+
+
+class Summing(runner.Task):
+    def __init__(self):
+        super().__init__()
+        self.scale = nn.Parameter(torch.ones(()))
+
+    def forward(self, batch):
+        return (self.scale * batch["x"]).mean()
+
+
 def test_a_hyperparameter_of_the_layout_may_change():
     fit(stop=2, task=runner.tasks.Lightning(Weighted(1)))
-    assert fit(task=runner.tasks.Lightning(Weighted(1, num_workers=4))).status == "finished"
+    assert fit(task=runner.tasks.Lightning(Weighted(1, num_workers=4, strategy="fsdp"))).status == "finished"
 
 
 def test_scores_on_other_validation_data_are_not_ranked_with_the_earlier_ones():
@@ -120,6 +173,8 @@ def test_scores_on_other_validation_data_are_not_ranked_with_the_earlier_ones():
     assert first.best["step"] in saved_steps("runs/run")
     with pytest.raises(runner.InputError, match=r"(?s)content of data.val.*has finished"):
         fit(val=TensorDataset(x, y))
+    with pytest.raises(runner.InputError, match=r"(?s)without data.test.*has finished"):
+        fit(val=TensorDataset(1000 * x, 2 - y), test=TensorDataset(x, y))
 
 
 def test_a_finished_run_is_not_the_result_of_other_code_and_an_unfinished_one_may_be_mended():
@@ -153,6 +208,8 @@ def test_a_run_keeps_to_the_weights_that_it_began_with():
     assert fit("train.init_from=runs/base0").status == "finished"  # its first steps are made, whatever is there now
     with pytest.raises(runner.InputError, match=r"train\.init_from holds other weights"):
         fit("train.init_from=runs/base0")
+    shutil.rmtree("runs/base0/checkpoints")
+    assert fit("train.init_from=runs/base0").status == "finished"
 
 
 def test_an_adapter_is_never_put_on_another_base():
