@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader, TensorDataset, default_collate
 
 import runner
 from benchmarks.harness import DEVICE, LOG_EVERY, Tick, Workload, to_device
-from runner.trainer.events import Handler
+from runner.runtime.events import Handler
 
 
 def loader(workload: Workload) -> DataLoader[Any]:

@@ -15,7 +15,7 @@ import runner
 from benchmarks.harness import DEVICE, accelerate, print_table
 from benchmarks.memory import LAYERS, WIDTH, peak_since_last_call_mb
 from runner.config.load import load_config
-from runner.trainer.plan.planner import Planner
+from runner.tools.plan.planner import Planner
 
 CASES = [(strategy, precision, 8) for strategy in ("ddp", "fsdp") for precision in ("fp32", "bf16")]
 # A CPU without bf16 instructions would take hours over the long ones.

@@ -8,10 +8,10 @@ import torch
 import transformers
 
 import runner
-from runner.cli.commands.export import export
 from runner.config.load import load_config
 from runner.config.targets import build, in_project
 from runner.runtime.run_folder import RunFolder, read_lines
+from runner.tools.export import export
 
 STEPS = 20
 NO_DROPOUT = {"resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0}

@@ -8,22 +8,22 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from runner.api import fit, load_task, on, predict
+    from runner.callbacks.trackers.tracker import Tracker
     from runner.config.schema import Config
     from runner.data.shards import Shards
     from runner.optim.schedules import Schedule
     from runner.runtime.errors import InputError, RunError
+    from runner.runtime.events import Callback, Event
     from runner.tasks.task import Task
-    from runner.trainer.api import fit, load_task, on, predict
-    from runner.trainer.events import Callback, Event
     from runner.trainer.result import Result
     from runner.trainer.run import Run
     from runner.trainer.step import Step
-    from runner.trainer.trackers.tracker import Tracker
 
 _HOMES = {
-    "Callback": "trainer.events",
+    "Callback": "runtime.events",
     "Config": "config.schema",
-    "Event": "trainer.events",
+    "Event": "runtime.events",
     "InputError": "runtime.errors",
     "Result": "trainer.result",
     "Run": "trainer.run",
@@ -32,11 +32,11 @@ _HOMES = {
     "Shards": "data.shards",
     "Step": "trainer.step",
     "Task": "tasks.task",
-    "Tracker": "trainer.trackers.tracker",
-    "fit": "trainer.api",
-    "load_task": "trainer.api",
-    "on": "trainer.api",
-    "predict": "trainer.api",
+    "Tracker": "callbacks.trackers.tracker",
+    "fit": "api",
+    "load_task": "api",
+    "on": "api",
+    "predict": "api",
 }
 __all__ = [
     "Callback",

@@ -44,8 +44,8 @@ def main(arguments: list[str] | None = None) -> None:
         if not options.debug and srun.is_one_of_several():
             _join_tasks(options.config, overrides)
         with fast_imports():
+            from runner.launched import do_as_asked, run_and_exit
             from runner.runtime.torch_internals import import_compiler
-            from runner.trainer.launched import do_as_asked, run_and_exit
 
             import_compiler()
 

@@ -22,10 +22,10 @@ from safetensors.torch import load_file
 import runner
 from runner.checkpoint import manifest
 from runner.checkpoint.format import Checkpoint
-from runner.cli.commands.export import export
 from runner.cli.commands.rewind import rewind
 from runner.cli.commands.status import describe
 from runner.runtime.run_folder import RunFolder
+from runner.tools.export import export
 from tests.support import toys
 from tests.support.runs import contents, in_child, json_lines, saved_steps
 

@@ -8,7 +8,7 @@ import pytest
 import typer
 
 from runner.cli.main import app
-from runner.trainer.setup.check import load_checked
+from runner.setup.check import load_checked
 from tests.support.commands import ROOT
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]

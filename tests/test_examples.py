@@ -8,7 +8,7 @@ from sklearn.metrics import f1_score
 
 import runner
 from runner.config.load import load_config
-from runner.trainer.setup.check import load_checked
+from runner.setup.check import load_checked
 from tests.support.commands import ROOT
 from tests.support.runs import assert_same_run, curve
 from tests.support.toys import interrupt_at

@@ -16,9 +16,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import runner
-from runner.cli.commands.export import export
 from runner.cli.commands.rewind import rewind
 from runner.runtime.run_folder import read_lines
+from runner.tools.export import export
 from tests.support import toys
 from tests.support.runs import assert_close, contents, in_child, json_lines, lines, saved_steps, summary, weights
 

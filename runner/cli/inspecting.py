@@ -76,7 +76,7 @@ def replay(
     if micro_batch is not None and not debug:
         raise InputError("--micro-batch says where --debug stops. Add --debug, or leave it out.")
     if samples:
-        from runner.trainer.replay.samples import list_samples
+        from runner.tools.samples import list_samples
 
         print(list_samples(run_dir, step, context.args))
         return
@@ -96,7 +96,7 @@ def export(
 
     That is a safetensors file, or for a Hugging Face model a folder for from_pretrained.
     """
-    from runner.cli.commands.export import export
+    from runner.tools.export import export
 
     print(f"Wrote {export(run_dir, checkpoint, output, adapter, dtype)}")
 
@@ -106,7 +106,7 @@ def average(
     output: Annotated[Path, Option(metavar="FOLDER", help="For train.init_from.")],
 ) -> None:
     """Write the mean of several checkpoints' weights."""
-    from runner.cli.commands.average import average
+    from runner.tools.average import average
 
     average(checkpoints, output)
     print(f"Wrote {output}")

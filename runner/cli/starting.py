@@ -65,8 +65,8 @@ def prepare(
     show: Annotated[int, Option(min=0, metavar="N", help="Print this many training samples, with their labels.")] = 0,
 ) -> None:
     """Check and tokenise a config's data now, so that no GPU waits for that."""
-    from runner.cli.commands.prepare import prepare
     from runner.cli.commands.run import checked
+    from runner.tools.prepare import prepare
 
     prepare(checked(config, context.args), show)
 

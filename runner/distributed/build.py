@@ -8,12 +8,12 @@ from torch.optim import Optimizer
 
 from runner.config.document import Problems
 from runner.config.schema import TrainSection
-from runner.distributed.ddp import Ddp
-from runner.distributed.exact.strategy import ExactDdp
-from runner.distributed.exact.zero import ExactZero
+from runner.distributed.gradients.ddp import Ddp
+from runner.distributed.gradients.exact.strategy import ExactDdp
+from runner.distributed.gradients.exact.zero import ExactZero
+from runner.distributed.sharding.zero import Zero, Zero3
 from runner.distributed.strategy import Strategy, needs_closure
 from runner.distributed.world import World
-from runner.distributed.zero import Zero, Zero3
 from runner.optim.elementwise import has_modes, is_elementwise, steps_each_alone
 from runner.optim.optimizers import sparse_parameters
 from runner.runtime.errors import InputError
@@ -38,7 +38,7 @@ def _usual_class(strategy: str, processes: int) -> type[Strategy]:
     if strategy == "ddp":
         return Ddp if processes > 1 else Strategy
     if strategy == "fsdp":
-        from runner.distributed.fsdp import Fsdp
+        from runner.distributed.sharding.fsdp import Fsdp
 
         return Fsdp
     return Zero3 if strategy == "zero3" else Zero
@@ -46,7 +46,7 @@ def _usual_class(strategy: str, processes: int) -> type[Strategy]:
 
 def _exact_class(strategy: str, _processes: int) -> type[Strategy]:
     if strategy == "fsdp":
-        from runner.distributed.exact.fsdp import ExactFsdp
+        from runner.distributed.gradients.exact.fsdp import ExactFsdp
 
         return ExactFsdp
     return ExactDdp if strategy == "ddp" else ExactZero

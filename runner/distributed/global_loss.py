@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from runner.data.batch import MicroBatch, SyncedBatch
-from runner.distributed.blocks import blocks_of
+from runner.distributed.model.blocks import blocks_of
 from runner.distributed.strategy import Forward, Objective, Strategy
 from runner.distributed.world import World
 from runner.runtime.errors import InputError

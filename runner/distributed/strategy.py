@@ -17,14 +17,14 @@ from runner.config.schema import TrainSection
 from runner.data.batch import Batch, MicroBatch, SyncedBatch
 from runner.data.nested import copied, moved
 from runner.data.transfer import transfer_to
-from runner.distributed.blocks import ReplacedForwards, checkpoint_activations
-from runner.distributed.buffers import SharedBuffers
-from runner.distributed.compiler import Compiler
 from runner.distributed.forward_timer import ForwardTimer
-from runner.distributed.freezing import trainable
-from runner.distributed.half_weights import HalvedFrozenWeights, casts_not_saved
-from runner.distributed.placement import Placement
+from runner.distributed.model.blocks import ReplacedForwards, checkpoint_activations
+from runner.distributed.model.buffers import SharedBuffers
+from runner.distributed.model.compiler import Compiler
+from runner.distributed.model.freezing import trainable
+from runner.distributed.model.half_weights import HalvedFrozenWeights, casts_not_saved
 from runner.distributed.probe import Probe
+from runner.distributed.sharding.base import Placement
 from runner.distributed.world import World
 from runner.optim.elementwise import placed
 from runner.optim.fused_adam import FusedAdam

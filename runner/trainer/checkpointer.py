@@ -15,9 +15,9 @@ from runner.distributed.world import World
 from runner.runtime import console, own_files
 from runner.runtime.clock import Clock
 from runner.runtime.errors import InputError, RunError
+from runner.runtime.events import Event, Events
 from runner.runtime.progress import Progress
 from runner.runtime.run_folder import RunFolder
-from runner.trainer.events import Event, Events
 from runner.trainer.fingerprints import Fingerprints
 from runner.trainer.metrics.logger import MetricsLogger
 from runner.trainer.state import RunState

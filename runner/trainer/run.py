@@ -11,12 +11,12 @@ from torch import nn
 from torch.optim import Optimizer
 
 from runner.config.schema import Config
-from runner.trainer.events import Handler
+from runner.runtime.events import Handler
 from runner.trainer.state import Stateful
 from runner.trainer.sync import Request
 
 if TYPE_CHECKING:
-    from runner.trainer.parts import Parts
+    from runner.setup.parts import Parts
 
 
 class Run:

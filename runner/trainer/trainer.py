@@ -23,19 +23,19 @@ from runner.distributed.world import World, process_count
 from runner.runtime import console
 from runner.runtime.clock import Clock
 from runner.runtime.errors import InputError
+from runner.runtime.events import Event
 from runner.runtime.seeds import generators_restored
 from runner.runtime.stopping import catching_signals
-from runner.trainer.events import Event
+from runner.setup.changes import keep_earlier_best
+from runner.setup.first_forward import shape_like
+from runner.setup.folder import LockedRunFolder
+from runner.setup.listeners import attach_listeners
+from runner.setup.messages import add_hint
+from runner.setup.objects import GivenObjects
+from runner.setup.parts import Parts
+from runner.setup.ranks import check_same_config
 from runner.trainer.fingerprints import Drifted
-from runner.trainer.parts import Parts
 from runner.trainer.result import Result
-from runner.trainer.setup.changes import keep_earlier_best
-from runner.trainer.setup.first_forward import shape_like
-from runner.trainer.setup.folder import LockedRunFolder
-from runner.trainer.setup.listeners import attach_listeners
-from runner.trainer.setup.messages import add_hint
-from runner.trainer.setup.objects import GivenObjects
-from runner.trainer.setup.ranks import check_same_config
 from runner.trainer.sync import AgreedError, Interrupted, Request
 
 _CPU = torch.device("cpu")

@@ -9,8 +9,8 @@ from runner.config.schema import Config
 from runner.runtime import console
 from runner.runtime.clock import Clock
 from runner.runtime.errors import InputError
+from runner.runtime.events import Event, Events
 from runner.runtime.progress import Progress
-from runner.trainer.events import Event, Events
 from runner.trainer.metrics.logger import MetricsLogger
 from runner.trainer.sync import AgreedError
 

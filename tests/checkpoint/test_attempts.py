@@ -7,14 +7,14 @@ from pathlib import Path
 import pytest
 
 import runner
-from runner.cli.commands.export import export
 from runner.cli.commands.rewind import rewind
 from runner.cli.commands.status import describe
 from runner.config.load import load_config
 from runner.runtime.errors import Exit
 from runner.runtime.run_folder import RunFolder
-from runner.trainer.replay.replay import replay
-from runner.trainer.replay.samples import list_samples
+from runner.tools.export import export
+from runner.tools.replay.replay import replay
+from runner.tools.samples import list_samples
 from tests.support import toys
 from tests.support.commands import ROOT
 from tests.support.runs import assert_close, assert_same_run, lines, saved_steps, weights

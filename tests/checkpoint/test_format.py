@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 
 import runner
-from runner.cli.commands.export import export
-from runner.trainer.evaluate import evaluate
+from runner.tools.evaluate import evaluate
+from runner.tools.export import export
 from tests.support import toys
 from tests.support.runs import (
     assert_close,

@@ -73,7 +73,7 @@ def test_output_that_cannot_be_written_is_one_line(cause):
 
 
 def test_in_a_launched_process_only_the_users_os_error_has_a_traceback(capsys):
-    from runner.trainer import launched
+    from runner import launched
 
     def failure(*overrides):
         with pytest.raises(SystemExit, match="1"):

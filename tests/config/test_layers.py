@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from runner.runtime.errors import InputError
-from runner.trainer.setup.check import check_code
+from runner.setup.check import check_code
 from tests.support.configs import CLEAN, load
 
 

@@ -6,7 +6,7 @@ import pytest
 
 from runner.config.load import load_config
 from runner.config.schema import Config
-from runner.trainer.setup.check import load_checked
+from runner.setup.check import load_checked
 
 
 @pytest.mark.parametrize("name", ["gpt", "gpt-zero2", "gpt-124m"])

@@ -8,7 +8,6 @@ import pytest
 import yaml
 
 import runner
-from runner.cli.commands.export import export
 from runner.cli.commands.status import describe
 from runner.cli.report.runs import report
 from runner.config.document import dump
@@ -16,7 +15,8 @@ from runner.config.load import load_config, load_run_config, write_config
 from runner.config.targets import build
 from runner.runtime.errors import InputError
 from runner.runtime.run_folder import RunFolder
-from runner.trainer.setup.check import check_code
+from runner.setup.check import check_code
+from runner.tools.export import export
 from tests.support import secrets, toys
 from tests.support.commands import lockstep
 from tests.support.configs import CLEAN, load

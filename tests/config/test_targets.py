@@ -7,7 +7,7 @@ import pytest
 from runner.config.document import dump
 from runner.config.targets import build, build_arguments
 from runner.runtime.errors import InputError
-from runner.trainer.setup.check import check_code
+from runner.setup.check import check_code
 from tests.support.configs import CLEAN, load
 
 

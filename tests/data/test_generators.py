@@ -96,7 +96,7 @@ def test_a_run_that_is_under_way_keeps_its_draws(capsys, monkeypatch):
         return Drawn(lambda: torch.rand(5, generator=own))
 
     with monkeypatch.context() as patch:
-        patch.setattr("runner.trainer.setup.loaders._READING", 1)
+        patch.setattr("runner.setup.loaders._READING", 1)
         seen(data(), stop=2)
     own = torch.Generator().manual_seed(5)
     expected = torch.stack([torch.rand(5, generator=own) for _ in range(8)])

@@ -10,7 +10,7 @@ import torch
 from runner.datasets import Records, Text, TokenFile, cache, digests, write_tokens
 from runner.hf import Chat
 from runner.runtime import privacy
-from runner.trainer.setup.content import fingerprint
+from runner.setup.content import fingerprint
 from tests.support.language_models import CHAT_ML, save_tokenizer
 
 

@@ -7,7 +7,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.data import TensorDataset
 
 import runner
-from runner.distributed.buffers import Buffers
+from runner.distributed.model.buffers import Buffers
 from tests.support import toys
 
 

@@ -10,7 +10,7 @@ from torch import nn
 from torch.utils.data import IterableDataset
 
 import runner
-from runner.distributed.exact import exchange
+from runner.distributed.gradients.exact import exchange
 from tests.support import toys
 from tests.support.exact import TRAITS, Mixed, assert_same_bits, bits, mixed, through
 from tests.support.runs import assert_close, curve, weights

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import runner
-from runner.trainer.setup.check import load_checked
-from runner.trainer.setup.preflight import Preflight
+from runner.setup.check import load_checked
+from runner.tools.preflight import Preflight
 from tests.support.contrastive import Clip, config, pairs
 from tests.support.exact import assert_same_bits, through
 from tests.support.runs import assert_close, curve, weights

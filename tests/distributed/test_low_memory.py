@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch import nn
 
-from runner.distributed.low_memory import weights_outside_memory
+from runner.distributed.model.low_memory import weights_outside_memory
 
 STATUS = Path("/proc/self/status")
 

@@ -10,8 +10,8 @@ from torch import nn
 import runner
 from runner.config.load import load_config
 from runner.runtime.torch_internals import operator_named
-from runner.trainer.plan import as_on_gpu
-from runner.trainer.plan.planner import Planner
+from runner.tools.plan import as_on_gpu
+from runner.tools.plan.planner import Planner
 from tests.support import toys
 from tests.support.gpus import skip_unless_possible
 from tests.support.language_models import causal_lm

@@ -9,7 +9,7 @@ import torch
 import transformers
 
 import runner
-from runner.cli.commands.export import export
+from runner.tools.export import export
 from tests.support import toys
 from tests.support.language_models import CHAT_ML, save_model, save_tokenizer
 from tests.support.runs import curve, summary

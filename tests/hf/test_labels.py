@@ -6,12 +6,12 @@ import pytest
 from torch.utils.data import ConcatDataset, DataLoader, Subset
 
 import runner
-from runner.cli.commands.prepare import prepare
 from runner.config.load import load_config
 from runner.datasets import Records
 from runner.hf import Chat, Collator
 from runner.hf.labels import label_of
 from runner.hf.pairing import check_records
+from runner.tools.prepare import prepare
 from tests.support import toys
 from tests.support.language_models import save_model, save_tokenizer
 from tests.support.runs import json_lines, written

@@ -11,7 +11,7 @@ import transformers
 from safetensors.torch import load_file
 
 import runner
-from runner.cli.commands.export import export
+from runner.tools.export import export
 from tests.support import toys
 from tests.support.runs import assert_close, assert_same_run, curve, weights
 

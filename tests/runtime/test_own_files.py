@@ -9,10 +9,10 @@ import pytest
 import torch
 
 import runner
-from runner.cli.commands.export import export
 from runner.cli.commands.find_lr import find_lr
 from runner.cli.commands.init import init
 from runner.config.load import load_config
+from runner.tools.export import export
 from tests.support import toys
 from tests.support.commands import ROOT, lockstep
 from tests.support.runs import assert_close, contents, in_child, saved_steps, weights

@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 import runner
 from runner.checkpoint.format import Checkpoint
-from runner.distributed.exact import exchange
+from runner.distributed.gradients.exact import exchange
 from tests.support import runs, toys
 
 TRAITS = ("tied", "frozen", "unused", "branches", "dropout", "batchnorm", "twice", "attention", "fractions", "scalar")

@@ -13,8 +13,8 @@ from torch.utils.data import DataLoader
 
 import runner
 from runner.tasks import Lightning
-from runner.trainer.replay.replay import replay
-from runner.trainer.replay.samples import list_samples
+from runner.tools.replay.replay import replay
+from runner.tools.samples import list_samples
 from tests.support import toys
 from tests.support.exact import assert_same_bits, through
 from tests.support.lightning import fit_with_lightning

@@ -10,7 +10,7 @@ from torch.nn import functional
 
 import runner
 from runner.optim.elementwise import is_elementwise
-from runner.trainer.evaluate import evaluate
+from runner.tools.evaluate import evaluate
 from tests.support import toys
 from tests.support.runs import assert_close, assert_same_run, weights
 

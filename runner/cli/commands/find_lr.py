@@ -11,9 +11,9 @@ from runner.cli.commands.trial import run_trial
 from runner.cli.report.page import Chart, Mark, Series, render
 from runner.config.schema import Config
 from runner.runtime.errors import InputError, RunError
+from runner.runtime.events import Callback
 from runner.runtime.own_files import check_own_page
 from runner.runtime.run_folder import read_lines, write_atomically
-from runner.trainer.events import Callback
 
 if TYPE_CHECKING:
     from runner.trainer.run import Run

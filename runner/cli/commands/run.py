@@ -55,7 +55,7 @@ def replay(run_dir: Path, step: int, overrides: Sequence[str], processes: int, s
     if processes > 1:
         return _with_message(*launch(["--config", str(config), "--replay", str(step), *overrides], Layout(processes)))
     with fast_imports():
-        from runner.trainer.replay.replay import replay
+        from runner.tools.replay.replay import replay
 
     return replay(run_dir, step, overrides, stop_in)
 
@@ -66,7 +66,7 @@ def plan(source: str, overrides: Sequence[str], processes: int | None, memory: s
     if not size or not float(size[1]):
         raise InputError(f"--memory is {memory}. Give each GPU's with its unit, such as 80G or 512M.")
     config = checked(source, overrides)
-    from runner.trainer.plan.planner import Planner
+    from runner.tools.plan.planner import Planner
 
     with closing(Planner(config, processes or job_processes(config)[0])) as planner:
         fits = planner.report(int(float(size[1]) * 1024 ** (2 + "MGT".index(size[2].upper()))))
@@ -82,7 +82,7 @@ def _with_message(code: Exit, message: str) -> Exit:
 def import_and_check(config: Config) -> Problems:
     """The mistakes in the code that a config names. Only this imports torch."""
     with fast_imports():
-        from runner.trainer.setup.check import check_code
+        from runner.setup.check import check_code
 
     return check_code(config)
 
@@ -101,7 +101,7 @@ def checked_ahead(
     @functools.cache
     def preflight() -> Check:
         with fast_imports():
-            from runner.trainer.setup.preflight import Preflight
+            from runner.tools.preflight import Preflight
 
         return Preflight(warnings.append).check
 

@@ -11,8 +11,8 @@ import torch
 from runner.checkpoint.format import Checkpoint
 from runner.checkpoint.tensor_files import within
 from runner.data.nested import tensors_in
+from runner.runtime.events import Callback
 from runner.runtime.run_folder import RunFolder, read_lines
-from runner.trainer.events import Callback
 from runner.trainer.run import Run
 
 _TRAINING = ("train/loss", "train/grad_norm", "train/lr")

@@ -10,10 +10,10 @@ from torch.optim import Optimizer
 
 from runner.distributed.world import World
 from runner.optim.stepping import StepDecision
+from runner.runtime.events import Event, Events
 from runner.runtime.progress import Progress
 from runner.runtime.run_folder import KINDS, kind_of
 from runner.tasks.outputs import Term
-from runner.trainer.events import Event, Events
 from runner.trainer.metrics.means import Means, ReadTerm, pooled, read_terms
 from runner.trainer.metrics.skips import Skips
 

@@ -9,8 +9,8 @@ import torch
 import runner
 from runner.config.external.reconcile import reconcile
 from runner.config.load import load_config
-from runner.distributed.zero import engine_settings
-from runner.trainer.setup.check import load_checked
+from runner.distributed.sharding.zero import engine_settings
+from runner.setup.check import load_checked
 from tests.support import toys
 from tests.support.commands import ROOT, accelerate
 from tests.support.runs import assert_close, history, weights, written

@@ -1,0 +1,161 @@
+"""Lockstep from Python."""
+
+import os
+from collections.abc import Callable, Sequence
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from runner.checkpoint.format import Checkpoint
+from runner.checkpoint.restore import choose_or_fetch
+from runner.checkpoint.weight_files import weights_in
+from runner.config.load import ConfigSource, load_run_config
+from runner.config.schema import Config
+from runner.config.targets import in_project
+from runner.distributed.model import state_dict
+from runner.distributed.world import World
+from runner.runtime import console
+from runner.runtime.events import Handler
+from runner.runtime.redaction import redact
+from runner.runtime.run_folder import RunFolder
+from runner.runtime.seeds import generators_restored, seed_everything
+from runner.runtime.stopping import catching_signals
+from runner.setup.check import load_checked
+from runner.setup.first_forward import shape_like
+from runner.setup.frozen_base import check_same_base
+from runner.setup.objects import GivenObjects, build_task, builds_late
+from runner.tasks import Lightning
+from runner.tools import predict as prediction
+from runner.trainer import trainer
+from runner.trainer.result import Result
+from runner.trainer.task_settings import load_task_settings
+
+
+def fit(
+    config: ConfigSource,
+    *,
+    task: nn.Module | None = None,
+    train: Any = None,
+    val: Any = None,
+    test: Any = None,
+    collate: Callable[[list[Any]], Any] | None = None,
+    optimizer: Any = None,
+    scheduler: Any = None,
+    callbacks: Sequence[Any] = (),
+    overrides: Sequence[str] = (),
+    debug: bool = False,
+) -> Result:
+    """Train, or continue the run that the config's `run_dir` already holds.
+
+    Under `accelerate launch` or torchrun, every process makes the same call. An object that is handed in takes the
+    place of its entry in the config.
+
+    Args:
+        config: A YAML file, a bundled name such as `gpt`, a dict or a `Config`.
+        task: The module to train, as `Task` describes it.
+        train: The training data: a dataset, a stream, a DataLoader or ready-made batches.
+        val: The validation data, or a dict of several sets by name.
+        test: The same for a final test of the best checkpoint.
+        collate: Makes a micro-batch of a list of samples.
+        optimizer: An optimizer, or a list or a dict of them.
+        scheduler: A scheduler or a `Schedule`, or a list of them.
+        callbacks: Callbacks, trackers and the handlers that `on` makes. They are added to the config's.
+        overrides: `key=value` texts, as on the command line.
+        debug: Make only a few steps, in this process, in a temporary folder.
+    """
+    given = GivenObjects(task, train, val, test, collate, optimizer, scheduler, callbacks)
+    return trainer.train(load_checked(config, overrides, given), given, debug)
+
+
+def predict(
+    run_dir: str | os.PathLike[str],
+    output: str | os.PathLike[str],
+    *,
+    checkpoint: str = "best",
+    data: Any = None,
+    task: nn.Module | None = None,
+    collate: Callable[[list[Any]], Any] | None = None,
+    overrides: Sequence[str] = (),
+) -> Path:
+    """Write a checkpoint's predictions, one row for each sample, and return the file's path.
+
+    Under `accelerate launch` or torchrun, every process makes the same call. Ctrl-C keeps the rows so far and raises
+    `KeyboardInterrupt`, and the same call then goes on.
+
+    Args:
+        run_dir: The run folder.
+        output: A new `.jsonl`, `.csv` or `.parquet` file.
+        checkpoint: `best`, `last`, a step, or a checkpoint's name or path.
+        data: The samples. Default: the config's `data.predict`, or else its `data.test`.
+        task: The module to load the weights into. Default: the one that the run's config names.
+        collate: Makes a micro-batch of a list of samples. Default: the config's.
+        overrides: `key=value` texts, as on the command line.
+    """
+    config, given = RunFolder.existing(Path(run_dir)).config, GivenObjects(task, test=data, collate=collate)
+    with catching_signals():
+        if not prediction.predict(config, checkpoint, Path(output), overrides, given):
+            raise KeyboardInterrupt
+    return Path(output).absolute()
+
+
+def load_task(run_dir: str | os.PathLike[str], checkpoint: str = "last", task: nn.Module | None = None) -> nn.Module:
+    """A run's trained task, on the CPU and in eval mode. The weights are the moving average if the run kept one.
+
+    Args:
+        run_dir: The run folder.
+        checkpoint: `last`, `best`, a step, or a checkpoint's name or path.
+        task: The module to load the weights into. Default: the one that the run's config names.
+    """
+    folder = RunFolder.existing(Path(run_dir))
+    return trained_task(load_run_config(folder.config), choose_or_fetch(folder, checkpoint), task)
+
+
+def on(
+    event: str,
+    function: Callable[[Any], object],
+    *,
+    every: int | None = None,
+    once: int | None = None,
+    when: Callable[[Any, int], bool] | None = None,
+) -> Handler:
+    """A handler for `fit`'s `callbacks`. It listens until its `remove()` is called.
+
+    The filters look at the event's own count, from 1, over all of a run's launches.
+
+    Args:
+        event: An `Event`, its name, or the name of a custom event.
+        function: Called with the `Run`.
+        every: Call it only every this many times.
+        once: Call it only at this count.
+        when: Call it only if `when(run, count)` is true.
+    """
+    return Handler(event, function, every, once, when)
+
+
+def trained_task(
+    config: Config, checkpoint: Path, task: nn.Module | None = None, spill_to: Path | None = None
+) -> nn.Module:
+    """`task`, or else the one that `config` names, in eval mode with the weights of `checkpoint`.
+
+    With `spill_to`, the weights of a run that shards them are kept in a mapped file in that folder.
+    """
+    saved = Checkpoint(checkpoint)
+    if task is None:
+        if redact(saved["about"]["config"]["task"]) not in (config.recorded()["task"], redact(config.task)):
+            console.warn(f"The task in the run's config.yaml is not the one that {checkpoint.name} was trained with.")
+        with in_project(config), generators_restored():
+            task = build_task(config, World(torch.device("cpu")) if spill_to else None, spill_to)
+    if isinstance(task, Lightning) and builds_late(task):
+        with in_project(config), generators_restored(), closing(task.host):
+            task.host.attach(config, torch.device("cpu"))
+            task.host.prepare_data()
+            seed_everything(config.seed)
+            task.host.set_up("fit")
+    check_same_base(task, saved)
+    shape_like(task, saved, torch.device("cpu"))
+    state_dict.load(task, weights_in(saved), checkpoint)
+    load_task_settings(task, saved)
+    return task.eval()

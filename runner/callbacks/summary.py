@@ -1,0 +1,102 @@
+"""summary.json: where a run stands, for people and for `lockstep status`."""
+
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import suppress
+from time import monotonic
+from typing import Any
+
+from runner.runtime.events import Callback
+from runner.runtime.run_folder import RunFolder, read_lines, read_object
+from runner.trainer.fingerprints import Fingerprints
+from runner.trainer.metrics.skips import Skips
+from runner.trainer.metrics.throughput import TimeAccount
+from runner.trainer.run import Run
+from runner.trainer.sync import StepSync
+from runner.trainer.validation import Validation
+
+_REFRESH_SECONDS = 1.0
+
+
+class Summary(Callback):
+    """Keeps the file about a second fresh, from a thread of its own."""
+
+    def __init__(
+        self,
+        folder: RunFolder,
+        validation: Validation,
+        skips: Skips,
+        account: TimeAccount,
+        sync: StepSync,
+        fingerprints: Fingerprints,
+    ) -> None:
+        self._folder, self._validation, self._skips, self._account = folder, validation, skips, account
+        self._restarts = 0
+        self._parent: dict[str, Any] | None = None
+        self._sync, self._fingerprints, self._due_at = sync, fingerprints, 0.0
+        self._writer = ThreadPoolExecutor(1, "lockstep-summary")  # a shared file system may take seconds to answer
+        self._queued: list[Future[None]] = []
+
+    def before_run(self, run: Run) -> None:
+        self._parent = read_object(self._folder.identity).get("parent")
+        starts = sum(line.get("event") == "start" for line in read_lines(self._folder.history))  # with this one's
+        self._restarts = max(starts - 1, self._folder.read_summary().get("restarts", -1) + 1)
+        self._refresh(run)
+        self._flush()
+
+    def after_step(self, run: Run) -> None:
+        if monotonic() >= self._due_at:
+            self._refresh(run)
+
+    def before_save(self, run: Run) -> None:
+        self._refresh(run)
+
+    def on_log(self, run: Run) -> None:
+        if run.status != "running":  # logged by a handler of after_run
+            self._refresh(run)
+            self._flush()
+
+    def after_run(self, run: Run) -> None:
+        self._flush()
+        if run.is_main:
+            self._folder.write_summary(self.of(run))
+
+    def on_exception(self, run: Run) -> None:
+        self._flush()
+        # Any rank may write it: rank zero could be waiting for this one until it is killed.
+        self._folder.mark_failed(f"{type(run.exception).__name__}: {run.exception}")
+
+    def close(self) -> None:
+        self._writer.shutdown()
+
+    def _refresh(self, run: Run) -> None:
+        self._due_at = monotonic() + _REFRESH_SECONDS
+        if run.is_main:
+            self._queued = [write for write in self._queued if not write.cancel() and not write.done()]
+            self._queued.append(self._writer.submit(self._write, self.of(run)))
+
+    def _write(self, summary: dict[str, Any]) -> None:
+        with suppress(OSError):  # a full disk is reported by the saves
+            self._folder.write_summary(summary, durable=False)
+
+    def _flush(self) -> None:
+        wait(self._queued)
+
+    def of(self, run: Run) -> dict[str, Any]:
+        """The summary as the run now stands."""
+        return {
+            "status": run.status,
+            "signalled": self._sync.signalled,
+            "step": run.step,
+            "epoch": run.epoch,
+            "total_steps": run.total_steps,
+            "best": self._validation.best(),
+            "monitor": self._validation.monitor,
+            "metrics": dict(run.metrics),
+            "fingerprint": self._fingerprints.latest,
+            "fingerprint_step": self._fingerprints.latest and self._fingerprints.step,
+            "skipped": self._skips.count,
+            "restarts": self._restarts,
+            "parent": self._parent,
+            "seconds": {phase: round(seconds, 3) for phase, seconds in self._account.seconds().items()},
+            "goodput": round(self._account.goodput(), 4),
+        }
