@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 
 from benchmarks import harness
-from runner.distributed.world import Round, World, rounds
+from runner.distributed.world import Hop, World, hops
 
 STEP_SECONDS = 0.2
 NETWORK_SECONDS = 2 * 25e-6  # assumed for a hop between nodes, beyond loopback's time: gloo asks, and then sends
@@ -20,7 +20,7 @@ NETWORK_SECONDS = 2 * 25e-6  # assumed for a hop between nodes, beyond loopback'
 
 def simulated(size: int, hop: Callable[[], float]) -> float:
     """When the last of `size` ranks has its sum, if all begin at once and follow their real plans."""
-    plans = {rank: deque(rounds(rank, size)) for rank in range(size)}
+    plans = {rank: deque(hops(rank, size)) for rank in range(size)}
     clocks = [0.0] * size
     sent = {(rank, target): 0.0 for rank, plan in plans.items() for target in plan[0].targets}  # and when
     while plans:
@@ -48,7 +48,7 @@ def timed(function: Callable[[], object], count: int = 3000) -> list[float]:
 def main() -> None:
     dist.init_process_group("gloo")
     world, totals = World(torch.device("cpu"), dist.get_rank(), 2), torch.zeros(8, dtype=torch.float64)
-    team = Round([1 - world.rank] * 3, [world.rank, *[1 - world.rank] * 3])  # the other process stands for three
+    team = Hop([1 - world.rank] * 3, [world.rank, *[1 - world.rank] * 3])  # the other process stands for three
     exchange, ring = timed(lambda: world._swap(totals, team)), timed(lambda: dist.all_reduce(totals))
     dist.destroy_process_group()
     if not world.is_main:

@@ -84,7 +84,7 @@ def seconds_to_resume(step: int) -> float:
     """The run is moved to `step` by setting its counters, since only they differ from step 10's."""
 
     def jump(run: Any) -> None:
-        progress = run._parts.progress
+        progress = run._trainer.state.progress
         progress.step, progress.cursor = step, Cursor(0, 8 * step)
         run.interrupt()
 

@@ -1,5 +1,5 @@
 # GPT-2 small's size and batch, for GPUs. It reads the same few megabytes as gpt, which is enough to measure a cluster.
-# To learn from, give it GPT-2 tokens: docs/data.md shows how. Its vocabulary has room for them.
+# To learn from, give it GPT-2 tokens: docs/language.md shows how. Its vocabulary has room for them.
 extends: gpt
 task:
   model: {context: &context 1024, width: 768, layers: 12, heads: 12, vocabulary: 50304}

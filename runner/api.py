@@ -2,36 +2,22 @@
 
 import os
 from collections.abc import Callable, Sequence
-from contextlib import closing
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import nn
 
-from runner.checkpoint.format import Checkpoint
 from runner.checkpoint.restore import choose_or_fetch
-from runner.checkpoint.weight_files import weights_in
 from runner.config.load import ConfigSource, load_run_config
-from runner.config.schema import Config
-from runner.config.targets import in_project
-from runner.distributed.model import state_dict
-from runner.distributed.world import World
-from runner.runtime import console
 from runner.runtime.events import Handler
-from runner.runtime.redaction import redact
 from runner.runtime.run_folder import RunFolder
-from runner.runtime.seeds import generators_restored, seed_everything
 from runner.runtime.stopping import catching_signals
 from runner.setup.check import load_checked
-from runner.setup.first_forward import shape_like
-from runner.setup.frozen_base import check_same_base
-from runner.setup.objects import GivenObjects, build_task, builds_late
-from runner.tasks import Lightning
+from runner.setup.launch import launch
+from runner.setup.objects import GivenObjects
 from runner.tools import predict as prediction
-from runner.trainer import trainer
+from runner.tools.trained import trained_task
 from runner.trainer.result import Result
-from runner.trainer.task_settings import load_task_settings
 
 
 def fit(
@@ -67,7 +53,7 @@ def fit(
         debug: Make only a few steps, in this process, in a temporary folder.
     """
     given = GivenObjects(task, train, val, test, collate, optimizer, scheduler, callbacks)
-    return trainer.train(load_checked(config, overrides, given), given, debug)
+    return launch(load_checked(config, overrides, given), given, debug)
 
 
 def predict(
@@ -133,29 +119,3 @@ def on(
         when: Call it only if `when(run, count)` is true.
     """
     return Handler(event, function, every, once, when)
-
-
-def trained_task(
-    config: Config, checkpoint: Path, task: nn.Module | None = None, spill_to: Path | None = None
-) -> nn.Module:
-    """`task`, or else the one that `config` names, in eval mode with the weights of `checkpoint`.
-
-    With `spill_to`, the weights of a run that shards them are kept in a mapped file in that folder.
-    """
-    saved = Checkpoint(checkpoint)
-    if task is None:
-        if redact(saved["about"]["config"]["task"]) not in (config.recorded()["task"], redact(config.task)):
-            console.warn(f"The task in the run's config.yaml is not the one that {checkpoint.name} was trained with.")
-        with in_project(config), generators_restored():
-            task = build_task(config, World(torch.device("cpu")) if spill_to else None, spill_to)
-    if isinstance(task, Lightning) and builds_late(task):
-        with in_project(config), generators_restored(), closing(task.host):
-            task.host.attach(config, torch.device("cpu"))
-            task.host.prepare_data()
-            seed_everything(config.seed)
-            task.host.set_up("fit")
-    check_same_base(task, saved)
-    shape_like(task, saved, torch.device("cpu"))
-    state_dict.load(task, weights_in(saved), checkpoint)
-    load_task_settings(task, saved)
-    return task.eval()

@@ -13,17 +13,17 @@ from typing import NoReturn
 
 import psutil
 
-from runner.distributed.world import first_to_fail, process_count
+from runner.distributed.join import first_to_fail, process_count
 from runner.runtime import console, environment
 from runner.runtime.errors import Exit, RunError
 from runner.runtime.launcher_folder import LauncherFolder
 from runner.runtime.os_errors import explain_os_error, flush_output
 from runner.runtime.redaction import scrub
 from runner.setup.check import load_checked
+from runner.setup.launch import launch
 from runner.setup.objects import GivenObjects
 from runner.tools.evaluate import evaluate
 from runner.tools.predict import predict
-from runner.trainer.trainer import train
 
 
 def do_as_asked(
@@ -47,7 +47,7 @@ def do_as_asked(
 
         return replay(Path(source).parent, step, overrides)
     config = load_checked(source, overrides)
-    result = train(config, GivenObjects(), debug, started_ago=time.time() - psutil.Process().create_time())
+    result = launch(config, GivenObjects(), debug, started_ago=time.time() - psutil.Process().create_time())
     return Exit.DONE if result.status == "finished" else Exit.INTERRUPTED
 
 

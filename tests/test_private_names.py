@@ -25,7 +25,7 @@ def private_names(source):
         yield from (path for path in paths if re.match(rf"({'|'.join(LIBRARIES)})[\w.]*\.(_[a-zA-Z]|proto\b)", path))
         if isinstance(node, ast.Attribute) and re.match("_[a-z]", node.attr):  # on any object but this one
             owner = ast.unparse(node.value)
-            own = ("self", "super()", "Strategy", "world", "sys", "os")
+            own = ("self", "super()", "world", "sys", "os")
             if owner not in own and node.attr not in ("_replace", "_asdict"):
                 yield ast.unparse(node)
 

@@ -40,7 +40,7 @@ class ConsoleOutput(Callback):
             self._bar = Progress(*columns, auto_refresh=False, expand=True)
             self._bar.add_task("", total=run.total_steps, completed=run.step)
             self._bar.start()
-            run.on("after_step", self._draw, draws=False)
+            run.on("after_step", self._draw, is_builtin=True)
 
     def on_log(self, run: Run) -> None:
         line = run.line

@@ -1,31 +1,33 @@
 """Histograms of the parameters and of their gradients before clipping."""
 
-from functools import partial
-
 import torch
 from torch import Tensor
 
 from runner.callbacks.trackers.tracker import Trackers
-from runner.distributed.strategy import Strategy
+from runner.distributed.engine import Engine
+from runner.distributed.observer import Observer
 from runner.runtime.events import Callback
 from runner.trainer.run import Run
-from runner.trainer.step import TrainStep
 
 _BINS = 64
 
 
-class Histograms(Callback):
+class Histograms(Callback, Observer):
     """Sends them to the trackers once in `every` steps."""
 
-    def __init__(self, every: int, strategy: Strategy, train_step: TrainStep, trackers: Trackers) -> None:
-        self._every, self._strategy, self._train_step, self._trackers = every, strategy, train_step, trackers
+    def __init__(self, every: int, engine: Engine, trackers: Trackers) -> None:
+        self._every = every
+        self._engine = engine
+        self._trackers = trackers
 
     def before_run(self, run: Run) -> None:
-        self._train_step.register_gradient_hook(partial(self._send, run))
+        self._run = run
+        self._engine.observers.append(self)
 
-    def _send(self, run: Run, loss_scale: Tensor | None) -> None:
+    def gradients_ready(self, loss_scale: Tensor | None) -> None:
+        run = self._run
         if (run.step + 1) % self._every == 0:
-            for name, value, gradient in self._strategy.gather_gradients():
+            for name, value, gradient in self._engine.gradients.gather_gradients():
                 self._log(f"gradients/{name}", gradient if loss_scale is None else gradient / loss_scale, run)
                 self._log(f"parameters/{name}", value, run)
 

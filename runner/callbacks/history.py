@@ -15,7 +15,7 @@ from runner.runtime.events import Callback
 from runner.runtime.privacy import keep_as_private
 from runner.runtime.redaction import redact_command
 from runner.runtime.run_folder import RunFolder
-from runner.setup.provenance import device_name, library_versions
+from runner.runtime.versions import device_name, library_versions
 from runner.trainer.run import Run
 
 

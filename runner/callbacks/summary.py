@@ -6,13 +6,9 @@ from time import monotonic
 from typing import Any
 
 from runner.runtime.events import Callback
-from runner.runtime.run_folder import RunFolder, read_lines, read_object
-from runner.trainer.fingerprints import Fingerprints
-from runner.trainer.metrics.skips import Skips
-from runner.trainer.metrics.throughput import TimeAccount
+from runner.runtime.run_folder import read_lines, read_object
 from runner.trainer.run import Run
-from runner.trainer.sync import StepSync
-from runner.trainer.validation import Validation
+from runner.trainer.trainer import Trainer
 
 _REFRESH_SECONDS = 1.0
 
@@ -20,19 +16,16 @@ _REFRESH_SECONDS = 1.0
 class Summary(Callback):
     """Keeps the file about a second fresh, from a thread of its own."""
 
-    def __init__(
-        self,
-        folder: RunFolder,
-        validation: Validation,
-        skips: Skips,
-        account: TimeAccount,
-        sync: StepSync,
-        fingerprints: Fingerprints,
-    ) -> None:
-        self._folder, self._validation, self._skips, self._account = folder, validation, skips, account
+    def __init__(self, trainer: Trainer) -> None:
+        self._folder = trainer.folder
+        self._validation = trainer.validation
+        self._skips = trainer.logger.skips
+        self._account = trainer.logger.throughput.account
+        self._sync = trainer.sync
+        self._fingerprints = trainer.checkpointer.fingerprints
         self._restarts = 0
         self._parent: dict[str, Any] | None = None
-        self._sync, self._fingerprints, self._due_at = sync, fingerprints, 0.0
+        self._due_at = 0.0
         self._writer = ThreadPoolExecutor(1, "lockstep-summary")  # a shared file system may take seconds to answer
         self._queued: list[Future[None]] = []
 

@@ -13,8 +13,9 @@ import torch
 from torch import Tensor, nn
 
 from runner.data.batch import MicroBatch, SyncedBatch
+from runner.distributed.engine import Engine
 from runner.distributed.model.blocks import blocks_of
-from runner.distributed.strategy import Forward, Objective, Strategy
+from runner.distributed.objective import Forward, Objective
 from runner.distributed.world import World
 from runner.runtime.errors import InputError
 from runner.runtime.seeds import mix, seed_host_and_device
@@ -34,16 +35,16 @@ class Joined(NamedTuple):
 class GlobalLoss:
     """Runs a task's `global_loss`. Its public methods are collective."""
 
-    def __init__(self, task: nn.Module, loss: Forward, strategy: Strategy, world: World) -> None:
-        self._loss, self._strategy, self._world = loss, strategy, world
-        self._sharded_blocks = blocks_of(task) if strategy.shards_weights else []
+    def __init__(self, task: nn.Module, loss: Forward, engine: Engine, world: World) -> None:
+        self._loss, self._engine, self._world = loss, engine, world
+        self._sharded_blocks = blocks_of(task) if engine.sharding.shards_weights else []
 
     def objective(self, batch: SyncedBatch, plain: Objective) -> Objective:
         """The objective whose micro-batches' gradients add up to that of the whole batch's loss."""
-        joined = self.join(self._strategy.rehearse(batch, plain))
+        joined = self.join(self._engine.rehearse(batch, plain))
         seed = mix(plain.seed, _LOSS)
-        with self._strategy.inference():
-            values, gradients = self._strategy.infer(
+        with self._engine.inference():
+            values, gradients = self._engine.infer(
                 lambda _: self._gradients(joined, seed, plain.guard.loss_scale), None
             )
 
@@ -54,7 +55,7 @@ class GlobalLoss:
             total: Any = sum((outputs[name] * gradient[rows]).sum() for name, gradient in gradients.items())
             if not rows.start:  # the loss's own parameters get their gradient once
                 total = total + self._seeded(joined.outputs, seed)["loss"]
-            # The value is the batch's, and the strategy will multiply the gradient by the micro-batch's share.
+            # The value is the batch's, and the engine will multiply the gradient by the micro-batch's share.
             return values | {"loss": values["loss"] + (total - total.detach()) * (batch.weight / micro.weight)}
 
         return plain._replace(to_loss=to_loss)
@@ -96,8 +97,8 @@ class GlobalLoss:
             part = torch.cat(
                 [*(each[name] for _, each in own), torch.zeros(padding, dtype=dtype, device=self._world.device)]
             )
-            if self._world.size > 1:
-                part = self._world.concatenated(part.contiguous().view(torch.uint8)).view(dtype)
+            if self._world.data.size > 1:
+                part = self._world.data.concatenate(part.contiguous().view(torch.uint8)).view(dtype)
             outputs[name] = torch.cat([part[places[index]] for index in counts])
         ends = itertools.pairwise(itertools.accumulate(counts.values(), initial=0))
         return Joined(outputs, dict(zip(counts, itertools.starmap(slice, ends), strict=True)))

@@ -51,7 +51,7 @@ class Handler:
     once: int | None = None
     when: Callable[[Any, int], bool] | None = None
     removed: bool = False
-    draws: bool = True  # whether it may use random numbers, which are then seeded for it
+    is_builtin: bool = False  # Lockstep's own handlers draw no random numbers, and leave the batch alone
 
     def __post_init__(self) -> None:
         for name, count in (("every", self.every), ("once", self.once)):
@@ -75,12 +75,12 @@ class Events:
     """Counts each event, and calls its handlers in the order in which they were added.
 
     Args:
-        run: What the handlers are called with.
         seed: Seeds the random numbers for an event's handlers.
     """
 
-    def __init__(self, run: Any, seed: Callable[[Event], None]) -> None:
-        self._run, self._seed = run, seed
+    def __init__(self, seed: Callable[[Event], None]) -> None:
+        self.run: Any = None  # what the handlers are called with. It is a view of the trainer, so it is set later
+        self._seed = seed
         self._handlers: dict[str, tuple[Handler, ...]] = {event.value: () for event in Event}
         self._counts: dict[str, int] = {}
         self._suspensions = 0
@@ -94,11 +94,11 @@ class Events:
         self._handlers[handler.event] = (*kept, handler)
         return handler
 
-    def attach(self, callback: Callback, draws: bool) -> None:
+    def attach(self, callback: Callback, is_builtin: bool) -> None:
         listens = False
         for name in dir(type(callback)):
             if name in self._handlers:
-                self.add(Handler(name, getattr(callback, name), draws=draws))
+                self.add(Handler(name, getattr(callback, name), is_builtin=is_builtin))
                 listens = True
             elif name.startswith(("before_", "after_", "on_")) and callable(getattr(callback, name)):
                 raise InputError(f"{type(callback).__name__}.{name} is not an event. {suggest(name, self._handlers)}")
@@ -108,21 +108,27 @@ class Events:
                 f"Give it a method named after an event: {', '.join(self._handlers)}."
             )
 
+    def has_users_handlers(self, event: Event) -> bool:
+        """Return whether the task, a callback or a handler of the user's listens to an event on this process."""
+        return any(not handler.is_builtin and not handler.removed for handler in self._handlers[event])
+
     def fire(self, event: str) -> None:
         handlers = self._listening_to(event)
-        count = self._counts[event] = self._counts.get(event, 0) + 1
-        if not self._suspensions:
-            unseeded = isinstance(event, Event)  # a custom event may come in the middle of a forward call
-            for handler in handlers:
-                if handler.wants(self._run, count):
-                    if unseeded and handler.draws:
-                        self._seed(Event(event))
-                        unseeded = False
-                    handler.function(self._run)
+        count = self._counts.get(event, 0) + 1
+        self._counts[event] = count
+        if self._suspensions:
+            return
+        needs_seed = isinstance(event, Event)  # a custom event may come in the middle of a forward call
+        for handler in handlers:
+            if handler.wants(self.run, count):
+                if needs_seed and not handler.is_builtin:
+                    self._seed(Event(event))
+                    needs_seed = False
+                handler.function(self.run)
 
     @contextmanager
     def undone_on_error(self) -> Iterator[None]:
-        """If its body raises, the events that it fired are no longer counted."""
+        """Take back the count of the events that a `with` block fired, if it raises."""
         counts = dict(self._counts)
         try:
             yield

@@ -16,7 +16,7 @@ from runner.config.problems import urls
 from runner.config.schema import WANDB_TEXT_KEYS, Config
 from runner.config.targets import check_arguments, check_targets, in_project, locate
 from runner.distributed import deepspeed_internals
-from runner.distributed.sharding.zero import engine_settings
+from runner.distributed.sharding.zero_settings import engine_settings
 from runner.optim.check import check_optimizers
 from runner.runtime import console
 from runner.runtime.errors import InputError

@@ -14,7 +14,7 @@ from runner.checkpoint.weight_files import checkpoint_at, open_weight_files, wei
 from runner.config.schema import TrainSection
 from runner.data.loader import TrainLoader
 from runner.distributed.checksums import with_shared_checksums
-from runner.distributed.strategy import Strategy
+from runner.distributed.sharding.base import Sharding
 from runner.distributed.world import World
 from runner.runtime import console
 from runner.runtime.errors import InputError
@@ -29,7 +29,7 @@ _NOT_CARRIED = (
 )
 
 
-def load_weights(task: nn.Module, strategy: Strategy, train: TrainSection, world: World) -> None:
+def load_weights(task: nn.Module, sharding: Sharding, train: TrainSection, world: World) -> None:
     """Collective."""
     source = Path(train.init_from or "")
     path = with_shared_checksums(world, lambda verify: checkpoint_at(source, verify))
@@ -44,7 +44,7 @@ def load_weights(task: nn.Module, strategy: Strategy, train: TrainSection, world
         if not hasattr(library("transformers"), kinds[0]):
             raise
         found = renamed(pretrained(kinds[0], str(source)).state_dict(), names, train.init_skip, source)
-    strategy.load_state_dict(found.weights, source, found.skipped)
+    sharding.load_state_dict(found.weights, source, found.skipped)
     console.say(" ".join(found.notes))
 
 

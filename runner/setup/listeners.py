@@ -3,9 +3,10 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any, cast
 
 from runner.callbacks.checks.forward_effects import ForwardEffects
+from runner.callbacks.checks.packing import PackingCheck
 from runner.callbacks.checks.self_check import SelfCheck
 from runner.callbacks.checks.slow_ranks import SlowRanks
 from runner.callbacks.checks.watchdog import Watchdog
@@ -20,146 +21,169 @@ from runner.callbacks.trackers.media import Media
 from runner.callbacks.trackers.tensorboard import TensorBoard
 from runner.callbacks.trackers.tracker import Tracker, Trackers
 from runner.callbacks.trackers.wandb import Wandb
-from runner.checkpoint.format import Checkpoint
 from runner.config.targets import build
-from runner.hf.packing import check_separation, is_packed
 from runner.hf.tasks import CausalLM
 from runner.runtime import console
 from runner.runtime.errors import InputError
 from runner.runtime.events import Callback, Event, Handler
-from runner.setup.messages import describe_mixture, describe_plan, likely_mistakes
+from runner.setup.build import BuiltRun
+from runner.setup.description import describe_launch, describe_mixture
+from runner.setup.mistakes import likely_mistakes
 from runner.tasks.task import event_methods, members_of
 from runner.trainer.run import Run
 from runner.trainer.state import Stateful
-
-if TYPE_CHECKING:
-    from runner.setup.parts import Parts
+from runner.trainer.trainer import Trainer
 
 
-def attach_listeners(parts: "Parts", given: Sequence[Any], debug: bool, stack: ExitStack) -> Trackers:
+def attach_listeners(built: BuiltRun, given: Sequence[Any], debug: bool, undo: ExitStack) -> None:
     """Attach the built-in callbacks, the task, the config's callbacks and the `given` ones. They run in that order."""
-    listeners, own_trackers = _users_own(parts, given)
-    metrics_file = MetricsFile(parts.folder, parts.logger)
-    summary = Summary(parts.folder, parts.validation, parts.skips, parts.time, parts.sync, parts.fingerprints)
-    trackers = _trackers(parts, own_trackers, metrics_file, summary)
-    stack.callback(trackers.finish, parts.run)
+    trainer = built.trainer
+    listeners, users_trackers = _users_listeners(trainer, given)
+    metrics_file = MetricsFile(trainer.folder, trainer.logger)
+    summary = Summary(trainer)
+    trackers = _trackers(trainer, users_trackers, metrics_file, summary)
+    run = _show_run(trainer, trackers)
+    undo.callback(trackers.finish, run)
 
-    kept = Counter[str]()
-    for callback in _built_in(parts, metrics_file, summary, trackers, debug):
+    plan = describe_launch(built, debug)
+    warnings = list(likely_mistakes(built))
+    builtin = [
+        metrics_file,
+        History(trainer.folder, trainer.world),
+        summary,
+        ConsoleOutput(plan, warnings, trainer.validation, trainer.checkpointer.fingerprints, debug),
+        trackers,
+        *_checks_and_probes(trainer, trackers),
+    ]
+    state_names = Counter[str]()
+    for callback in builtin:
         if hasattr(callback, "close"):
-            stack.enter_context(closing(callback))
-        _attach(parts, callback, kept, draws=False)
-    if (every := parts.config.guard.drift_steps) and parts.world.size > 1:
-        parts.run.on("after_step", lambda _: parts.fingerprints.take(), every=every, draws=False)
-    if isinstance(parts.task, CausalLM):
-        _check_packing_once(parts, parts.task)
-    if parts.config.train.tokens and not parts.progress.step:
-        parts.run.on("after_step", lambda _: _tell_of_mixture(parts), once=1, draws=False)
-    _attach_users(parts, listeners, kept)
-    if parts.throughput.peak and not members_of(parts.task).update:
-        _count_flops_once(parts)  # after the user's handlers, which may change the batch
-    return trackers
+            undo.enter_context(closing(callback))
+        _attach(built, callback, state_names, is_builtin=True)
+    _add_builtin_handlers(trainer)
+    _attach_users(built, run, listeners, state_names)
+    if trainer.logger.throughput.peak and not members_of(trainer.state.task).update:
+        _count_flops_once(trainer)  # after the user's handlers, which may change the batch
 
 
-def attach_users_own(parts: "Parts") -> None:
-    """Attach only the task and the config's callbacks, less any trackers."""
-    _attach_users(parts, _users_own(parts, ())[0], Counter())
+def attach_only_users(built: BuiltRun) -> Run:
+    """Attach the task and the config's callbacks, less any trackers, and return the `Run` that they see."""
+    listeners, _ = _users_listeners(built.trainer, ())
+    run = _show_run(built.trainer, Trackers([]))
+    _attach_users(built, run, listeners, Counter())
+    return run
 
 
-def _users_own(parts: "Parts", given: Sequence[Any]) -> tuple[list[Any], list[Tracker]]:
-    own = [*build(parts.config.callbacks), *given]
-    listeners = [each for each in own if not isinstance(each, Tracker)]
-    for listener in (parts.task, *listeners):
-        parts.events.register(*getattr(type(listener), "events", ()))
-    return listeners, [each for each in own if isinstance(each, Tracker)]
+def _checks_and_probes(trainer: Trainer, trackers: Trackers) -> Iterator[Callback]:
+    """Yield the callbacks that watch the run, as the config turns them on."""
+    log = trainer.config.log
+    guard = trainer.config.guard
+    engine = trainer.state.engine
+    world = trainer.world
+    yield SelfCheck(trainer.state, trainer.batch)
+    yield ForwardEffects(engine, world, log.every_steps)
+    if guard.hang_seconds:
+        yield Watchdog(guard, trainer.folder, world, trainer.clock)
+    if guard.slow_rank_steps and world.size > 1:
+        yield SlowRanks(guard.slow_rank_steps, engine, world, trainer.clock, trainer.folder)
+    if log.histograms_every_steps:
+        yield Histograms(log.histograms_every_steps, engine, trackers)
+    if log.profile.start:
+        yield Profiler(log.profile.start, log.profile.steps)
+    if isinstance(trainer.state.task, CausalLM):
+        yield PackingCheck(trainer.state.task, trainer.batch, trainer.evaluator, world)
 
 
-def _attach_users(parts: "Parts", listeners: Sequence[Any], kept: Counter[str]) -> None:
-    if isinstance(parts.hooks, LightningHooks):
-        parts.hooks.listen(parts)
-    for event, method in event_methods(parts.task, Event).items():
-        parts.events.add(Handler(event, method))
-    for listener in listeners:
-        if isinstance(listener, Handler):
-            parts.events.add(listener)
-        else:
-            _attach(parts, listener, kept, draws=True)
-
-
-def _trackers(parts: "Parts", trackers: list[Tracker], metrics_file: MetricsFile, summary: Summary) -> Trackers:
-    log = parts.config.log
-    trackers.append(Media(parts.folder))
+def _trackers(trainer: Trainer, users: list[Tracker], metrics_file: MetricsFile, summary: Summary) -> Trackers:
+    log = trainer.config.log
+    trackers = [*users, Media(trainer.folder)]
     if log.wandb.mode != "disabled":
         trackers.append(Wandb(log.wandb, lambda: metrics_file.length, summary.of))
     if log.tensorboard:
-        trackers.append(TensorBoard(parts.validation.best))
-    return Trackers(trackers if parts.world.is_main else [])
+        trackers.append(TensorBoard(trainer.validation.best))
+    return Trackers(trackers if trainer.world.is_main else [])
 
 
-def _built_in(
-    parts: "Parts", metrics_file: MetricsFile, summary: Summary, trackers: Trackers, debug: bool
-) -> Iterator[Callback]:
-    log, guard, world, clock = parts.config.log, parts.config.guard, parts.world, parts.clock
-    yield metrics_file
-    yield History(parts.folder, world)
-    yield summary
-    plan, mistakes = describe_plan(parts, debug), list(likely_mistakes(parts))
-    yield ConsoleOutput(plan, mistakes, parts.validation, parts.fingerprints, debug)
-    yield trackers
-    yield SelfCheck(parts.strategy, parts.state, world, lambda: parts.batch)
-    yield ForwardEffects(parts.strategy, parts.train_step, world, log.every_steps)
-    if guard.hang_seconds:
-        yield Watchdog(guard, parts.folder, world, clock)
-    if guard.slow_rank_steps and world.size > 1:
-        yield SlowRanks(guard.slow_rank_steps, world, clock, parts.strategy.timer, parts.record)
-    if log.histograms_every_steps:
-        yield Histograms(log.histograms_every_steps, parts.strategy, parts.train_step, trackers)
-    if log.profile.start:
-        yield Profiler(log.profile.start, log.profile.steps)
+def _add_builtin_handlers(trainer: Trainer) -> None:
+    def compare_replicas(run: Run) -> None:
+        trainer.checkpointer.fingerprints.take()
+
+    def tell_of_mixture(run: Run) -> None:
+        text = describe_mixture(trainer)
+        if text:
+            console.say(text)
+
+    drift_steps = trainer.config.guard.drift_steps
+    if drift_steps and trainer.world.size > 1:
+        trainer.events.add(Handler(Event.AFTER_STEP, compare_replicas, every=drift_steps, is_builtin=True))
+    if trainer.config.train.tokens and not trainer.state.progress.step:
+        trainer.events.add(Handler(Event.AFTER_STEP, tell_of_mixture, once=1, is_builtin=True))
 
 
-def _tell_of_mixture(parts: "Parts") -> None:
-    if text := describe_mixture(parts):
-        console.say(text)
-
-
-def _check_packing_once(parts: "Parts", task: CausalLM) -> None:
-    def check(run: Run) -> None:
-        handler.remove()
-        own = parts.batch.local.micro_batches if parts.batch else []
-        if task.data_notes.is_packed or parts.world.sum([any(is_packed(micro.data) for micro in own)])[0]:
-            check_separation(task.model, parts.evaluator.infer, min(2, parts.config.data.micro_batch_size or 2))
-
-    handler = parts.run.on("before_step", check, draws=False)
-
-
-def _count_flops_once(parts: "Parts") -> None:
+def _count_flops_once(trainer: Trainer) -> None:
     def count(run: Run) -> None:
-        if parts.batch and parts.batch.weight:
+        batch = trainer.batch.synced
+        if batch.weight:
             handler.remove()
-            parts.throughput.count_flops(parts.task, parts.strategy, parts.batch)
+            trainer.logger.throughput.count_flops(trainer.state.engine, batch)
 
-    handler = parts.events.add(Handler(Event.BEFORE_STEP, count))
+    handler = trainer.events.add(Handler(Event.BEFORE_STEP, count))
 
 
-def _attach(parts: "Parts", callback: Any, kept: Counter[str], draws: bool) -> None:
+def _show_run(trainer: Trainer, trackers: Trackers) -> Run:
+    run = Run(trainer, trackers)
+    trainer.events.run = run
+    return run
+
+
+def _users_listeners(trainer: Trainer, given: Sequence[Any]) -> tuple[list[Any], list[Tracker]]:
+    """Return the user's callbacks and handlers, and apart from them the trackers. It declares their custom events."""
+    listeners = []
+    trackers = []
+    for listener in (*build(trainer.config.callbacks), *given):
+        if isinstance(listener, Tracker):
+            trackers.append(listener)
+        else:
+            listeners.append(listener)
+    for listener in (trainer.state.task, *listeners):
+        trainer.events.register(*getattr(type(listener), "events", ()))
+    return listeners, trackers
+
+
+def _attach_users(built: BuiltRun, run: Run, listeners: Sequence[Any], state_names: Counter[str]) -> None:
+    trainer = built.trainer
+    if isinstance(built.hooks, LightningHooks):
+        built.hooks.listen(run, trainer.state, trainer.logger)
+    for event, method in event_methods(trainer.state.task, Event).items():
+        trainer.events.add(Handler(event, method))
+    for listener in listeners:
+        if isinstance(listener, Handler):
+            trainer.events.add(listener)
+        else:
+            _attach(built, listener, state_names, is_builtin=False)
+
+
+def _attach(built: BuiltRun, callback: Any, state_names: Counter[str], is_builtin: bool) -> None:
     if not isinstance(callback, Callback):
         raise InputError(
             f"callbacks: {callback!r} is not a runner.Callback or a runner.Tracker. "
             "For a plain function, use runner.on(event, function)."
         )
-    # Also on a process that leaves the callback out, so that all give the later ones the same names.
-    name = _state_name(parts.checkpoint, type(callback).__name__, kept) if hasattr(callback, "state_dict") else None
-    if parts.world.is_main or not callback.main_only:
-        parts.events.attach(callback, draws)
+    trainer = built.trainer
+    name = None
+    if hasattr(callback, "state_dict"):  # also on a process that leaves it out, so that all number the later ones alike
+        name = _state_name(built, type(callback).__name__, state_names)
+    if trainer.world.is_main or not callback.main_only:
+        trainer.events.attach(callback, is_builtin)
         if name:
-            parts.state.keep(name, cast(Stateful, callback))
+            trainer.state.keep(name, cast(Stateful, callback))
 
 
-def _state_name(checkpoint: Checkpoint | None, class_name: str, kept: Counter[str]) -> str:
-    """The class's name, with a number from the second callback of that name that has state."""
-    name, saved = f"callbacks/{class_name}", checkpoint or ()
-    kept[name] += 1
+def _state_name(built: BuiltRun, class_name: str, state_names: Counter[str]) -> str:
+    """Return the name of a callback's state: its class's, with a number from the second callback of that class on."""
+    name = f"callbacks/{class_name}"
+    state_names[name] += 1
+    saved = built.checkpoint or ()
     # Older checkpoints gave the first number to a built-in callback of the same name.
-    number = kept[name] + (f"state/{name}-2" in saved and f"state/{name}" not in saved)
+    number = state_names[name] + (f"state/{name}-2" in saved and f"state/{name}" not in saved)
     return name if number == 1 else f"{name}-{number}"

@@ -2,19 +2,21 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
-from runner.config.schema import DataSection
+from runner.checkpoint.format import Checkpoint
+from runner.config.schema import Config, DataSection
 from runner.data.batch import BatchSplitter
-from runner.data.loader import Loader
+from runner.data.loader import Loader, TrainLoader
 from runner.data.sources import SourceBuilder, batch_size_of
 from runner.distributed.world import World
 from runner.runtime import console
+from runner.runtime.clock import Clock
 from runner.setup.content import fingerprint
-from runner.setup.objects import UserObjects
+from runner.setup.objects import GivenObjects, UserObjects, build_objects
 from runner.tasks.task import members_of
 
 _UNSPLIT = 2**31
@@ -24,7 +26,7 @@ _READING = 2  # in 1, a dataset's own generators were not seeded, and its `__get
 def micro_batch_size(settings: DataSection, train: Any, world: World, earlier: int | None) -> int | None:
     """The config's, else that of the `earlier` launches, else a process's share of a batch of the `train` data."""
     batch_size = batch_size_of(train, settings)
-    return settings.micro_batch_size or earlier or (batch_size and math.ceil(batch_size / world.size))
+    return settings.micro_batch_size or earlier or (batch_size and math.ceil(batch_size / world.data.size))
 
 
 class Loaders:
@@ -41,7 +43,7 @@ class Loaders:
         self.reading: int = earlier.get("reading", 1) if earlier else _READING  # a run keeps the one it began with
         self._settings, self._seed, self._objects, self._world = settings, seed, objects, world
         self.batch_size = batch_size_of(objects.train, settings)
-        self.splitter = BatchSplitter(settings.micro_batch_size or _UNSPLIT, world.rank, world.size)
+        self.splitter = BatchSplitter(settings.micro_batch_size or _UNSPLIT, world.data.rank, world.data.size)
 
     def training(self) -> Loader:
         """The loader of the training set. Collective."""
@@ -80,3 +82,35 @@ class Loaders:
                 f"{name} seems to hold other data on each process. If it is split by rank, remove that: Lockstep "
                 "splits each batch itself, so samples are being lost. If it is made or split at random, seed that."
             )
+
+
+@dataclass(frozen=True)
+class RunData:
+    """The user's objects, and a loader for each of their sets of data."""
+
+    objects: UserObjects
+    loaders: Loaders
+    train: TrainLoader
+    val: dict[str, Loader]
+    test: dict[str, Loader]
+    micro_batch_size: int | None
+    micro_batch_size_is_default: bool
+
+
+def build_data(
+    config: Config, given: GivenObjects, world: World, checkpoint: Checkpoint | None, clock: Clock
+) -> RunData:
+    """Build the task and the data of a launch that goes on from `checkpoint`, if there is one. Collective."""
+    objects = build_objects(config, given, world)
+    earlier_size = checkpoint["about"].get("micro_batch_size") if checkpoint else None
+    size = micro_batch_size(config.data, objects.train, world, earlier_size)
+    loaders = Loaders(config.data.model_copy(update={"micro_batch_size": size}), config.seed, objects, world)
+    return RunData(
+        objects=objects,
+        loaders=loaders,
+        train=TrainLoader(loaders.training(), config.train, clock),
+        val=loaders.held_out("val"),
+        test=loaders.held_out("test"),
+        micro_batch_size=size,
+        micro_batch_size_is_default=size != config.data.micro_batch_size,
+    )

@@ -11,6 +11,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from runner.config.schema import Config
+from runner.config.strategies import traits_of
 from runner.config.targets import build, locate
 from runner.data.contents import wrapped
 from runner.datasets import Records
@@ -93,7 +94,7 @@ def build_objects(config: Config, given: GivenObjects, world: World, purpose: Pu
         collate = objects.collate or default_collate_for(every)
     if not isinstance(task, nn.Module):
         raise InputError(f"The task is a {type(task).__name__}. It must be a runner.Task or another nn.Module.")
-    pair(task, every, collate, world.size > 1 and config.train.strategy in ("zero3", "fsdp"))
+    pair(task, every, collate, world.size > 1 and traits_of(config.train.strategy).shards_weights)
     if purpose != "predict":
         _check_records(every, collate, world)
         return replace(objects, collate=collate)
@@ -161,7 +162,7 @@ def build_task(config: Config, world: World | None = None, spill_to: Path | None
         )
     budget = config.train.init_memory_mb
     sparing: AbstractContextManager[None] = nullcontext()
-    if world and budget is not None and config.train.strategy in ("zero3", "fsdp"):
+    if world and budget is not None and traits_of(config.train.strategy).shards_weights:
         sparing = weights_outside_memory(budget * 2**20, keep_values=world.is_main, folder=spill_to)
     seed_everything(config.seed)
     try:

@@ -5,11 +5,9 @@ warning, since people fix bugs and go on.
 """
 
 import hashlib
-import platform
 import sys
 from collections.abc import Mapping
 from contextlib import ExitStack, suppress
-from importlib import metadata
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -19,6 +17,7 @@ import torch
 from runner.runtime import console
 from runner.runtime.own_files import sampled_digest
 from runner.runtime.run_folder import RunFolder
+from runner.runtime.versions import device_name, library_versions
 from runner.setup.content import digests_by_part, fingerprint
 from runner.setup.handed_in import (
     as_handed_in,
@@ -103,22 +102,6 @@ def _weights_digest(source: Path) -> dict[str, str]:
         if files:
             return {kind: hashlib.sha256(" ".join(map(sampled_digest, files)).encode()).hexdigest()[:16]}
     return {}
-
-
-def device_name(device: torch.device) -> str:
-    """Its kind, as far as that decides which kernels run."""
-    if device.type == "cuda":
-        return torch.cuda.get_device_name(device)
-    return f"a CPU ({torch.backends.cpu.get_cpu_capability()})"
-
-
-def library_versions() -> dict[str, str]:
-    """Those of Python, Lockstep and the libraries that it computes with."""
-    versions = {"python": platform.python_version(), "torch": str(torch.__version__)}  # with its CUDA version
-    for name in ("lockstep", "accelerate", "deepspeed", "numpy", "transformers"):
-        with suppress(metadata.PackageNotFoundError):
-            versions[name] = metadata.version(name)
-    return versions
 
 
 def differing(earlier: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:

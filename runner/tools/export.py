@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 
-from runner.api import trained_task
 from runner.checkpoint.format import Checkpoint
 from runner.checkpoint.restore import choose_or_fetch
 from runner.checkpoint.shards import read_whole
@@ -21,6 +20,7 @@ from runner.runtime.errors import InputError, suggest
 from runner.runtime.run_folder import RunFolder
 from runner.runtime.torch_internals import plain_name
 from runner.tasks.task import members_of
+from runner.tools.trained import trained_task
 
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _DTYPES |= {str(each).removeprefix("torch."): each for each in _DTYPES.values()}

@@ -27,8 +27,8 @@ from runner.config.schema import Config
 from runner.config.targets import arguments_of, build, in_project, locate
 from runner.datasets import JsonLines, Records, Text, TokenFile
 from runner.datasets.files import list_files
-from runner.distributed.build import refusals
 from runner.distributed.model.blocks import ReplacedForwards, checkpoint_activations
+from runner.distributed.refusals import refusals
 from runner.hf import Chat
 from runner.optim.check import check_patterns, optimizer_sections, trial_optimizer
 from runner.runtime import own_files

@@ -1,31 +1,30 @@
 """When to save. All processes go through a save together, and each writes its shards."""
 
-import itertools
 import math
 from collections import deque
 from dataclasses import dataclass
 from time import monotonic
+from typing import Any
 
 from runner.checkpoint import manifest
+from runner.checkpoint.format import Checkpoint
 from runner.checkpoint.mirror import Mirror
 from runner.checkpoint.weight_files import save_weights
 from runner.checkpoint.writer import CheckpointWriter
 from runner.config.schema import CheckpointSection
-from runner.distributed.world import World
 from runner.runtime import console, own_files
 from runner.runtime.clock import Clock
 from runner.runtime.errors import InputError, RunError
 from runner.runtime.events import Event, Events
-from runner.runtime.progress import Progress
 from runner.runtime.run_folder import RunFolder
 from runner.trainer.fingerprints import Fingerprints
 from runner.trainer.metrics.logger import MetricsLogger
-from runner.trainer.state import RunState
+from runner.trainer.state import TrainState
 from runner.trainer.sync import Request, StepSync
 from runner.trainer.validation import Validation
 
 _DEFAULT_MINUTES = 10
-_MOST_FAILURES = 3
+_MOST_FAILURES = 3  # in a row
 
 
 @dataclass
@@ -33,10 +32,9 @@ class Checkpointer:
     """Saves on the timer, every so many steps, at a new best and on request. Its methods are collective."""
 
     settings: CheckpointSection
-    state: RunState
+    state: TrainState
+    about: dict[str, Any]  # what each checkpoint says of this launch
     folder: RunFolder
-    world: World
-    progress: Progress
     validation: Validation
     logger: MetricsLogger
     sync: StepSync
@@ -46,122 +44,151 @@ class Checkpointer:
     mirror: Mirror | None
 
     def __post_init__(self) -> None:
+        self._world = self.state.world
+        self._progress = self.state.progress
         in_use = self.mirror.in_use if self.mirror else tuple[int, ...]
-        self._writer = CheckpointWriter(self.settings, self.folder, self.world, in_use, self._on_written)
-        minutes = self.settings.every_minutes or (math.inf if self.settings.every_steps else _DEFAULT_MINUTES)
-        self._period = minutes * 60 if self.world.is_main else math.inf
+        self._writer = CheckpointWriter(self.settings, self.folder, self._world, in_use, self._on_written)
+        self._period = self._seconds_between_saves()
         self._due_at = monotonic() + self._period
         self._writing: int | None = None  # the step whose save has not been seen to end
-        self._saved: object = None
+        self._saved_position: object = None
         self._failures = 0
 
-    def _on_written(self) -> None:
-        self.sync.request(Request.WRITTEN)
-        if self.mirror:
-            self.mirror.wake()
-
-    def mark_saved(self) -> None:
-        """Note that the run as it is now is already on disk."""
-        self._saved = self._position()
-
-    def check_best_is_kept(self) -> None:
-        """An evaluation whose checkpoint has been lost no longer counts as the best, which could not be exported."""
-        ranked = self.validation.ranked_steps() if self.settings.keep_best else []
-        if ranked and (lost := self.world.on_main(lambda: self._lost(ranked))):
-            self.validation.forget(lost)
-
-    def _lost(self, ranked: list[int]) -> list[int]:
-        def fault(step: int) -> str | None:
-            return manifest.fault(self.folder.checkpoint(step), manifest.verify_sizes)
-
-        # The evaluation of this step may still be waiting for its save.
-        lost = list(itertools.takewhile(lambda step: step != self.progress.step and fault(step), ranked))
-        if lost:
-            console.warn(
-                f"The best evaluation so far was at step {lost[0]}, but its checkpoint {fault(lost[0])}. "
-                "From here on, the best is the best of those that have one."
-            )
-        return lost
-
-    def save_before_first_validation(self) -> None:
-        """If validation fails on one process, the others cannot save with it. So a run's only copy is made first."""
-        if self.world.size > 1 and self._saved is None and not self.validation.record.step:
-            self._begin(may_overlap=False)
+    def load(self, checkpoint: Checkpoint, has_new_rates: bool = False) -> None:
+        """Load a checkpoint as `TrainState.load` does, and note that the run as it then is needs no save."""
+        self._finish_save(must_succeed=False)
+        self.state.load(checkpoint, has_new_rates)
+        self._saved_position = self._position()
+        self.fingerprints.latest = checkpoint["about"].get("fingerprint")
+        self.fingerprints.step = self._progress.step
 
     def save_if_due(self) -> None:
-        step, config = self.progress.step, self.settings
+        """Begin a save in the background if this step is to have one. Call it after each step."""
+        settings = self.settings
+        step = self._progress.step
         if self.sync.consume(Request.WRITTEN):
-            self._conclude(must_succeed=False)
-        is_best = step == self.validation.record.step and step in self.validation.ranked_steps()[: config.keep_best]
-        is_round = any(every and step % every == 0 for every in (config.every_steps, config.keep_every_steps))
-        if self.sync.consume(Request.SAVE) or is_best or is_round:
-            self._begin(may_overlap=True)
-        elif monotonic() >= self._due_at:
+            self._finish_save(must_succeed=False)
+        is_best = step == self.validation.scores.step and step in self.validation.ranked_steps()[: settings.keep_best]
+        is_scheduled = any(every and step % every == 0 for every in (settings.every_steps, settings.keep_every_steps))
+        if self.sync.consume(Request.SAVE) or is_best or is_scheduled:
+            self._begin_save(may_overlap=True)
+        elif monotonic() >= self._due_at:  # on rank zero alone, so the others have to be asked
             self._due_at = math.inf
             self.sync.request(Request.SAVE)
 
     def save_now(self) -> None:
         """Return once the run as it is now is on disk."""
-        self._conclude(must_succeed=False)
-        self.progress.stopped_early |= self.sync.consume(Request.FINISH)
-        if self._position() != self._saved:
-            self._begin(may_overlap=False)
-            self._conclude(must_succeed=True)
+        self._finish_save(must_succeed=False)
+        self._progress.stopped_early |= self.sync.consume(Request.FINISH)
+        if self._position() != self._saved_position:
+            self._begin_save(may_overlap=False)
+            self._finish_save(must_succeed=True)
+
+    def save_before_first_validation(self) -> None:
+        """Save a run that has no checkpoint yet. If validation fails on one process, the others cannot save with it."""
+        if self._world.size > 1 and self._saved_position is None and not self.validation.scores.step:
+            self._begin_save(may_overlap=False)
 
     def save_final_weights(self) -> None:
-        entries, error = self.state.final_weights(), None
+        """Write the whole model beside the checkpoints."""
+        entries = self.state.final_weights()
+        error = None
         with self.clock.during("saving"):
             try:
-                if self.world.is_main:
+                if self._world.is_main:
                     with own_files.publishing(self.folder.path) as staging:
                         save_weights(entries, staging)
             except OSError as cause:
                 error = f"{cause}. Make room."
             except InputError as cause:
                 error = str(cause)
-            deque(entries, maxlen=0)  # the other processes take part in gathering them
-            if error := self.world.broadcast(error):
-                raise RunError(
-                    f"The final weights could not be written to {self.folder.path}: {error} "
-                    "The last checkpoint is whole, so the same command will finish the run."
-                )
+            deque(entries, maxlen=0)  # every process must go through them all, since each is gathered
+            error = self._world.broadcast(error)
+        if error:
+            raise RunError(
+                f"The final weights could not be written to {self.folder.path}: {error} "
+                "The last checkpoint is whole, so the same command will finish the run."
+            )
+
+    def check_best_is_kept(self) -> None:
+        """Stop counting as the best an evaluation whose checkpoint has been lost, since it could not be exported."""
+        ranked = self.validation.ranked_steps()
+        if ranked and self.settings.keep_best:
+            self.validation.forget(self._world.on_main(lambda: self._lost_best(ranked)))
 
     def close(self) -> None:
         self._writer.wait()
 
-    def _position(self) -> object:
-        progress = self.progress
-        return progress.step, progress.settled, progress.stopped_early, self.validation.record.step
-
-    def _begin(self, may_overlap: bool) -> None:
-        self._conclude(must_succeed=False)
+    def _begin_save(self, may_overlap: bool) -> None:
+        """Take the state, and start writing it. If `may_overlap`, training may go on while it is written."""
+        self._finish_save(must_succeed=False)
         with self.clock.during("saving"):
             self.events.fire(Event.BEFORE_SAVE)
             self.sync.sync()  # a handler's request to finish must be in this checkpoint
-            self.progress.stopped_early |= self.sync.consume(Request.FINISH)
+            self._progress.stopped_early |= self.sync.consume(Request.FINISH)
             self.sync.cancel(Request.SAVE)
             self.logger.collect()
             self.logger.flush()
-            entries, ranked = self.state.entries(self.fingerprints.take()), self.validation.ranked_steps()
-            self._writer.start(self.progress.step, entries, ranked, may_overlap, self.fingerprints.replicas_agree)
-            self.world.barrier()  # waiting for rank zero is saving too, as the watchdog counts it
-        self._writing, self._saved, self._due_at = self.progress.step, self._position(), monotonic() + self._period
+            entries = self.state.entries(self.about | {"fingerprint": self.fingerprints.take()})
+            ranked = self.validation.ranked_steps()
+            self._writer.start(self._progress.step, entries, ranked, may_overlap, self.fingerprints.replicas_agree)
+            self._world.barrier()  # waiting for rank zero is saving too, as the watchdog counts it
+        self._writing = self._progress.step
+        self._saved_position = self._position()
+        self._due_at = monotonic() + self._period
 
-    def _conclude(self, must_succeed: bool) -> None:
+    def _finish_save(self, must_succeed: bool) -> None:
         """Wait for the save that is being written, if there is one, and act on how it ended."""
-        step, self._writing = self._writing, None
+        step = self._writing
         if step is None:
             return
+        self._writing = None
         with self.clock.during("saving"):
-            error = self.world.broadcast(self._writer.wait())
+            error = self._world.broadcast(self._writer.wait())
         self.sync.cancel(Request.WRITTEN)
         if error is None:
             self._failures = 0
             self.events.fire(Event.AFTER_SAVE)
             return
-        self._saved, self._failures = None, self._failures + 1
+
+        self._saved_position = None
+        self._failures += 1
         message = f"The checkpoint of step {step} could not be written to {self.folder.checkpoints}: {error}."
         if must_succeed or self._failures >= _MOST_FAILURES:
             raise RunError(f"{message} Earlier checkpoints are whole: make room, and run the same command again.")
         console.warn(f"{message} Earlier checkpoints are whole, and training goes on.")
         self.check_best_is_kept()
+
+    def _on_written(self) -> None:
+        self.sync.request(Request.WRITTEN)
+        if self.mirror:
+            self.mirror.wake()
+
+    def _position(self) -> object:
+        """Return a value that differs whenever a save would hold something new."""
+        progress = self._progress
+        return progress.step, progress.settled, progress.stopped_early, self.validation.scores.step
+
+    def _seconds_between_saves(self) -> float:
+        if not self._world.is_main:
+            return math.inf
+        if self.settings.every_minutes:
+            return self.settings.every_minutes * 60
+        return math.inf if self.settings.every_steps else _DEFAULT_MINUTES * 60
+
+    def _lost_best(self, ranked: list[int]) -> list[int]:
+        """Return the steps that rank above the best one that still has its checkpoint."""
+        lost: list[int] = []
+        for step in ranked:
+            if step == self._progress.step:  # its save may be still to come
+                break
+            fault = manifest.fault(self.folder.checkpoint(step), manifest.verify_sizes)
+            if not fault:
+                break
+            if not lost:
+                console.warn(
+                    f"The best evaluation so far was at step {step}, but its checkpoint {fault}. "
+                    "From here on, the best is the best of those that have one."
+                )
+            lost.append(step)
+        return lost

@@ -5,38 +5,37 @@ from contextlib import AbstractContextManager, closing, contextmanager, nullcont
 from dataclasses import replace
 from typing import Any
 
-from torch import nn
-
 from runner.data.batch import Batch, MicroBatch, SyncedBatch
 from runner.data.loader import Loader
+from runner.distributed.engine import Engine
 from runner.distributed.global_loss import GlobalLoss
-from runner.distributed.strategy import Forward, Strategy
+from runner.distributed.objective import Forward
 from runner.distributed.world import World
 from runner.runtime.clock import Clock
 from runner.runtime.seeds import Purpose, derive, mix, seed_host_and_device
-from runner.tasks.outputs import read_output, terms_of
+from runner.tasks.outputs import Term, read_output, terms_of
 from runner.tasks.task import members_of
-from runner.trainer.metrics.means import Means, pooled, read_terms
+from runner.trainer.metrics.means import Means, ReadTerm, pooled, read_terms
 from runner.trainer.metrics.whole_set import WholeSetMetrics
 from runner.trainer.sync import AgreedError, StepSync
 from runner.trainer.task_settings import TrainEvalModes, attributes_restored
 
-_PENDING_TERMS = 4096
+_MOST_PENDING_TERMS = 4096  # that stay on the device before they are read
 
 
 class EvaluationHooks:
-    """Told of each validation, test and prediction. These do nothing."""
+    """Contexts around each validation, test and prediction. These do nothing; a LightningModule's call its hooks."""
 
     def during(self, split: str, metrics: dict[str, float]) -> AbstractContextManager[None]:
-        """Around all sets of a split. At its end `metrics` is whole, and more may be added."""
+        """Return the context around all sets of a split. At its end `metrics` is whole, and more may be added."""
         return nullcontext()
 
     def trying(self, split: str) -> AbstractContextManager[None]:
-        """Around a call that only tries that split's data."""
+        """Return the context around a call that only tries that split's data."""
         return nullcontext()
 
     def batch(self, set_number: int | None, number: int) -> AbstractContextManager[None]:
-        """Around each batch. A single set has no number."""
+        """Return the context around one batch. A split's only set has no number."""
         return nullcontext()
 
     def close(self) -> None:
@@ -48,8 +47,7 @@ class Evaluator:
 
     def __init__(
         self,
-        task: nn.Module,
-        strategy: Strategy,
+        engine: Engine,
         modes: TrainEvalModes,
         sync: StepSync,
         world: World,
@@ -57,31 +55,41 @@ class Evaluator:
         seed: int,
         hooks: EvaluationHooks,
     ) -> None:
+        self._engine = engine
+        self._task = engine.model.task
+        self._modes = modes
+        self._sync = sync
+        self._world = world
+        self._clock = clock
+        self._seed = derive(seed, Purpose.EVALUATION)
         self._hooks = hooks
-        self._strategy, self._modes, self._sync, self._world, self._clock = strategy, modes, sync, world, clock
-        self._whole_set, self._seed = WholeSetMetrics(task, world), derive(seed, Purpose.EVALUATION)
-        self._task, self._global_loss = task, members_of(task).global_loss
+        self._whole_set_metrics = WholeSetMetrics(self._task, world)
+        self._global_loss = members_of(self._task).global_loss
+
+    def measure(self, split: str, loaders: dict[str, Loader]) -> dict[str, float]:
+        """Return metrics such as `val/loss`. Collective, and it raises `Interrupted` if a stop request comes in.
+
+        Named sets give `val/<set>/loss` each, and `val/loss` over all their samples.
+        """
+        if not loaders:
+            return {}
+        overall = Means()
+        by_set: dict[str, float] = {}
+        with self._clock.during("validation"), self.stage(split) as metrics:
+            for number, (name, loader) in enumerate(loaders.items()):
+                means, whole_set_values = self._measure_set(loader, number if len(loaders) > 1 else None)
+                overall.merge(means)
+                prefix = f"{split}/{name}/" if name else f"{split}/"
+                for key, value in (means.values() | whole_set_values).items():
+                    by_set[prefix + key] = value
+            metrics.update({f"{split}/{key}": value for key, value in overall.values().items()})
+            metrics.update(by_set)
+        return metrics
 
     def infer(self, function: Forward, data: Any) -> Any:
-        """`function(data)`, with the task set up as for validation."""
-        with self._modes.evaluating(), self._strategy.inference():
-            return self._strategy.infer(function, data)
-
-    @contextmanager
-    def stage(self, split: str) -> Iterator[dict[str, float]]:
-        """Within it, the task is in eval mode with no gradients. It gives the dict for the split's metrics."""
-        metrics: dict[str, float] = {}
-        with self._modes.evaluating(), self._hooks.during(split, metrics), self._strategy.inference():
-            yield metrics
-
-    def synced(self, batches: Iterator[Batch], set_number: int | None = None) -> Iterator[SyncedBatch]:
-        """Collective, and it raises `Interrupted` if a stop request comes in."""
-        for number, own in enumerate(batches):
-            self._clock.beat()
-            batch = self._sync.sync_batch(own)
-            self._sync.raise_if_interrupted()
-            with self._hooks.batch(set_number, number):
-                yield batch
+        """Return `function(data)`, with the task set up as for validation."""
+        with self._modes.evaluating(), self._engine.inference():
+            return self._engine.infer(function, data)
 
     def try_test(self, batch: Batch) -> None:
         """Raise if the task gives no loss for the first micro-batch. Every process must have the same one."""
@@ -94,67 +102,75 @@ class Evaluator:
             except Exception as error:  # sharded weights must be put back first
                 errors.append(error)
 
+        one_round = SyncedBatch(replace(batch, rounds=1), weight=1, any_idle=False, main_is_busy=True)
         with self._modes.evaluating(), self._hooks.trying("test"):
-            self._strategy.dry_run(SyncedBatch(replace(batch, rounds=1), 1, False, True), attempt)
+            self._engine.dry_run(one_round, attempt)
         if errors:
             raise errors[0]
 
-    def measure(self, split: str, loaders: dict[str, Loader]) -> dict[str, float]:
-        """Metrics such as `val/loss`. Collective, and it raises `Interrupted` if a stop request comes in.
+    # The pieces of an evaluation, which a prediction uses too
 
-        Named sets give `val/<set>/loss` each, and `val/loss` over all their samples.
-        """
-        if not loaders:
-            return {}
-        by_set, overall = dict[str, float](), Means()
-        with self._clock.during("validation"), self.stage(split) as metrics:
-            for number, (name, loader) in enumerate(loaders.items()):
-                means, whole_set = self._measure(loader, number if len(loaders) > 1 else None)
-                overall.merge(means)
-                prefix = f"{split}/{name}/" if name else f"{split}/"
-                by_set |= {prefix + key: value for key, value in (means.values() | whole_set).items()}
-            metrics |= {f"{split}/{key}": value for key, value in overall.values().items()} | by_set
-        return metrics
+    @contextmanager
+    def stage(self, split: str) -> Iterator[dict[str, float]]:
+        """Put the task in eval mode, without gradients, for a `with` block. Gives the dict for the split's metrics."""
+        metrics: dict[str, float] = {}
+        with self._modes.evaluating(), self._hooks.during(split, metrics), self._engine.inference():
+            yield metrics
 
-    def _loss_of(self, data: Any) -> Any:
-        """The task's loss and metrics for one micro-batch on its own."""
-        outputs = self._task(data)
-        return self._global_loss(outputs) if self._global_loss else outputs
-
-    def _outputs(self, batch: SyncedBatch, loader: Loader) -> Iterator[tuple[MicroBatch, dict[str, Any]]]:
-        """Ready-made batches are grouped by the process count, so a global loss sees each of those alone."""
-        if not self._global_loss or loader.sampler.yields == "batches":
-            yield from ((micro, read_output(each)) for micro, each in self.run(batch, self._loss_of))
-        elif batch.weight:
-            joiner = GlobalLoss(self._task, self._global_loss, self._strategy, self._world)
-            joined = joiner.join(list(self.run(batch, self._task)))
-            seed_host_and_device(mix(self._seed, batch.local.cursor.offset), self._world.device)
-            outputs = read_output(self._strategy.infer(self._global_loss, joined.outputs))
-            if self._world.is_main:
-                yield MicroBatch(0, 0, None, batch.weight, 0), outputs
+    def synced(self, batches: Iterator[Batch], set_number: int | None = None) -> Iterator[SyncedBatch]:
+        """Yield the batches, ready to run. Collective, and it raises `Interrupted` if a stop request comes in."""
+        for number, local in enumerate(batches):
+            self._clock.beat()
+            batch = self._sync.sync_batch(local)
+            self._sync.raise_if_interrupted()
+            with self._hooks.batch(set_number, number):
+                yield batch
 
     def run(self, batch: SyncedBatch, function: Forward) -> Iterator[tuple[MicroBatch, Any]]:
-        """Each of this process's micro-batches, with what `function` gives for it. Within `stage` only."""
-        return self._strategy.evaluate(batch, function, lambda micro: mix(self._seed, micro.position))
+        """Yield each of this process's micro-batches, with what `function` gives for it. Call it within `stage`."""
+        return self._engine.evaluate(batch, function, lambda micro: mix(self._seed, micro.position))
 
-    def _measure(self, loader: Loader, set_number: int | None) -> tuple[Means, dict[str, float]]:
-        means, read, pending = Means(), [], []
-        self._whole_set.reset()
+    def _measure_set(self, loader: Loader, set_number: int | None) -> tuple[Means, dict[str, float]]:
+        """Return the means of what the task gives for one set, and the values of its torchmetrics."""
+        on_host: list[ReadTerm] = []
+        on_device: list[Term] = []
+        self._whole_set_metrics.reset()
         with closing(loader.one_epoch()) as batches:
             for batch in self.synced(batches, set_number):
                 for micro, outputs in self._outputs(batch, loader):
-                    self._whole_set.update(micro.index, outputs)
-                    pending += terms_of(outputs, micro.weight)
-                self._whole_set.end_batch()
-                if len(pending) > _PENDING_TERMS:
-                    read += read_terms(pending)
-                    pending = []
-        read += read_terms(pending)
+                    self._whole_set_metrics.update(micro.index, outputs)
+                    on_device += terms_of(outputs, micro.weight)
+                self._whole_set_metrics.end_batch()
+                if len(on_device) > _MOST_PENDING_TERMS:
+                    on_host += read_terms(on_device)
+                    on_device = []
+        on_host += read_terms(on_device)
+
+        means = Means()
         if self._world.exact:
-            means.add(*pooled([read], self._world))
+            means.add(*pooled([on_host], self._world))
         else:
-            means.add(read)
+            means.add(on_host)
             means = means.over(self._world)
         if "loss" not in means.values():
             raise AgreedError(f"The task's weight() is 0 for all of {loader.sampler.name}. Give it some labels.")
-        return means, self._whole_set.compute()
+        return means, self._whole_set_metrics.compute()
+
+    def _outputs(self, batch: SyncedBatch, loader: Loader) -> Iterator[tuple[MicroBatch, dict[str, Any]]]:
+        """Yield the loss and metrics of each micro-batch, or under a global loss those of the batch, on rank zero."""
+        # How ready-made batches are grouped follows the process count, so a global loss sees each of those alone.
+        if not self._global_loss or loader.sampler.yields == "batches":
+            for micro, output in self.run(batch, self._loss_of):
+                yield micro, read_output(output)
+        elif batch.weight:
+            global_loss = GlobalLoss(self._task, self._global_loss, self._engine, self._world)
+            joined = global_loss.join(list(self.run(batch, self._task)))
+            seed_host_and_device(mix(self._seed, batch.local.cursor.offset), self._world.device)
+            outputs = read_output(self._engine.infer(self._global_loss, joined.outputs))
+            if self._world.is_main:
+                yield MicroBatch(index=0, position=0, data=None, weight=batch.weight, round=0), outputs
+
+    def _loss_of(self, data: Any) -> Any:
+        """Return the task's loss and metrics for one micro-batch on its own."""
+        outputs = self._task(data)
+        return self._global_loss(outputs) if self._global_loss else outputs

@@ -12,65 +12,80 @@ from runner.runtime.torch_internals import BatchNorm, plain_name
 
 
 class Stages:
-    """Freezes all that the rules name at once, so that the strategy leaves it out until its time has come.
+    """Freezes all that the rules name at once, so that the engine leaves it out until its time has come.
 
     What is frozen follows from the step and the epoch, so there is no state to save.
 
     Args:
-        can_join: Whether the strategy can take parameters in later. Else it is built with those trainable.
+        task: It has not been sharded yet.
+        rules: The config's `train.freeze`.
+        can_join: Whether the engine can take parameters in later. Else it is built with those trainable.
     """
 
     def __init__(self, task: nn.Module, rules: Sequence[FreezeSection], can_join: bool = True) -> None:
-        self._task, self._rules = task, rules
+        self._task = task
+        self._rules = rules
         parameters = self._parameters()
-        self._named = [matching(rule.params, parameters, ("train", "freeze"), "parameter") for rule in rules]
-        self._trainable = {name for names in self._named for name in names if parameters[name].requires_grad}
-        lasting = [
-            names for rule, names in zip(rules, self._named, strict=True) if not (rule.until_step or rule.until_epoch)
-        ]
-        self.released_later = self._trainable.difference(*lasting)
-        self._active: list[int] | None = None
-        self._norms: dict[nn.Module, bool] = {}  # with the mode that each is held in
-        self._switch(self._trainable if can_join else self._trainable - self.released_later, False)
+        self._names_by_rule = [matching(rule.params, parameters, ("train", "freeze"), "parameter") for rule in rules]
+        # Those that a rule names, and that the task would train without it.
+        self._trainable = {name for names in self._names_by_rule for name in names if parameters[name].requires_grad}
+        self.released_later = set(self._trainable)
+        for rule, names in zip(rules, self._names_by_rule, strict=True):
+            if not (rule.until_step or rule.until_epoch):
+                self.released_later.difference_update(names)
+
+        self._active: list[int] | None = None  # the indices of the rules that held at the latest step
+        self._latest_step = -1
+        self._norm_modes: dict[nn.Module, bool] = {}  # the BatchNorm layers that are held in one mode
+        self._set_trainable(self._trainable if can_join else self._trainable - self.released_later, False)
 
     def close(self) -> None:
         """Leave the task as trainable as it came."""
-        self._switch(self._trainable, True)
+        self._set_trainable(self._trainable, True)
 
     def apply(self, progress: Progress) -> None:
-        """Before each step."""
-        active = [number for number, rule in enumerate(self._rules) if _holds(rule, progress)]
-        if active != self._active:
-            frozen = {name for number in active for name in self._named[number]}
-            self._switch(frozen, False)
-            self._switch(self._trainable - frozen, True)
-            self._switch_norms(active)
+        """Freeze and release what the rules say for the coming step."""
+        active = [index for index, rule in enumerate(self._rules) if _holds(rule, progress)]
+        has_gone_back = progress.step <= self._latest_step
+        self._latest_step = progress.step
+        if active != self._active or has_gone_back:
+            frozen = {name for index in active for name in self._names_by_rule[index]}
+            self._set_trainable(frozen, False)
+            self._set_trainable(self._trainable - frozen, True)
+            self._choose_norm_modes(active)
             self._active = active
-        for module, mode in self._norms.items():
+        for module, mode in self._norm_modes.items():
             if module.training != mode:
                 module.train(mode)
 
-    def _switch_norms(self, active: list[int]) -> None:
-        self._norms = {}
+    def _choose_norm_modes(self, active: list[int]) -> None:
+        self._norm_modes = {}
         for path, module in self._task.named_modules():
-            if isinstance(module, BatchNorm):
-                name = plain_name(f"{path}.running_mean")
-                own = [n for n, rule in enumerate(self._rules) if any(matches(name, each) for each in rule.params)]
-                if holding := [self._rules[number] for number in own if number in active]:
-                    self._norms[module] = holding[0].batchnorm == "train"
-                elif any(self._trainable.intersection(self._named[number]) for number in own):
-                    module.train()
+            if not isinstance(module, BatchNorm):
+                continue
+            name = plain_name(f"{path}.running_mean")
+            naming = [
+                index
+                for index, rule in enumerate(self._rules)
+                if any(matches(name, pattern) for pattern in rule.params)
+            ]
+            holding = [self._rules[index] for index in naming if index in active]
+            if holding:
+                self._norm_modes[module] = holding[0].batchnorm == "train"
+            elif any(self._trainable.intersection(self._names_by_rule[index]) for index in naming):
+                module.train()
 
-    def _switch(self, names: Container[str], needs_gradient: bool) -> None:
+    def _set_trainable(self, names: Container[str], is_trainable: bool) -> None:
         for name, parameter in self._parameters().items():
             if name in names:
-                parameter.requires_grad_(needs_gradient)
+                parameter.requires_grad_(is_trainable)
 
     def _parameters(self) -> dict[str, nn.Parameter]:
-        """A strategy may have replaced them."""
-        return {plain_name(name): each for name, each in self._task.named_parameters()}
+        """Return the task's parameters as they are now. A sharding may have replaced them."""
+        return {plain_name(name): parameter for name, parameter in self._task.named_parameters()}
 
 
 def _holds(rule: FreezeSection, progress: Progress) -> bool:
-    limits = (rule.until_step, progress.step), (rule.until_epoch, progress.epoch)
-    return all(limit is None or now < limit for limit, now in limits)
+    before_step = rule.until_step is None or progress.step < rule.until_step
+    before_epoch = rule.until_epoch is None or progress.epoch < rule.until_epoch
+    return before_step and before_epoch

@@ -1,7 +1,8 @@
-"""Everything that a run is at one step, as the entries of a checkpoint."""
+"""Everything that a run is at one step: what a checkpoint holds, and what loading one sets."""
 
-from collections.abc import Callable, Iterator, Mapping
-from pathlib import Path
+from collections.abc import Iterator
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from torch import Tensor, nn
@@ -9,12 +10,21 @@ from torch import Tensor, nn
 from runner.checkpoint.format import Checkpoint
 from runner.checkpoint.tensor_files import within
 from runner.checkpoint.weight_files import weights_in
-from runner.distributed.strategy import Strategy
+from runner.data.loader import TrainLoader
+from runner.data.shards import ShardSampler
+from runner.distributed.engine import Engine
+from runner.distributed.model.late_shapes import LateBuffers, shape_like
+from runner.distributed.model.state_dict import tied_keys
 from runner.distributed.world import World
+from runner.optim.extra_state import ExtraOptimizerState
+from runner.optim.optimizers import Optimizers
+from runner.optim.schedules import Schedules
 from runner.runtime.errors import InputError
 from runner.runtime.progress import Progress
-from runner.tasks.task import members_of
+from runner.runtime.torch_internals import plain_name
 from runner.trainer.ema import Ema, OptimizerModes
+from runner.trainer.length import RunLength
+from runner.trainer.task_settings import EpochSettings, TrainEvalModes
 
 
 class Stateful(Protocol):
@@ -25,105 +35,158 @@ class Stateful(Protocol):
     def load_state_dict(self, state: Any, /) -> object: ...
 
 
-class RunState:
-    """Gathers a run's state for a checkpoint, and hands a checkpoint's back to the parts.
+@dataclass
+class TrainState:
+    """Gathers a run's state for a checkpoint, and loads a checkpoint's, before the first step or between any two.
 
-    Args:
-        strategy: It holds the weights and the optimizers' state.
-        ema: The moving average.
-        modes: The optimizers that have other weights to evaluate.
-        about: The config and what was built from it, which every checkpoint records.
-        late_buffers: Gives the names of the buffers that are not as building the task made them.
-        restored: The checkpoint that this launch goes on from.
+    Besides these members, it saves the `state_dict` of each part that was named with `keep`.
     """
 
-    def __init__(
-        self,
-        strategy: Strategy,
-        ema: Ema,
-        modes: OptimizerModes,
-        about: dict[str, Any],
-        late_buffers: Callable[[], list[str]],
-        restored: Checkpoint | None,
-    ) -> None:
-        self._modes, self._late_buffers = modes, late_buffers
-        self._strategy, self._ema, self._about, self._restored = strategy, ema, about, restored
-        self._parts: dict[str, Stateful] = {}
+    world: World
+    progress: Progress
+    length: RunLength
+    loader: TrainLoader
+    engine: Engine  # holds the weights and the optimizers' state, wherever they are
+    optimizers: Optimizers
+    schedules: Schedules
+    ema: Ema
+    optimizer_modes: OptimizerModes
+    modes: TrainEvalModes
+    epoch_settings: EpochSettings
+    late_buffers: LateBuffers
 
-    def keep(self, name: str, part: Stateful, restore: bool = True) -> None:
-        """Save the part's state from now on, and give it the state that it had in the checkpoint resumed from."""
-        if name in self._parts:
+    parts: dict[str, Stateful] = field(init=False)
+    _loaded: Checkpoint | None = field(default=None, init=False)
+
+    def __post_init__(self) -> None:
+        # These names, and those given to `keep`, are part of the checkpoint format.
+        self.parts = {
+            "data": self.loader.changes,
+            "modes": self.modes.switches,
+            "settings": self.epoch_settings,
+            "strategy": self.engine,
+            "optimizers": ExtraOptimizerState(self.optimizers.by_name),
+        }
+        self._about = {
+            "tied": tied_keys(self.task),
+            "buffers": [plain_name(name) for name, _ in self.task.named_buffers()],
+            "optimizers": {name: type(optimizer).__name__ for name, optimizer in self.optimizers.by_name.items()},
+        }
+
+    @property
+    def task(self) -> nn.Module:
+        return self.engine.model.task
+
+    def keep(self, name: str, part: Stateful) -> None:
+        """Save and load this part's state from now on. If a checkpoint has been loaded, the part gets its state now."""
+        if name in self.parts:
             raise InputError(f"Two objects are kept in the checkpoint as {name}. Give each a name of its own.")
         if not (hasattr(part, "state_dict") and hasattr(part, "load_state_dict")):
             raise InputError(f"To be kept in a checkpoint, {name} needs both state_dict and load_state_dict.")
-        self._parts[name] = part
-        if restore and self._restored and f"state/{name}" in self._restored:
-            part.load_state_dict(self._restored[f"state/{name}"])
+        self.parts[name] = part
+        if self._loaded is not None:
+            self._load_part(name, self._loaded)
 
-    def parts(self) -> Mapping[str, Stateful]:
-        """What is kept, by name."""
-        return self._parts
+    def eval_weights(self) -> AbstractContextManager[None]:
+        """Return a context in which the task has the weights to evaluate, such as the moving average."""
+        return self.ema.applied() if self.ema.enabled else self.optimizer_modes.applied()
 
-    def entries(self, fingerprint: str) -> list[tuple[str, Any]]:
-        """A checkpoint's entries, with this process's shards of the large tensors. Collective."""
-        parts = [(f"state/{name}", part.state_dict()) for name, part in self._parts.items()]
-        about = self._about | {"late_buffers": self._late_buffers(), "fingerprint": fingerprint}
-        return [("about", about), *parts, *self._tensors()]
+    def reapply_handlers_changes(self) -> None:
+        """Set again what handlers had set in earlier launches. It follows `before_run`, which every launch repeats."""
+        self.engine.model.freezing.switches.start()
+        self.modes.switches.start()
+        self.epoch_settings.start()
+
+    # Saving
+
+    def entries(self, about: dict[str, Any]) -> list[tuple[str, Any]]:
+        """Return a checkpoint's entries, with this process's shards of the large tensors. Collective.
+
+        Args:
+            about: What the checkpoint is to say of its run, besides what this state knows.
+        """
+        about = (
+            about | self._about | {"total_steps": self.length.total_steps, "late_buffers": self.late_buffers.names()}
+        )
+        entries = [("about", about), ("state/progress", self._gather_progress())]
+        entries += [(f"state/{name}", part.state_dict()) for name, part in self.parts.items()]
+        entries.append(("state/schedules", self.schedules.state_dict()))
+        sharding = self.engine.sharding
+        entries += [(f"ema/{name}", value) for name, value in self._sharded_eval_weights()]
+        entries += [(f"model/{name}", value) for name, value in sharding.sharded_state_dict()]
+        entries += [(f"optimizer/{name}", value) for name, value in sharding.sharded_optimizer_state()]
+        return entries
 
     def final_weights(self) -> Iterator[tuple[str, Any]]:
-        """The task's whole `state_dict`. Collective."""
-        with self._modes.applied():
-            for name, value in self._strategy.gather_state_dict():
-                yield name, value.clone() if self._modes.enabled and isinstance(value, Tensor) else value
+        """Yield the task's whole `state_dict`. Collective."""
+        with self.optimizer_modes.applied():
+            for name, value in self.engine.sharding.gather_state_dict():
+                if self.optimizer_modes.enabled and isinstance(value, Tensor):
+                    value = value.clone()  # the task is about to get its training weights back
+                yield name, value
 
-    def _tensors(self) -> Iterator[tuple[str, Any]]:
-        strategy = self._strategy
-        if self._ema.enabled or self._modes.enabled:
-            local = dict(zip(strategy.freezing.joined, self._eval_weights(), strict=True))
-            for name, shard in strategy.sharded_state_dict(only_trainable=True):
-                yield f"ema/{name}", shard._replace(local=local[name])
-        yield from ((f"model/{name}", value) for name, value in strategy.sharded_state_dict())
-        yield from ((f"optimizer/{name}", value) for name, value in strategy.sharded_optimizer_state())
+    def _gather_progress(self) -> dict[str, Any]:
+        state = self.progress.state_dict()
+        if isinstance(self.loader.sampler, ShardSampler):  # each process knows the cursors of only its own shards
+            cursors: dict[Any, Any] = {}
+            for cursors_of_rank in self.world.gather(self.progress.cursor.state):
+                cursors.update(cursors_of_rank or {})
+            state["cursor"] = tuple(self.progress.cursor._replace(state=cursors))
+        return state
 
-    def _eval_weights(self) -> list[Tensor]:
-        if self._ema.enabled:
-            return self._ema.averages
-        with self._modes.applied():
-            return [each.clone() for each in self._strategy.local_weights()]
+    def _sharded_eval_weights(self) -> Iterator[tuple[str, Any]]:
+        """Yield the weights to evaluate, if they are not the trained ones."""
+        sharding = self.engine.sharding
+        if self.ema.enabled:
+            weights = self.ema.averages
+        elif self.optimizer_modes.enabled:
+            with self.optimizer_modes.applied():
+                weights = [weight.clone() for weight in sharding.local_weights()]
+        else:
+            return
+        by_name = dict(zip(self.engine.model.freezing.joined, weights, strict=True))
+        for name, shard in sharding.sharded_state_dict(only_trainable=True):
+            yield name, shard._replace(local=by_name[name])
 
-    def restore_tensors(self, checkpoint: Checkpoint) -> None:
-        """Load the weights, their average and the optimizers' state. Collective."""
-        strategy, earlier = self._strategy, checkpoint["about"]["optimizers"]
-        if self._ema.enabled:
-            strategy.load_state_dict(weights_in(checkpoint), checkpoint.folder)
-            self._ema.restart()
-        strategy.load_state_dict(within(checkpoint.unread, "model/"), checkpoint.folder)
-        # Another algorithm, which the user has allowed, starts afresh.
-        same = [name for name, kind in self._about["optimizers"].items() if earlier.get(name) == kind]
-        strategy.load_optimizer_state(within(checkpoint.unread, "optimizer/"), same)
+    # Loading
+
+    def load(self, checkpoint: Checkpoint, has_new_rates: bool = False) -> None:
+        """Make the run what it was at a checkpoint. Collective.
+
+        Going back leaves two things as they are: a parameter that has joined the training since stays in its
+        optimizer, frozen, and what a handler has since changed in a dataset is not undone.
+
+        Args:
+            checkpoint: Of this run or of its parent, from any layout.
+            has_new_rates: Whether the user has changed the optimizer or the schedule. The saved rates would undo that.
+        """
+        self.progress.load_state_dict(checkpoint["state/progress"])
+        self.loader.set_epoch(self.progress.epoch)
+        for name in self.parts:
+            self._load_part(name, checkpoint)
+        if has_new_rates:
+            self.schedules.catch_up(self.progress, checkpoint["state/schedules"])
+        else:
+            self.schedules.load_state_dict(checkpoint["state/schedules"])
+        self._load_tensors(checkpoint)
+        self.length.start(self.schedules)
+        self._loaded = checkpoint
+
+    def _load_part(self, name: str, checkpoint: Checkpoint) -> None:
+        if f"state/{name}" in checkpoint:
+            self.parts[name].load_state_dict(checkpoint[f"state/{name}"])
+
+    def _load_tensors(self, checkpoint: Checkpoint) -> None:
+        sharding = self.engine.sharding
+        shape_like(self.task, checkpoint, self.world.device)
+        if self.ema.enabled:
+            sharding.load_state_dict(weights_in(checkpoint), checkpoint.folder)
+            self.ema.restart()
+        sharding.load_state_dict(within(checkpoint.unread, "model/"), checkpoint.folder)
+        # An optimizer of another class, which the user has allowed, starts afresh.
+        earlier = checkpoint["about"]["optimizers"]
+        unchanged = [
+            name for name, optimizer in self.optimizers.by_name.items() if earlier.get(name) == type(optimizer).__name__
+        ]
+        sharding.load_optimizer_state(within(checkpoint.unread, "optimizer/"), unchanged)
         checkpoint.release()
-
-
-class StrategyHistory:
-    """What the updates have changed besides tensors, such as which parameters are frozen."""
-
-    def __init__(self, strategy: Strategy) -> None:
-        self.state_dict, self.load_state_dict = strategy.gather_history, strategy.load_history
-
-
-class GatheredProgress:
-    """Progress over `Shards`, where each process knows the cursors of only its own."""
-
-    def __init__(self, progress: Progress, world: World) -> None:
-        self._progress, self._world = progress, world
-        self.load_state_dict = progress.load_state_dict
-
-    def state_dict(self) -> dict[str, Any]:
-        cursor = self._progress.cursor
-        cursors = {shard: each for own in self._world.gather(cursor.state) for shard, each in (own or {}).items()}
-        return self._progress.state_dict() | {"cursor": tuple(cursor._replace(state=cursors))}
-
-
-def lacks_initial_weights(checkpoint: Checkpoint, task: nn.Module, init_from: Path) -> bool:
-    """Whether frozen weights must come from `init_from` again, since an earlier release left them out."""
-    return "provenance" not in checkpoint["about"] and not members_of(task).save_frozen and init_from.exists()

@@ -17,6 +17,7 @@ class Request(Enum):
     FINISH = auto()  # end as finished, here
     SAVE = auto()
     WRITTEN = auto()  # the background save has ended, so its result can be collected
+    REWEIGH = auto()  # add up the batch's weight again after `before_step`
 
 
 class Interrupted(Exception):
@@ -31,55 +32,28 @@ class StepSync:
     """Turns one process's request into something that all of them know, and so act on at the same step."""
 
     def __init__(self, world: World, stop_requests: StopRequests) -> None:
-        self._world, self._stop_requests = world, stop_requests
-        self._requested: set[Request] = set()
-        self._agreed: set[Request] = set()
+        self._world = world
+        self._stop_requests = stop_requests
+        self._requested: set[Request] = set()  # by this process, since the last sync
+        self._agreed: set[Request] = set()  # by any process, and not yet consumed
         self._agreement = Agreement()
         self.signalled = False  # whether a signal interrupted the run
 
     def request(self, request: Request) -> None:
-        """Any one process may call it, from any thread. All of them know after the next sync."""
+        """Ask for something, from any one process and any thread. All processes know of it after the next sync."""
         self._requested.add(request)
 
     def consume(self, request: Request) -> bool:
-        """Whether a sync has brought this request since it was last consumed."""
-        if not self._agreed or request not in self._agreed:
+        """Return whether a sync has brought this request since it was last consumed."""
+        if not self._agreed or request not in self._agreed:  # the first test spares the hash of an enum
             return False
         self._agreed.remove(request)
         return True
 
     def cancel(self, request: Request) -> None:
-        """Drop a request that has been met another way. Every process must."""
+        """Drop a request that has been met another way. Every process must do so."""
         self._requested.discard(request)
         self._agreed.discard(request)
-
-    def sync(self) -> None:
-        """Share the requests so far. Collective."""
-        self._sum_with_requests([])
-
-    def sync_batch(self, batch: Batch) -> SyncedBatch:
-        """Share the requests so far and what each process has of the batch, and compare their data. Collective."""
-        own, reading = batch.micro_batches, batch.reading
-        digest = self._agreement.digest(reading) if reading else 0
-        # In halves and with their squares, which stay exact. Only equal numbers have no variance, and all see that.
-        low, high = digest & 0xFFFF, digest >> 16
-        weights = [micro.weight for micro in own]
-        weight, may_round, idle, main_is_busy, lows, highs, squares = self._sum_with_requests(
-            [
-                sum(weights),
-                self._world.exact and any(each % 1 for each in weights),
-                not own,
-                bool(own) and self._world.is_main,
-                low,
-                high,
-                low**2 + high**2,
-            ]
-        )
-        if reading and self._world.size * int(squares) != int(lows) ** 2 + int(highs) ** 2:
-            self._agreement.judge(self._world.gather(self._agreement.evidence(reading)))
-        if reading and reading.error:
-            raise InputError(reading.error)
-        return SyncedBatch(batch, self._world.total(weights) if may_round else weight, idle > 0, main_is_busy > 0)
 
     def raise_if_interrupted(self) -> None:
         """Raise `Interrupted` if the last sync brought a stop request."""
@@ -87,14 +61,54 @@ class StepSync:
         if self.signalled or self.consume(Request.INTERRUPT):
             raise Interrupted
 
+    def sync(self) -> None:
+        """Share the requests so far. Collective."""
+        self._sum_with_requests([])
+
+    def sync_batch(self, batch: Batch) -> SyncedBatch:
+        """Share the requests so far and each process's weight, and compare what they read of a stream. Collective."""
+        reading = batch.reading
+        digest = self._agreement.digest(reading) if reading else 0
+        # The digests are equal if their variance is zero. Halves keep the sum of their squares exact in a float.
+        low = digest & 0xFFFF
+        high = digest >> 16
+        *weight_sums, lows, highs, squares = self._sum_with_requests(
+            [*self._weight_terms(batch), low, high, low**2 + high**2]
+        )
+        if reading:
+            if self._world.size * int(squares) != int(lows) ** 2 + int(highs) ** 2:
+                self._agreement.judge(self._world.gather(self._agreement.evidence(reading)))
+            if reading.error:
+                raise InputError(reading.error)
+        return self._synced(batch, weight_sums)
+
+    def sync_weights(self, batch: Batch) -> SyncedBatch:
+        """Share only each process's weight, for a batch that has changed since `sync_batch`. Collective."""
+        return self._synced(batch, self._world.sum(self._weight_terms(batch)))
+
+    def _weight_terms(self, batch: Batch) -> list[float]:
+        weights = [micro.weight for micro in batch.micro_batches]
+        order_matters = self._world.exact and any(weight % 1 for weight in weights)  # whole numbers add exactly
+        is_idle = not weights
+        return [sum(weights), order_matters, is_idle, self._world.is_main and not is_idle]
+
+    def _synced(self, batch: Batch, weight_sums: list[float]) -> SyncedBatch:
+        weight, order_matters, idle_processes, main_is_busy = weight_sums
+        if order_matters:
+            weight = self._world.total([micro.weight for micro in batch.micro_batches])
+        return SyncedBatch(batch, weight, idle_processes > 0, main_is_busy > 0)
+
     def _sum_with_requests(self, values: list[float]) -> list[float]:
-        if reason := self._stop_requests.pending():
+        """Return the sums of `values` over the processes. The requests travel in the same collective."""
+        reason = self._stop_requests.pending()
+        if reason:
             self._requested.add(Request.SIGNAL if reason == "signal" else Request.INTERRUPT)
-        requested = self._requested.copy()
+        requested = self._requested.copy()  # another thread may add to them meanwhile
         self._requested -= requested
-        if self._world.size > 1:
-            totals = self._world.sum([*values, *(request in requested for request in Request)])
-            values, counts = totals[: len(values)], totals[len(values) :]
-            requested = {request for request, count in zip(Request, counts, strict=True) if count}
-        self._agreed |= requested
-        return values
+        if self._world.size == 1:
+            self._agreed |= requested
+            return values
+        totals = self._world.sum([*values, *(request in requested for request in Request)])
+        counts = totals[len(values) :]
+        self._agreed.update(request for request, count in zip(Request, counts, strict=True) if count)
+        return totals[: len(values)]

@@ -9,19 +9,18 @@ from torch import Tensor, nn
 
 from runner.checkpoint.format import Checkpoint
 from runner.data.contents import PLAIN, is_same
+from runner.distributed.observer import Observer
 from runner.distributed.world import World
-from runner.hf.tasks import Pretrained
+from runner.runtime.switches import Switches
 from runner.runtime.torch_internals import plain_name
-from runner.tasks import Lightning, Supervised
-from runner.tasks.lightning.host import KEPT_AS
 from runner.tasks.task import is_torchmetric
 
-Attribute = tuple[str, str]  # a module's name, and a key of its own
+Attribute = tuple[str, str]  # a module's name, and the name of one of its attributes
 _MISSING = object()
 _MOST_KEPT_ELEMENTS = 2**20
 
 
-class TrainEvalModes:
+class TrainEvalModes(Observer):
     """Switches between training and evaluation. Frozen parts start in eval mode, and a handler's switch lasts.
 
     A part is frozen when none of its parameters needs a gradient, and it is either a direct child of the task or
@@ -30,35 +29,34 @@ class TrainEvalModes:
 
     def __init__(self, task: nn.Module) -> None:
         self._task = task
+        self._frozen: list[str] = []  # by name, since SyncBatchNorm takes the place of the modules that it converts
         children = set(task.children())
-        # By name, since SyncBatchNorm takes the place of the modules that it converts.
-        self._frozen = [
-            name
-            for name, module in task.named_modules()
-            if (module in children or not module.training)
-            and {parameter.requires_grad for parameter in module.parameters()} == {False}
-        ]
-        self._at_start: dict[str, bool] = {}
-        self._switched: dict[str, bool] = {}  # by earlier launches
+        for name, module in task.named_modules():
+            is_candidate = module in children or not module.training
+            if is_candidate and {parameter.requires_grad for parameter in module.parameters()} == {False}:
+                self._frozen.append(name)
         self._before_validation: dict[str, bool] | None = None
+        self.switches = Switches(self._flags, self._set_flags)
 
     def train(self) -> None:
+        """Put the task in training mode, but for its frozen parts."""
         self._task.train()
         for name in self._frozen:
             self._task.get_submodule(name).eval()
 
-    def release_unfrozen(self) -> None:
-        """Put the parts that are no longer frozen in training mode, for good."""
+    def parameters_added(self) -> None:
+        # The parts that have stopped being frozen go into training mode for good.
         parts = {name: self._task.get_submodule(name) for name in self._frozen}
-        self._frozen = [
-            name for name, part in parts.items() if not any(each.requires_grad for each in part.parameters())
-        ]
+        self._frozen = []
         for name, part in parts.items():
-            part.train(name not in self._frozen)
+            is_trained = any(parameter.requires_grad for parameter in part.parameters())
+            part.train(is_trained)
+            if not is_trained:
+                self._frozen.append(name)
 
     @contextmanager
     def validating(self) -> Iterator[None]:
-        """Around a validation and its events. What `before_eval` switches is meant for the validation alone."""
+        """Wrap a validation and its events, so that what `before_eval` switches lasts for that validation alone."""
         self._before_validation = self._flags()
         try:
             yield
@@ -67,7 +65,7 @@ class TrainEvalModes:
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
-        """Within it, the whole task is in eval mode."""
+        """Put the whole task in eval mode for the time of a `with` block."""
         flags = self._flags() if self._before_validation is None else self._before_validation
         self._before_validation = None
         self._task.eval()
@@ -75,28 +73,17 @@ class TrainEvalModes:
             yield
         finally:
             self.train()
-            self._set(flags)
-
-    def start(self) -> None:
-        """Switch again what earlier launches switched. It follows `before_run`, which every launch repeats."""
-        self._at_start = self._flags()
-        self._set(self._switched)
-
-    def state_dict(self) -> dict[str, bool]:
-        flags = self._flags().items()
-        return {name: flag for name, flag in flags if flag != self._at_start.get(name) or name in self._switched}
-
-    def load_state_dict(self, state: Mapping[str, bool]) -> None:
-        self._switched = dict(state)
+            self._set_flags(flags)
 
     def _flags(self) -> dict[str, bool]:
-        """Empty if a handler has left the whole task in eval mode, which is not how it is trained."""
-        modules = _modules(self._task) if self._task.training else {}
-        return {name: module.training for name, module in modules.items()}
+        """Return each module's mode, or none if a handler has left the whole task in eval mode, as it never trains."""
+        if not self._task.training:
+            return {}
+        return {name: module.training for name, module in _modules(self._task).items()}
 
-    def _set(self, flags: Mapping[str, bool]) -> None:
+    def _set_flags(self, flags: Mapping[str, bool]) -> None:
         for name, module in _modules(self._task).items():  # parents first, since they switch their children too
-            if flags.get(name, module.training) != module.training:
+            if name in flags and flags[name] != module.training:
                 module.train(flags[name])
 
 
@@ -107,86 +94,93 @@ class EpochSettings:
     """
 
     def __init__(self, task: nn.Module, world: World) -> None:
-        self._task, self._world = task, world
-        self._originals: dict[Attribute, Any] = {}  # of those that have been set
-        self._saved: dict[Attribute, Any] = {}
+        self._task = task
+        self._world = world
+        self._originals: dict[Attribute, Any] = {}  # the values from before a handler first set them
+        self._loaded: dict[Attribute, Any] = {}
+        self._has_started = False
 
     @contextmanager
     def watching(self) -> Iterator[None]:
+        """Note the attributes that a `with` block sets."""
         modules = {name: module for name, module in _modules(self._task).items() if not is_torchmetric(module)}
-        before = {name: (dict(vars(module)), _tensor_ids(module)) for name, module in modules.items()}
+        attributes_before = {name: dict(vars(module)) for name, module in modules.items()}
+        tensors_before = {name: _tensor_ids(module) for name, module in modules.items()}
         yield
         for name, module in modules.items():
-            earlier, tensors = before[name]
             # A handler that runs the model may make a layer rebuild a table, whose length is of no use without it.
-            if not name or _tensor_ids(module) == tensors:
-                for key, value in vars(module).items():
-                    old = earlier.get(key, _MISSING)
-                    if type(value) in PLAIN and key != "training" and not is_same(old, value):
-                        self._originals.setdefault((name, key), old)
+            if name and _tensor_ids(module) != tensors_before[name]:
+                continue
+            for key, value in vars(module).items():
+                old = attributes_before[name].get(key, _MISSING)
+                if type(value) in PLAIN and key != "training" and not is_same(old, value):
+                    self._originals.setdefault((name, key), old)
 
     @contextmanager
     def as_in(self, checkpoint: Checkpoint) -> Iterator[None]:
-        """Within it, the task has the settings that it had at an earlier checkpoint."""
+        """Give the task the settings of an earlier checkpoint for the time of a `with` block."""
         current = self._current()
-        originals = {attribute: old for attribute, old in self._originals.items() if old is not _MISSING}
-        _assign(self._task, originals)
-        _load_epoch_settings(self._task, checkpoint)
+        self._put_originals_back()
+        load_epoch_settings(self._task, checkpoint)
         try:
             yield
         finally:
             _assign(self._task, current)
 
     def start(self) -> None:
-        """Set again what earlier launches set. It follows `before_run`, which every launch repeats."""
+        """Set what was loaded. It follows `before_run`, which every launch repeats."""
+        self._has_started = True
         modules = _modules(self._task)
-        for name, key in self._saved:
+        for name, key in self._loaded:
             if name in modules:
-                self._originals[name, key] = vars(modules[name]).get(key, _MISSING)
-        _assign(self._task, self._saved)
+                self._originals.setdefault((name, key), vars(modules[name]).get(key, _MISSING))
+        _assign(self._task, self._loaded)
 
     def state_dict(self) -> list[tuple[str, str, Any]]:
         first, *others = self._world.gather(self._current())
-        return [
-            (*attribute, value)
-            for attribute, value in first.items()
-            if all(other.get(attribute, _MISSING) == value for other in others)
-        ]
+        agreed = []
+        for (name, key), value in first.items():
+            if all(other.get((name, key), _MISSING) == value for other in others):
+                agreed.append((name, key, value))
+        return agreed
 
     def load_state_dict(self, state: list[tuple[str, str, Any]]) -> None:
-        self._saved = {(name, key): value for name, key, value in state}
+        self._loaded = {(name, key): value for name, key, value in state}
+        if self._has_started:
+            self._put_originals_back()
+            self.start()
+
+    def _put_originals_back(self) -> None:
+        _assign(self._task, {attribute: old for attribute, old in self._originals.items() if old is not _MISSING})
 
     def _current(self) -> dict[Attribute, Any]:
+        """Return the values of the attributes that handlers have set."""
         modules = _modules(self._task)
-        values = {
-            (name, key): vars(modules[name]).get(key, _MISSING) for name, key in self._originals if name in modules
-        }
-        return {attribute: value for attribute, value in values.items() if type(value) in PLAIN}
+        current = {}
+        for name, key in self._originals:
+            if name in modules:
+                value = vars(modules[name]).get(key, _MISSING)
+                if type(value) in PLAIN:
+                    current[name, key] = value
+        return current
 
 
-def load_task_settings(task: nn.Module, checkpoint: Checkpoint) -> None:
-    """Give a task that is to be used, and not trained, what a checkpoint has of it besides tensors."""
-    _load_epoch_settings(task, checkpoint)
-    if isinstance(task, Pretrained | Supervised):
-        vars(task.data_notes).update(checkpoint["about"].get("data_notes", {}))
-    if isinstance(task, Lightning) and f"state/{KEPT_AS}" in checkpoint:
-        task.host.load_state_dict(checkpoint[f"state/{KEPT_AS}"])
-
-
-def _load_epoch_settings(task: nn.Module, checkpoint: Checkpoint) -> None:
+def load_epoch_settings(task: nn.Module, checkpoint: Checkpoint) -> None:
+    """Give a task the attributes that `EpochSettings` has kept in a checkpoint."""
     if "state/settings" in checkpoint:
         _assign(task, {(name, key): value for name, key, value in checkpoint["state/settings"]})
 
 
 @contextmanager
 def attributes_restored(task: nn.Module) -> Iterator[None]:
-    """Undo what forward calls do to the plain counters, lists and small tensors of the task's modules."""
-    kept: list[tuple[dict[str, Any], str, Any, Any]] = [
-        (vars(module), name, value, value.clone() if isinstance(value, Tensor) else copy.copy(value))
-        for module in task.modules()
-        for name, value in vars(module).items()
-        if isinstance(value, int | float | list) or (type(value) is Tensor and value.numel() <= _MOST_KEPT_ELEMENTS)
-    ]
+    """Undo what a `with` block does to the plain counters, lists and small tensors of the task's modules."""
+    kept: list[tuple[dict[str, Any], str, Any, Any]] = []
+    for module in task.modules():
+        for name, value in vars(module).items():
+            if isinstance(value, int | float | list):
+                kept.append((vars(module), name, value, copy.copy(value)))
+            elif type(value) is Tensor and value.numel() <= _MOST_KEPT_ELEMENTS:
+                kept.append((vars(module), name, value, value.clone()))
     try:
         yield
     finally:
@@ -211,5 +205,5 @@ def _modules(task: nn.Module) -> dict[str, nn.Module]:
 
 
 def _tensor_ids(module: nn.Module) -> list[int]:
-    held = *vars(module).values(), *module.buffers(recurse=False)
-    return [id(each) for each in held if isinstance(each, Tensor)]
+    held = (*vars(module).values(), *module.buffers(recurse=False))
+    return [id(value) for value in held if isinstance(value, Tensor)]

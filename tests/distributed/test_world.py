@@ -9,14 +9,14 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 import runner
-from runner.distributed.world import World, rounds
+from runner.distributed.world import World, hops
 from tests.support import toys
 
 
 @given(st.integers(1, 130))
 @example(1024)
 def test_every_process_gets_every_value_once_in_logarithmically_many_hops(size):
-    plans = {rank: deque(rounds(rank, size)) for rank in range(size)}
+    plans = {rank: deque(hops(rank, size)) for rank in range(size)}
     totals, hops = [1 << rank for rank in range(size)], [0] * size
     mail = {(rank, to): (totals[rank], 1) for rank, plan in plans.items() if plan for to in plan[0].targets}
     while any(plans.values()):

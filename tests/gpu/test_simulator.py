@@ -6,7 +6,7 @@ import torch.distributed as dist
 
 import runner
 from runner.data import transfer
-from runner.distributed import strategy
+from runner.distributed import engine as strategy
 from runner.distributed.world import World
 from runner.runtime import seeds
 from tests.support import simulated_gpu, toys

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from runner.config.schema import GuardSection, TrainSection
-from runner.distributed.world import World, check_own_gpus
+from runner.distributed.join import check_own_gpus, join_processes
 from runner.runtime import srun
 from runner.runtime.errors import InputError
 from tests.support import toys
@@ -154,7 +154,7 @@ def test_a_task_takes_its_gpu_among_those_that_it_is_shown(shown, index, monkeyp
     monkeypatch.setattr(torch.cuda, "device_count", lambda: shown)
     monkeypatch.setattr(torch.cuda, "set_device", lambda index: None)
     os.environ.update(LOCAL_RANK="3", LOCKSTEP_SRUN="1")
-    with World.joined(TrainSection(device="cuda", strategy="ddp"), GuardSection(), alone=True) as world:
+    with join_processes(TrainSection(device="cuda", strategy="ddp"), GuardSection(), alone=True) as world:
         assert (world.device, os.environ["LOCAL_RANK"]) == (torch.device("cuda", index), str(index))
 
 

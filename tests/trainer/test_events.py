@@ -191,7 +191,7 @@ def test_every_process_gives_a_callback_its_own_state(on):
 
 def test_state_that_was_numbered_after_a_built_in_namesake_is_found():
     earlier = Tally()
-    keep = runner.on("before_run", lambda run: run._parts.state.keep("callbacks/Profiler-2", earlier))
+    keep = runner.on("before_run", lambda run: run._trainer.state.keep("callbacks/Profiler-2", earlier))
     runner.fit(toys.noisy(), callbacks=[keep, runner.on("after_step", earlier.after_step), toys.interrupt_at(5)])
     for stop in (8, 99):
         runner.fit(toys.noisy(), callbacks=[own := Profiler(), toys.interrupt_at(stop)])

@@ -9,7 +9,7 @@ from torch.nn import functional
 
 import runner
 from runner.config.schema import GuardSection, TrainSection
-from runner.distributed.world import World
+from runner.distributed.join import join_processes
 from runner.trainer.task_settings import EpochSettings, TrainEvalModes
 from tests.support import toys
 from tests.support.runs import assert_close, weights
@@ -141,7 +141,7 @@ def test_a_switch_to_eval_mode_lasts_unless_it_was_meant_for_the_validation(even
 
 def test_a_setting_is_not_kept_if_the_processes_differ_or_it_goes_with_a_table(on):
     def kept():
-        with World.joined(TrainSection(device="cpu"), GuardSection()) as world:
+        with join_processes(TrainSection(device="cpu"), GuardSection()) as world:
             task = staged()
             settings = EpochSettings(task, world)
             with settings.watching():

@@ -3,9 +3,10 @@
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from runner.distributed.strategy import Strategy
+from runner.distributed.engine import Engine
+from runner.distributed.observer import Observer
 from runner.distributed.world import World
 from runner.runtime import console
 from runner.runtime.errors import InputError
@@ -13,21 +14,22 @@ from runner.runtime.events import Callback
 from runner.runtime.torch_internals import foreach_norm
 from runner.tasks.task import is_torchmetric, members_of
 from runner.trainer.run import Run
-from runner.trainer.step import TrainStep
 
 _Norms = dict[tuple[str, torch.dtype], float]  # by name and type, since unfreezing a 16-bit weight changes its norm
 _SET_UP = "If a layer sets itself up from its first batch, call the model once when you build the task."
 
 
-class ForwardEffects(Callback):
+class ForwardEffects(Callback, Observer):
     """Watches a launch's first updates for counters and changed weights, and later ones now and then.
 
     Args:
         every: The steps between log lines, at which the device is read anyway.
     """
 
-    def __init__(self, strategy: Strategy, train_step: TrainStep, world: World, every: int) -> None:
-        self._strategy, self._train_step, self._world, self._every = strategy, train_step, world, every
+    def __init__(self, engine: Engine, world: World, every: int) -> None:
+        self._engine = engine
+        self._world = world
+        self._every = every
         self._watches_buffers = world.size > 1 or world.exact
         self._steps = 0  # of this launch
         self._numbers: dict[str, float] | None = None  # before the update that is under way
@@ -38,7 +40,7 @@ class ForwardEffects(Callback):
 
     def before_run(self, run: Run) -> None:
         self._watch_next_update(run)
-        self._train_step.register_gradient_hook(lambda _: self._after_backward(run))
+        self._engine.observers.append(self)
 
     def after_step(self, run: Run) -> None:
         self._steps += 1
@@ -63,31 +65,30 @@ class ForwardEffects(Callback):
             self._before_update(run)
 
         # Added now, it follows the user's handlers, whose changes are the same on any layout.
-        watcher = run.on("before_step", once, draws=False)
+        watcher = run.on("before_step", once, is_builtin=True)
 
     def _before_update(self, run: Run) -> None:
         if self._steps < 2:
             self._numbers = _numbers_of(run.task)
-        if self._strategy.shards_weights:
-            self._strategy.lost_changes = None if self._warned_of_lost_changes else set()
+        if self._engine.sharding.shards_weights:
+            self._engine.sharding.lost_changes = None if self._warned_of_lost_changes else set()
         elif (self._world.exact or (self._world.size > 1 and self._steps < 2)) and not members_of(run.task).update:
             self._norms = _norms_of(run.task)
 
-    def _after_backward(self, run: Run) -> None:
+    def gradients_ready(self, loss_scale: Tensor | None) -> None:
+        task = self._engine.model.task
         if self._numbers is not None:
             before, self._numbers = self._numbers, None
-            self._increments.append(
-                {key: now - before[key] for key, now in _numbers_of(run.task).items() if key in before}
-            )
+            self._increments.append({key: now - before[key] for key, now in _numbers_of(task).items() if key in before})
             self._check_counters()
         if self._norms is not None:
             before_norms, self._norms = self._norms, None
-            self._check_weights(before_norms, run.task)
-        if self._strategy.lost_changes is not None:
-            lost, self._strategy.lost_changes = self._strategy.lost_changes, None
+            self._check_weights(before_norms, task)
+        if self._engine.sharding.lost_changes is not None:
+            lost, self._engine.sharding.lost_changes = self._engine.sharding.lost_changes, None
             self._check_lost_changes(lost)
         for name in self._changed_weights:
-            weight = run.task.get_parameter(name).detach()
+            weight = task.get_parameter(name).detach()
             weight.copy_(self._world.from_rank_zero(weight))
 
     def _check_counters(self) -> None:
@@ -127,7 +128,7 @@ class ForwardEffects(Callback):
         )
 
     def _check_buffers(self) -> None:
-        if (names := self._strategy.buffers_following_process_count()) and not self._warned_of_buffers:
+        if (names := self._engine.model.buffers.following_process_count()) and not self._warned_of_buffers:
             self._warned_of_buffers = True
             outcome = (
                 "Under train.exact, only what a batch's first micro-batch does to it is kept. To count them all, "

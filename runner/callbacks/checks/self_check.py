@@ -1,7 +1,7 @@
 """What only a running task can show: whether its whole state can be saved, and whether its loss is a mean."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -9,34 +9,37 @@ import torch
 from torch import Tensor, nn
 
 from runner.checkpoint.format import check_storable
-from runner.data.batch import SyncedBatch
 from runner.data.nested import count_samples
-from runner.distributed.strategy import Strategy
-from runner.distributed.world import World
+from runner.distributed.observer import Observer
 from runner.runtime import console
 from runner.runtime.events import Callback
-from runner.tasks.outputs import read_output
+from runner.tasks.outputs import is_surely_mean, read_output
 from runner.tasks.task import members_of
+from runner.trainer.current_batch import CurrentBatch
 from runner.trainer.run import Run
-from runner.trainer.state import RunState
+from runner.trainer.state import TrainState
 from runner.trainer.task_settings import attributes_restored
 
 _SAMPLES = 2
 _REPEATS = (1, 2, 4)  # a contrastive loss grows with their logarithm, so two points could not tell it from a sum
 
 
-class SelfCheck(Callback):
-    """Checks the first two steps of a launch. It changes no result.
+class SelfCheck(Callback, Observer):
+    """Checks the first two steps of a launch. It changes no result."""
 
-    Args:
-        batch: Gives the batch of the step that is about to be made.
-    """
-
-    def __init__(
-        self, strategy: Strategy, state: RunState, world: World, batch: Callable[[], SyncedBatch | None]
-    ) -> None:
-        self._strategy, self._state, self._world, self._batch = strategy, state, world, batch
+    def __init__(self, state: TrainState, batch: CurrentBatch) -> None:
+        self._state = state
+        self._world = state.world
+        self._batch = batch
         self._steps = 0  # of this launch
+        self._loss_is_surely_mean: bool | None = None  # going by the graph of this process's first loss
+
+    def before_run(self, run: Run) -> None:
+        self._state.engine.observers.append(self)
+
+    def forward_done(self, loss: Tensor) -> None:
+        if self._loss_is_surely_mean is None:
+            self._loss_is_surely_mean = is_surely_mean(loss)
 
     def before_step(self, run: Run) -> None:
         if self._steps < 2:  # the optimizers have no state before the first
@@ -53,14 +56,14 @@ class SelfCheck(Callback):
                 piece for key, state in optimizer.state.items() if isinstance(key, Tensor) for piece in state.items()
             )
             entries += [(f"The state {key} of the optimizer {name}", value) for key, value in pieces]
-        for name, part in self._state.parts().items():
+        for name, part in self._state.parts.items():
             with suppress(Exception):  # it may have no state yet
                 entries.append((name, part.state_dict()))
         self._world.on_main(lambda: check_storable(entries))
 
     def _check_loss(self, task: nn.Module) -> None:
-        batch, losses = self._batch(), list[float]()
-        if False not in self._world.gather(self._strategy.loss_is_surely_mean) or not (batch and batch.weight):
+        batch, losses = self._batch.synced, list[float]()
+        if False not in self._world.gather(self._loss_is_surely_mean) or not batch.weight:
             return
 
         def measure(data: Any) -> None:
@@ -68,7 +71,7 @@ class SelfCheck(Callback):
                 for repeats in _REPEATS:
                     losses.append(float(read_output(task(_repeated(data, count_samples(data), repeats)))["loss"]))
 
-        self._strategy.dry_run(batch, measure)
+        self._state.engine.dry_run(batch, measure)
         grows = [math.isclose(loss, n * losses[0], rel_tol=0.1) for n, loss in zip(_REPEATS, losses, strict=False)]
         if sum(grows) == len(_REPEATS) and losses[0]:
             console.warn(

@@ -1,15 +1,16 @@
 """Names a rank that is steadily slower than the rest."""
 
 import socket
-from collections.abc import Callable
 from statistics import median
 from typing import NamedTuple
 
-from runner.distributed.forward_timer import ForwardTimer
+from runner.callbacks.checks.forward_timer import ForwardTimer
+from runner.distributed.engine import Engine
 from runner.distributed.world import World
 from runner.runtime import console
 from runner.runtime.clock import Clock
 from runner.runtime.events import Callback
+from runner.runtime.run_folder import RunFolder
 from runner.trainer.run import Run
 
 _FACTOR = 1.5  # of the other ranks' median
@@ -33,10 +34,13 @@ class _Pace(NamedTuple):
 class SlowRanks(Callback):
     """Compares the ranks' time for a micro-batch, once in `every` steps."""
 
-    def __init__(
-        self, every: int, world: World, clock: Clock, timer: ForwardTimer, record: Callable[..., None]
-    ) -> None:
-        self._every, self._world, self._clock, self._timer, self._record = every, world, clock, timer, record
+    def __init__(self, every: int, engine: Engine, world: World, clock: Clock, folder: RunFolder) -> None:
+        self._every = every
+        self._world = world
+        self._clock = clock
+        self._folder = folder
+        self._timer = ForwardTimer(world.device, with_backward=not engine.gradients.waits_in_backward)
+        engine.observers.append(self._timer)
         self._waited = self._seconds = 0.0
         self._streaks: dict[int, int] = {}
 
@@ -74,4 +78,4 @@ class SlowRanks(Callback):
             if self._streaks[rank] == _WINDOWS:
                 cause = "waits for data" if pace.waiting - waiting > pace.computing - computing else "computes slowly"
                 console.warn(f"Rank {rank} on {pace.host} takes {ratio:.1f} times as long as the others: it {cause}.")
-                self._record("slow_rank", step=step, rank=rank, host=pace.host, cause=cause)
+                self._folder.record("slow_rank", step=step, rank=rank, host=pace.host, cause=cause)

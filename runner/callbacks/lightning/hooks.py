@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import nn
@@ -11,7 +11,7 @@ from torch import nn
 from runner.callbacks.lightning.effects import Effects
 from runner.checkpoint.format import check_storable
 from runner.data.contents import PLAIN
-from runner.distributed.strategy import Strategy
+from runner.distributed.engine import Engine
 from runner.distributed.world import World
 from runner.runtime import console
 from runner.runtime.errors import InputError
@@ -20,23 +20,22 @@ from runner.tasks.lightning.host import KEPT_AS
 from runner.tasks.lightning.names import WORDS, hooks_not_called, overrides
 from runner.tasks.lightning.stand_in import warn_once
 from runner.trainer.evaluator import EvaluationHooks
+from runner.trainer.metrics.logger import MetricsLogger
 from runner.trainer.metrics.whole_set import scalars
 from runner.trainer.run import Run
-
-if TYPE_CHECKING:
-    from runner.setup.parts import Parts
+from runner.trainer.state import TrainState
 
 
-def hooks_for(task: nn.Module, strategy: Strategy, world: World) -> EvaluationHooks:
+def hooks_for(task: nn.Module, engine: Engine, world: World) -> EvaluationHooks:
     """They do nothing, unless the task is a `Lightning`."""
-    return LightningHooks(task, strategy, world) if isinstance(task, Lightning) else EvaluationHooks()
+    return LightningHooks(task, engine, world) if isinstance(task, Lightning) else EvaluationHooks()
 
 
 class LightningHooks(EvaluationHooks):
     """Every process calls every hook. Those of a training batch come once for each step."""
 
-    def __init__(self, task: Lightning, strategy: Strategy, world: World) -> None:
-        self._host, self._module, self._strategy, self._world = task.host, task.model, strategy, world
+    def __init__(self, task: Lightning, engine: Engine, world: World) -> None:
+        self._host, self._module, self._engine, self._world = task.host, task.model, engine, world
         self._effects = Effects(task.model, world)
         self._host.around_step = self._around_step
         ends = {split: [f"on_{word}_epoch_end", f"on_{word}_end"] for split, word in WORDS.items()}
@@ -51,18 +50,19 @@ class LightningHooks(EvaluationHooks):
 
     @contextmanager
     def _around_step(self) -> Iterator[float | None]:
-        micro, split = self._strategy.current, self._host.split
+        micro, split = self._engine.current, self._host.split
         with self._effects.of_step(split, micro.index if micro else None, split in self._collected):
             yield micro.weight if micro else None
 
     # Training
 
-    def listen(self, parts: "Parts") -> None:
+    def listen(self, run: Run, state: TrainState, logger: MetricsLogger) -> None:
         """Attach to a run, before its callbacks."""
-        self._logger = parts.logger
-        parts.state.keep(KEPT_AS, self)
+        self._host.run = run
+        self._logger = logger
+        state.keep(KEPT_AS, self)
         for event in ("before_run", "before_epoch", "before_step", "after_step", "after_epoch", "after_run"):
-            parts.run.on(event, getattr(self, f"_{event}"))
+            run.on(event, getattr(self, f"_{event}"))
 
     def state_dict(self) -> dict[str, Any]:
         """What `on_save_checkpoint` adds, and the DataModule's state."""
@@ -198,8 +198,8 @@ class LightningHooks(EvaluationHooks):
     def _call_with_weights(self, *hooks: str) -> None:
         """These hooks often run the model, to draw samples."""
         with torch.no_grad():
-            if self._strategy.shards_weights and any(overrides(self._module, each) for each in hooks):
-                self._strategy.infer(lambda _: self._call(*hooks), None)
+            if self._engine.sharding.shards_weights and any(overrides(self._module, each) for each in hooks):
+                self._engine.infer(lambda _: self._call(*hooks), None)
             else:
                 self._call(*hooks)
 

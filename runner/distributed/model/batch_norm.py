@@ -5,7 +5,6 @@ import math
 from typing import Any, NamedTuple
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 
 from runner.distributed.world import World
@@ -41,7 +40,7 @@ class RunningStatistics:
         self.names = {f"{name}.{key}".lstrip(".") for name in norms for key in keys}
         # SyncBatchNorm pools the processes' micro-batches itself.
         self._norms: list[Any] = [each for each in norms.values() if not isinstance(each, nn.SyncBatchNorm)]
-        self._norms = self._norms if world.size > 1 or world.exact else []
+        self._norms = self._norms if world.data.size > 1 or world.exact else []
         self._states: list[State] = []
         sizes = torch.tensor([len(each.running_mean) for each in self._norms] * 2, dtype=torch.int64)
         self._layer_of = torch.arange(len(self._norms)).repeat(2).repeat_interleave(sizes).to(world.device)
@@ -65,8 +64,7 @@ class RunningStatistics:
         calls = first_counts.new_zeros(micro_batches, len(first_counts))
         for (_, _, earlier), (index, _, counts) in own:
             calls[index] = counts - earlier
-        if self._world.size > 1:
-            dist.all_reduce(calls)
+        self._world.data.all_reduce(calls)
         total = calls.sum(0)
         later, kept = total - calls.cumsum(0), self._kept_shares()
         is_plain_mean, final_counts = kept.isnan(), first_counts + total  # with no momentum, every call counts alike
@@ -80,7 +78,7 @@ class RunningStatistics:
             term = weight(later[index], counts) * after - weight(later[index] + calls[index], earlier_counts) * earlier
             terms[index] = torch.where(is_called, term, 0)
         # A layer that was never called may still have been written to, as a teacher's is.
-        if self._world.rank == leader:
+        if self._world.data.rank == leader:
             index, written, _ = self._written()
             terms[index] = torch.where(is_called, terms.get(index, 0), written)
         added = self._total(terms, start, micro_batches)
@@ -100,7 +98,7 @@ class RunningStatistics:
     def _total(self, terms: dict[int, Tensor], like: Tensor, micro_batches: int) -> Tensor:
         """The sum of all processes' terms, which are given by their micro-batches' indices."""
         total = sum(terms.values(), torch.zeros_like(like))
-        dist.all_reduce(total)
+        self._world.data.all_reduce(total)
         return total
 
     def _statistics(self) -> list[Tensor]:

@@ -3,11 +3,10 @@
 import itertools
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 
 from runner.distributed.model.batch_norm import RunningStatistics
@@ -173,14 +172,22 @@ class SharedBuffers(Buffers):
         self._statistics.begin()
         return self.snapshot()
 
-    def end_micro_batch(self, index: int) -> None:
-        """Note what the micro-batch at `index` in the global batch has done."""
-        self._statistics.note(index)
+    def begin_micro_batch(self, round_number: int) -> None:
+        """A training micro-batch is about to run."""
+
+    def end_micro_batch(self, index: int, counts: bool) -> None:
+        """Note what the micro-batch at `index` in the global batch has done, if it `counts`. A line search's do not."""
+        if counts:
+            self._statistics.note(index)
+
+    def around_evaluation(self) -> AbstractContextManager[None]:
+        """Return the context for one micro-batch without gradients. Here, the next one sees what it has changed."""
+        return nullcontext()
 
     def end_update(self, before: Snapshot | None, skipped: Tensor, rounds: int) -> None:
         """Combine the processes' buffers, or undo the update's changes if it was skipped. Collective."""
-        if self._world.size > 1 or self._world.exact:
-            self._statistics.combine(rounds * self._world.size, self.leader)
+        if self._world.data.size > 1 or self._world.exact:
+            self._statistics.combine(rounds * self._world.data.size, self.leader)
             if self._layout != []:
                 self._share_others(before)
         if before:
@@ -206,10 +213,10 @@ class SharedBuffers(Buffers):
             earlier = before.bytes_by_name()
             changed = torch.stack([_differ(slot.as_bytes(), earlier[slot.name]) for slot in slots])
             self._changes = changed if self._changes is None else self._changes.logical_or_(changed)
-        if self._world.size > 1:
+        if self._world.data.size > 1:
             for group in _grouped(slots):
                 flat = group.read()
-                dist.broadcast(flat, self.leader)
+                self._world.data.broadcast(flat, self.leader)
                 group.write(flat)
 
     def _adopt_leaders(self, slots: list[_Slot]) -> None:

@@ -1,10 +1,12 @@
 """Buffers under `train.exact`. Every micro-batch finds them as the update began, wherever it runs."""
 
+from contextlib import AbstractContextManager
+
 from torch import Tensor, nn
 
-from runner.distributed.gradients.exact.ordered_sum import OrderedSum
 from runner.distributed.model.batch_norm import Change, RunningStatistics, State
 from runner.distributed.model.buffers import SharedBuffers, Snapshot
+from runner.distributed.ordered_sum import OrderedSum
 from runner.distributed.world import World
 
 
@@ -17,7 +19,7 @@ class _OrderedStatistics(RunningStatistics):
 
     def _total(self, terms: dict[int, Tensor], like: Tensor, micro_batches: int) -> Tensor:
         total = OrderedSum(len(like), like.dtype, self._world)
-        for place in range(self._world.rank, micro_batches, self._world.size):
+        for place in range(self._world.data.rank, micro_batches, self._world.data.size):
             term = total.new_term()
             if place in terms:
                 term[: len(like)] = terms[place]
@@ -46,16 +48,17 @@ class ExactBuffers(SharedBuffers):
         return self._before
 
     def begin_micro_batch(self, round_number: int) -> None:
-        self._place = round_number * self._world.size + self._world.rank
+        self._place = round_number * self._world.data.size + self._world.data.rank
 
-    def end_micro_batch(self, index: int) -> None:
-        super().end_micro_batch(self._place)
-        self._after_first = self._after_first or self.snapshot()
-
-    def rewind(self) -> None:
-        """Undo what the latest micro-batch did."""
+    def end_micro_batch(self, index: int, counts: bool) -> None:
+        super().end_micro_batch(self._place, counts)
+        if counts and self._after_first is None:
+            self._after_first = self.snapshot()
         if self._before:
             self._before.restore()
+
+    def around_evaluation(self) -> AbstractContextManager[None]:
+        return self.preserved()
 
     def end_update(self, before: Snapshot | None, skipped: Tensor, rounds: int) -> None:
         if self._after_first:

@@ -1,4 +1,4 @@
-"""`requires_grad` that is switched during a run: which parameters are trained, and what a resume must know of it."""
+"""Which parameters are trained, while `requires_grad` is switched during a run."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -8,43 +8,57 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from runner.runtime.errors import InputError
+from runner.runtime.switches import Switches
 
 
 class Freezing:
     """A parameter joins the training when it first needs a gradient, and stays in it if it is frozen later.
 
-    Until it joins it is kept out of its optimizer's group, so that a frozen base costs no memory or communication.
-    One without elements, which modules keep to know their device, never joins: FSDP and DeepSpeed cannot take it.
+    Until it joins, it is kept out of its optimizer's group, so that a frozen base costs no memory or communication.
+    A parameter without elements, which a module may keep to know its device, never joins: FSDP and DeepSpeed cannot
+    take it.
 
     Args:
-        parameters: The task's, by name. A strategy that replaces them updates this mapping.
+        parameters: The task's, by name. A sharding that replaces them updates this mapping.
         optimizers: By name.
     """
 
     def __init__(self, parameters: Mapping[str, Tensor], optimizers: Mapping[str, Optimizer]) -> None:
-        self._parameters, self._optimizers = parameters, optimizers
+        self._parameters = parameters
+        self._optimizers = optimizers
+        self._as_built = self._flags()
+        self.switches = Switches(self._flags, self._set_flags)
+
         names = {parameter: name for name, parameter in parameters.items()}
-        self._groups = {
-            key: [[names[each] for each in group["params"]] for group in optimizer.param_groups]
-            for key, optimizer in optimizers.items()
-        }
-        offered = {name for groups in self._groups.values() for group in groups for name in group}
-        self._as_built = self._at_start = self._flags()
-        filled = [name for name, each in parameters.items() if each.numel()]
-        frozen = [name for name in filled if not self._as_built[name]]
-        self._waiting = [name for name in frozen if name in offered]
-        self._never_held = [name for name in frozen if name not in offered]
-        self._switched: dict[str, bool] = {}  # by earlier launches
-        self.staged: set[str] = set()  # which another strategy would be built without
-        self.joined = dict.fromkeys(name for name in filled if self._as_built[name] and name in offered)
+        self._groups: dict[str, list[list[str]]] = {}  # for each optimizer, the names in each of its groups
+        for key, optimizer in optimizers.items():
+            self._groups[key] = [
+                [names[parameter] for parameter in group["params"]] for group in optimizer.param_groups
+            ]
+        in_optimizers = {name for groups in self._groups.values() for group in groups for name in group}
+
+        self.joined: dict[str, None] = {}  # the names, in the order in which they joined
+        self.staged: set[str] = set()  # those that `train.freeze` releases later. Some shardings begin with them
+        self._waiting: list[str] = []
+        self._in_no_optimizer: list[str] = []
+        for name, parameter in parameters.items():
+            if not parameter.numel():
+                continue
+            if parameter.requires_grad:
+                if name in in_optimizers:
+                    self.joined[name] = None
+            elif name in in_optimizers:
+                self._waiting.append(name)
+            else:
+                self._in_no_optimizer.append(name)
         self.fill_groups(parameters)
 
     def close(self) -> None:
         """Leave the task as trainable as it came."""
-        self._set(self._as_built)
+        self._set_flags(self._as_built)
 
     def held_by(self, optimizer: str) -> list[str]:
-        """The names of an optimizer's parameters that have joined, in its order."""
+        """Return the names of an optimizer's parameters that have joined, in the optimizer's order."""
         return [name for group in self._groups[optimizer] for name in group if name in self.joined]
 
     def fill_groups(self, tensors: Mapping[str, Tensor]) -> None:
@@ -54,12 +68,12 @@ class Freezing:
                 group["params"] = [tensors[name] for name in names if name in self.joined]
 
     def unfrozen(self) -> list[str]:
-        """The parameters that need a gradient and have yet to join."""
+        """Return the names of the parameters that need a gradient and have yet to join."""
         return [name for name in self._waiting if self._parameters[name].requires_grad]
 
     def check_held(self) -> None:
         """Raise if a parameter that no optimizer holds has been unfrozen."""
-        for name in self._never_held:
+        for name in self._in_no_optimizer:
             if self._parameters[name].requires_grad:
                 raise InputError(
                     f"{name} was unfrozen during the run, but no optimizer holds it. Build the task with it "
@@ -70,26 +84,20 @@ class Freezing:
         self.joined |= dict.fromkeys(names)
         self._waiting = [name for name in self._waiting if name not in self.joined]
 
-    def start(self) -> None:
-        """Switch again what earlier launches switched. It follows `before_run`, which every launch repeats."""
-        self._at_start = self._flags()
-        self._set(self._switched)
-
     def state_dict(self) -> dict[str, Any]:
-        flags = self._flags().items()
-        switched = {name: flag for name, flag in flags if flag != self._at_start[name] or name in self._switched}
-        joined = [name for name in self.joined if name in self.staged or not self._as_built[name]]
-        return {"joined": joined, "switched": switched}
+        joined_later = [name for name in self.joined if name in self.staged or not self._as_built[name]]
+        return {"joined": joined_later, "switched": self.switches.state_dict()}
 
     def restore(self, state: Mapping[str, Any]) -> list[str]:
-        """Take an earlier launch's state. Returns the parameters that had joined then, and must do so again."""
-        self._switched = {name: flag for name, flag in state["switched"].items() if name in self._parameters}
+        """Take a saved state, and return the names of the parameters that had joined then and have not yet here."""
+        switched = {name: flag for name, flag in state["switched"].items() if name in self._parameters}
+        self.switches.load_state_dict(switched)
         return [name for name in state["joined"] if name in self._waiting]
 
     def _flags(self) -> dict[str, bool]:
         return {name: parameter.requires_grad for name, parameter in self._parameters.items()}
 
-    def _set(self, flags: Mapping[str, bool]) -> None:
+    def _set_flags(self, flags: Mapping[str, bool]) -> None:
         for name, flag in flags.items():
             if self._parameters[name].requires_grad != flag:
                 self._parameters[name].requires_grad_(flag)
@@ -97,8 +105,10 @@ class Freezing:
 
 @contextmanager
 def trainable(parameters: Iterable[Tensor]) -> Iterator[None]:
-    """Within it, these parameters need a gradient."""
-    frozen = [parameter.requires_grad_(True) for parameter in parameters if not parameter.requires_grad]
+    """Have these parameters need a gradient for the time of a `with` block."""
+    frozen = [parameter for parameter in parameters if not parameter.requires_grad]
+    for parameter in frozen:
+        parameter.requires_grad_(True)
     try:
         yield
     finally:

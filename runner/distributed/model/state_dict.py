@@ -1,16 +1,14 @@
 """A task's weights under their plain names: which of them are saved, and loading them back."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Set
+from collections.abc import Callable, Iterator, Mapping, Set
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.parameter import is_lazy
 
 from runner.checkpoint.renaming import SKIP_ADVICE, listed
 from runner.checkpoint.shards import fill, read_whole
-from runner.distributed.model.buffers import set_buffer
 from runner.runtime.errors import InputError
 from runner.runtime.torch_internals import plain_name
 from runner.tasks.task import members_of
@@ -36,7 +34,11 @@ def _left_out(value: Any, save_frozen: bool) -> bool:
 
 
 def entries(
-    task: nn.Module, value_of: Callable[[nn.Parameter], Any], every_key: bool, only: Set[str] | None, also: Set[str]
+    task: nn.Module,
+    value_of: Callable[[nn.Parameter], Any],
+    also: Set[str],
+    every_key: bool = False,
+    only: Set[str] | None = None,
 ) -> Iterator[tuple[str, Any]]:
     """What is saved of a task, one entry at a time.
 
@@ -96,20 +98,3 @@ def unsaved_frozen(task: nn.Module, saved: Mapping[str, Any]) -> dict[str, tuple
         if name and isinstance(value, nn.Parameter) and not value.requires_grad:
             found[plain_name(keys[0])] = value, name
     return found
-
-
-def materialise(task: nn.Module, saved: Mapping[str, Any], buffers: Iterable[str], device: torch.device) -> None:
-    """Give a task what it would only get in its first forward call, so that a checkpoint fits it.
-
-    That is its lazy parameters, and the `buffers` that it lacks or has at another size. New ones go on `device`.
-    """
-    for key, value in task.state_dict(keep_vars=True).items():
-        if is_lazy(value) and plain_name(key) in saved:
-            value.materialize(saved[plain_name(key)].shape)
-    paths = {plain_name(f"{path}.").rstrip("."): path for path, _ in task.named_modules()}
-    for name in buffers:
-        owner, _, key = name.rpartition(".")
-        if name in saved and owner in paths:
-            present = getattr(task.get_submodule(paths[owner]), key, None)
-            if present is None or (isinstance(present, Tensor) and present.shape != saved[name].shape):
-                set_buffer(task, f"{paths[owner]}.{key}".lstrip("."), read_whole(saved[name]), device)

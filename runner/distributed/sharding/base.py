@@ -1,4 +1,4 @@
-"""Where a strategy keeps the weights and the optimizers' state, and how they are read and written."""
+"""What every sharding does: it steps, saves and loads state under the names that it has in the plain task."""
 
 import itertools
 from collections import ChainMap
@@ -12,179 +12,269 @@ from torch.optim import Optimizer
 
 from runner.checkpoint.shards import Cut, Shard, fill, read_whole
 from runner.distributed.model import state_dict
-from runner.distributed.model.freezing import Freezing
+from runner.distributed.model.prepared import PreparedModel
+from runner.distributed.objective import Forward
 from runner.distributed.world import World
 from runner.optim.elementwise import is_elementwise_state, placed
-from runner.runtime.torch_internals import plain_name
+from runner.optim.fused_adam import FusedAdam
+from runner.optim.optimizers import parameters_of
+from runner.optim.stepping import StepDecision, step_optimizer
 from runner.tasks.task import members_of
 
 
-class Placement:
-    """Gives and takes state under the names that it has in the plain task, however that is sharded.
+class Sharding:
+    """Knows which process holds which part of the weights and of the optimizers' state.
 
-    As it stands, every process holds all of it. Public methods are collective unless they say otherwise.
+    A subclass puts the task on the device in its constructor, and overrides those methods of the first three sections
+    that differ from holding everything whole. Saving and loading are written in terms of those. Public methods are
+    collective unless they say otherwise.
+
+    Args:
+        model: The task and its optimizers.
+        world: The processes.
+        shard_size: How many processes share one copy of what is sharded. Default: all of them.
     """
 
-    def __init__(
-        self, task: nn.Module, optimizers: Mapping[str, Optimizer], world: World, shard_size: int | None
-    ) -> None:
-        self._task, self._optimizers, self._world = task, optimizers, world
-        self._parameters = {plain_name(name): parameter for name, parameter in task.named_parameters()}
-        self.freezing = Freezing(self._parameters, optimizers)
-        self.shard_size = min(shard_size or world.size, world.size)  # the processes that share one copy
-        self.lost_changes: set[str] | None = None  # a set here collects the weights whose gathered copy is changed
-        self._untrained: dict[str, Tensor] = {}  # see `_keep_untrained`
-        self._loaded_frozen: set[str] = set()  # which the task cannot build again, so checkpoints hold them
+    shards_weights = False  # if so, all processes must make the same forward calls, also in validation
+    shards_optimizer = False
 
-    def gather_state_dict(self) -> Iterator[tuple[str, Any]]:
-        """The task's state, one whole tensor at a time, under every key that it has."""
-        self._drop_gathered()
-        return state_dict.entries(self._task, self._gather, True, None, self._loaded_frozen | set(self.freezing.joined))
+    def __init__(self, model: PreparedModel, world: World, shard_size: int | None = None) -> None:
+        self.shard_size = min(shard_size or world.data.size, world.data.size)
+        # While it is a set, it collects the names of weights of which only a gathered copy was changed.
+        self.lost_changes: set[str] | None = None
+        self._model = model
+        self._world = world
+        self._parameters = model.parameters
+        self._fused_steps: dict[Optimizer, FusedAdam] = {}
+        self._before_training: dict[str, Tensor] = {}  # weights that earlier checkpoints left out as frozen
+        self._loaded_frozen: set[str] = set()  # weights that the task cannot build again, so checkpoints hold them
 
-    def sharded_state_dict(self, only_trainable: bool = False) -> Iterator[tuple[str, Any]]:
-        """The task's state, with a `Shard` for each weight that any rank may save. A tied weight comes once."""
-        self._drop_gathered()
-        trained = self.freezing.joined.keys()
-        compared = {self._parameters[name] for name in trained}  # a fingerprint has shown that their copies are equal
+    # Where a parameter lives
 
-        def entry(parameter: nn.Parameter) -> Shard | Tensor:
-            local = self._local(parameter)
-            return self._shard(local, parameter) if parameter in compared or self._cut(parameter) else local
+    def shape(self, parameter: nn.Parameter) -> torch.Size:
+        """Return the shape of the whole parameter. Not collective."""
+        return parameter.shape
 
-        only = trained if only_trainable else None
-        return state_dict.entries(self._task, entry, False, only, self._loaded_frozen | trained)
+    def local(self, parameter: nn.Parameter) -> Tensor:
+        """Return the part of a parameter that this process holds. Not collective."""
+        return parameter.detach()
 
-    def load_state_dict(self, saved: Mapping[str, Any], source: Path, skipped: Set[str] | None = None) -> None:
-        """Give the task the `saved` weights and buffers, of which it reads its part. `source` is named in errors."""
-        self._drop_gathered()
-        if frozen := state_dict.unsaved_frozen(self._task, saved):
-            differing = self._world.sum([self._differs(parameter, saved[key]) for parameter, key in frozen.values()])
-            self._loaded_frozen.update(itertools.compress(frozen, differing))
-        whole = ChainMap(saved, self._untrained) if self._untrained else saved  # type: ignore[arg-type]
-        state_dict.load(self._task, whole, source, self._shape, self._load, skipped)
+    def cut(self, parameter: nn.Parameter) -> Cut | None:
+        """Return which process holds which part of a parameter, or None if each holds all of it. Not collective."""
+        return None
 
-    def _keep_untrained(self, names: list[str]) -> None:
-        """Remember frozen parameters that are about to be trained, if the checkpoints so far lack them."""
-        if not members_of(self._task).save_frozen:
-            self._untrained |= {name: self._gather(self._parameters[name]).to("cpu", copy=True) for name in names}
+    def gather(self, parameter: nn.Parameter) -> Tensor:
+        """Return the whole parameter."""
+        return parameter.detach()
 
-    def _differs(self, parameter: nn.Parameter, saved: Tensor) -> bool:
-        built = self._local(parameter).cpu()
-        return not torch.equal(built, fill(built.clone(), saved, self._start(parameter)))
+    def drop_gathered(self) -> None:
+        """Free any whole copies of sharded weights, which are about to be out of date."""
 
-    def sharded_optimizer_state(self) -> Iterator[tuple[str, Any]]:
-        """Each piece of the optimizers' state as `<optimizer>/<parameter>/<key>`. The large ones are `Shard`s."""
-        for optimizer, instance in self._optimizers.items():
-            for name, state in self._states(instance, self.freezing.held_by(optimizer)):
-                yield from ((f"{optimizer}/{name}/{key}", value) for key, value in state.items())
+    def _load_parameter(self, parameter: nn.Parameter, saved: Tensor) -> None:
+        """Set a parameter from its whole value, of which only this process's part is read."""
+        fill(self.local(parameter), saved, self._start(parameter))
 
-    def load_optimizer_state(self, saved: Mapping[str, Any], optimizers: Collection[str]) -> None:
-        """Give these `optimizers` the state that a checkpoint has of them."""
-        keys: dict[str, list[str]] = {}
-        for entry in saved:
-            owner, _, key = entry.rpartition("/")
-            keys.setdefault(owner, []).append(key)
+    # Calling the task, and stepping it
+
+    def forward(self, function: Forward, data: Any) -> Any:
+        """Return `function(data)`, during which the task's weights are whole whenever they are used."""
+        return self._model.root.forward(function, data)
+
+    def infer(self, function: Forward, data: Any) -> Any:
+        """Make a `forward` call that no backward pass will follow."""
+        return self.forward(function, data)
+
+    def gradient_receivers(self) -> Mapping[str, Tensor]:
+        """Return the tensors that a backward pass leaves its gradients in, by name. Not collective."""
+        return self._parameters
+
+    def set_gradients(self, gradients: Mapping[str, Tensor]) -> None:
+        """Put this process's part of these whole gradients where `step` finds it. Not collective."""
+        for name, gradient in gradients.items():
+            self._parameters[name].grad = gradient
+
+    def gather_gradient(self, name: str) -> Tensor | None:
+        """Return the whole gradient that `step` would use for a parameter, if it has one."""
+        return self._parameters[name].grad
+
+    def step(self, optimizers: Sequence[Optimizer], decision: StepDecision) -> None:
+        """Step these optimizers as decided, and clear their gradients."""
         for optimizer in optimizers:
-            for name in self.freezing.held_by(optimizer):
-                if (owner := f"{optimizer}/{name}") in keys:
-                    state = {key: saved[f"{owner}/{key}"] for key in keys[owner]}
-                    self._load_state(self._optimizers[optimizer], name, state)
+            self._step_optimizer(optimizer, decision)
+        for parameter in parameters_of(*optimizers):
+            parameter.grad = None
 
-    def gather_gradients(self) -> Iterator[tuple[str, Tensor, Tensor]]:
-        """The name, whole value and whole gradient of each parameter that has one. From `on_gradients` only."""
-        for name, parameter in self._parameters.items():
-            if name in self.freezing.joined and (gradient := self._gather_gradient(parameter)) is not None:
-                yield name, self._gather(parameter), gradient
+    def _step_optimizer(self, optimizer: Optimizer, decision: StepDecision) -> None:
+        if optimizer not in self._fused_steps:
+            self._fused_steps[optimizer] = FusedAdam(optimizer)
+        if not self._fused_steps[optimizer].step(decision.divisor, decision.skipped):
+            step_optimizer(optimizer, decision)
+
+    def _fill_optimizers(self, added: list[str]) -> None:
+        """Have the optimizers hold every parameter that has joined the training, the `added` ones too."""
+        self._model.freezing.fill_groups(self._parameters)
+
+    # Where an optimizer's state lives
+
+    def _optimizer_states(self, optimizer: Optimizer, names: Sequence[str]) -> Iterator[tuple[str, dict[str, Any]]]:
+        """Yield the optimizer's state for each of these parameters. What is no `Shard` need only be on rank zero."""
+        for name in names:
+            yield name, self._state_as_shards(name, optimizer.state.get(self._parameters[name], {}))
+
+    def _load_optimizer_states(self, optimizer: Optimizer, states: Mapping[str, Mapping[str, Any]]) -> None:
+        """Replace the optimizer's state for each parameter by name. The tensors are whole, and may be unread."""
+        for name, state in states.items():
+            self._set_local_state(optimizer, self._parameters[name], name, state)
+
+    def history(self) -> dict[str, Any]:
+        """Return what a resume under the same sharding needs, besides tensors, to round as an unbroken run does."""
+        return {}
+
+    def load_history(self, history: Mapping[str, Any]) -> None:
+        """Take what `history` gave, under this sharding or another."""
+
+    # The trained weights
+
+    def add_trainable(self, names: list[str]) -> None:
+        """Step these parameters too, which began frozen and have just joined the training."""
+        self._fill_optimizers(names)
+        self._fused_steps.clear()
+        if not members_of(self._model.task).save_frozen:
+            for name in names:
+                self._before_training[name] = self.gather(self._parameters[name]).to("cpu", copy=True)
 
     def local_weights(self, to_write: bool = False) -> list[Tensor]:
-        """This process's part of each parameter that an optimizer holds. They may be changed if `to_write` is set."""
+        """Return this process's part of each trained parameter. They may be changed if `to_write` is set."""
         if to_write:
-            self._drop_gathered()
-        return [self._local(self._parameters[name]) for name in self.freezing.joined]
+            self.drop_gathered()
+        return [self.local(self._parameters[name]) for name in self._model.freezing.joined]
 
     def local_parts(self) -> Iterator[tuple[str, Tensor, int | None]]:
-        """`local_weights` by name, each with the element at which it starts, or None if every process has all of it."""
-        for name in self.freezing.joined:
+        """Yield `local_weights` by name, each with the element at which it starts, or None if it is whole."""
+        for name in self._model.freezing.joined:
             parameter = self._parameters[name]
-            part, start = self._local(parameter), self._start(parameter)
-            if self._cut(parameter):  # a shard may be padded
-                yield name, part.view(-1)[: self._shape(parameter).numel() - start], start
+            part = self.local(parameter)
+            if self.cut(parameter):
+                start = self._start(parameter)
+                yield name, part.view(-1)[: self.shape(parameter).numel() - start], start  # without any padding
             else:
                 yield name, part, None
 
-    def _compare_gathered(self, gathered: Mapping[str, Tensor], dtype: torch.dtype | None) -> None:
-        """Add to `lost_changes`. These whole copies are about to be freed, and may have been rounded to `dtype`."""
+    # Saving and loading
+
+    def gather_state_dict(self) -> Iterator[tuple[str, Any]]:
+        """Yield the task's state, one whole tensor at a time, under every key that it has."""
+        self.drop_gathered()
+        return state_dict.entries(self._model.task, self.gather, every_key=True, also=self._saved_even_if_frozen())
+
+    def sharded_state_dict(self, only_trainable: bool = False) -> Iterator[tuple[str, Any]]:
+        """Yield the task's state, with a `Shard` for each weight that any rank may save. A tied weight comes once."""
+        self.drop_gathered()
+        trained = self._model.freezing.joined.keys()
+        compared = {self._parameters[name] for name in trained}  # a fingerprint has shown that their copies are equal
+
+        def entry(parameter: nn.Parameter) -> Shard | Tensor:
+            if parameter in compared or self.cut(parameter):
+                return self._as_shard(self.local(parameter), parameter)
+            return self.local(parameter)
+
+        only = trained if only_trainable else None
+        return state_dict.entries(self._model.task, entry, also=self._saved_even_if_frozen(), only=only)
+
+    def load_state_dict(self, saved: Mapping[str, Any], source: Path, skipped: Set[str] | None = None) -> None:
+        """Give the task the `saved` weights and buffers, of which each process reads its part.
+
+        Args:
+            saved: Whole tensors by name, which may be unread.
+            source: Where they are from, for error messages.
+            skipped: For `train.init_from`, the names that `saved` may lack.
+        """
+        self.drop_gathered()
+        frozen = state_dict.unsaved_frozen(self._model.task, saved)
+        if frozen:
+            differing = self._world.sum([self._differs(parameter, saved[key]) for parameter, key in frozen.values()])
+            self._loaded_frozen.update(itertools.compress(frozen, differing))
+        if self._before_training:
+            saved = ChainMap(saved, self._before_training)  # type: ignore[arg-type]
+        state_dict.load(self._model.task, saved, source, self.shape, self._load_parameter, skipped)
+
+    def sharded_optimizer_state(self) -> Iterator[tuple[str, Any]]:
+        """Yield each piece of the optimizers' state as `<optimizer>/<parameter>/<key>`. Large ones are `Shard`s."""
+        for optimizer_name, optimizer in self._model.optimizers.items():
+            for name, state in self._optimizer_states(optimizer, self._model.freezing.held_by(optimizer_name)):
+                for key, value in state.items():
+                    yield f"{optimizer_name}/{name}/{key}", value
+
+    def load_optimizer_state(self, saved: Mapping[str, Any], optimizer_names: Collection[str]) -> None:
+        """Replace these optimizers' state with what `saved` has of them, in the form of `sharded_optimizer_state`."""
+        by_owner: dict[str, dict[str, Any]] = {}
+        for entry, value in saved.items():
+            owner, _, key = entry.rpartition("/")
+            by_owner.setdefault(owner, {})[key] = value
+        for optimizer_name in optimizer_names:
+            names = self._model.freezing.held_by(optimizer_name)
+            states = {name: by_owner.get(f"{optimizer_name}/{name}", {}) for name in names}
+            self._load_optimizer_states(self._model.optimizers[optimizer_name], states)
+        self._fused_steps.clear()
+
+    def _saved_even_if_frozen(self) -> set[str]:
+        return self._loaded_frozen | self._model.freezing.joined.keys()
+
+    def _differs(self, parameter: nn.Parameter, saved: Tensor) -> bool:
+        built = self.local(parameter).cpu()
+        return not torch.equal(built, fill(built.clone(), saved, self._start(parameter)))
+
+    # Helpers for subclasses
+
+    def _start(self, parameter: nn.Parameter) -> int:
+        """Return the element of the flattened parameter at which this process's part starts."""
+        cut = self.cut(parameter)
+        if not cut:
+            return 0
+        return int(cut.part(self._world.data.rank % self.shard_size, self.shape(parameter).numel()).start)
+
+    def _as_shard(self, local: Tensor, parameter: nn.Parameter) -> Shard:
+        """Describe `local` as this process's part of a tensor that is cut as the parameter is."""
+        cut = self.cut(parameter)
+        if not cut:
+            return Shard.whole(local)
+        return Shard(local, self.shape(parameter), cut, self.shard_size)
+
+    def _state_as_shards(self, name: str, state: Mapping[str, Any]) -> dict[str, Any]:
+        """Return a parameter's optimizer state, with a `Shard` for each tensor that has a value for each element."""
+        parameter = self._parameters[name]
+        shape = self.local(parameter).shape
+        described = dict(state)
+        for key, value in state.items():
+            if is_elementwise_state(key, value, shape):
+                described[key] = self._as_shard(value, parameter)
+        return described
+
+    def _set_local_state(self, optimizer: Optimizer, held: Tensor, name: str, state: Mapping[str, Any]) -> None:
+        """Give the optimizer, for the tensor that it has `held`, this process's part of a parameter's whole state."""
+        if not state:
+            optimizer.state.pop(held, None)
+            return
+        parameter = self._parameters[name]
+        local = self.local(parameter)
+        parts = {}
+        others = {}
+        for key, value in state.items():
+            if is_elementwise_state(key, value, self.shape(parameter)):
+                parts[key] = fill(torch.empty_like(local, dtype=value.dtype), value, self._start(parameter))
+            else:
+                others[key] = read_whole(value)
+        optimizer.state[held] = placed(others, local, optimizer) | parts
+
+    def _note_lost_changes(self, gathered: Mapping[str, Tensor]) -> None:
+        """Add to `lost_changes` those of these whole copies, which are about to be freed, that have been changed."""
         if self.lost_changes is None:
             return
         for name, whole in gathered.items():
             parameter = self._parameters[name]
-            local, start = self._local(parameter).flatten(), self._start(parameter)
-            part = whole.detach().flatten()[start : start + len(local)].to(dtype or local.dtype)
+            local = self.local(parameter).flatten()
+            start = self._start(parameter)
+            # The copy may have been gathered in 16 bits.
+            part = whole.detach().flatten()[start : start + len(local)].to(self._model.root.dtype or local.dtype)
             if not torch.allclose(part, local[: len(part)].to(part), rtol=0, atol=0, equal_nan=True):
                 self.lost_changes.add(name)
-
-    def _start(self, parameter: nn.Parameter) -> int:
-        """The element of the flattened parameter at which this process's part starts."""
-        cut, elements = self._cut(parameter), self._shape(parameter).numel()
-        return int(cut.part(self._world.rank % self.shard_size, elements).start) if cut else 0
-
-    def _shard(self, local: Tensor, parameter: nn.Parameter) -> Shard:
-        """`local`, which is this process's part of something that is sharded as the parameter is."""
-        cut = self._cut(parameter)
-        return Shard(local, self._shape(parameter), cut, self.shard_size) if cut else Shard.whole(local)
-
-    # What a strategy overrides
-
-    def _shape(self, parameter: nn.Parameter) -> torch.Size:
-        """The shape of the whole parameter."""
-        return parameter.shape
-
-    def _local(self, parameter: nn.Parameter) -> Tensor:
-        """The part of a parameter that this process holds."""
-        return parameter.detach()
-
-    def _cut(self, parameter: nn.Parameter) -> Cut | None:
-        """Which process of a group holds which part, if the parameter is sharded."""
-        return None
-
-    def _gather(self, parameter: nn.Parameter) -> Tensor:
-        """The whole parameter."""
-        return parameter.detach()
-
-    def _load(self, parameter: nn.Parameter, saved: Tensor) -> None:
-        """Set a parameter from its whole value, which may be unread."""
-        fill(self._local(parameter), saved, self._start(parameter))
-
-    def _gather_gradient(self, parameter: nn.Parameter) -> Tensor | None:
-        """The whole gradient, between `_reduce` and `_step`."""
-        return parameter.grad
-
-    def _drop_gathered(self) -> None:
-        """Drop any whole copies of sharded weights, which are about to be out of date."""
-
-    def _states(self, optimizer: Optimizer, names: Sequence[str]) -> Iterator[tuple[str, dict[str, Any]]]:
-        """The optimizer's state for each of these parameters. What is not a `Shard` need only be on rank zero."""
-        for name in names:
-            yield name, self._sharded_like(name, optimizer.state.get(self._parameters[name], {}))
-
-    def _sharded_like(self, name: str, state: Mapping[str, Any]) -> dict[str, Any]:
-        parameter = self._parameters[name]
-        shape = self._local(parameter).shape
-        return {
-            key: self._shard(value, parameter) if is_elementwise_state(key, value, shape) else value
-            for key, value in state.items()
-        }
-
-    def _load_state(self, optimizer: Optimizer, name: str, state: Mapping[str, Any]) -> None:
-        """Set the optimizer's state for the parameter `name` from whole tensors, which may be unread."""
-        optimizer.state[self._parameters[name]] = self._own_state(optimizer, name, state)
-
-    def _own_state(self, optimizer: Optimizer, name: str, state: Mapping[str, Any]) -> dict[str, Any]:
-        parameter = self._parameters[name]
-        local, start = self._local(parameter), self._start(parameter)
-        parts = {
-            key: fill(torch.empty_like(local, dtype=value.dtype), value, start)
-            for key, value in state.items()
-            if is_elementwise_state(key, value, self._shape(parameter))
-        }
-        return placed({key: read_whole(state[key]) for key in state if key not in parts}, local, optimizer) | parts

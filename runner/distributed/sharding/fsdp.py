@@ -1,7 +1,9 @@
-"""torch's FSDP2: weights, gradients and the optimizer's state are sharded, and gathered block by block."""
+"""torch's FSDP2: weights, gradients and the optimizers' state are sharded, and gathered block by block."""
 
 import functools
-from collections.abc import Iterator, Mapping, Sequence
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack
 from typing import Any, cast
 
 import torch
@@ -12,307 +14,320 @@ from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
-from runner.checkpoint.shards import Cut
+from runner.checkpoint.shards import Cut, fill
+from runner.config.schema import TrainSection
 from runner.distributed.model.blocks import blocks_of
 from runner.distributed.model.half_weights import Fp32Views, gatherable_in_half, is_small
+from runner.distributed.model.prepared import PreparedModel
+from runner.distributed.objective import Forward
+from runner.distributed.sharding.base import Sharding
 from runner.distributed.sharding.itinerary import Itinerary
 from runner.distributed.sharding.whole_matrices import WholeMatrices
-from runner.distributed.strategy import Forward, Strategy
+from runner.distributed.sharding.windows import Place, step_shards
+from runner.distributed.world import Axis, World
 from runner.optim.elementwise import is_elementwise
-from runner.optim.stepping import GradGuard, StepDecision
+from runner.optim.stepping import StepDecision
 from runner.runtime import console
 from runner.runtime.errors import InputError
 from runner.runtime.torch_internals import FsdpGroup, plain_name, share_gradient_hooks
 
 
-class Fsdp(Strategy):
+class Fsdp(Sharding):
     """The optimizers step each parameter's local shard as a plain tensor, just as they do on one device.
 
     FSDP gathers a whole block in one type. So under bf16 and fp16, the small parameters that autocast leaves in fp32,
     such as a norm's, are replicated and not sharded. At any precision, so is what FSDP cannot take: scalars, empty
     parameters and those of scripted modules.
 
-    With `train.shard_size`, each group of that many processes has a copy of everything. The groups add their gradients
-    once a step.
+    With `train.shard_size`, each group of that many processes has a copy of everything.
 
-    A process that does not run a block when others do still sends its shards, and zeros for the gradients.
+    A process that does not run a block when others do still sends its shards: the itinerary sees to that.
+
+    Attributes:
+        groups: FSDP's groups of parameters, each of which is gathered and reduced as one.
+        gathered: For each group, its parameters' whole copies by name. They have memory only while they are in use.
+        replicated: The parameters that every process holds whole.
+        shards: What the optimizers hold, by name: a parameter's local part, or itself if it is replicated.
+        stand_ins: For each kind of collective in the itinerary, what takes part in it for the other processes' sake.
+        before_reduce: Called with a group's index when FSDP is about to reduce its gradients.
     """
 
     shards_weights = True
-    _communicates_per_micro_batch = True
-    _training_pass = "train"  # its kind, in the itinerary
+    shards_optimizer = True
 
-    def _wrap(self) -> None:
-        earlier = dict(self._parameters)
-        self._shard_modules()
-        self._parameters |= {plain_name(name): parameter for name, parameter in self._task.named_parameters()}
-        self._shards = {
-            name: nn.Parameter(self._local(each), _differentiable(each)) if isinstance(each, DTensor) else each
-            for name, each in self._parameters.items()
+    def __init__(self, model: PreparedModel, train: TrainSection, world: World, undo: ExitStack) -> None:
+        super().__init__(model, world, train.shard_size)
+        self._train = train
+        unsharded = dict(model.parameters)
+        mesh = _mesh(cast(dist.ProcessGroup, dist.group.WORLD), world.device.type, self.shard_size)
+        self._shard_axis = Axis.of(mesh.get_group(mesh.ndim - 1))
+
+        halved = gatherable_in_half(model.task) if model.root.dtype and not train.exact else set()
+        self.replicated = self._choose_replicated(halved)
+        undo.callback(Fp32Views(model.task, halved, world.device).close)
+        self._units = self._shard_modules(mesh, halved)
+        self.root_unit = self._units[-1]
+        model.parameters.update((plain_name(name), parameter) for name, parameter in model.task.named_parameters())
+
+        self.shards = {name: self._new_shard(parameter) for name, parameter in model.parameters.items()}
+        self._places: dict[Tensor, Place] = {
+            self.shards[name]: Place(self._start(parameter), parameter.numel())
+            for name, parameter in model.parameters.items()
         }
-        self.freezing.fill_groups(self._shards)
         self._whole_steps = {
-            optimizer: WholeMatrices(self._world, self._shard_group)
-            for optimizer in self._optimizers.values()
+            optimizer: WholeMatrices(world, self._shard_axis)
+            for optimizer in model.optimizers.values()
             if self.shard_size > 1 and not is_elementwise(optimizer)
         }
-        self._share_out()
-        for optimizer in self._optimizers.values():
-            for name, parameter in earlier.items():
-                if state := optimizer.state.pop(parameter, None):  # Adagrad makes its state at once
-                    self._load_state(optimizer, name, state)
-        self._watch_collectives()
-        self._carry_over(earlier)
+        self._hand_shards_to_optimizers()
+        self._carry_over_state(unsharded)
 
-    def _carry_over(self, earlier: Mapping[str, nn.Parameter]) -> None:
-        """FSDP has made new parameters, without the attributes and gradient hooks that the task gave the old ones."""
-        for name, whole in self._wholes.items():
-            for each in (self._parameters[name], whole):
-                vars(each).update(vars(earlier[name]) | vars(each))
-            share_gradient_hooks(earlier[name], self._parameters[name])
-            share_gradient_hooks(earlier[name], whole, after_accumulation=True)
+        self.groups = self._find_groups()
+        names = {parameter: name for name, parameter in model.parameters.items()}
+        self.gathered = [{names[sharded]: whole for sharded, whole in group.parameters()} for group in self.groups]
+        self._wholes = {name: whole for gathered in self.gathered for name, whole in gathered.items()}
+        self.buffer_views = {whole: whole.data for whole in self._wholes.values()}  # of FSDP's own memory
+        self._outside_blocks = [pair for group in FsdpGroup.of(self.root_unit) for pair in group.parameters()]
+        self._carry_over_attributes(unsharded)
 
-    def _refresh_gathered(self) -> None:
-        for name, whole in self._wholes.items():
-            whole.data = self._views[whole]  # a forward call that assigns it would cut it off from later gathers
-            share_gradient_hooks(self._parameters[name], whole)  # a handler sees only the sharded one
+        self.stand_ins: dict[str, Callable[[int], None]] = {"gather": lambda index: self.groups[index].send_shards()}
+        self.before_reduce: Callable[[int], None] = lambda index: None
+        self.itinerary = Itinerary(world, lambda key: self.stand_ins[key[0]](key[1]))
+        for index in range(len(self.groups)):
+            self._watch_group(index)
 
-    def _share_out(self) -> None:
-        for key, optimizer in self._optimizers.items():
-            if optimizer in self._whole_steps:
-                held = {name: self._parameters[name] for name in self.freezing.held_by(key)}
-                self._whole_steps[optimizer].add(
-                    {name: self._shard(self._shards[name], each) for name, each in held.items() if self._cut(each)}
-                )
+    # Setting up
 
-    def _watch_collectives(self) -> None:
-        with torch.no_grad():  # FSDP sets itself up in its first call, and a block's parameters in their first gather
-            self._root(lambda _: None, None)
-        for unit in self._units:
-            unit.unshard()
-            unit.reshard()
-        names = {parameter: name for name, parameter in self._parameters.items()}
-        self._groups = [group for unit in self._units for group in FsdpGroup.of(unit)]
-        self._gathered = [{names[sharded]: whole for sharded, whole in group.parameters()} for group in self._groups]
-        self._wholes = {name: whole for group in self._gathered for name, whole in group.items()}
-        self._views = {whole: whole.data for whole in self._wholes.values()}  # of FSDP's buffers
-        self._outside_blocks = [pair for group in FsdpGroup.of(self._units[-1]) for pair in group.parameters()]
-        self._itinerary = Itinerary(self._world, self._stand_in)
-        self._used: set[str] = set()  # by this process in this update
-        self._any_used_all = False
-        for index, group in enumerate(self._groups):
-            before_gather = functools.partial(self._itinerary.wait_for, ("gather", index))
-            before_free = functools.partial(self._compare_gathered, self._gathered[index], self._root.dtype)
-            group.watch(before_gather, before_free, functools.partial(self._before_reduce, index))
-
-    def _take_in(self, names: list[str]) -> None:
-        self.freezing.fill_groups(self._shards)
-        self._share_out()
-        for group in self._groups:
-            group.note_trainable()
-
-    def receivers(self) -> Mapping[str, Tensor]:
-        return self._parameters | self._wholes
-
-    def gather_history(self) -> dict[str, Any]:
-        # The plan decides which gradients are added first.
-        return super().gather_history() | {"fsdp_plan": list(self._itinerary.plans.get("train", []))}
-
-    def load_history(self, history: Mapping[str, Any]) -> None:
-        super().load_history(history)
-        plan = [(kind, index) for kind, index in history.get("fsdp_plan", []) if index < len(self._groups)]
-        self._itinerary.plans["train"] = plan
-
-    def _shard_modules(self) -> None:
-        dtype, world = self._root.dtype, self._world
-        halved = gatherable_in_half(self._task) if dtype and self._rounds_weights_early else set()
-        scripted = (each for each in self._task.modules() if isinstance(each, torch.jit.ScriptModule))
-        kept = {each for module in scripted for each in module.parameters()}
-        kept |= {each for each in self._parameters.values() if (is_small(each) if dtype else not each.ndim)} - halved
-        self._replicated = {each for each in kept if each.dtype == torch.float32}
-        self._replicated |= {each for each in self._parameters.values() if not each.numel()}
-        if scalars := [name for name, each in self._parameters.items() if not (each.ndim or each in self._replicated)]:
-            raise InputError(f"fsdp cannot shard the scalar parameter {scalars[0]}. Give it shape (1,), or use fp32.")
-        self._undo.callback(Fp32Views(self._task, halved, world.device).close)
+    def _choose_replicated(self, halved: set[nn.Parameter]) -> set[nn.Parameter]:
+        candidates: set[nn.Parameter] = set()
+        for module in self._model.task.modules():
+            if isinstance(module, torch.jit.ScriptModule):
+                candidates.update(module.parameters())
         for parameter in self._parameters.values():
-            if parameter in self._replicated:
-                parameter.data = world.from_rank_zero(parameter)
+            is_kept_whole = is_small(parameter) if self._model.root.dtype else parameter.ndim == 0
+            if is_kept_whole and parameter not in halved:
+                candidates.add(parameter)
+        replicated = {parameter for parameter in candidates if parameter.dtype == torch.float32}
+        replicated.update(parameter for parameter in self._parameters.values() if not parameter.numel())
+        for name, parameter in self._parameters.items():
+            if parameter.ndim == 0 and parameter not in replicated:
+                raise InputError(f"fsdp cannot shard the scalar parameter {name}. Give it shape (1,), or use fp32.")
+        return replicated
 
-        mesh = _mesh(cast(dist.ProcessGroup, dist.group.WORLD), world.device.type, self.shard_size)
-        self._shard_group = mesh.get_group(mesh.ndim - 1)
-        self._units: list[FSDPModule] = []
-        for unit in (*blocks_of(self._task), self._root):
-            own = [each for each in unit.parameters() if not isinstance(each, DTensor) and each not in self._replicated]
-            if not own and unit is not self._root:
+    def _shard_modules(self, mesh: DeviceMesh, halved: set[nn.Parameter]) -> list[FSDPModule]:
+        """Shard rank zero's weights one block at a time, so that no device ever holds them all. The root comes last."""
+        root = self._model.root
+        for parameter in self._parameters.values():
+            if parameter in self.replicated:
+                parameter.data = self._world.from_rank_zero(parameter)
+        units = []
+        for module in (*blocks_of(self._model.task), root):
+            parameters = [
+                parameter
+                for parameter in module.parameters()
+                if not isinstance(parameter, DTensor) and parameter not in self.replicated
+            ]
+            if not parameters and module is not root:
                 continue
-            for parameter in own:
-                parameter.data = world.from_rank_zero(parameter)
-            # The backward pass begins with what is outside the blocks, so freeing that would only gather it twice.
-            options = {"reshard_after_forward": unit is not self._root, "mp_policy": self._policy(own, halved)}
-            self._units.append(fully_shard(unit, mesh=mesh, ignored_params=self._replicated, **options))  # type: ignore[call-overload]
-            for parameter in own:
+            for parameter in parameters:
+                parameter.data = self._world.from_rank_zero(parameter)
+            unit = fully_shard(
+                module,
+                mesh=mesh,
+                ignored_params=self.replicated,
+                # The backward pass begins with what is outside the blocks, so freeing that would gather it twice.
+                reshard_after_forward=module is not root,
+                mp_policy=self._precision_policy(parameters, halved),
+            )
+            units.append(unit)
+            for parameter in parameters:
                 parameter.data = parameter.new_empty(0)  # the optimizers still refer to it
+        return units
 
-    def _policy(self, parameters: list[nn.Parameter], halved: set[nn.Parameter]) -> MixedPrecisionPolicy:
-        """The type in which one block's `parameters` are gathered. Gradients are always summed in their own."""
-        dtype = self._root.dtype
-        others = {each for each in parameters if each not in halved and each.dtype != dtype}
-        if dtype and halved.intersection(parameters) and not others:
-            return MixedPrecisionPolicy(dtype, torch.float32, cast_forward_inputs=False)
-        if dtype and others and not self._root.saves_no_casts:
-            if self._compiler.enabled and not self._train.activation_checkpointing:
-                in_fp32 = next(name for name, each in self._parameters.items() if each in others)
+    def _precision_policy(self, parameters: list[nn.Parameter], halved: set[nn.Parameter]) -> MixedPrecisionPolicy:
+        """Return the type in which one block's parameters are gathered. Gradients are always summed in their own."""
+        root = self._model.root
+        is_compiled = self._model.compiler.enabled
+        if self._train.exact:
+            root.saves_no_casts = not is_compiled
+            return MixedPrecisionPolicy()
+        if root.dtype is None:
+            return MixedPrecisionPolicy()
+
+        in_fp32 = {parameter for parameter in parameters if parameter not in halved and parameter.dtype != root.dtype}
+        if halved.intersection(parameters) and not in_fp32:
+            return MixedPrecisionPolicy(root.dtype, torch.float32, cast_forward_inputs=False)
+        if in_fp32 and not root.saves_no_casts:
+            if is_compiled and not self._train.activation_checkpointing:
+                name = next(name for name, parameter in self._parameters.items() if parameter in in_fp32)
                 console.warn(
-                    f"{in_fp32} is not the weight of a layer that is known to run in 16 bits, so its block is gathered "
+                    f"{name} is not the weight of a layer that is known to run in 16 bits, so its block is gathered "
                     "in fp32, and compiled code keeps a 16-bit copy of the block until the backward pass. To spare "
                     "that memory, make it an nn.Linear, or name the block in train.activation_checkpointing."
                 )
-            self._root.saves_no_casts = not self._compiler.enabled
+            root.saves_no_casts = not is_compiled
         return MixedPrecisionPolicy()
 
-    def _forward(self, function: Forward, data: Any, last: bool = False) -> Any:
-        self._itinerary.begin(self._training_pass if torch.is_grad_enabled() else "infer")
-        self._is_last = last
-        self._refresh_gathered()
-        if self.shard_size < self._world.size:
-            self._units[-1].set_requires_all_reduce(last)
-        output = self._root(function, data)
-        # The task has seen only the gathered ones, and may have frozen some.
-        for sharded, whole in self._outside_blocks:
-            sharded.requires_grad = whole.requires_grad
-        if not torch.is_grad_enabled():  # no backward pass will free what is gathered
-            self._itinerary.end()
-            self._drop_gathered()
-        return output
+    def _new_shard(self, parameter: nn.Parameter) -> nn.Parameter:
+        if not isinstance(parameter, DTensor):
+            return parameter
+        return nn.Parameter(self.local(parameter), parameter.is_floating_point() or parameter.is_complex())
 
-    def _backward(self, loss: Tensor, only: Sequence[nn.Parameter] | None) -> None:
-        super()._backward(loss, only)
-        for group in self._groups:
-            group.finish_backward()
-        self._any_used_all = self._itinerary.end(not self._unused())
-        for index, group in enumerate(self._groups if self._is_last else ()):
-            if group.awaits_all_reduce():  # only the earlier micro-batches ran it
-                self._stand_in(("reduce", index))
+    def _hand_shards_to_optimizers(self) -> None:
+        freezing = self._model.freezing
+        freezing.fill_groups(self.shards)
+        for optimizer_name, optimizer in self._model.optimizers.items():
+            if optimizer in self._whole_steps:
+                names = [name for name in freezing.held_by(optimizer_name) if self.cut(self._parameters[name])]
+                shards = {name: self._as_shard(self.shards[name], self._parameters[name]) for name in names}
+                self._whole_steps[optimizer].add(shards)
 
-    def _unused(self) -> set[str]:
-        return {
-            name for name in self.freezing.joined.keys() - self._used if self._parameters[name] not in self._replicated
-        }
+    def _carry_over_state(self, unsharded: Mapping[str, nn.Parameter]) -> None:
+        """Shard the state that an optimizer such as Adagrad has made at once."""
+        for optimizer in self._model.optimizers.values():
+            for name, parameter in unsharded.items():
+                state = optimizer.state.pop(parameter, None)
+                if state:
+                    self._load_optimizer_states(optimizer, {name: state})
 
-    def _before_reduce(self, index: int) -> None:
-        if any(whole.grad is not None for whole in self._gathered[index].values()):
-            self._itinerary.wait_for(("reduce", index))
-            self._complete_gradients(index)
+    def _find_groups(self) -> list[FsdpGroup]:
+        # FSDP sets itself up in its first call, and a block's parameters in their first gather.
+        with torch.no_grad():
+            self._model.root(lambda _: None, None)
+        for unit in self._units:
+            unit.unshard()
+            unit.reshard()
+        return [group for unit in self._units for group in FsdpGroup.of(unit)]
 
-    def _complete_gradients(self, index: int) -> None:
-        """FSDP reduces only the gradients that there are, so every process must have the same ones, of one type."""
-        for name, whole in self._gathered[index].items():
-            if whole.dtype != (view := self._views[whole]).dtype:  # the forward call has cast its module
-                gradient, whole.grad, whole.data = whole.grad, None, view
-                whole.grad = None if gradient is None else gradient.to(view.dtype)
-            if name not in self.freezing.joined:
-                whole.grad = None
-            elif whole.grad is None:
-                whole.grad = torch.zeros_like(whole)
-            elif not self._is_dummy:
-                self._used.add(name)
+    def _carry_over_attributes(self, unsharded: Mapping[str, nn.Parameter]) -> None:
+        """Give FSDP's new parameters the attributes and gradient hooks that the task gave the old ones."""
+        for name, whole in self._wholes.items():
+            for parameter in (self._parameters[name], whole):
+                vars(parameter).update(vars(unsharded[name]) | vars(parameter))
+            share_gradient_hooks(unsharded[name], self._parameters[name])
+            share_gradient_hooks(unsharded[name], whole, after_accumulation=True)
 
-    def _stand_in(self, key: tuple[str, int]) -> None:
-        kind, index = key
-        if kind == "gather":
-            self._groups[index].send_shards()
-        else:
-            self._complete_gradients(index)
-            self._groups[index].reduce_now()
+    def _watch_group(self, index: int) -> None:
+        def before_gather() -> None:
+            self.itinerary.wait_for(("gather", index))
 
-    def _reduce(self, parameters: Sequence[nn.Parameter]) -> None:
-        """Average the replicated parameters' gradients. Any that no process used keeps none, as in plain torch."""
-        for name in self._unused_everywhere(self._unused(), self._any_used_all):
-            self._parameters[name].grad = None
-        self._used.clear()
-        held = [each for each in parameters if each in self._replicated]
-        if not held or self._world.size == 1:
-            return
-        used = [each.grad is not None for each in held]
-        gradients = [torch.zeros_like(each) if each.grad is None else each.grad for each in held]
-        usage = torch.ones(len(held), device=self._world.device) if all(used) else gradients[0].new_tensor(used)
-        flat = torch.cat([*(each.flatten() for each in gradients), usage])
-        dist.all_reduce(flat.div_(self._world.size))
-        *pieces, usage = flat.split([*(each.numel() for each in held), len(held)])
-        for parameter, piece, is_used in zip(held, pieces, used if all(used) else usage.tolist(), strict=True):
-            parameter.grad = piece.view_as(parameter) if is_used else None
+        def before_free() -> None:
+            self._note_lost_changes(self.gathered[index])
 
-    def _step(self, optimizers: Sequence[Optimizer], guard: GradGuard) -> StepDecision:
-        for name, parameter in self._parameters.items():
-            if isinstance(parameter.grad, DTensor):
-                shard = self._shards[name]
-                shard.data, shard.grad = self._local(parameter), parameter.grad.to_local()
-                parameter.grad = None
-        return super()._step(optimizers, guard)
+        self.groups[index].watch(before_gather, before_free, lambda: self.before_reduce(index))
 
-    def _step_one(self, optimizer: Optimizer, decision: StepDecision) -> None:
-        if optimizer in self._whole_steps:
-            self._whole_steps[optimizer].step(optimizer, decision)
-        else:
-            super()._step_one(optimizer, decision)
+    # Where a parameter lives
 
-    def _norm(self, parameters: Sequence[Tensor]) -> Tensor:
-        rank = self._world.rank
-        counted = [each for each in parameters if rank < (1 if each in self._replicated else self.shard_size)]
-        square = super()._norm(counted).square()
-        dist.all_reduce(square)
-        return square.sqrt()
-
-    def _gather(self, parameter: nn.Parameter) -> Tensor:
-        return self._whole(self._local(parameter), parameter)
-
-    def _gather_gradient(self, parameter: nn.Parameter) -> Tensor | None:
-        return None if parameter.grad is None else self._whole(self._local(parameter.grad), parameter)
-
-    def _local(self, parameter: Tensor) -> Tensor:
+    def local(self, parameter: Tensor) -> Tensor:
         tensor = parameter.detach()
         return tensor.to_local() if isinstance(tensor, DTensor) else tensor
 
-    def _cut(self, parameter: Tensor) -> Cut | None:
+    def cut(self, parameter: Tensor) -> Cut | None:
         if not isinstance(parameter, DTensor):
             return None
-        return Cut(-(-len(parameter) // self.shard_size) * parameter.shape[1:].numel())
+        return Cut(self._rows_per_shard(parameter) * parameter.shape[1:].numel())
 
-    def _drop_gathered(self) -> None:
+    def gather(self, parameter: nn.Parameter) -> Tensor:
+        return self._gather_like(self.local(parameter), parameter)
+
+    def drop_gathered(self) -> None:
         for unit in self._units:
             unit.reshard()
 
-    def _states(self, optimizer: Optimizer, names: Sequence[str]) -> Iterator[tuple[str, dict[str, Any]]]:
-        whole = self._whole_steps[optimizer].states(optimizer) if optimizer in self._whole_steps else {}
-        for name in names:
-            yield (
-                name,
-                whole[name] if name in whole else self._sharded_like(name, optimizer.state.get(self._shards[name], {})),
+    def _rows_per_shard(self, parameter: Tensor) -> int:
+        return math.ceil(len(parameter) / self.shard_size)
+
+    def _gather_like(self, part: Tensor, parameter: Tensor) -> Tensor:
+        """Return the tensor of which each process has a `part`, cut as the parameter is. Collective."""
+        if not isinstance(parameter, DTensor):
+            return part
+        padded = part.new_empty(self._rows_per_shard(parameter), *parameter.shape[1:])
+        padded[: len(part)] = part
+        return self._shard_axis.concatenate(padded)[: len(parameter)]
+
+    # Calling the task, and stepping it
+
+    def forward(self, function: Forward, data: Any) -> Any:
+        for name, whole in self._wholes.items():
+            whole.data = self.buffer_views[whole]  # a forward call that assigned it has cut it off from later gathers
+            share_gradient_hooks(self._parameters[name], whole)  # a handler sees only the sharded one
+        output = self._model.root(function, data)
+        # The task has seen only the gathered ones, and may have frozen some.
+        for sharded, whole in self._outside_blocks:
+            sharded.requires_grad = whole.requires_grad
+        return output
+
+    def infer(self, function: Forward, data: Any) -> Any:
+        self.itinerary.begin("infer")
+        output = self.forward(function, data)
+        self.itinerary.end()
+        self.drop_gathered()  # no backward pass will
+        return output
+
+    def gradient_receivers(self) -> Mapping[str, Tensor]:
+        return self._parameters | self._wholes
+
+    def set_gradients(self, gradients: Mapping[str, Tensor]) -> None:
+        for name, gradient in gradients.items():
+            parameter = self._parameters[name]
+            self.set_local_gradient(
+                name, fill(torch.empty_like(self.local(parameter)), gradient, self._start(parameter))
             )
 
-    def _load_state(self, optimizer: Optimizer, name: str, state: Mapping[str, Any]) -> None:
-        if optimizer in self._whole_steps and name in self._whole_steps[optimizer].owners:
-            self._whole_steps[optimizer].load_state(optimizer, name, state)
+    def set_local_gradient(self, name: str, gradient: Tensor) -> None:
+        """Give the optimizer this process's part of a parameter's gradient. Not collective."""
+        shard = self.shards[name]
+        shard.data = self.local(self._parameters[name])
+        shard.grad = gradient
+
+    def gather_gradient(self, name: str) -> Tensor | None:
+        gradient = self.shards[name].grad
+        return None if gradient is None else self._gather_like(gradient, self._parameters[name])
+
+    def _step_optimizer(self, optimizer: Optimizer, decision: StepDecision) -> None:
+        if optimizer in self._whole_steps:
+            self._whole_steps[optimizer].step(optimizer, decision)
+        elif self._train.exact:
+            step_shards(optimizer, decision, self._places)
         else:
-            optimizer.state[self._shards[name]] = self._own_state(optimizer, name, state)
+            super()._step_optimizer(optimizer, decision)
 
-    def _whole(self, part: Tensor, like: Tensor) -> Tensor:
-        """The tensor of which each process has a `part`, cut as the parameter `like` is. Collective."""
-        if not isinstance(like, DTensor):
-            return part
-        padded = part.new_empty(-(-len(like) // self.shard_size), *like.shape[1:])
-        padded[: len(part)] = part
-        return self._world.concatenated(padded, self._shard_group)[: len(like)]
+    def _fill_optimizers(self, added: list[str]) -> None:
+        self._hand_shards_to_optimizers()
+        for group in self.groups:
+            group.note_trainable()
 
+    # Where an optimizer's state lives
 
-def _differentiable(tensor: Tensor) -> bool:
-    return tensor.is_floating_point() or tensor.is_complex()
+    def _optimizer_states(self, optimizer: Optimizer, names: Sequence[str]) -> Iterator[tuple[str, dict[str, Any]]]:
+        with_owners = self._whole_steps[optimizer].states(optimizer) if optimizer in self._whole_steps else {}
+        for name in names:
+            if name in with_owners:
+                yield name, with_owners[name]
+            else:
+                yield name, self._state_as_shards(name, optimizer.state.get(self.shards[name], {}))
+
+    def _load_optimizer_states(self, optimizer: Optimizer, states: Mapping[str, Mapping[str, Any]]) -> None:
+        whole_step = self._whole_steps.get(optimizer)
+        for name, state in states.items():
+            if whole_step and name in whole_step.owners:
+                whole_step.load_state(optimizer, name, state)
+            else:
+                self._set_local_state(optimizer, self.shards[name], name, state)
+
+    def history(self) -> dict[str, Any]:
+        # The plan decides which gradients are added first.
+        return {"fsdp_plan": list(self.itinerary.plans.get("train", []))}
+
+    def load_history(self, history: Mapping[str, Any]) -> None:
+        plan = history.get("fsdp_plan", [])
+        self.itinerary.plans["train"] = [(kind, index) for kind, index in plan if index < len(self.groups)]
 
 
 @functools.cache
 def _mesh(processes: dist.ProcessGroup, device_type: str, shard_size: int) -> DeviceMesh:
-    """It is kept for the next run in this process, since each new group opens connections of its own."""
+    """Return FSDP's mesh. It is kept for this process's next run, since each new group opens connections of its own."""
     if shard_size == processes.size():
         return DeviceMesh.from_group(processes, device_type)
-    shape = processes.size() // shard_size, shard_size
+    shape = (processes.size() // shard_size, shard_size)
     return init_device_mesh(device_type, shape, mesh_dim_names=("replicate", "shard"))

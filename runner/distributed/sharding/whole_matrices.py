@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 
 from runner.checkpoint.shards import Cut, Shard, read_whole
 from runner.data.nested import moved
-from runner.distributed.world import World
+from runner.distributed.world import Axis, World
 from runner.optim.elementwise import placed
 from runner.optim.stepping import StepDecision, step_optimizer
 
@@ -24,14 +24,16 @@ class WholeMatrices:
 
     Args:
         world: The processes.
-        group: Those that share one copy of the weights with this one.
+        shard_axis: Those that share one copy of the weights with this one.
     """
 
-    def __init__(self, world: World, group: dist.ProcessGroup) -> None:
-        self._world, self._group, self._place = world, group, group.rank()
+    def __init__(self, world: World, shard_axis: Axis) -> None:
+        self._world = world
+        self._group = shard_axis.group
+        self._place = shard_axis.rank
         self.owners: dict[str, int] = {}  # by their places in the group
         self._shards: dict[str, Shard] = {}
-        self._loads = [0] * group.size()
+        self._loads = [0] * shard_axis.size
 
     def add(self, shards: Mapping[str, Shard]) -> None:
         """Share out those that are new, the largest first. Each one's `local` is what the optimizer holds."""

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn import functional
 from torch.optim import Optimizer
 
-from runner.distributed.gradients.exact.ordered_sum import ALIGNMENT, aligned
+from runner.distributed.alignment import ALIGNMENT, aligned
 from runner.optim.elementwise import is_elementwise_state
 from runner.optim.stepping import StepDecision, step_optimizer
 

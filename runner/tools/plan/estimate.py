@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 from collections import Counter
-from contextlib import closing, nullcontext, suppress
+from contextlib import ExitStack, closing, nullcontext, suppress
 from typing import NamedTuple, TypeVar
 
 import torch
@@ -11,11 +11,14 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from runner.config.schema import Config, TrainSection
+from runner.config.strategies import traits_of
 from runner.data.batch import Batch, SyncedBatch
 from runner.data.nested import tensors_in
-from runner.distributed.build import build_strategy
-from runner.distributed.sharding.zero import engine_settings
-from runner.distributed.strategy import ALL, Objective, Strategy
+from runner.distributed.build import build_engine
+from runner.distributed.engine import Engine
+from runner.distributed.objective import ALL, Objective
+from runner.distributed.observer import Observer
+from runner.distributed.sharding.zero_settings import engine_settings
 from runner.distributed.world import World
 from runner.optim.optimizers import Optimizers, parameters_of
 from runner.optim.stepping import GradGuard
@@ -30,8 +33,6 @@ from runner.trainer.stages import Stages
 T = TypeVar("T")
 _BATCHES_SEEN = 8  # of which the largest micro-batch is traced
 _CPU = torch.device("cpu")
-# The copies of the gradients under DeepSpeed: those that every process holds, and those that they share out.
-_ZERO_GRADIENTS = {"zero1": (1, 0), "zero2": (0, 2)}
 
 
 class OneOfMany(World):
@@ -71,6 +72,15 @@ class _BackwardDone(Exception):
     """The rest of the update would need the gradients' values."""
 
 
+class _StopAfterBackward(Observer):
+    def __init__(self, ledger: Ledger) -> None:
+        self._ledger = ledger
+
+    def gradients_ready(self, loss_scale: Tensor | None) -> None:
+        self._ledger.end_backward()
+        raise _BackwardDone
+
+
 def _optimizers(task: nn.Module, config: Config) -> dict[str, Optimizer]:
     """It freezes what is frozen for good. What is frozen only for a while is trained at the run's peak."""
     optimizers = Optimizers(task, config.optimizer, config.optimizers, None).by_name
@@ -103,35 +113,55 @@ def _state_bytes(optimizer: Optimizer) -> int:
 
 
 def arithmetic(sizes: Sizes, train: TrainSection, processes: int) -> Counter[Kind]:
-    """The memory that does not depend on the data."""
-    group = 1 if train.strategy == "ddp" else min(train.shard_size or processes, processes)
-    of_weights = group if train.strategy in ("zero3", "fsdp") else 1
-    whole, shared = _ZERO_GRADIENTS.get(
-        "zero2" if train.exact and train.strategy == "zero1" else train.strategy, (0, 1)
-    )
-    master = sizes.trainable if train.strategy in _ZERO_GRADIENTS else 0  # these stages step a copy of the weights
-    return Counter(
-        {
-            Kind.WEIGHTS: sizes.weights // of_weights * (train.offload != "all"),
-            Kind.GRADIENTS: whole * sizes.trainable + shared * sizes.trainable // group,
-            Kind.OPTIMIZER: (sizes.state + master) // group * (train.offload == "none"),
-            Kind.AVERAGE: sizes.trainable // of_weights * bool(train.ema_decay),
-        }
-    )
+    """Return the memory that does not depend on the data."""
+    traits = traits_of(train.strategy)
+    group = min(train.shard_size or processes, processes) if traits.shards_optimizer else 1
+    weights_group = group if traits.shards_weights else 1
+    memory = Counter[Kind]()
+    if train.offload != "all":
+        memory[Kind.WEIGHTS] = sizes.weights // weights_group
+    if not (traits.shards_gradients or train.exact):
+        memory[Kind.GRADIENTS] = sizes.trainable
+    elif _is_zero_1_or_2(train):  # which keeps a second copy of its share
+        memory[Kind.GRADIENTS] = 2 * sizes.trainable // group
+    else:
+        memory[Kind.GRADIENTS] = sizes.trainable // group
+    if train.offload == "none":
+        stepped_copy = sizes.trainable if _is_zero_1_or_2(train) else 0
+        memory[Kind.OPTIMIZER] = (sizes.state + stepped_copy) // group
+    if train.ema_decay:
+        memory[Kind.AVERAGE] = sizes.trainable // weights_group
+    return memory
 
 
 def bytes_sent(sizes: Sizes, train: TrainSection, processes: int, rounds: int) -> float:
-    """By each process in a step. Gathering or scattering a tensor sends (N - 1) / N of it, and an all-reduce twice."""
-    group = min(train.shard_size or processes, processes)
-    gradients, within = sizes.trainable * (1 - 1 / processes), 1 - 1 / group
-    if train.strategy in ("zero3", "fsdp"):
+    """Return what each process sends in a step. A gather or a scatter sends (N - 1) / N of a tensor."""
+    traits = traits_of(train.strategy)
+    scatter = sizes.trainable * (1 - 1 / processes)  # of all gradients. An all-reduce is twice that
+    if traits.shards_weights:
+        group = min(train.shard_size or processes, processes)
+        within_group = 1 - 1 / group
         is_halved = train.precision in ("bf16", "fp16") and not train.exact
-        weights = 2 * rounds * within * sizes.weights / (1 + is_halved)
-        usual = sizes.trainable * (rounds * within + 2 * (1 - group / processes) / group)
+        gathered = sizes.weights / 2 if is_halved else sizes.weights
+        weights = 2 * rounds * within_group * gathered  # for each forward and each backward pass
+        gradients = sizes.trainable * (rounds * within_group + 2 * (1 - group / processes) / group)
     else:
-        weights = gradients * (train.strategy != "ddp")
-        usual = 2 * gradients * (rounds if train.strategy == "zero2" else 1)
-    return weights + ((rounds + 1) * gradients if train.exact else usual)
+        weights = scatter if traits.shards_optimizer else 0
+        gradients = 2 * scatter * (rounds if traits.shards_gradients else 1)
+    if train.exact:
+        gradients = (rounds + 1) * scatter
+    return weights + gradients
+
+
+def _is_zero_1_or_2(train: TrainSection) -> bool:
+    """Return whether DeepSpeed holds the gradients beside whole weights, so that a trace cannot see them."""
+    traits = traits_of(train.strategy)
+    return traits.uses_deepspeed and not traits.shards_weights
+
+
+def _reduces_in_each_pass(train: TrainSection) -> bool:
+    """Return whether DeepSpeed shards gradients as they come, beside whole weights."""
+    return _is_zero_1_or_2(train) and traits_of(train.strategy).shards_gradients
 
 
 def estimate(objects: UserObjects, sizes: Sizes, config: Config, processes: int) -> Estimate:
@@ -144,11 +174,11 @@ def estimate(objects: UserObjects, sizes: Sizes, config: Config, processes: int)
         raise
     except Exception as error:
         return Estimate(memory, batch.rounds, f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}")
-    if train.strategy in _ZERO_GRADIENTS:
+    if _is_zero_1_or_2(train):
         del passing[Kind.GRADIENTS]
     else:
         del memory[Kind.GRADIENTS]
-    if train.strategy == "zero2":  # its second copy of the gradients grows only as the activations are freed
+    if _reduces_in_each_pass(train):  # its second copy of the gradients grows only as the activations are freed
         passing[Kind.ACTIVATIONS] -= min(passing[Kind.ACTIVATIONS], sizes.trainable // processes)
     memory[Kind.WEIGHTS] = weights * (train.offload != "all")
     return Estimate(memory + passing, batch.rounds, None)
@@ -156,10 +186,11 @@ def estimate(objects: UserObjects, sizes: Sizes, config: Config, processes: int)
 
 def _deepspeed_buffers(task: nn.Module, train: TrainSection) -> int:
     """Return the bytes of two buckets of gradients, and of the small weights that stage 3 keeps gathered."""
-    if train.exact or not train.strategy.startswith("zero"):
+    traits = traits_of(train.strategy)
+    if train.exact or not traits.uses_deepspeed:
         return 0
     zero = engine_settings(train, _CPU, task)["zero_optimization"]
-    most_kept = zero.get("stage3_param_persistence_threshold", 0) if train.strategy == "zero3" else 0
+    most_kept = zero.get("stage3_param_persistence_threshold", 0) if traits.shards_weights else 0
     kept = sum(parameter.nbytes for parameter in task.parameters() if parameter.numel() <= most_kept)
     return kept + 2 * int(zero["reduce_bucket_size"]) * torch.float32.itemsize
 
@@ -181,17 +212,15 @@ def _trace(task: nn.Module, batch: Batch, config: Config, world: World) -> tuple
     train, ledger = config.train, Ledger()
     task = ledger.fake_copy(task).train()
     buffers = _deepspeed_buffers(task, train)
-    if train.strategy == "zero2":  # it has its buckets only from the first gradient of each pass on
+    if _reduces_in_each_pass(train):  # it has its buckets only from the first gradient of each pass on
         trainable = [parameter for parameter in task.parameters() if parameter.requires_grad]
         torch.autograd.graph.register_multi_grad_hook(trainable, lambda _: ledger.hold(buffers), mode="any")
     else:
         ledger.hold(buffers)
 
-    def stop() -> None:
-        ledger.end_backward()
-        raise _BackwardDone
-
-    with ledger, closing(_stand_in(task, config, world)) as strategy:
+    with ledger, ExitStack() as undo:
+        engine = _stand_in(task, config, world, undo)
+        engine.observers.append(_StopAfterBackward(ledger))
         local = (getattr(each, "to_local", each.detach)() for each in (*task.parameters(), *task.buffers()))
         weights = sum(each.nbytes for each in local)
         one = SyncedBatch(dataclasses.replace(batch, rounds=1), batch.micro_batches[0].weight, False, True)
@@ -199,18 +228,21 @@ def _trace(task: nn.Module, batch: Batch, config: Config, world: World) -> tuple
         if global_loss := members_of(task).global_loss:  # of this micro-batch alone, so its own memory is left out
             objective = objective._replace(to_loss=lambda _, outputs: global_loss(outputs))
         with ledger.recording(), nullcontext() if train.device == "cpu" else as_on_gpu(), suppress(_BackwardDone):
-            strategy.update(one, objective, stop)
-    keeps_buckets = world.size > 1 and train.strategy not in ("zero3", "fsdp")
+            engine.update(one, objective)
+    keeps_buckets = world.size > 1 and not traits_of(train.strategy).shards_weights
     passing = ledger.peak(accumulates=batch.rounds > 1 or keeps_buckets)
     passing[Kind.ACTIVATIONS] += sum(each.nbytes for each in tensors_in(batch.micro_batches[0].data))
     return weights, passing
 
 
-def _stand_in(task: nn.Module, config: Config, world: World) -> Strategy:
-    """DDP's reducer and DeepSpeed need real tensors. So one process stands in for whole weights, and FSDP for zero3."""
-    name = "fsdp" if config.train.strategy in ("zero3", "fsdp") else "ddp"
-    changes = {"strategy": name, "compile": False, "offload": "none", "sync_batchnorm": False}
-    train = config.train.model_copy(update=changes)
-    return build_strategy(
-        task, _optimizers(task, config), train, world if name == "fsdp" or train.exact else World(_CPU)
-    )
+def _stand_in(task: nn.Module, config: Config, world: World, undo: ExitStack) -> Engine:
+    """Return an engine that runs on fake tensors, as DDP's reducer and DeepSpeed do not.
+
+    FSDP stands in for any strategy that shards weights, and one process for the others.
+    """
+    shards_weights = traits_of(config.train.strategy).shards_weights
+    changes = {"compile": False, "offload": "none", "sync_batchnorm": False}
+    train = config.train.model_copy(update=changes | {"strategy": "fsdp" if shards_weights else "ddp"})
+    if not (shards_weights or train.exact):
+        world = World(_CPU)
+    return build_engine(task, _optimizers(task, config), train, world, undo)

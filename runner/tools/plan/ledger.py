@@ -20,7 +20,7 @@ from runner.data.nested import tensors_in
 from runner.runtime.torch_internals import DispatchMode, fake_tensors, in_fake_mode, is_fake, registries, signature_of
 
 _MOST_REAL = 2**16  # elements of a new float tensor. Masks and positions stay real, since models look at their values
-_COMMUNICATING = ("torch.distributed.fsdp", "runner.distributed.gradients.exact.ordered_sum")
+_COMMUNICATING = ("torch.distributed.fsdp", "runner.distributed.ordered_sum")
 _COPYING_BUFFERS = "runner.distributed.model.buffers"
 
 

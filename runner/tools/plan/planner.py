@@ -10,9 +10,10 @@ import torch.distributed as dist
 
 from runner.config.external.reconcile import reconcile
 from runner.config.schema import Config
+from runner.config.strategies import traits_of
 from runner.config.targets import in_project
-from runner.distributed.build import refusals
 from runner.distributed.model.blocks import blocks_of
+from runner.distributed.refusals import refusals
 from runner.optim.check import optimizer_sections, trial_optimizer
 from runner.runtime import console
 from runner.runtime.errors import InputError
@@ -109,7 +110,7 @@ class Planner:
         if weights and not train.activation_checkpointing:
             recomputed.append({"train.activation_checkpointing": weights.most_common(1)[0][0]})
         sharded: Changes = {"train.shard_size": None} if train.shard_size else {}
-        if train.strategy not in ("zero3", "fsdp"):
+        if not traits_of(train.strategy).shards_weights:
             sharded = {"train.strategy": "fsdp"} | ({"train.offload": "none"} if train.offload != "none" else {})
             sharded |= {} if train.deepspeed is None else {"train.deepspeed": None}
         yield from recomputed

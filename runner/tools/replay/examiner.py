@@ -11,9 +11,10 @@ import torch
 from torch import Tensor
 
 from runner.data.batch import MicroBatch
+from runner.distributed.engine import Engine
 from runner.distributed.model.freezing import trainable
-from runner.distributed.probe import Probe
-from runner.distributed.strategy import Forward, Strategy
+from runner.distributed.objective import Forward
+from runner.distributed.observer import Observer
 from runner.optim.stepping import StepDecision
 from runner.runtime.progress import Progress
 
@@ -42,11 +43,11 @@ class Update(NamedTuple):
     gradients: list[tuple[str, float, float]]  # a parameter's name, and its gradient's norm and largest element
 
 
-class Examiner(Probe):
+class Examiner(Observer):
     """Looks into `step`. If `stop_in` is the number of a micro-batch, its forward pass is run in the debugger."""
 
-    def __init__(self, strategy: Strategy, progress: Progress, step: int, stop_in: int | None) -> None:
-        self._strategy, self._progress, self._step, self._stop_in = strategy, progress, step, stop_in
+    def __init__(self, engine: Engine, progress: Progress, step: int, stop_in: int | None) -> None:
+        self._engine, self._progress, self._step, self._stop_in = engine, progress, step, stop_in
         self.updates: list[Update] = []
         self.has_stopped = False
         self._micro_batches: dict[int, MicroBatchFacts] = {}
@@ -58,11 +59,13 @@ class Examiner(Probe):
     def _is_examining(self) -> bool:
         return self._progress.step + 1 == self._step
 
-    def before_forward(self, micro: MicroBatch, function: Forward) -> Forward:
+    def wrap_forward(self, micro: MicroBatch, function: Forward) -> Forward:
         if not self._is_examining:
             return function
         receivers = [
-            each for name, each in self._strategy.receivers().items() if name in self._strategy.freezing.joined
+            each
+            for name, each in self._engine.sharding.gradient_receivers().items()
+            if name in self._engine.model.freezing.joined
         ]
         with trainable(receivers):
             for each in receivers:
@@ -76,23 +79,23 @@ class Examiner(Probe):
         if gradient is not None:
             self._norms.append(torch.linalg.vector_norm(_values(gradient)))
 
-    def after_backward(self, micro: MicroBatch, loss: Tensor, factor: float, loss_scale: Tensor | None) -> None:
+    def backward_done(self, micro: MicroBatch, loss: Tensor, factor: float, loss_scale: Tensor | None) -> None:
         self._hooks.close()
         norm = math.hypot(*map(float, self._norms)) / factor / (1 if loss_scale is None else float(loss_scale))
         self._norms.clear()
         # A line search runs the batch again.
         self._micro_batches.setdefault(micro.index, MicroBatchFacts(micro.index, micro.weight, loss.item(), norm))
 
-    def on_gradients(self, loss_scale: Tensor | None) -> None:
+    def gradients_ready(self, loss_scale: Tensor | None) -> None:
         """Collective."""
         self._gradients = list(self._whole_gradients(loss_scale)) if self._is_examining else []
 
     def _whole_gradients(self, loss_scale: Tensor | None) -> Iterator[tuple[str, float, float]]:
-        for name, _, gradient in self._strategy.gather_gradients():
+        for name, _, gradient in self._engine.gradients.gather_gradients():
             if (values := _values(gradient) / (1 if loss_scale is None else loss_scale)).numel():
                 yield name, float(torch.linalg.vector_norm(values)), float(values.abs().max())
 
-    def after_update(self, optimizer: str, decision: StepDecision) -> None:
+    def update_done(self, optimizer: str, decision: StepDecision) -> None:
         outcome = float(decision.norm), bool(decision.skipped)
         own, self._micro_batches = list(self._micro_batches.values()), {}
         self.updates.append(Update(self._progress.step + 1, optimizer, *outcome, own, self._gradients))

@@ -10,7 +10,7 @@ from runner.checkpoint.format import Checkpoint
 from runner.config.schema import Config
 from runner.distributed.world import World
 from runner.runtime.console import counted, table
-from runner.setup.provenance import device_name, library_versions
+from runner.runtime.versions import device_name, library_versions
 from runner.tools.replay.examiner import Update
 from runner.tools.replay.record import Gap, Record
 

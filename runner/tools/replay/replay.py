@@ -2,25 +2,24 @@
 
 import tempfile
 from collections.abc import Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, chdir
 from pathlib import Path
 from typing import Any
 
-from runner.callbacks.trackers.tracker import Trackers
-from runner.config.external.reconcile import reconcile
 from runner.config.schema import Config
 from runner.config.targets import in_project
 from runner.data.shards import ShardSampler
-from runner.distributed.numerics import numerics
-from runner.distributed.world import World, process_count
+from runner.distributed.join import process_count
 from runner.runtime import console
 from runner.runtime.clock import Clock
 from runner.runtime.errors import Exit, InputError
 from runner.runtime.run_folder import RunFolder
+from runner.setup.build import BuiltRun, build_run
 from runner.setup.check import check_code, is_lightning
 from runner.setup.folder import LockedRunFolder
-from runner.setup.listeners import attach_users_own
+from runner.setup.listeners import attach_only_users
 from runner.setup.objects import GivenObjects
+from runner.setup.session import enter_session
 from runner.tools.replay import findings
 from runner.tools.replay.examiner import Examiner, Quit
 from runner.tools.replay.record import Line, Record, gaps, is_training
@@ -34,19 +33,19 @@ _NEVER = 10**9
 def replay(run_dir: Path, step: int, overrides: Sequence[str], stop_in: int | None = None) -> Exit:
     """Replay `step`, and print what was found. `stop_in` is the micro-batch to run in the debugger."""
     record = Record(RunFolder.existing(run_dir), step)
-    config = reconcile(_as_replayed(record.config(overrides, check_code), overrides), process_count())
+    callers_folder = Path.cwd()
     with ExitStack() as stack:
-        world = stack.enter_context(World.joined(config.train, config.guard))
-        source = world.on_main(record.checkpoint)
+        config, world = enter_session(_as_replayed(record.config(overrides, check_code), overrides), stack)
+        with chdir(callers_folder):
+            source = world.on_main(record.checkpoint)
         scratch = world.on_main(lambda: stack.enter_context(tempfile.TemporaryDirectory(prefix="lockstep-replay-")))
-        stack.enter_context(in_project(config))
-        stack.enter_context(numerics(config.train, world.device))
-        apart = {"run_dir": str(Path(scratch, "run")), "train.resume": str(source or "auto")}
-        locked = stack.enter_context(LockedRunFolder(config.replacing(apart), world))
-        return _Replay(config, GivenObjects(), world, locked, Clock(), stack).examine(record, stop_in)
+        elsewhere = {"run_dir": str(Path(scratch, "run")), "train.resume": str(source or "auto")}
+        locked = stack.enter_context(LockedRunFolder(config.replacing(elsewhere), world))
+        return _examine(build_run(config, GivenObjects(), world, locked, Clock(), stack), record, stop_in)
 
 
 def _as_replayed(config: Config, overrides: Sequence[str]) -> Config:
+    """Return the run's config, with nothing that would save or stop on the way."""
     with in_project(config):
         has_data = config.data.train is not None or is_lightning(config, GivenObjects())
     if config.task is None or not has_data:
@@ -60,64 +59,65 @@ def _as_replayed(config: Config, overrides: Sequence[str]) -> Config:
         "guard.max_skipped": _NEVER,
         "log.peak_tflops": None,
     }
-    if process_count() == 1 and not any("train.strategy" in each for each in overrides):
+    if process_count() == 1 and not any("train.strategy" in override for override in overrides):
         changes |= {"train.strategy": "ddp", "train.deepspeed": None, "train.offload": "none", "train.shard_size": None}
     return config.replacing(changes)
 
 
-class _Reached(Exception):
-    """The last step to replay has been made."""
+def _examine(built: BuiltRun, record: Record, stop_in: int | None) -> Exit:
+    """Make the steps again. The task's handlers and the user's callbacks run, since they may change the training."""
+    trainer = built.trainer
+    state = trainer.state
+    total_steps = state.length.total_steps
+    if total_steps and record.step > total_steps and not trainer.config.train.tokens:
+        raise InputError(f"{record.folder.path} has {total_steps} steps. Give a --step up to that.")
+
+    recorded = trainer.world.on_main(lambda: record.lines(after=state.progress.step))
+    logged_steps = {line["step"] for line in recorded if is_training(line)}
+    last_step = max([record.step, *logged_steps])
+    trainer.logger.is_due = logged_steps.__contains__
+    examiner = Examiner(state.engine, state.progress, record.step, stop_in)
+    state.engine.observers.append(examiner)
+    replayed: list[Line] = []
+
+    def note_line(run: Run) -> None:
+        line: dict[str, Any] = dict(run.line)
+        if is_training(line):
+            line["fingerprint"] = trainer.logger.fingerprint
+        replayed.append(line)
+
+    attach_only_users(built).on("on_log", note_line)
+    console.say(findings.opening(state.progress.step + 1, last_step, built.checkpoint, trainer.world, trainer.config))
+    try:
+        trainer.begin()
+        trainer.run_steps(until=last_step)
+    except (Interrupted, Quit):
+        return Exit.INTERRUPTED
+
+    if state.progress.step < record.step:
+        raise InputError(f"{record.folder.path} ends at step {state.progress.step}. Give a --step up to that.")
+    if stop_in is not None and not examiner.has_stopped:
+        console.warn(f"Step {record.step} runs no micro-batch {stop_in}, so there was nowhere to stop.")
+    return _report(trainer, record, recorded, replayed, examiner)
 
 
-class _Replay(Trainer):
-    """The task's handlers and the user's callbacks run, since they may change the training. Trackers do not."""
+def _report(trainer: Trainer, record: Record, recorded: list[Line], replayed: list[Line], examiner: Examiner) -> Exit:
+    """Print the findings, and return whether the replay matched the run's own lines. Collective."""
+    world = trainer.world
+    train = trainer.config.train
+    training_lines = [line for line in recorded if is_training(line)]
+    last_line_before = max((line["step"] for line in training_lines if line["step"] < record.step), default=0)
+    is_exact = train.exact and all("fingerprint" in line for line in training_lines)
+    verdict = findings.Verdict(list(gaps(recorded, replayed, is_exact)), is_exact, train.precision)
 
-    def examine(self, record: Record, stop_in: int | None) -> Exit:
-        first, step = self.progress.step, record.step
-        if self.total_steps and step > self.total_steps and not self.config.train.tokens:
-            raise InputError(f"{record.folder.path} has {self.total_steps} steps. Give a --step up to that.")
-        recorded = self.world.on_main(lambda: record.lines(after=first))
-        logged_at = {line["step"] for line in recorded if is_training(line)}
-        self._last, self.logger.is_due = max(step, *logged_at, 0), logged_at.__contains__
-        self._lines: list[Line] = []
-        examiner = self.strategy.probe = Examiner(self.strategy, self.progress, step, stop_in)
-        self.train_step.register_gradient_hook(examiner.on_gradients)
-        self.trackers = Trackers([])
-        attach_users_own(self)
-        self.run.on("on_log", self._note_line)
-        console.say(findings.opening(first + 1, self._last, self.checkpoint, self.world, self.config))
-        try:
-            self._begin_run()
-            with suppress(_Reached), self.clock.during("steps"):
-                self._loop()
-        except (Interrupted, Quit):
-            return Exit.INTERRUPTED
-        if self.progress.step < step:
-            raise InputError(f"{record.folder.path} ends at step {self.progress.step}. Give a --step up to that.")
-        if stop_in is not None and not examiner.has_stopped:
-            console.warn(f"Step {step} runs no micro-batch {stop_in}, so there was nowhere to stop.")
-        return self._conclude(record, recorded, examiner)
-
-    def _conclude(self, record: Record, recorded: list[Line], examiner: Examiner) -> Exit:
-        updates = findings.pooled(self.world.gather(examiner.updates))
-        covered = max(
-            (line["step"] for line in recorded if is_training(line) and line["step"] < record.step), default=0
-        )
-        ranks = None if isinstance(self.train_loader.sampler, ShardSampler) else record.launch.get("processes")
-        exact = self.config.train.exact and all("fingerprint" in line for line in recorded if is_training(line))
-        verdict = findings.Verdict(list(gaps(recorded, self._lines, exact)), exact, self.config.train.precision)
-        sections = [
-            findings.steps([each for each in updates if each.step > covered], record.step),
-            *findings.step_in_detail([each for each in updates if each.step == record.step], record.step, ranks),
-            verdict.told(record, self.world.device),
-        ]
-        console.say("".join(f"\n{each}\n" for each in sections if each).rstrip())
-        return Exit.DONE if self.world.broadcast(verdict.holds) else Exit.FAILED
-
-    def _note_line(self, run: Run) -> None:
-        self._lines.append({**run.line, **({"fingerprint": self.logger.fingerprint} if is_training(run.line) else {})})
-
-    def _after_step(self) -> None:
-        super()._after_step()
-        if self.progress.step >= self._last:
-            raise _Reached
+    updates = findings.pooled(world.gather(examiner.updates))
+    of_line = [update for update in updates if update.step > last_line_before]
+    of_step = [update for update in updates if update.step == record.step]
+    processes = None if isinstance(trainer.loader.sampler, ShardSampler) else record.launch.get("processes")
+    sections = [
+        findings.steps(of_line, record.step),
+        *findings.step_in_detail(of_step, record.step, processes),
+        verdict.told(record, world.device),
+    ]
+    console.say("".join(f"\n{section}\n" for section in sections if section).rstrip())
+    return Exit.DONE if world.broadcast(verdict.holds) else Exit.FAILED

@@ -3,10 +3,9 @@
 from typing import Any
 
 import torch
-from torch import nn
 
 from runner.data.batch import SyncedBatch
-from runner.distributed.strategy import Strategy
+from runner.distributed.engine import Engine
 from runner.runtime import console
 from runner.runtime.torch_internals import DispatchMode, flop_formula
 
@@ -30,7 +29,7 @@ def peak_flops(device: torch.device, precision: str) -> float:
     return 1e12 * next((row[column] for key, row in _PEAKS.items() if key in name), 0)
 
 
-def count_flops(task: nn.Module, strategy: Strategy, batch: SyncedBatch) -> float:
+def count_flops(engine: Engine, batch: SyncedBatch) -> float:
     """The FLOPs of training, for each unit of a batch's weight, or 0 if they cannot be counted. Collective.
 
     It takes a forward call of its own, without gradients, since counting changes which kernels run. The backward pass
@@ -39,13 +38,13 @@ def count_flops(task: nn.Module, strategy: Strategy, batch: SyncedBatch) -> floa
     counter = _Counter()
 
     def counted(data: Any) -> None:
-        try:  # in here, so that the strategy ends the call in its usual way
+        try:  # in here, so that the engine ends the call in its usual way
             with counter:
-                task(data)
+                engine.model.task(data)
         except Exception as error:  # such as from a forward that takes gradients itself
             counter.error = error
 
-    weight = strategy.dry_run(batch, counted)
+    weight = engine.dry_run(batch, counted)
     if counter.error:
         way_out = "Set log.peak_tflops=0 to do without the forward call that counts FLOPs, which has no gradients."
         console.warn(f"perf/mfu is left out after {counter.error!r}. {way_out}")

@@ -16,6 +16,7 @@ from runner.runtime.run_folder import KINDS, kind_of
 from runner.tasks.outputs import Term
 from runner.trainer.metrics.means import Means, ReadTerm, pooled, read_terms
 from runner.trainer.metrics.skips import Skips
+from runner.trainer.metrics.throughput import Throughput
 
 _MOST_PENDING = 1000
 
@@ -33,7 +34,7 @@ class MetricsLogger:
     Args:
         every: Steps between training lines.
         optimizers: By name, for their rates.
-        extras: Gives more values for each training line.
+        throughput: Gives the `perf/` values of each training line.
         fingerprint: Gives the weights' fingerprint, if each training line is to have one in the file.
     """
 
@@ -45,14 +46,18 @@ class MetricsLogger:
         progress: Progress,
         events: Events,
         skips: Skips,
-        extras: Callable[[], Mapping[str, float]],
+        throughput: Throughput,
         fingerprint: Callable[[], str] | None,
     ) -> None:
         self._take_fingerprint = fingerprint
         self.fingerprint: str | None = None  # for the latest training line. A handler's line has only numbers
         self.is_due: Callable[[int], bool] = lambda step: step % every == 0  # whether a step has a training line
-        self._world, self._optimizers, self._extras = world, optimizers, extras
-        self._progress, self._events, self._skips = progress, events, skips
+        self.skips = skips
+        self.throughput = throughput
+        self._world = world
+        self._optimizers = optimizers
+        self._progress = progress
+        self._events = events
         self._pending: list[_Update] = []
         self._window, self._epoch, self._epoch_start = Means(), Means(), 0
         self._rates: list[Any] = []
@@ -86,10 +91,10 @@ class MetricsLogger:
             }
         if (tokens := self._progress.weight) != self._progress.samples:
             values.setdefault("train/tokens", int(tokens) if tokens.is_integer() else tokens)
-        if self._skips.count:
-            values["train/skipped"] = self._skips.count
+        if self.skips.count:
+            values["train/skipped"] = self.skips.count
         self._window, self._logged_step = Means(), self._progress.step
-        self.log({**values, **self._extras()})
+        self.log({**values, **self.throughput.measure()})
 
     def latest_on_main(self) -> dict[str, float]:
         """Rank zero's latest values, since a handler may log on that rank alone. Collective."""
@@ -120,7 +125,7 @@ class MetricsLogger:
             self._add_in_order(applied)
         else:
             self._add_sums(applied, any_earlier=pending[0].step <= self._epoch_start)
-        self._skips.note(outcomes)
+        self.skips.note(outcomes)
 
     def _add_sums(self, updates: list[tuple[int, list[ReadTerm]]], any_earlier: bool) -> None:
         this_epoch, earlier = Means(), Means()
@@ -168,6 +173,8 @@ class MetricsLogger:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._window, self._epoch = Means(state["window"]), Means(state["epoch"])
         self._epoch_start = state["epoch_start"]
+        self._pending.clear()  # of later steps, if the run goes back
+        self._lines.clear()
         self._rates, self._logged_step, self.latest = state["rates"], state["logged_step"], state["latest"]
 
 

@@ -1,18 +1,20 @@
 """Skipped updates: reported, counted, and fatal when too many come in a row."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 from runner.runtime import console
 from runner.runtime.errors import RunError
+from runner.runtime.run_folder import RunFolder
 
 
 class Skips:
     """Counts skipped updates, and raises at `limit` non-finite ones in a row. `scaled` says if the loss is scaled."""
 
-    def __init__(self, limit: int, scaled: bool, record: Callable[..., None]) -> None:
-        self._limit, self._record = limit, record
+    def __init__(self, limit: int, scaled: bool, folder: RunFolder | None) -> None:
+        self._limit = limit
+        self._folder = folder  # whose history gets them; on rank zero only
         self._cause = "its gradient is not finite" + ", so the loss scale is halved" * scaled
         self.count = 0
         self._in_a_row = 0
@@ -27,7 +29,8 @@ class Skips:
             spike = math.isfinite(norm)
             cause = f"its gradient norm, {norm:.3g}, is far above the recent ones" if spike else self._cause
             console.warn(f"Skipped the update of step {step}: {cause}.")
-            self._record("skip", step=step, cause="spike" if spike else "non-finite")
+            if self._folder:
+                self._folder.record("skip", step=step, cause="spike" if spike else "non-finite")
             if not spike and step != self._last_bad_step:
                 self._in_a_row = self._in_a_row + 1 if step == self._last_bad_step + 1 else 1
                 self._last_bad_step = step

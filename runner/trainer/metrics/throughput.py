@@ -3,10 +3,9 @@
 from typing import Any
 
 import torch
-from torch import nn
 
 from runner.data.batch import SyncedBatch
-from runner.distributed.strategy import Strategy
+from runner.distributed.engine import Engine
 from runner.distributed.world import World
 from runner.runtime.clock import Clock
 from runner.runtime.process import peak_memory
@@ -37,7 +36,7 @@ class TimeAccount:
         return {"steps": self.seconds()["steps"]}
 
     def load_state_dict(self, state: dict[str, float]) -> None:
-        self._kept_before = state["steps"]
+        self._kept_before = state["steps"] - self.clock.seconds("steps")  # so that going back counts as lost
 
 
 class Throughput:
@@ -46,14 +45,14 @@ class Throughput:
     def __init__(
         self, peak_tflops: float | None, precision: str, world: World, progress: Progress, account: TimeAccount
     ) -> None:
-        self._world, self._progress, self._account = world, progress, account
+        self._world, self._progress, self.account = world, progress, account
         self._last = self._reading()
         self.peak = peak_flops(world.device, precision) if peak_tflops is None else 1e12 * peak_tflops
         self._flops_per_weight = 0.0
 
-    def count_flops(self, task: nn.Module, strategy: Strategy, batch: SyncedBatch) -> None:
+    def count_flops(self, engine: Engine, batch: SyncedBatch) -> None:
         """Learn from this batch what `perf/mfu` needs. Collective."""
-        self._flops_per_weight = count_flops(task, strategy, batch)
+        self._flops_per_weight = count_flops(engine, batch)
 
     def measure(self) -> dict[str, float]:
         """The values for a training line, over the time since the last one."""
@@ -71,9 +70,9 @@ class Throughput:
         device = self._world.device
         peak = torch.cuda.max_memory_allocated(device) if device.type == "cuda" else peak_memory()
         values["perf/peak_memory_mb"] = peak / 2**20
-        values["perf/goodput"] = self._account.goodput()
+        values["perf/goodput"] = self.account.goodput()
         return {name: float(f"{value:.5g}") for name, value in values.items()}
 
     def _reading(self) -> tuple[float, ...]:
-        progress, clock = self._progress, self._account.clock
+        progress, clock = self._progress, self.account.clock
         return progress.step, progress.samples, progress.weight, clock.waited_for_data, clock.seconds("steps")

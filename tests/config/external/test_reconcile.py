@@ -9,7 +9,7 @@ import torch
 import runner
 from runner.config.external.reconcile import reconcile
 from runner.config.load import load_config
-from runner.distributed.sharding.zero import engine_settings
+from runner.distributed.sharding.zero_settings import engine_settings
 from runner.setup.check import load_checked
 from tests.support import toys
 from tests.support.commands import ROOT, accelerate

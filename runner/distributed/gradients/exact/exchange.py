@@ -9,9 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from runner.distributed.gradients.exact.ordered_sum import OrderedSum, Wait, aligned
+from runner.distributed.alignment import aligned
 from runner.distributed.gradients.reentrant import ReentrantCheckpoints
 from runner.distributed.model.freezing import trainable
+from runner.distributed.ordered_sum import OrderedSum, Wait
 from runner.distributed.world import World
 from runner.runtime.errors import InputError
 from runner.runtime.torch_internals import foreach_add_, foreach_copy_, will_run
@@ -134,7 +135,7 @@ class GradientExchange:
             bucket, self.sent = self.buckets[self.sent], self.sent + 1
             gradients = bucket.take_gradients()
             self.unused -= gradients.keys()
-            if self._world.size == 1:
+            if self._world.data.size == 1:
                 _for_each(foreach_add_, bucket.totals(), gradients)
                 continue
             if len(self._under_way) == _UNDER_WAY:

@@ -6,15 +6,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from runner.distributed.alignment import aligned
 from runner.distributed.world import World
 
 Wait = Callable[[], object]  # on a GPU it makes the stream wait, and not the host
-ALIGNMENT = 64  # elements. Kernels are chosen by their tensors' addresses, and round a vector's tail differently
-
-
-def aligned(length: int) -> int:
-    """The next multiple of `ALIGNMENT`."""
-    return -(-length // ALIGNMENT) * ALIGNMENT
 
 
 class OrderedSum:
@@ -30,11 +25,11 @@ class OrderedSum:
     """
 
     def __init__(self, length: int, dtype: torch.dtype, world: World, keeps_whole: bool = True) -> None:
-        self._world, width = world, aligned(-(-length // world.size))
-        self._shape = world.size, width
-        rows = torch.zeros(world.size if keeps_whole else 1, width, dtype=dtype, device=world.device)
-        self.whole = rows.view(-1) if len(rows) == world.size else None
-        self.own = rows[world.rank if keeps_whole else 0]
+        self._world, width = world, aligned(-(-length // world.data.size))
+        self._shape = world.data.size, width
+        rows = torch.zeros(world.data.size if keeps_whole else 1, width, dtype=dtype, device=world.device)
+        self.whole = rows.view(-1) if len(rows) == world.data.size else None
+        self.own = rows[world.data.rank if keeps_whole else 0]
 
     def new_term(self, zeroed: bool = True) -> Tensor:
         """A vector to fill and `add`. It may be longer than was asked for."""
@@ -42,10 +37,12 @@ class OrderedSum:
 
     def add(self, term: Tensor) -> Wait:
         """Begin this round's exchange. The rounds must be waited for in their order. Collective."""
-        if self._world.size == 1:
+        if self._world.data.size == 1:
             return lambda: self.own.add_(term)
         slices = term.new_empty(self._shape)
-        work = dist.all_to_all_single(slices.view(-1).view(torch.uint8), term.view(torch.uint8), async_op=True)
+        work = dist.all_to_all_single(
+            slices.view(-1).view(torch.uint8), term.view(torch.uint8), group=self._world.data.group, async_op=True
+        )
 
         def finish() -> None:
             work.wait()
@@ -57,7 +54,7 @@ class OrderedSum:
     def gather(self) -> tuple[Tensor, Wait]:
         """Begin to bring the processes' slices together. Returns where the whole sum will be. Collective."""
         whole = self.own.new_empty(self._shape).view(-1) if self.whole is None else self.whole
-        if self._world.size == 1:
+        if self._world.data.size == 1:
             return whole, lambda: None
         rows = list(whole.view(self._shape).view(torch.uint8))
-        return whole, dist.all_gather(rows, self.own.view(torch.uint8), async_op=True).wait
+        return whole, dist.all_gather(rows, self.own.view(torch.uint8), self._world.data.group, async_op=True).wait

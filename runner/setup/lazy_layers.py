@@ -1,4 +1,4 @@
-"""What a task only gets in its first forward call: lazy parameters, and buffers that appear or change their size."""
+"""Lazy layers, which get their sizes and their first weights from a forward call."""
 
 from collections.abc import Callable
 from contextlib import closing
@@ -7,14 +7,10 @@ import torch
 from torch import nn
 from torch.nn.parameter import is_lazy
 
-from runner.checkpoint.format import Checkpoint
-from runner.checkpoint.tensor_files import within
 from runner.data.loader import Loader
 from runner.data.nested import copied, moved
-from runner.distributed.model import state_dict
 from runner.runtime.errors import InputError
 from runner.runtime.seeds import seed_everything
-from runner.runtime.torch_internals import plain_name
 
 
 def initialise_lazy(task: nn.Module, loader: Callable[[], Loader], seed: int) -> None:
@@ -41,23 +37,3 @@ def initialise_lazy(task: nn.Module, loader: Callable[[], Loader], seed: int) ->
 
 def _lazy_names(task: nn.Module) -> list[str]:
     return [name for name, each in (*task.named_parameters(), *task.named_buffers()) if is_lazy(each)]
-
-
-class LateBuffers:
-    """Tells which of a task's buffers are not as building it made them, so that a checkpoint can name those."""
-
-    def __init__(self, task: nn.Module) -> None:
-        self._task, self._built = task, self._shapes(task)
-
-    def names(self) -> list[str]:
-        return [name for name, shape in self._shapes(self._task).items() if self._built.get(name) != shape]
-
-    @staticmethod
-    def _shapes(task: nn.Module) -> dict[str, torch.Size]:
-        return {plain_name(name): each.shape for name, each in task.named_buffers()}
-
-
-def shape_like(task: nn.Module, checkpoint: Checkpoint, device: torch.device) -> None:
-    """Make a task fit a checkpoint without calling it. A buffer that is new goes on `device`."""
-    saved = within(checkpoint.unread, "model/")
-    state_dict.materialise(task, saved, checkpoint["about"].get("late_buffers", ()), device)

@@ -1,0 +1,299 @@
+"""The engine runs a batch on the processes: one update, or forward calls without gradients."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from runner.config.schema import TrainSection
+from runner.data.batch import Batch, MicroBatch, SyncedBatch
+from runner.data.nested import copied, moved
+from runner.data.transfer import transfer_to
+from runner.distributed.gradients.base import GradientSum
+from runner.distributed.model.freezing import trainable
+from runner.distributed.model.prepared import PreparedModel
+from runner.distributed.objective import ALL, Forward, Objective
+from runner.distributed.observer import Observer
+from runner.distributed.refusals import needs_closure
+from runner.distributed.sharding.base import Sharding
+from runner.distributed.world import World
+from runner.optim.stepping import StepDecision, divide_gradients
+from runner.runtime.errors import InputError
+from runner.runtime.seeds import mix, seed_host_and_device
+from runner.tasks.outputs import Term, loss_of, read_output, terms_of
+from runner.tasks.task import members_of
+
+
+class Engine:
+    """The one accumulation loop, for every strategy. Its methods are collective unless they say otherwise.
+
+    A strategy is a pair of the two objects below, and `build_engine` chooses it.
+
+    Args:
+        model: The task, at the run's precision.
+        sharding: Knows where the weights and the optimizers' state live.
+        gradients: Adds up the micro-batches' gradients over the processes.
+        train: The config's `train`.
+        world: The processes.
+    """
+
+    def __init__(
+        self, model: PreparedModel, sharding: Sharding, gradients: GradientSum, train: TrainSection, world: World
+    ) -> None:
+        self.model = model
+        self.sharding = sharding
+        self.gradients = gradients
+        self.observers: list[Observer] = []
+        self.current: MicroBatch | None = None  # during a forward call, unless that is a dummy's or a dry run
+        self.outputs: dict[str, Any] = {}  # the scalars of this process's latest training micro-batch
+        self._world = world
+        self._syncs_batch_norm = train.sync_batchnorm and world.data.size > 1
+        self._needs_closure = any(map(needs_closure, model.optimizers.values()))
+        self._transfer = transfer_to(world.device)
+        self._annotate = members_of(model.task).annotate_on_host
+        self._has_run = False
+        self._held = self._parameters_by_optimizer()
+
+    # Training
+
+    def update(self, batch: SyncedBatch, objective: Objective) -> tuple[list[Term], StepDecision]:
+        """Make one update on the weighted mean loss of the global batch. It may be repeated on the same batch.
+
+        Returns:
+            This process's values to log, and what the objective's guard decided.
+        """
+        self._add_trainable(self.model.freezing.unfrozen())
+        if self._needs_closure:
+            self.keep_on_device(batch.local)
+
+        buffers_before = self.model.buffers.begin_update()
+        terms = self._accumulate(batch, objective)
+        self._check_none_unfrozen()
+        for observer in self.observers:
+            observer.gradients_ready(objective.guard.loss_scale)
+
+        optimizers = self._optimizers_of(objective)
+        if self._needs_closure:
+            decision = self._line_search(batch, objective, optimizers)
+        else:
+            decision = self.gradients.clip_and_step(optimizers, objective.guard)
+        self.model.buffers.end_update(buffers_before, decision.skipped, batch.local.rounds)
+        for observer in self.observers:
+            observer.update_done(objective.optimizer, decision)
+        return terms, decision
+
+    def _accumulate(self, batch: SyncedBatch, objective: Objective, is_repeat: bool = False) -> list[Term]:
+        """Add up the gradient of the global batch's weighted mean loss, and return this process's values to log."""
+        buffers = self.model.buffers
+        needs_dummies = self.gradients.needs_dummies or self._syncs_batch_norm
+        dummy = self._dummy_input(batch) if needs_dummies else None
+        rounds = self.gradients.begin(batch.local, objective, self._held[objective.optimizer], needs_dummies)
+        inputs = batch.local.inputs(self._transfer, self._annotate)
+
+        terms: list[Term] = []
+        for number, micro in enumerate(rounds):
+            self.gradients.begin_round(is_last=number + 1 == len(rounds), is_idle=micro is None)
+            if micro is not None:
+                buffers.begin_micro_batch(number)
+                terms += self._run_micro_batch(micro, next(inputs), objective, share=micro.weight / batch.weight)
+                buffers.end_micro_batch(micro.index, counts=not is_repeat)
+            elif needs_dummies:
+                self._run_dummy(dummy, objective)
+            else:
+                self.gradients.join_idle_round()
+        self.gradients.finish()
+        return terms
+
+    def _run_micro_batch(self, micro: MicroBatch, data: Any, objective: Objective, share: float) -> list[Term]:
+        """Run the forward and backward pass of a micro-batch that has this `share` of the batch's weight."""
+        seed_host_and_device(mix(objective.seed, micro.index), self._world.device)
+        function = self._loss_function(objective, micro)
+        for observer in self.observers:
+            function = observer.wrap_forward(micro, function)
+        with self._as_current(micro):
+            outputs = read_output(self.gradients.forward(function, data))
+        loss = loss_of(outputs)
+        for observer in self.observers:
+            observer.forward_done(loss)
+        if not self._has_run:
+            self._has_run = True
+            self.model.compiler.warn_if_mostly_eager(loss)
+
+        # The shares already sum to one, so an average over the processes must be undone.
+        factor = share * self._world.data.size if self.gradients.averages else share
+        scale = objective.guard.loss_scale
+        weighted = loss if factor == 1 else loss * factor
+        if scale is not None:
+            weighted = weighted * scale
+        self.gradients.backward(weighted, self._only_parameters(objective))
+        for observer in self.observers:
+            observer.backward_done(micro, loss, factor, scale)
+
+        terms = terms_of(outputs, share, copy=self.model.compiler.enabled)
+        self.outputs = {name: value for name, value, _ in terms}
+        return terms
+
+    def _run_dummy(self, data: Any, objective: Objective) -> None:
+        """Run both passes at weight zero, to take part in the collectives of the other processes' micro-batches."""
+        with self.model.buffers.preserved():
+            output = self.gradients.forward(self._loss_function(objective, None), copied(data))
+            self.gradients.backward(loss_of(read_output(output)) * 0, self._only_parameters(objective))
+
+    def _line_search(self, batch: SyncedBatch, objective: Objective, optimizers: Sequence[Optimizer]) -> StepDecision:
+        """Step an optimizer such as LBFGS, which evaluates the batch several times."""
+        task = self.model.task
+        parameters = self._held[objective.optimizer]
+        decision = objective.guard.decide(self.gradients.norm(parameters))
+
+        def closure() -> Any:
+            task.zero_grad()
+            with self.model.buffers.preserved():
+                terms = self._accumulate(batch, objective, is_repeat=True)
+                losses = [float(value) * share for name, value, share in terms if name == "loss"]
+            divide_gradients(parameters, decision.divisor)
+            return torch.tensor(self._world.total(losses))
+
+        if not decision.skipped.item():
+            for optimizer in optimizers:
+                optimizer.step(closure)
+        task.zero_grad()
+        return decision
+
+    def _loss_function(self, objective: Objective, micro: MicroBatch | None) -> Forward:
+        function = self.model.compiler.compiled(objective.function)
+        to_loss = objective.to_loss
+        if to_loss is None:
+            return function
+        return lambda data: to_loss(micro, function(data))
+
+    def _optimizers_of(self, objective: Objective) -> list[Optimizer]:
+        if objective.optimizer == ALL:
+            return list(self.model.optimizers.values())
+        return [self.model.optimizers[objective.optimizer]]
+
+    def _only_parameters(self, objective: Objective) -> list[nn.Parameter] | None:
+        """Return the parameters that the objective's gradient is wanted for, or None for all of them."""
+        return None if objective.optimizer == ALL else self._held[objective.optimizer]
+
+    # Running without gradients
+
+    @contextmanager
+    def inference(self) -> Iterator[None]:
+        """Turn gradients off for a `with` block, and undo at its end what was done to the buffers."""
+        with torch.no_grad(), self.model.buffers.preserved():
+            yield
+
+    def infer(self, function: Forward, data: Any) -> Any:
+        """Return `function(data)`, which may call any part of the task. Call it within `inference`."""
+        return self.sharding.infer(function, data)
+
+    def evaluate(
+        self, batch: SyncedBatch, function: Forward, seed_of: Callable[[MicroBatch], int]
+    ) -> Iterator[tuple[MicroBatch, Any]]:
+        """Yield each of this process's micro-batches, with what `function` gives for it. Call it within `inference`."""
+        local = batch.local
+        needs_dummies = self.sharding.shards_weights or (self._syncs_batch_norm and self.model.task.training)
+        dummy = self._dummy_input(batch) if needs_dummies else None
+        for micro, data in zip(local.micro_batches, local.inputs(self._transfer), strict=True):
+            seed_host_and_device(seed_of(micro), self._world.device)
+            with self._as_current(micro), self.model.buffers.around_evaluation():
+                output = self.infer(function, data)
+            yield micro, output
+        if dummy is not None:
+            for _ in range(local.rounds - len(local.micro_batches)):
+                with self.model.buffers.around_evaluation():
+                    self.infer(function, copied(dummy))
+
+    def rehearse(self, batch: SyncedBatch, objective: Objective) -> list[tuple[MicroBatch, Any]]:
+        """Return what the forward calls of an update will give, with the same random numbers. It changes nothing."""
+
+        def on_copy(data: Any) -> Any:
+            return copied(self.model.compiler.compiled(objective.function)(copied(data)))
+
+        with self.inference():
+            return list(self.evaluate(batch, on_copy, lambda micro: mix(objective.seed, micro.index)))
+
+    def dry_run(self, batch: SyncedBatch, function: Forward) -> float:
+        """Call `function` on a copy of one micro-batch, and return its weight, or 0 on an idle process."""
+        micro_batches = batch.local.micro_batches
+        needs_dummies = self.sharding.shards_weights or self._syncs_batch_norm
+        data = self._dummy_input(batch) if needs_dummies else None
+        if micro_batches:
+            data = self._transfer.to_device(micro_batches[0].data)
+        if micro_batches or (needs_dummies and batch.weight):
+            with self.inference():
+                self.infer(function, copied(data))
+            self.sharding.drop_gathered()  # `function` may have stopped half way
+        return micro_batches[0].weight if micro_batches else 0.0
+
+    # A batch's data
+
+    def keep_on_device(self, batch: Batch) -> None:
+        """Move all of a batch now, for code that changes it or reads it more than once. Not collective."""
+        batch.keep_on_device(self._transfer)
+
+    def _dummy_input(self, batch: SyncedBatch) -> Any:
+        """Return real data for this process's idle rounds, or None if it has none. Empty data would give NaN."""
+        if not batch.weight:
+            return None
+        micro_batches = batch.local.micro_batches
+        data = micro_batches[0].data if micro_batches else None
+        if batch.any_idle:
+            lender = 0 if batch.main_is_busy else self._world.gather(bool(micro_batches)).index(True)
+            offer = moved(copied(data), "cpu") if self._world.rank == lender else None
+            lent = self._world.broadcast(offer, lender)
+            if not micro_batches:
+                data = lent
+        if len(micro_batches) == batch.local.rounds:
+            return None
+        return self._transfer.to_device(copied(data))
+
+    @contextmanager
+    def _as_current(self, micro: MicroBatch) -> Iterator[None]:
+        self.current = micro
+        try:
+            yield
+        finally:
+            self.current = None
+
+    # Parameters that are unfrozen during a run
+
+    def _add_trainable(self, names: list[str]) -> None:
+        """Train these parameters, which began frozen, from now on."""
+        if not names:
+            return
+        model = self.model
+        model.freezing.join(names)
+        with trainable(model.parameters[name] for name in model.freezing.joined):
+            model.halve_frozen_weights()
+            self.sharding.add_trainable(names)
+            self.gradients.add_trainable()
+            model.compile_for(names)
+            self._held = self._parameters_by_optimizer()
+            for observer in self.observers:
+                observer.parameters_added()
+
+    def _check_none_unfrozen(self) -> None:
+        unfrozen = self.model.freezing.unfrozen()
+        if unfrozen:
+            raise InputError(
+                f"{unfrozen[0]} began frozen and was unfrozen in a forward call, which is too late for that step. "
+                "Unfreeze it in before_step, or build the task with it trainable and freeze it in before_run."
+            )
+
+    def _parameters_by_optimizer(self) -> dict[str, list[nn.Parameter]]:
+        held = {name: self.model.held_by(name) for name in self.model.optimizers}
+        held[ALL] = [parameter for parameters in held.values() for parameter in parameters]
+        return held
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return what the updates have changed besides tensors. Any strategy can load it. Not collective."""
+        return self.model.freezing.state_dict() | self.sharding.history()
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Take what `state_dict` gave, before the tensors are loaded."""
+        self._add_trainable(self.model.freezing.restore(state))
+        self.sharding.load_history(state)

@@ -1,0 +1,113 @@
+"""The reasons why a strategy cannot train a task faithfully."""
+
+import inspect
+from collections.abc import Iterator, Mapping
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from runner.config.document import Problems
+from runner.config.schema import TrainSection
+from runner.config.strategies import traits_of
+from runner.optim.elementwise import has_modes, is_elementwise, steps_each_alone
+from runner.optim.optimizers import sparse_parameters
+from runner.tasks.task import members_of
+
+
+def refusals(
+    task: nn.Module,
+    optimizers: Mapping[str, Optimizer | None],
+    train: TrainSection,
+    processes: int,
+    device: torch.device,
+) -> Problems:
+    """Yield all that `train.strategy` refuses. Ahead of a launch, an optimizer that cannot be built yet is None."""
+    traits = traits_of(train.strategy)
+    if train.sync_batchnorm and processes > 1 and device.type != "cuda":
+        yield (
+            ("train", "sync_batchnorm"),
+            "train.sync_batchnorm needs GPUs: torch's SyncBatchNorm does not run on a CPU.",
+        )
+    if train.shard_size and processes > train.shard_size and processes % train.shard_size:
+        yield (
+            ("train", "shard_size"),
+            f"train.shard_size is {train.shard_size}, and {processes} processes do not form groups of that many. "
+            "Give a number that divides them, such as the GPUs of one node.",
+        )
+    if train.exact:
+        for reason in _against_exact(task, train):
+            yield ("train", "exact"), f"train.exact cannot be used {reason}"
+    if not optimizers and not traits.shards_weights:
+        return
+
+    if optimizers and members_of(task).global_loss:
+        for reason in _against_global_loss(task, optimizers, train):
+            yield ("task",), f"A task with global_loss {reason}"
+    if sparse_parameters(task) and processes > 1 and device.type == "cuda":
+        yield ("task",), "NCCL cannot reduce sparse gradients. Build the embedding with sparse=False, or use one GPU."
+    if train.strategy == "zero3" and train.compile:
+        yield ("train", "compile"), "train.compile does not work under zero3. Use fsdp, or turn it off."
+    if traits.shards_optimizer:
+        reasons = "; ".join(_against_sharding(task, optimizers, traits.uses_deepspeed, processes))
+        if reasons:
+            yield (
+                ("train", "strategy"),
+                f"train.strategy={train.strategy} cannot be used: {reasons}. Use train.strategy=ddp.",
+            )
+
+
+def needs_closure(optimizer: Optimizer) -> bool:
+    """Return whether an optimizer evaluates the batch several times in a step, as LBFGS does."""
+    closure = inspect.signature(type(optimizer).step).parameters.get("closure")
+    return closure is not None and closure.default is closure.empty
+
+
+def _against_exact(task: nn.Module, train: TrainSection) -> Iterator[str]:
+    if train.strategy == "zero3":
+        yield "under zero3, which reduces inside its own hooks. Use train.strategy=fsdp, which shards as much."
+    if train.offload != "none":
+        yield "with train.offload: a CPU rounds the optimizer's step differently. Use train.strategy=fsdp without it."
+    if train.sync_batchnorm or any(isinstance(module, nn.SyncBatchNorm) for module in task.modules()):
+        yield "with SyncBatchNorm, which pools as many micro-batches as there are processes. Use plain BatchNorm."
+    if str(train.compile).startswith("max-autotune"):
+        yield f"with train.compile={train.compile}, which picks kernels by timing them. Use train.compile=true."
+    if sparse_parameters(task):
+        yield "with sparse gradients. Build the embedding with sparse=False."
+    strided = [name for name, parameter in task.named_parameters() if not parameter.is_contiguous()]
+    if strided and train.strategy != "ddp":
+        yield f"under {train.strategy}, which would change how {strided[0]} lies in memory. Use train.strategy=ddp."
+
+
+def _against_global_loss(
+    task: nn.Module, optimizers: Mapping[str, Optimizer | None], train: TrainSection
+) -> Iterator[str]:
+    if train.strategy == "zero3":
+        yield "cannot use zero3, where all micro-batches must use the same parameters. Use train.strategy=fsdp."
+    if members_of(task).update:
+        yield "cannot have an update of its own. Remove one of the two."
+    if any(optimizer and needs_closure(optimizer) for optimizer in optimizers.values()):
+        yield "cannot use an optimizer with a line search, such as LBFGS. Choose another."
+
+
+def _against_sharding(
+    task: nn.Module, optimizers: Mapping[str, Optimizer | None], uses_deepspeed: bool, processes: int
+) -> Iterator[str]:
+    if members_of(task).update:
+        yield "the task has an update of its own"
+    if uses_deepspeed and len(optimizers) > 1:
+        yield "there are several optimizers"
+    if sparse_parameters(task):
+        yield "the task has sparse gradients"
+    if uses_deepspeed and any(parameter.dtype != torch.float32 for parameter in task.parameters()):
+        yield "not all of the task's weights are fp32"
+    for optimizer in filter(None, optimizers.values()):
+        name = type(optimizer).__name__
+        if uses_deepspeed and has_modes(optimizer):
+            yield f"{name}.eval() would change DeepSpeed's copy of the weights, and not the task's"
+        elif not is_elementwise(optimizer, processes > 1):
+            reason = f"{name} is not element-wise, so on slices of the weights it would be another algorithm"
+            if has_modes(optimizer) or not steps_each_alone(optimizer):
+                yield reason
+            elif uses_deepspeed:
+                yield f"{reason} (fsdp gives it whole matrices)"
