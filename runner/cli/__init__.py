@@ -1,1 +1,6 @@
-"""The `lockstep` command. Heavy modules are imported by the subcommand that needs them."""
+"""The `lockstep` command.
+
+`main` lists the subcommands. `starting` and `inspecting` declare their arguments, and `commands/` does their work, with
+the help of `launcher/`, `report/` and `compare/`. A subcommand imports what it needs when it is called, so that
+`--help` and `status` do not wait for torch.
+"""

@@ -1,4 +1,4 @@
-"""The subcommands that take a run folder."""
+"""The arguments of the subcommands that take a run folder. Each docstring is a command's --help."""
 
 import json
 from pathlib import Path
@@ -11,51 +11,65 @@ from runner.cli.starting import Processes
 from runner.runtime.errors import InputError
 
 RunDir = Annotated[Path, Argument(metavar="RUN_DIR")]
-Runs = Annotated[Path, Argument(metavar="RUN_DIR", help="A run, or a folder of runs.")]
-Several = Annotated[list[Path] | None, Argument(metavar="RUN_DIR", help="Runs, or folders of runs. Default: runs.")]
-Which = Annotated[str, Option(metavar="WHICH", help="best, last, a step, or a checkpoint's name or path.")]
+RunOrFolder = Annotated[Path, Argument(metavar="RUN_DIR", help="A run, or a folder of runs.")]
+RunsOrFolders = Annotated[
+    list[Path] | None, Argument(metavar="RUN_DIR", help="Runs, or folders of runs. Default: runs.")
+]
+CheckpointName = Annotated[str, Option(metavar="WHICH", help="best, last, a step, or a checkpoint's name or path.")]
+
+_DEFAULT_FOLDER = Path("runs")
 
 
-def status(paths: Several = None, as_json: Annotated[bool, Option("--json", help="As a JSON list.")] = False) -> None:
+def status(
+    paths: RunsOrFolders = None, as_json: Annotated[bool, Option("--json", help="As a JSON list.")] = False
+) -> None:
     """Show where runs stand, and where their weights diverge."""
     from runner.cli.commands.status import describe, find_runs, table
 
-    rows = describe([run for path in paths or [Path("runs")] for run in find_runs(path)])
-    print(json.dumps(rows, indent=2) if as_json else table(rows))
+    runs = []
+    for path in paths or [_DEFAULT_FOLDER]:
+        runs += find_runs(path)
+    rows = describe(runs)
+    if as_json:
+        print(json.dumps(rows, indent=2))
+    else:
+        print(table(rows))
 
 
-def stop(path: Runs) -> None:
+def stop(path: RunOrFolder) -> None:
     """Ask runs to save and stop. A SLURM job is not requeued."""
     from runner.cli.commands.status import find_runs
-    from runner.cli.commands.stop import stop
+    from runner.cli.commands.stop import stop as stop_run
 
     for run in find_runs(path):
-        print(stop(run))
+        print(stop_run(run))
 
 
-def evaluate(context: Context, run_dir: RunDir, checkpoint: Which = "best", processes: Processes = None) -> None:
+def evaluate(
+    context: Context, run_dir: RunDir, checkpoint: CheckpointName = "best", processes: Processes = None
+) -> None:
     """Print a checkpoint's validation and test metrics as JSON."""
-    from runner.cli.commands.run import evaluate
+    from runner.cli.commands.run import evaluate as launch_evaluation
     from runner.cli.launcher.local import Layout
 
-    raise typer.Exit(evaluate(run_dir, checkpoint, context.args, Layout(processes)))
+    raise typer.Exit(launch_evaluation(run_dir, checkpoint, context.args, Layout(processes)))
 
 
 def predict(
     context: Context,
     run_dir: RunDir,
     output: Annotated[Path, Option(metavar="FILE", help="A .jsonl, .csv or .parquet file.")],
-    checkpoint: Which = "best",
+    checkpoint: CheckpointName = "best",
     processes: Processes = None,
 ) -> None:
     """Write a checkpoint's predictions, one row for each sample.
 
     The samples are data.predict, or else data.test. If it is interrupted, the same command goes on.
     """
-    from runner.cli.commands.run import predict
+    from runner.cli.commands.run import predict as launch_prediction
     from runner.cli.launcher.local import Layout
 
-    raise typer.Exit(predict(run_dir, checkpoint, output, context.args, Layout(processes)))
+    raise typer.Exit(launch_prediction(run_dir, checkpoint, output, context.args, Layout(processes)))
 
 
 def replay(
@@ -80,14 +94,17 @@ def replay(
 
         print(list_samples(run_dir, step, context.args))
         return
-    from runner.cli.commands.run import replay
 
-    raise typer.Exit(replay(run_dir, step, context.args, processes, (micro_batch or 0) if debug else None))
+    from runner.cli.commands.run import replay as replay_step
+
+    if debug and micro_batch is None:
+        micro_batch = 0
+    raise typer.Exit(replay_step(run_dir, step, context.args, processes, stop_in=micro_batch))
 
 
 def export(
     run_dir: RunDir,
-    checkpoint: Which = "best",
+    checkpoint: CheckpointName = "best",
     output: Annotated[Path | None, Option(help="A folder. Default: RUN_DIR/export.")] = None,
     adapter: Annotated[bool, Option("--adapter", help="Only the LoRA weights, for peft.")] = False,
     dtype: Annotated[str | None, Option(metavar="TYPE", help="fp32, bf16 or fp16. Default: as trained.")] = None,
@@ -96,9 +113,10 @@ def export(
 
     That is a safetensors file, or for a Hugging Face model a folder for from_pretrained.
     """
-    from runner.tools.export import export
+    from runner.tools.export import export as export_model
 
-    print(f"Wrote {export(run_dir, checkpoint, output, adapter, dtype)}")
+    written = export_model(run_dir, checkpoint, output, adapter, dtype)
+    print(f"Wrote {written}")
 
 
 def average(
@@ -106,9 +124,9 @@ def average(
     output: Annotated[Path, Option(metavar="FOLDER", help="For train.init_from.")],
 ) -> None:
     """Write the mean of several checkpoints' weights."""
-    from runner.tools.average import average
+    from runner.tools.average import average as average_weights
 
-    average(checkpoints, output)
+    average_weights(checkpoints, output)
     print(f"Wrote {output}")
 
 
@@ -120,29 +138,20 @@ def rewind(
 
     Later ones are set aside, not deleted. The next launch goes on from it.
     """
-    from runner.cli.commands.rewind import rewind
+    from runner.cli.commands.rewind import rewind as rewind_run
 
-    print(f"{run_dir} is back at step {rewind(run_dir, checkpoint)}. Run or submit it again to go on.")
+    step = rewind_run(run_dir, checkpoint)
+    print(f"{run_dir} is back at step {step}. Run or submit it again to go on.")
 
 
 def report(
-    paths: Several = None,
+    paths: RunsOrFolders = None,
     output: Annotated[
         Path | None, Option(dir_okay=False, help="Default: report.html in the folder, or here for several.")
     ] = None,
 ) -> None:
     """Write one self-contained HTML page about the runs."""
-    from runner.cli.commands.status import describe, find_runs
-    from runner.cli.report.runs import report
-    from runner.runtime.own_files import check_own_page
-    from runner.runtime.run_folder import write_atomically
+    from runner.cli.commands.report import write_report
 
-    paths = paths or [Path("runs")]
-    folders = [run for path in paths for run in find_runs(path) if run.is_run()]
-    if not folders:
-        raise InputError("The run is still starting. Try again once it has made a step.")
-    output = output or (paths[0] if len(paths) == 1 else Path()) / "report.html"
-    check_own_page(output)
-    output.parent.mkdir(parents=True, exist_ok=True)
-    write_atomically(output, report(folders, describe(folders)), sources=[folder.config for folder in folders])
-    print(f"Wrote {output}")
+    written = write_report(paths or [_DEFAULT_FOLDER], output)
+    print(f"Wrote {written}")

@@ -1,9 +1,10 @@
-"""The `lockstep` command."""
+"""The `lockstep` command: its list of subcommands, and how an error is shown."""
 
 import io
 import sys
+from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import typer
 
@@ -19,35 +20,39 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-_WITH_OVERRIDES: dict[str, Any] = {
-    "context_settings": {"allow_extra_args": True, "ignore_unknown_options": True},
-    "epilog": "Further words override the config: key=value, --key=value or --key value, as in train.steps=100.",
-}
 
-for _command in (
-    starting.run,
-    starting.check,
-    starting.prepare,
-    starting.plan,
-    starting.submit,
-    starting.verify,
-    starting.find_lr,
-):
-    app.command(**_WITH_OVERRIDES)(_command)
-app.command("eval", **_WITH_OVERRIDES)(inspecting.evaluate)
-app.command(**_WITH_OVERRIDES)(inspecting.predict)
-app.command(**_WITH_OVERRIDES)(inspecting.replay)
-for _plain in (
-    inspecting.status,
-    inspecting.stop,
-    inspecting.rewind,
-    inspecting.export,
-    inspecting.average,
-    inspecting.report,
-    starting.init,
-):
-    app.command()(_plain)
-app.command(**_WITH_OVERRIDES)(starting.job)
+
+def _add_command(name: str, function: Callable[..., None], takes_overrides: bool = False) -> None:
+    """Add a subcommand. One that `takes_overrides` finds the words that are not its own in `context.args`."""
+    if not takes_overrides:
+        app.command(name)(function)
+        return
+    app.command(
+        name,
+        context_settings={"allow_extra_args": True, "ignore_unknown_options": True},
+        epilog="Further words override the config: key=value, --key=value or --key value, as in train.steps=100.",
+    )(function)
+
+
+# In the order in which --help lists them.
+_add_command("run", starting.run, takes_overrides=True)
+_add_command("check", starting.check, takes_overrides=True)
+_add_command("prepare", starting.prepare, takes_overrides=True)
+_add_command("plan", starting.plan, takes_overrides=True)
+_add_command("submit", starting.submit, takes_overrides=True)
+_add_command("verify", starting.verify, takes_overrides=True)
+_add_command("find-lr", starting.find_lr, takes_overrides=True)
+_add_command("eval", inspecting.evaluate, takes_overrides=True)
+_add_command("predict", inspecting.predict, takes_overrides=True)
+_add_command("replay", inspecting.replay, takes_overrides=True)
+_add_command("status", inspecting.status)
+_add_command("stop", inspecting.stop)
+_add_command("rewind", inspecting.rewind)
+_add_command("export", inspecting.export)
+_add_command("average", inspecting.average)
+_add_command("report", inspecting.report)
+_add_command("init", starting.init)
+_add_command("job", starting.job, takes_overrides=True)
 
 
 def main() -> None:
@@ -55,28 +60,30 @@ def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        _call_app()
+        _run_app()
     except (RunError, OSError) as error:
-        _fail(error)
+        _exit_with_message(error)
 
 
-def _call_app() -> None:
+def _run_app() -> None:
+    """Run the subcommand. Output that cannot be written raises an OSError here, and not as the interpreter exits."""
     try:
         app(prog_name="lockstep")
-    except SystemExit as end:
-        if isinstance(end.__context__, BrokenPipeError):  # which typer ends on without a word
-            raise end.__context__ from None
+    except SystemExit as system_exit:
+        if isinstance(system_exit.__context__, BrokenPipeError):  # on which typer exits without a word
+            raise system_exit.__context__ from None
         print(end="", flush=True)
         raise
 
 
-def _fail(error: RunError | OSError) -> NoReturn:
+def _exit_with_message(error: RunError | OSError) -> NoReturn:
+    """Print an error as one message, and exit. An OS error in the user's code keeps its traceback."""
     from runner.runtime.os_errors import explain_os_error, flush_output
 
-    ours = error if isinstance(error, RunError) else explain_os_error(error)
-    if ours is None:
+    explained = error if isinstance(error, RunError) else explain_os_error(error)
+    if explained is None:
         raise error
     with suppress(OSError):
-        print(scrub(f"error: {ours}"), file=sys.stderr)
+        print(scrub(f"error: {explained}"), file=sys.stderr)
     flush_output()
-    sys.exit(ours.exit_code)
+    sys.exit(explained.exit_code)

@@ -1,4 +1,4 @@
-"""The subcommands that take a config. Words after it are overrides: key=value, --key=value or --key value."""
+"""The arguments of the subcommands that take a config, and of `init`. Each docstring is a command's --help."""
 
 import os
 import sys
@@ -33,14 +33,15 @@ def run(
     ] = None,
 ) -> None:
     """Train, or continue the run."""
-    from runner.cli.commands.run import run
+    from runner.cli.commands.run import train
     from runner.cli.launcher.local import Layout
 
     if environment.job():  # every node of a job gets the same command
         machine_rank = int(os.environ["SLURM_NODEID"])
     layout = Layout(processes, machines, machine_rank, address, port, max_restarts)
     if not debug:
-        raise typer.Exit(run(config, context.args, sweeps or (), layout))
+        raise typer.Exit(train(config, context.args, sweeps or (), layout))
+
     if sweeps or layout != Layout(processes):
         raise InputError("--debug makes one run in this process. Leave out --sweep, --max-restarts and --machines.")
     from runner.train import main
@@ -52,10 +53,11 @@ def run(
 
 def check(context: Context, config: ConfigName) -> None:
     """Find a config's mistakes without training, and print it resolved."""
-    from runner.cli.commands.run import checked_ahead
+    from runner.cli.commands.check import load_with_preflight
     from runner.config.document import dump
 
-    print(dump(checked_ahead(config, context.args)[0].recorded()), end="", flush=True)
+    (resolved,) = load_with_preflight(config, context.args)
+    print(dump(resolved.recorded()), end="", flush=True)
     print(f"# No mistake was found in {config!r}. `lockstep run --debug` tries the code.", file=sys.stderr)
 
 
@@ -65,10 +67,10 @@ def prepare(
     show: Annotated[int, Option(min=0, metavar="N", help="Print this many training samples, with their labels.")] = 0,
 ) -> None:
     """Check and tokenise a config's data now, so that no GPU waits for that."""
-    from runner.cli.commands.run import checked
-    from runner.tools.prepare import prepare
+    from runner.cli.commands.check import load_with_code_check
+    from runner.tools.prepare import prepare as prepare_data
 
-    prepare(checked(config, context.args), show)
+    prepare_data(load_with_code_check(config, context.args), show)
 
 
 def plan(
@@ -81,9 +83,9 @@ def plan(
 
     If it does not, it names the least change with which it does, and exits with 1.
     """
-    from runner.cli.commands.run import plan
+    from runner.cli.commands.plan import plan as plan_run
 
-    raise typer.Exit(plan(config, context.args, processes, memory))
+    raise typer.Exit(plan_run(config, context.args, processes, memory))
 
 
 def submit(
@@ -96,16 +98,24 @@ def submit(
 
     It requeues itself until the run is finished.
     """
-    from runner.cli.commands.run import checked_ahead
-    from runner.cli.launcher.submit import batch_script, home_of, submit
+    from runner.cli.commands.check import load_with_preflight
+    from runner.cli.launcher.script import batch_script, job_folder
+    from runner.cli.launcher.submit import submit as submit_job
 
-    configs = checked_ahead(config, context.args, sweeps or (), for_job=True)
+    is_sweep = bool(sweeps)
+    configs = load_with_preflight(config, context.args, sweeps or (), for_job=True)
     if dry_run:
-        print(batch_script(configs, bool(sweeps)), end="")
+        print(batch_script(configs, is_sweep), end="")
         return
-    job, home = submit(configs, bool(sweeps)), home_of(configs, bool(sweeps))
-    print(f"Submitted job {job}" + (f", an array of {len(configs)} runs." if sweeps else "."))
-    print(f"Log: {home / ('slurm-*.log' if sweeps else 'slurm.log')}")
+
+    job_id = submit_job(configs, is_sweep)
+    folder = job_folder(configs, is_sweep)
+    if is_sweep:
+        print(f"Submitted job {job_id}, an array of {len(configs)} runs.")
+        print(f"Log: {folder / 'slurm-*.log'}")
+    else:
+        print(f"Submitted job {job_id}.")
+        print(f"Log: {folder / 'slurm.log'}")
 
 
 def job(context: Context, config: ConfigName, processes: Processes = None) -> None:
@@ -128,10 +138,10 @@ def verify(
 
     It must give the same model straight through, resumed, and in another layout.
     """
-    from runner.cli.commands.run import checked
-    from runner.cli.commands.verify import verify
+    from runner.cli.commands.check import load_with_code_check
+    from runner.cli.commands.verify import verify as verify_config
 
-    agrees = verify(checked(config, context.args), steps, processes)
+    agrees = verify_config(load_with_code_check(config, context.args), steps, processes)
     raise typer.Exit(Exit.DONE if agrees else Exit.FAILED)
 
 
@@ -145,17 +155,18 @@ def find_lr(
     output: Annotated[Path, Option(help="The plot.", dir_okay=False)] = Path("find-lr.html"),
 ) -> None:
     """Suggest a peak learning rate from a range test. The run folder is not touched."""
-    from runner.cli.commands.find_lr import find_lr
-    from runner.cli.commands.run import checked
+    from runner.cli.commands.check import load_with_code_check
+    from runner.cli.commands.find_lr import find_lr as run_range_test
 
     output.parent.mkdir(parents=True, exist_ok=True)
-    rate = find_lr(checked(config, context.args), lowest, highest, steps, processes, output)
+    rate = run_range_test(load_with_code_check(config, context.args), lowest, highest, steps, processes, output)
     print(f"Suggested peak: optimizer.lr={rate:g}\nPlot: {output}")
 
 
 def init(folder: Annotated[Path, Argument(help="Default: the working folder.")] = Path()) -> None:
     """Write a small working project: a task, a config and a test."""
-    from runner.cli.commands.init import init
+    from runner.cli.commands.init import init as write_project
 
-    print(*(f"Wrote {path}" for path in init(folder)), sep="\n")
+    for path in write_project(folder):
+        print(f"Wrote {path}")
     print(f"Try it: lockstep run {folder / 'project.yaml'} --debug")

@@ -1,7 +1,7 @@
 """`lockstep prepare`: builds a config's datasets, which fills their caches, and shows samples as the task gets them."""
 
 import itertools
-from collections.abc import Iterator, Mapping, Sized
+from collections.abc import Callable, Iterator, Mapping, Sized
 from typing import Any
 
 import torch
@@ -21,78 +21,142 @@ from runner.setup.objects import collate_node, named_nodes
 from runner.tasks.task import IGNORED
 from runner.tools.samples import source_of
 
-_OPEN, _CLOSE = "[[", "]]"
+# The marks around the tokens that are predicted.
+_OPEN = "[["
+_CLOSE = "]]"
+
+_Decode = Callable[[list[int]], str]
 
 
 def prepare(config: Config, show: int) -> None:
-    """The task is not built."""
-    nodes = {"data.train": config.data.train}
-    for split in ("val", "test"):
-        nodes |= {
-            f"data.{split}.{name}".rstrip("."): node for name, node in named_nodes(getattr(config.data, split)).items()
-        }
+    """Build and check each of the config's datasets, and print `show` training samples. The task is not built."""
+    nodes = _dataset_nodes(config)
+    with in_project(config):
+        collate = build(collate_node(config.data.collate))
+        datasets = []
+        for key, node in nodes.items():
+            seed_everything(config.seed)
+            dataset = build(node)
+            datasets.append(dataset)
+            if key != "data.predict":
+                check_records(dataset, collate)
+            if isinstance(dataset, Sized) and not isinstance(dataset, DataLoader):
+                console.say(f"{key} is ready, with {len(dataset):,} samples.")
+            else:
+                console.say(f"{key} is ready.")
+        if show:
+            _show_samples(datasets[0], collate or default_collate_for(datasets), show)
+
+
+def _dataset_nodes(config: Config) -> dict[str, Any]:
+    """Return the config's description of each dataset by its dotted key, with data.train first."""
     if config.data.train is None:
         raise InputError("data.train is not set. A Lightning module's own data is prepared when its run starts.")
-    nodes |= {"data.predict": config.data.predict} if config.data.predict else {}
-    with in_project(config):
-        sets = []
-        collate = build(collate_node(config.data.collate))
-        for name, node in nodes.items():
-            seed_everything(config.seed)
-            sets.append(data := build(node))
-            if name != "data.predict":
-                check_records(data, collate)
-            is_sized = isinstance(data, Sized) and not isinstance(data, DataLoader)
-            console.say(f"{name} is ready" + (f", with {len(data):,} samples." if is_sized else "."))
-        if show:
-            _show(sets[0], collate or default_collate_for(sets), show)
+    nodes = {"data.train": config.data.train}
+    for split in ("val", "test"):
+        for name, node in named_nodes(getattr(config.data, split)).items():
+            key = f"data.{split}.{name}" if name else f"data.{split}"
+            nodes[key] = node
+    if config.data.predict:
+        nodes["data.predict"] = config.data.predict
+    return nodes
 
 
-def _show(data: Any, collate: Any, count: int) -> None:
-    data = data.dataset if isinstance(data, DataLoader) else data
+def _show_samples(dataset: Any, collate: Any, count: int) -> None:
+    if isinstance(dataset, DataLoader):
+        dataset = dataset.dataset
     console.say(f"\nTokens that are predicted stand between {_OPEN} and {_CLOSE}.")
-    for title, sample in _samples(data, count):
-        if isinstance(collate, Collator):
-            sample = {name: each[0] for name, each in collate([sample]).items()}
-        console.say(f"\n{title}\n{_told(sample, _decoder(data, collate))}")
+    decode = _find_decoder(dataset, collate)
+    for title, sample in _pick_samples(dataset, count):
+        if isinstance(collate, Collator):  # which is what makes the tokens and the labels
+            batch = collate([sample])
+            sample = {name: values[0] for name, values in batch.items()}
+        console.say(f"\n{title}\n{_format_sample(sample, decode)}")
 
 
-def _samples(data: Any, count: int) -> Iterator[tuple[str, Any]]:
-    """Spread over a dataset, so that a mixture's sources are all seen."""
-    if isinstance(data, IterableDataset) or not hasattr(data, "__getitem__"):
-        yield from ((f"Sample {number}", each) for number, each in enumerate(itertools.islice(data, count)))
+def _pick_samples(dataset: Any, count: int) -> Iterator[tuple[str, Any]]:
+    """Yield a title and a sample, for a stream's first samples or for evenly spaced ones of a dataset.
+
+    Spacing them shows all of a mixture's sources.
+    """
+    if isinstance(dataset, IterableDataset) or not hasattr(dataset, "__getitem__"):
+        for number, sample in enumerate(itertools.islice(dataset, count)):
+            yield f"Sample {number}", sample
         return
-    if not len(data):
+
+    if len(dataset) == 0:
         raise InputError("data.train is empty. Check the paths and filters that it was built with.")
-    for index in dict.fromkeys(number * len(data) // count for number in range(count)):
-        yield f"Sample {index}, from {source_of(data, index)}".removesuffix(", from -"), data[index]
+    indices = {number * len(dataset) // count for number in range(count)}
+    for index in sorted(indices):
+        title = f"Sample {index}"
+        source = source_of(dataset, index)
+        if source != "-":
+            title += f", from {source}"
+        yield title, dataset[index]
 
 
-def _decoder(data: Any, collate: Any) -> Any:
+def _find_decoder(dataset: Any, collate: Any) -> _Decode | None:
+    """Return the function that turns the dataset's tokens back into text, if there is one."""
     if isinstance(collate, Collator):
-        return collate.tokenizer.decode
-    if not (texts := [each for each in wrapped(data) if isinstance(each, Text)]):
-        return None
-    if texts[0].tokenizer:
-        return pretrained("AutoTokenizer", texts[0].tokenizer).decode
-    return lambda tokens: bytes(tokens).decode(errors="replace")
+        tokenizer = collate.tokenizer
+    else:
+        texts = [inner for inner in wrapped(dataset) if isinstance(inner, Text)]
+        if not texts:
+            return None
+        if not texts[0].tokenizer:
+            return _decode_bytes
+        tokenizer = pretrained("AutoTokenizer", texts[0].tokenizer)
+    decode: _Decode = tokenizer.decode
+    return decode
 
 
-def _told(sample: Any, decode: Any) -> str:
-    if not (decode and isinstance(sample, Mapping) and "input_ids" in sample):
+def _decode_bytes(tokens: list[int]) -> str:
+    return bytes(tokens).decode(errors="replace")
+
+
+def _format_sample(sample: Any, decode: _Decode | None) -> str:
+    """Return a sample of tokens as text in which the labels are marked, and any other sample as its repr."""
+    if decode is None or not isinstance(sample, Mapping) or "input_ids" not in sample:
         return repr(sample)
-    tokens, labels = sample["input_ids"].tolist(), torch.as_tensor(sample.get("labels", sample["input_ids"]))
-    if not labels.ndim:
-        return f"{_printable(decode(tokens))}\n{_OPEN}{labels.item()}{_CLOSE}"
-    if len(labels) != len(tokens) or any(
-        label not in (IGNORED, token) for label, token in zip(labels.tolist(), tokens, strict=True)
-    ):
-        return _printable(f"{decode(tokens)}\n{_OPEN}{decode(labels[labels != IGNORED].tolist())}{_CLOSE}")
-    runs = itertools.groupby(zip(tokens, (labels != IGNORED).tolist(), strict=True), key=lambda pair: pair[1])
-    texts = ((decode([token for token, _ in run]), is_predicted) for is_predicted, run in runs)
-    return _printable("".join(f"{_OPEN}{text}{_CLOSE}" if is_predicted else text for text, is_predicted in texts))
+    tokens = sample["input_ids"].tolist()
+    label_tensor = torch.as_tensor(sample.get("labels", sample["input_ids"]))
+
+    if label_tensor.ndim == 0:  # a class or a score
+        text = f"{decode(tokens)}\n{_marked(str(label_tensor.item()))}"
+    elif _are_input_tokens(label_tensor.tolist(), tokens):
+        text = _mark_predicted_tokens(tokens, label_tensor.tolist(), decode)
+    else:  # a text of their own, such as a translation
+        target = label_tensor[label_tensor != IGNORED].tolist()
+        text = f"{decode(tokens)}\n{_marked(decode(target))}"
+    return _escape_control_characters(text)
 
 
-def _printable(text: str) -> str:
-    """Data must not reach the terminal as commands."""
-    return "".join(each if each.isprintable() or each in "\n\t" else repr(each)[1:-1] for each in text)
+def _are_input_tokens(labels: list[int], tokens: list[int]) -> bool:
+    """Return whether the labels repeat the tokens, apart from those that are ignored."""
+    if len(labels) != len(tokens):
+        return False
+    return all(label in (IGNORED, token) for label, token in zip(labels, tokens, strict=True))
+
+
+def _mark_predicted_tokens(tokens: list[int], labels: list[int], decode: _Decode) -> str:
+    pieces = []
+    pairs = zip(tokens, labels, strict=True)
+    for is_predicted, span in itertools.groupby(pairs, key=lambda pair: pair[1] != IGNORED):
+        text = decode([token for token, _ in span])
+        pieces.append(_marked(text) if is_predicted else text)
+    return "".join(pieces)
+
+
+def _marked(text: str) -> str:
+    return f"{_OPEN}{text}{_CLOSE}"
+
+
+def _escape_control_characters(text: str) -> str:
+    """Escape what a terminal would take as a command."""
+    characters = []
+    for character in text:
+        if character.isprintable() or character in "\n\t":
+            characters.append(character)
+        else:
+            characters.append(repr(character)[1:-1])
+    return "".join(characters)

@@ -1,1 +1,1 @@
-"""Where logged lines go besides metrics.jsonl."""
+"""Trackers: the places that logged lines, texts, images and histograms are sent to, besides metrics.jsonl."""

@@ -16,26 +16,33 @@ class Media(Tracker):
     """Writes `media/<name>/step-00000100.txt` and `.png`. A second one of that name and step ends in `-2`."""
 
     def __init__(self, folder: RunFolder) -> None:
-        self._folder, self._step, self._written = folder, -1, Counter[str]()
+        self._folder = folder
+        self._step = -1
+        self._counts: Counter[tuple[str, str]] = Counter()  # of the files written at that step, by name and suffix
 
     def start(self, run: Run) -> None:
-        """What a killed launch logged after its checkpoint is not this run's any more."""
+        """Remove what a killed launch logged after its last checkpoint."""
         self._folder.remove_media_after(run.step)
 
     def log_text(self, name: str, text: str, step: int) -> None:
         content = str(text).encode(errors="replace")
-        write_atomically(self._path(name, step, "txt"), content, durable=False)
+        write_atomically(self._next_path(name, step, "txt"), content, durable=False)
 
     def log_image(self, name: str, image: NDArray[np.uint8], step: int) -> None:
         from PIL import Image
 
-        Image.fromarray(image.squeeze(-1) if image.shape[-1] == 1 else image).save(content := io.BytesIO(), "png")
-        write_atomically(self._path(name, step, "png"), content.getvalue(), durable=False)
+        if image.shape[-1] == 1:
+            image = image.squeeze(-1)
+        png = io.BytesIO()
+        Image.fromarray(image).save(png, "png")
+        write_atomically(self._next_path(name, step, "png"), png.getvalue(), durable=False)
 
-    def _path(self, name: str, step: int, suffix: str) -> Path:
+    def _next_path(self, name: str, step: int, suffix: str) -> Path:
+        """Return the path of the next file of this name and step, and make its folder."""
         if step != self._step:
-            self._step, self._written = step, Counter()
-        self._written[key := f"{name}.{suffix}"] += 1
-        path = self._folder.media_file(name, step, self._written[key], suffix)
+            self._step = step
+            self._counts.clear()
+        self._counts[name, suffix] += 1
+        path = self._folder.media_file(name, step, self._counts[name, suffix], suffix)
         path.parent.mkdir(parents=True, exist_ok=True)
         return path

@@ -15,6 +15,7 @@ from runner.runtime.redaction import scrub
 from runner.trainer.run import Run
 
 _DISK_FULL = (errno.ENOSPC, errno.EDQUOT)
+_CHANNEL_COUNTS = (1, 3, 4)
 
 
 class Tracker:
@@ -47,48 +48,63 @@ class Tracker:
 
 
 class Trackers(Callback):
-    """Calls each tracker, and drops one that fails for another reason than a disk that is full for a while."""
+    """Passes what the run logs on to each tracker. One that fails is dropped, unless a full disk is the cause."""
 
     def __init__(self, trackers: list[Tracker]) -> None:
-        self._waiting, self._live = trackers, list[Tracker]()
-        self._warned: set[int] = set()  # the id of each that has met a full disk
+        self._trackers = trackers
+        self._active: list[Tracker] = []  # those that have been started, and have not failed
+        self._warned_of_full_disk: set[int] = set()  # the trackers' ids
 
     def before_run(self, run: Run) -> None:
-        self._live = self._waiting
-        self._call("start", run)
+        self._active = self._trackers
+        self._call_all("start", run)
 
     def on_log(self, run: Run) -> None:
-        self._call("log", run.line)
+        self._call_all("log", run.line)
 
     def log_text(self, name: str, text: str, step: int) -> None:
-        self._call("log_text", name, text, step)
+        self._call_all("log_text", name, text, step)
 
     def log_image(self, name: str, image: Any, step: int) -> None:
-        pixels = image.detach().cpu() if isinstance(image, torch.Tensor) else torch.from_numpy(np.array(image))
-        pixels = pixels.unsqueeze(-1) if pixels.ndim == 2 else pixels
-        if pixels.ndim == 3 and pixels.shape[-1] not in (1, 3, 4):
-            pixels = pixels.permute(1, 2, 0)
-        if pixels.ndim != 3 or pixels.shape[-1] not in (1, 3, 4):
-            raise InputError(f"The image {name} has shape {tuple(np.shape(image))}. Give one of 1, 3 or 4 channels.")
-        if pixels.is_floating_point():
-            pixels = (pixels.float().clamp(0, 1) * 255).round()
-        self._call("log_image", name, pixels.to(torch.uint8).numpy(), step)
+        self._call_all("log_image", name, _to_pixels(name, image), step)
 
     def log_histogram(self, name: str, counts: list[float], edges: list[float], step: int) -> None:
-        self._call("log_histogram", name, counts, edges, step)
+        self._call_all("log_histogram", name, counts, edges, step)
 
     def finish(self, run: Run) -> None:
-        self._call("finish", run)
+        self._call_all("finish", run)
 
-    def _call(self, method: str, *arguments: Any) -> None:
-        for tracker in self._live:
+    def _call_all(self, method: str, *arguments: Any) -> None:
+        for tracker in self._active:
             try:
                 getattr(tracker, method)(*arguments)
             except Exception as error:
-                name = type(tracker).__name__
-                if method == "start" or not (isinstance(error, OSError) and error.errno in _DISK_FULL):
-                    self._live = [other for other in self._live if other is not tracker]
-                    console.warn(scrub(f"{name}.{method} failed: {error!r}. Training goes on without it."))
-                elif id(tracker) not in self._warned:
-                    self._warned.add(id(tracker))
-                    console.warn(f"{name} cannot write: {error}. Make room on that disk, and it goes on.")
+                self._handle_failure(tracker, method, error)
+
+    def _handle_failure(self, tracker: Tracker, method: str, error: Exception) -> None:
+        name = type(tracker).__name__
+        is_disk_full = isinstance(error, OSError) and error.errno in _DISK_FULL
+        if method == "start" or not is_disk_full:
+            self._active = [other for other in self._active if other is not tracker]
+            console.warn(scrub(f"{name}.{method} failed: {error!r}. Training goes on without it."))
+        elif id(tracker) not in self._warned_of_full_disk:
+            self._warned_of_full_disk.add(id(tracker))
+            console.warn(f"{name} cannot write: {error}. Make room on that disk, and it goes on.")
+
+
+def _to_pixels(name: str, image: Any) -> NDArray[np.uint8]:
+    """Return a tensor, an array or a PIL image as bytes, height by width by channels. Floats run from 0 to 1."""
+    if not isinstance(image, torch.Tensor):
+        image = torch.from_numpy(np.array(image))
+    pixels: torch.Tensor = image.detach().cpu()
+
+    if pixels.ndim == 2:
+        pixels = pixels.unsqueeze(-1)
+    if pixels.ndim == 3 and pixels.shape[-1] not in _CHANNEL_COUNTS:  # so the channels come first
+        pixels = pixels.permute(1, 2, 0)
+    if pixels.ndim != 3 or pixels.shape[-1] not in _CHANNEL_COUNTS:
+        raise InputError(f"The image {name} has shape {tuple(image.shape)}. Give one of 1, 3 or 4 channels.")
+
+    if pixels.is_floating_point():
+        pixels = (pixels.float().clamp(0, 1) * 255).round()
+    return pixels.to(torch.uint8).numpy()

@@ -1,1 +1,1 @@
-"""What the subcommands do. The modules one level up only read their arguments."""
+"""What the subcommands do. Their arguments are declared in `runner.cli.starting` and `runner.cli.inspecting`."""

@@ -10,21 +10,26 @@ from runner.runtime.run_folder import write_atomically
 
 def init(folder: Path) -> list[Path]:
     """Write the starter project into `folder`, and return its files."""
-    templates = sorted(path for path in (bundled.folder("configs") / "starter").iterdir() if path.is_file())
-    files = {folder / path.name: path.read_text() for path in templates}
-    files[folder / "config.schema.json"] = json_schema()
-    existing = [path for path in files if path.exists()]
-    is_unfinished = len(existing) < len(files) and all(_holds(path, files[path]) for path in existing)
-    if existing and not is_unfinished:
+    contents = {}
+    for template in sorted((bundled.folder("configs") / "starter").iterdir()):
+        if template.is_file():
+            contents[folder / template.name] = template.read_text()
+    contents[folder / "config.schema.json"] = json_schema()
+
+    # An earlier `init` that was cut short left some of the files, unchanged. This one finishes its work.
+    existing = [path for path in contents if path.exists()]
+    was_cut_short = len(existing) < len(contents) and all(_has_content(path, contents[path]) for path in existing)
+    if existing and not was_cut_short:
         raise InputError(f"{existing[0]} already exists. Give an empty folder, as in `lockstep init my-project`.")
+
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise InputError(f"{folder} cannot be made: {error.strerror}. Give another folder.") from None
-    for path, content in files.items():
+    for path, content in contents.items():
         write_atomically(path, content)
-    return list(files)
+    return list(contents)
 
 
-def _holds(path: Path, content: str) -> bool:
+def _has_content(path: Path, content: str) -> bool:
     return path.is_file() and path.read_bytes() == content.encode()

@@ -8,7 +8,7 @@ from runner.checkpoint.attempts import Attempts
 from runner.checkpoint.lineage import Lineage
 from runner.checkpoint.manifest import Damaged
 from runner.checkpoint.restore import choose_or_fetch
-from runner.cli.commands.status import best_of
+from runner.cli.commands.status import best_evaluation
 from runner.cli.launcher import slurm
 from runner.config.load import write_recorded
 from runner.runtime import own_files
@@ -20,35 +20,53 @@ from runner.runtime.run_folder import RunFolder
 def rewind(run_dir: Path, which: str) -> int:
     """Set aside all that came after the checkpoint `which`, and return its step."""
     folder = RunFolder.existing(run_dir)
-    if (job := folder.read_job().get("job")) and slurm.states([job]):
+    job = folder.read_job().get("job")
+    if job and slurm.states([job]):
         raise InputError(f"{folder.path} is queued or running, as job {job}. End it with `lockstep stop` first.")
     own_files.check_own(folder)
+
     lock = RunLock(folder)
     try:
-        path = choose_or_fetch(folder, which)
-        step = next((step for step in folder.checkpoint_steps() if folder.checkpoint(step).samefile(path)), None)
-        if step is None:
-            raise InputError(f"{path} is not one of this run's steps. To go on from it, name it in train.resume.")
+        checkpoint = choose_or_fetch(folder, which)
+        step = _step_of(folder, checkpoint)
         own_files.adopt(folder)
-        _take_config_back(folder, step)
-        summary = folder.read_summary()
-        if summary and summary.get("step") != step:
-            summary |= {"metrics": {}, "fingerprint": manifest.fingerprint(path), "fingerprint_step": step}
-        if summary:
-            folder.write_summary(summary | {"status": "interrupted", "step": step, "best": best_of(folder, step)})
+        _rewind_config(folder, step)
+        _rewind_summary(folder, checkpoint, step)
         Attempts(folder).go_back_to(step)
     finally:
         lock.release()
     return step
 
 
-def _take_config_back(folder: RunFolder, step: int) -> None:
+def _step_of(folder: RunFolder, checkpoint: Path) -> int:
+    for step in folder.checkpoint_steps():
+        if folder.checkpoint(step).samefile(checkpoint):
+            return step
+    raise InputError(f"{checkpoint} is not one of this run's steps. To go on from it, name it in train.resume.")
+
+
+def _rewind_config(folder: RunFolder, step: int) -> None:
     """Undo in config.yaml the changes that were allowed after `step`, since `eval` and `export` go by that file."""
     with suppress(Damaged):
         newest = Lineage.of(folder.checkpoint(folder.checkpoint_steps()[-1]))
-        sections = {
-            key.partition(".")[0] for launch in newest.launches if launch.step >= step for key in launch.changed
-        }
-        if sections:
-            earlier = Lineage.of(folder.checkpoint(step)).config
-            write_recorded(newest.config | {name: earlier[name] for name in sections}, folder.config)
+        changed_sections: set[str] = set()
+        for launch in newest.launches:
+            if launch.step >= step:
+                changed_sections.update(key.partition(".")[0] for key in launch.changed)
+        if not changed_sections:
+            return
+
+        earlier_config = Lineage.of(folder.checkpoint(step)).config
+        restored = {section: earlier_config[section] for section in changed_sections}
+        write_recorded(newest.config | restored, folder.config)
+
+
+def _rewind_summary(folder: RunFolder, checkpoint: Path, step: int) -> None:
+    """Make summary.json say that the run was interrupted at `step`."""
+    summary = folder.read_summary()
+    if not summary:
+        return
+    if summary.get("step") != step:
+        summary.update(metrics={}, fingerprint=manifest.fingerprint(checkpoint), fingerprint_step=step)
+    summary.update(status="interrupted", step=step, best=best_evaluation(folder, step))
+    folder.write_summary(summary)

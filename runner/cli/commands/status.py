@@ -1,7 +1,6 @@
 """`lockstep status`: finding runs, and where they stand, going by their files, their locks and SLURM's queue."""
 
 import os
-from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -9,122 +8,188 @@ from typing import Any
 from runner.checkpoint import manifest
 from runner.checkpoint.lineage import Lineage
 from runner.checkpoint.manifest import Damaged
-from runner.cli.commands.parting import compared
+from runner.cli.compare.fingerprints import compare_runs, describe_comparison
 from runner.cli.launcher import slurm
 from runner.runtime import console, lock
 from runner.runtime.errors import InputError
 from runner.runtime.run_folder import RunFolder, read_object
 
-_DEEPEST = 3
+_MAX_SEARCH_DEPTH = 3
+_COLUMNS = ["RUN", "STATE", "JOB", "STEP", "METRIC", "LATEST", "BEST", "RESTARTS", "TIME LEFT", "FINGERPRINT"]
 
 
 def find_runs(path: Path) -> list[RunFolder]:
-    """The run at `path`, or those in the folders below it."""
+    """Return the run at `path`, or those in the folders below it."""
+    runs = _search(path, depth=0)
+    if not runs:
+        raise InputError(f"There is no run in {path}. Give a run_dir, or a folder that holds some.")
+    return runs
 
-    def below(folder: Path, depth: int) -> list[RunFolder]:
-        run = RunFolder(folder)
-        found = [run] if run.is_run() or lock.owner(run) else []
-        pattern = "*=*/" if found else "[!.]*/"  # within a run there may still be a sweep of its config
-        inside = sorted(folder.glob(pattern)) if depth < _DEEPEST else []
-        return found + [run for each in inside for run in below(each, depth + 1)]
 
-    if runs := below(path, 0):
-        return runs
-    raise InputError(f"There is no run in {path}. Give a run_dir, or a folder that holds some.")
+def _search(path: Path, depth: int) -> list[RunFolder]:
+    folder = RunFolder(path)
+    if folder.is_run() or lock.owner(folder):
+        runs = [folder]
+        pattern = "*=*/"  # within a run there may still be a sweep of its config
+    else:
+        runs = []
+        pattern = "[!.]*/"
+    if depth < _MAX_SEARCH_DEPTH:
+        for subfolder in sorted(path.glob(pattern)):
+            runs += _search(subfolder, depth + 1)
+    return runs
 
 
 def describe(runs: list[RunFolder]) -> list[dict[str, Any]]:
-    """A row of facts for each run. SLURM is asked once for all of them."""
-    facts = [(run, run.read_summary(), run.read_job().get("job", "")) for run in runs]
-    queue = slurm.states(job for _, summary, job in facts if job and summary.get("status") != "finished")
-    rows = [_describe(run, summary, job, queue.get(job)) for run, summary, job in facts]
-    return [row | {"compared": each} for row, each in zip(rows, compared(runs), strict=True)]
+    """Return a row of facts for each run, as `--json` prints them. SLURM is asked once for all of the runs."""
+    summaries = [run.read_summary() for run in runs]
+    jobs = [run.read_job().get("job", "") for run in runs]
+    unfinished_jobs = []
+    for job, summary in zip(jobs, summaries, strict=True):
+        if job and summary.get("status") != "finished":
+            unfinished_jobs.append(job)
+    job_states = slurm.states(unfinished_jobs)
+
+    rows = []
+    for run, summary, job in zip(runs, summaries, jobs, strict=True):
+        rows.append(_describe_run(run, summary, job, job_states.get(job)))
+    for row, comparison in zip(rows, compare_runs(runs), strict=True):
+        row["compared"] = comparison
+    return rows
 
 
-def _describe(run: RunFolder, summary: dict[str, Any], job: str, queued_as: str | None) -> dict[str, Any]:
-    state = summary.get("status", "not started")
-    if state != "finished" and lock.owner(run):
-        state = "running"
-    elif queued_as:
-        state = {"RUNNING": "starting"}.get(queued_as, queued_as.lower())
-    elif state == "running":
-        state = "died"
-    metrics, step, total = summary.get("metrics", {}), summary.get("step", 0), summary.get("total_steps")
-    best, fingerprint = summary.get("best"), (summary.get("fingerprint"), summary.get("fingerprint_step"))
-    if state != "running":  # what a launch did after its last checkpoint is not kept
-        whole = (each for each in reversed(run.checkpoint_steps()) if not _fault(run, each))
-        step, summarised = next(whole, 0), step
-        fingerprint = manifest.fingerprint(run.checkpoint(step)), step
-        if step != summarised:
-            state = {"not started": "died", "finished": "damaged", "interrupted": "damaged"}.get(state, state)
+def _describe_run(run: RunFolder, summary: dict[str, Any], job: str, job_state: str | None) -> dict[str, Any]:
+    state = _state_of(run, summary, job_state)
+    step = summary.get("step", 0)
+    metrics = summary.get("metrics", {})
+
+    if state == "running":
+        best = summary.get("best")
+        fingerprint = summary.get("fingerprint")
+        fingerprint_step = summary.get("fingerprint_step")
+    else:
+        # What a launch did after its last checkpoint is not kept, so the checkpoint counts and not the summary.
+        saved_step = _newest_usable_step(run)
+        if saved_step != step:
+            step = saved_step
             metrics = {name: value for name, value in metrics.items() if name.startswith("perf/")}
-        best = best_of(run, step)
-    metric = summary.get("monitor") if summary.get("monitor") in metrics else "train/loss"
+            if state == "not started":
+                state = "died"
+            elif state in ("finished", "interrupted"):
+                state = "damaged"
+        best = best_evaluation(run, step)
+        fingerprint = manifest.fingerprint(run.checkpoint(step))
+        fingerprint_step = step
+
+    metric = summary.get("monitor")
+    if metric not in metrics:
+        metric = "train/loss"
+
+    total_steps = summary.get("total_steps")
     speed = metrics.get("perf/steps_per_second")
+    seconds_left = None
+    if total_steps and speed and state != "finished":
+        seconds_left = round((total_steps - step) / speed)
+
     return {
         "run": os.fspath(run.path),
         "state": state,
         "job": job or None,
         "step": step,
-        "total_steps": total,
+        "total_steps": total_steps,
         "metric": metric,
         "latest": metrics.get(metric),
-        "best": (best or {}).get("value"),
-        "fingerprint": fingerprint[0],
-        "fingerprint_step": fingerprint[0] and fingerprint[1],
+        "best": best.get("value") if best else None,
+        "fingerprint": fingerprint,
+        "fingerprint_step": fingerprint_step if fingerprint else None,
         "parent": read_object(run.identity).get("parent"),
         "restarts": summary.get("restarts", 0),
-        "seconds_left": round((total - step) / speed) if total and speed and state != "finished" else None,
+        "seconds_left": seconds_left,
     }
 
 
-def _fault(run: RunFolder, step: int) -> str | None:
-    try:
-        return manifest.fault(run.checkpoint(step), manifest.verify_sizes)
-    except InputError:  # of a newer format
-        return None
+def _state_of(run: RunFolder, summary: dict[str, Any], job_state: str | None) -> str:
+    """Return a run's state. Its lock and SLURM's queue know better than its summary, which a killed run leaves."""
+    recorded: str = summary.get("status", "not started")
+    if recorded != "finished" and lock.owner(run):
+        return "running"
+    if job_state == "RUNNING":
+        return "starting"
+    if job_state:
+        return job_state.lower()
+    if recorded == "running":
+        return "died"
+    return recorded
 
 
-def best_of(run: RunFolder, step: int) -> dict[str, Any] | None:
-    """Return the best evaluation up to a checkpoint, as summary.json has it, among those that are not lost."""
+def _newest_usable_step(run: RunFolder) -> int:
+    for step in reversed(run.checkpoint_steps()):
+        if _is_usable(run, step):
+            return step
+    return 0
+
+
+def _is_usable(run: RunFolder, step: int) -> bool:
+    """Return whether the checkpoint of `step` is there, with all of its files at their sizes."""
     try:
-        head = Lineage.of(run.checkpoint(step))
+        return not manifest.fault(run.checkpoint(step), manifest.verify_sizes)
+    except InputError:  # it is of a newer format
+        return True
+
+
+def best_evaluation(run: RunFolder, step: int) -> dict[str, Any] | None:
+    """Return the best evaluation up to the checkpoint of `step`, in the form that summary.json has.
+
+    One is passed over if its checkpoint should have been kept, is lost, and has no mirror to come back from.
+    """
+    try:
+        lineage = Lineage.of(run.checkpoint(step))
     except Damaged:
         return None
-    settings = head.config["checkpoint"]
-    is_lost_for_good = settings["keep_best"] and not read_object(run.identity).get("mirror")
-    for score in head.ranking:
-        if not (is_lost_for_good and _fault(run, score.step)):
-            return {"metric": run.read_summary().get("monitor"), **asdict(score)}
+    keeps_best = lineage.config["checkpoint"]["keep_best"]
+    has_mirror = read_object(run.identity).get("mirror")
+    for score in lineage.ranking:
+        if keeps_best and not has_mirror and not _is_usable(run, score.step):
+            continue
+        return {"metric": run.read_summary().get("monitor"), **asdict(score)}
     return None
 
 
 def table(rows: list[dict[str, Any]]) -> str:
-    """The rows as aligned text."""
-
-    def number(value: float | None) -> str:
-        return "-" if value is None else f"{value:.4g}"
-
-    cells = [["RUN", "STATE", "JOB", "STEP", "METRIC", "LATEST", "BEST", "RESTARTS", "TIME LEFT", "FINGERPRINT"]]
+    """Return the rows of `describe` as aligned text, followed by how the runs' weights compare."""
+    lines = [console.table([_COLUMNS, *map(_cells, rows)])]
     for row in rows:
-        step = f"{row['step']}/{row['total_steps']}" if row["total_steps"] else str(row["step"])
-        left = "-" if row["seconds_left"] is None else console.duration(row["seconds_left"])
-        scores = row["metric"], number(row["latest"]), number(row["best"])
-        earlier = f" at {row['fingerprint_step']}" * (row["fingerprint_step"] not in (None, row["step"]))
-        rest = str(row["restarts"]), left, (row["fingerprint"] or "-") + earlier
-        cells.append([row["run"], row["state"], row["job"] or "-", step, *scores, *rest])
-    return "\n".join([console.table(cells), *partings(rows)])
+        if row["compared"]:
+            lines.append(describe_comparison(row["run"], row["compared"]))
+    return "\n".join(lines)
 
 
-def partings(rows: Sequence[dict[str, Any]]) -> Iterator[str]:
-    """A sentence for each run that can be compared with an earlier one."""
-    for row in rows:
-        if other := row["compared"]:
-            runs = " and ".join(name if name.isprintable() else repr(name) for name in (other["run"], row["run"]))
-            same, differs = other["same_at"], other["differs_at"]
-            if not differs:
-                yield f"{runs} have the same weights at step {same}, the last that both have a record of."
-            elif same:
-                yield f"{runs} have the same weights at step {same}, and part by step {differs}."
-            else:
-                yield f"{runs} already differ at step {differs}, the first that both have a record of."
+def _cells(row: dict[str, Any]) -> list[str]:
+    step = str(row["step"])
+    if row["total_steps"]:
+        step += f"/{row['total_steps']}"
+
+    time_left = "-"
+    if row["seconds_left"] is not None:
+        time_left = console.duration(row["seconds_left"])
+
+    fingerprint = row["fingerprint"] or "-"
+    if row["fingerprint_step"] not in (None, row["step"]):
+        fingerprint += f" at {row['fingerprint_step']}"
+
+    return [
+        row["run"],
+        row["state"],
+        row["job"] or "-",
+        step,
+        row["metric"],
+        _format_number(row["latest"]),
+        _format_number(row["best"]),
+        str(row["restarts"]),
+        time_left,
+        fingerprint,
+    ]
+
+
+def _format_number(value: float | None) -> str:
+    return "-" if value is None else f"{value:.4g}"

@@ -1,4 +1,4 @@
-"""A short run of the user's config in a scratch folder, as `verify` and `find-lr` make them."""
+"""A trial: a short run of the user's config in a scratch folder. `verify` and `find-lr` are made of trials."""
 
 from pathlib import Path
 from typing import Any
@@ -9,29 +9,61 @@ from runner.runtime.errors import Exit, InputError, RunError
 from runner.runtime.run_folder import RunFolder
 
 
-class Stopped(RunError):
+class TrialStopped(RunError):
     """The user stopped a trial."""
 
     exit_code = Exit.INTERRUPTED
 
 
-def run_trial(config: Config, run_dir: Path, processes: int | None, changes: dict[str, Any]) -> RunFolder:
-    """Run the config with `changes` in `run_dir`, with no trackers and no test."""
-    quiet = {"log": {"every_steps": 1, "wandb": {"mode": "disabled"}}, "checkpoint": {"keep_best": 0}}
-    apart: dict[str, Any] = {
-        "run_dir": str(run_dir),
-        "train.resume": "auto",
-        "train.max_minutes": None,
-        "data.test": None,
-        "train.init_progress": False,  # a trial counts its steps from 0
-    }
-    log = run_dir.with_suffix(".log")
+def run_trial(config: Config, run_dir: Path, steps: int, processes: int | None, changes: dict[str, Any]) -> RunFolder:
+    """Train a cut-down copy of `config`, and return its run folder. A second call with that folder resumes the trial.
+
+    Args:
+        config: The user's config.
+        run_dir: Where the trial trains. What its processes print goes to a file beside that folder.
+        steps: The trial's length, which replaces the config's.
+        processes: How many to start. None means one for each GPU.
+        changes: Further values to replace, by their dotted keys.
+    """
+    config = config.replacing(_trial_settings(run_dir, steps) | changes)
+    log = _log_of(run_dir)
     with log.open("wb") as output:
-        code, message = launch_config(config.replacing(quiet | apart | changes), Layout(processes), output)
+        code, message = launch_config(config, Layout(processes), output)
+
     if code not in (Exit.DONE, Exit.INTERRUPTED):
-        raise (InputError if code == Exit.BAD_INPUT else RunError)(message.removeprefix("error: ") or log.read_text())
+        cause = message.removeprefix("error: ") or log.read_text()
+        if code == Exit.BAD_INPUT:
+            raise InputError(cause)
+        raise RunError(cause)
+
     folder = RunFolder(run_dir)
     summary = folder.read_summary()
     if summary.get("signalled") or summary.get("status") in (None, "running"):
-        raise Stopped("The trial was stopped before its end, so there is no result.")
+        raise TrialStopped("The trial was stopped before its end, so there is no result.")
     return folder
+
+
+def trial_warnings(run_dir: Path) -> list[str]:
+    """Return the warnings that the last launch of the trial in `run_dir` printed."""
+    lines = _log_of(run_dir).read_text(errors="replace").splitlines()
+    return [line for line in lines if line.startswith("warning: ")]
+
+
+def _trial_settings(run_dir: Path, steps: int) -> dict[str, Any]:
+    """Return the config changes that all trials share: a length in steps, each one logged, no trackers and no test."""
+    return {
+        "run_dir": str(run_dir),
+        "log": {"every_steps": 1, "wandb": {"mode": "disabled"}},
+        "checkpoint": {"keep_best": 0},
+        "data.test": None,
+        "train.steps": steps,
+        "train.epochs": None,
+        "train.tokens": None,
+        "train.max_minutes": None,
+        "train.resume": "auto",
+        "train.init_progress": False,  # a trial counts its steps from 0
+    }
+
+
+def _log_of(run_dir: Path) -> Path:
+    return run_dir.with_suffix(".log")

@@ -1,4 +1,4 @@
-"""`lockstep verify`: does the user's own task keep the promise? Short trials are run, and compared."""
+"""`lockstep verify`: short trials of a config, which must give the same model however they are run."""
 
 import math
 import tempfile
@@ -7,14 +7,18 @@ from typing import Any
 
 import torch
 
-from runner.cli.commands.traces import Difference, Recorder, Trace, first_difference
-from runner.cli.commands.trial import run_trial
+from runner.cli.commands.trial import run_trial, trial_warnings
+from runner.cli.compare.traces import Difference, Recorder, Trace, first_difference
 from runner.config.schema import Config
 from runner.runtime import console
 from runner.runtime.errors import InputError
 
 _EPOCH_STEPS = 2  # so that what happens at an epoch's start and end is tried too
+_FP32_TOLERANCE = 1e-4
+_HALF_PRECISION_TOLERANCE = 2e-2
+
 _UNSEEDED = "a generator that is not seeded, such as a new np.random.default_rng(), the clock, or a set's order"
+# The likely cause of a difference, by what the trial varied and by the part that is at fault.
 _CAUSES = {
     ("repeat", "data"): f"The data draws from {_UNSEEDED}. Use the global generators of torch, NumPy or random.",
     ("repeat", "task"): f"The task draws from {_UNSEEDED}, or uses a kernel that is not deterministic.",
@@ -56,83 +60,137 @@ _CAUSES = {
 def verify(config: Config, steps: int, processes: int) -> bool:
     """Run the trials, say how each compares with the first, and return whether all agree."""
     with tempfile.TemporaryDirectory(prefix="lockstep-verify-") as scratch:
-        trials = _Trials(config, steps, processes, Path(scratch))
-        agree = all([trials.resumed(), trials.elsewhere()]) and trials.recut()
-    for warning in trials.warnings:
+        verifier = _Verifier(config, steps, processes, Path(scratch))
+        resume_agrees = verifier.check_resume()
+        layout_agrees = verifier.check_other_layout()
+        agrees = resume_agrees and layout_agrees
+        if agrees:
+            agrees = verifier.check_other_micro_batch_size()
+    for warning in dict.fromkeys(verifier.warnings):
         console.say(warning)
-    return agree
+    return agrees
 
 
-class _Trials:
-    """They share a micro-batch size, so that a difference has one cause. The last tells whether that size matters."""
+class _Verifier:
+    """Trains the config straight through on one process, and compares other trials with that one.
+
+    Each check prints its verdict, and returns whether its trial agrees. The trials share a micro-batch size, so that
+    a difference has one cause. Only the last check varies it.
+    """
 
     def __init__(self, config: Config, steps: int, processes: int, scratch: Path) -> None:
-        self._config, self._steps, self._processes, self._scratch = config, steps, processes, scratch
-        data = config.data
-        self._size = data.micro_batch_size or (data.batch_size and math.ceil(data.batch_size / processes))
-        self.warnings: dict[str, None] = {}  # of all trials, in order
-        self._repeats = True  # whether the same launch gives the same result twice
-        self._straight = self._run("straight", 1)
-        self._about = self._straight.checkpoint["about"]
-        round_off = 1e-4 if self._about["config"]["train"]["precision"] == "fp32" else 2e-2
-        self._tolerance = 0.0 if config.train.exact else round_off
+        self._config = config
+        self._steps = steps
+        self._processes = processes
+        self._scratch = scratch
+        self._is_repeatable = True  # whether the same launch gives the same result twice
+
+        self._micro_batch_size = config.data.micro_batch_size
+        if not self._micro_batch_size and config.data.batch_size:
+            self._micro_batch_size = math.ceil(config.data.batch_size / processes)
+
+        self._straight = self._run("straight")
+        self.warnings = trial_warnings(scratch / "straight")
         console.say(f"straight through: {self._straight.step} steps")
 
-    def resumed(self) -> bool:
-        stopped_at = self._run("resumed", 1, halfway=True).step
-        difference = first_difference(self._straight, self._run("resumed", 1), tolerance=0.0)
-        if difference:
-            self._repeats = difference.step > stopped_at and not first_difference(
-                self._straight, self._run("again", 1), 0.0
-            )
-        return _report(f"stopped at step {stopped_at} and resumed", difference, "resume" if self._repeats else "repeat")
+        if config.train.exact:
+            self._tolerance = 0.0
+        elif self._straight.checkpoint["about"]["config"]["train"]["precision"] == "fp32":
+            self._tolerance = _FP32_TOLERANCE
+        else:
+            self._tolerance = _HALF_PRECISION_TOLERANCE
 
-    def elsewhere(self) -> bool:
-        gpus = torch.cuda.device_count() if self._config.train.device != "cpu" else 0
-        count = min(self._processes, gpus or self._processes)
-        title = f"on {console.counted(count, 'process')} with a loader worker{', bit for bit' * (not self._tolerance)}"
-        changes: dict[str, Any] = {"data.workers": 1, "data.micro_batch_size": self._about["micro_batch_size"]}
+    def check_resume(self) -> bool:
+        """Stop a trial halfway, and resume it."""
+        stopped_at = self._run("resumed", halfway=True).step
+        difference = first_difference(self._straight, self._run("resumed"), tolerance=0.0)
+
+        # The resume is to blame only if the trials agree until then, and a second straight trial agrees throughout.
+        if difference and difference.step <= stopped_at:
+            self._is_repeatable = False
+        elif difference:
+            self._is_repeatable = first_difference(self._straight, self._run("again"), tolerance=0.0) is None
+
+        varied = "resume" if self._is_repeatable else "repeat"
+        return _report(f"stopped at step {stopped_at} and resumed", difference, varied)
+
+    def check_other_layout(self) -> bool:
+        """Run a trial on several processes, each with a loader worker."""
+        processes = self._processes
+        if self._config.train.device != "cpu" and torch.cuda.device_count():
+            processes = min(processes, torch.cuda.device_count())
+        title = f"on {console.counted(processes, 'process')} with a loader worker"
+        if not self._tolerance:
+            title += ", bit for bit"
+
+        changes = {"data.workers": 1, "data.micro_batch_size": _micro_batch_size_of(self._straight)}
         try:
-            difference = first_difference(self._straight, self._run("moved", count, **changes), self._tolerance)
+            moved = self._run("moved", processes, changes)
+            self.warnings += trial_warnings(self._scratch / "moved")
+            difference = first_difference(self._straight, moved, self._tolerance)
         except InputError as error:
             console.say(f"{title}: REFUSED\n  {error}")
             return False
-        if not (difference and self._repeats):
+
+        if difference is None or not self._is_repeatable:
             return _report(title, difference, "repeat")
-        by_worker = count == 1 or first_difference(self._straight, self._run("worker", 1, **changes), 0.0)
-        return _report(title, difference, "worker" if by_worker else "processes")
+        # Two things have changed. The worker is to blame if it makes a difference on one process too.
+        if processes == 1 or first_difference(self._straight, self._run("worker", changes=changes), tolerance=0.0):
+            return _report(title, difference, "worker")
+        return _report(title, difference, "processes")
 
-    def recut(self) -> bool:
-        """Left unset, the size is a process's share, so a run on other processes would have another."""
-        own = self._about["micro_batch_size"]
-        if self._config.data.micro_batch_size or self._processes == 1 or own in (None, 1):
+    def check_other_micro_batch_size(self) -> bool:
+        """Run a trial with the micro-batch size that another number of processes would have.
+
+        That applies only if the config leaves the size unset, which makes it one process's share of the batch.
+        """
+        straight_size = _micro_batch_size_of(self._straight)
+        if self._config.data.micro_batch_size or self._processes == 1 or straight_size in (None, 1):
             return True
-        changes: dict[str, Any] = {"data.micro_batch_size": None if self._size else math.ceil(own / self._processes)}
-        trial = self._run("recut", 1, **changes)
-        difference = first_difference(self._straight, trial, self._tolerance, same_cut=False)
-        sizes = own / trial.checkpoint["about"]["micro_batch_size"]
-        is_sum = difference and difference.ratio and math.isclose(difference.ratio, sizes, rel_tol=0.2)
-        title = "with the micro-batch size of another process count"
-        return _report(title, difference, "size", _CAUSES["size", "sum"] if is_sum else None)
 
-    def _run(self, name: str, processes: int, halfway: bool = False, **changes: Any) -> Trace:
+        # The straight trial had a share of the batch if the config gives the batch's size, and else all of it.
+        other_size = None if self._micro_batch_size else math.ceil(straight_size / self._processes)
+        recut = self._run("recut", changes={"data.micro_batch_size": other_size})
+        difference = first_difference(self._straight, recut, self._tolerance, compare_batches=False)
+
+        cause = None
+        size_ratio = straight_size / _micro_batch_size_of(recut)
+        if difference and difference.loss_ratio and math.isclose(difference.loss_ratio, size_ratio, rel_tol=0.2):
+            cause = _CAUSES["size", "sum"]
+        return _report("with the micro-batch size of another process count", difference, "size", cause)
+
+    def _run(
+        self, name: str, processes: int = 1, changes: dict[str, Any] | None = None, halfway: bool = False
+    ) -> Trace:
+        """Run the trial `name`, or resume it, and return what it left behind."""
         recorder = {"_target_": f"{Recorder.__module__}.Recorder", "steps": self._steps, "halfway": halfway}
-        common = {
-            **{"train.deterministic": True, "data.micro_batch_size": self._size, "data.workers": 0},
-            **{"train.steps": self._config.train.steps or max(1000, self._steps), "train.epochs": None},
-            "train.tokens": None,
-            **{"train.steps_per_epoch": _EPOCH_STEPS, "eval.every_steps": None, "data.limit_val": 2},
+        settings = {
+            "train.deterministic": True,
+            "train.steps_per_epoch": _EPOCH_STEPS,
+            "data.micro_batch_size": self._micro_batch_size,
+            "data.workers": 0,
+            "data.limit_val": 2,
+            "eval.every_steps": None,
             "callbacks": [*self._config.callbacks, recorder],
         }
-        trace = Trace(run_trial(self._config, self._scratch / name, processes, common | changes))
-        self.warnings |= dict.fromkeys(trace.warnings if name in ("straight", "moved") else ())
-        return trace
+        if changes:
+            settings.update(changes)
+        # The schedule is that of a whole run, which the recorder interrupts.
+        total_steps = self._config.train.steps or max(1000, self._steps)
+        return Trace(run_trial(self._config, self._scratch / name, total_steps, processes, settings))
 
 
-def _report(trial: str, difference: Difference | None, kind: str, cause: str | None = None) -> bool:
+def _micro_batch_size_of(trace: Trace) -> Any:
+    """Return the micro-batch size that a trial ran with, or None if its data comes in batches already."""
+    return trace.checkpoint["about"]["micro_batch_size"]
+
+
+def _report(title: str, difference: Difference | None, varied: str, cause: str | None = None) -> bool:
+    """Print a trial's verdict, and return whether it agrees. `varied` picks the likely cause, unless one is given."""
     if difference is None:
-        console.say(f"{trial}: agrees")
-    else:
-        cause = cause or _CAUSES.get((kind, difference.at_fault), _CAUSES[kind, "task"])
-        console.say(f"{trial}: DIFFERS at step {difference.step}, first in {difference.what}\n  Likely cause: {cause}")
-    return difference is None
+        console.say(f"{title}: agrees")
+        return True
+    if cause is None:
+        cause = _CAUSES.get((varied, difference.at_fault), _CAUSES[varied, "task"])
+    console.say(f"{title}: DIFFERS at step {difference.step}, first in {difference.what}\n  Likely cause: {cause}")
+    return False

@@ -44,70 +44,98 @@ class Layout:
 def launch(
     arguments: Sequence[str], layout: Layout, output: IO[bytes] | None = None, handover: Handover | None = None
 ) -> tuple[Exit, str]:
-    """Run `runner.train` with `arguments`. Return how it ended, and the message to show last."""
+    """Run `runner.train` in each process, and return how the launch ended and the message to show last.
+
+    Args:
+        arguments: The command line of `runner.train`.
+        layout: The processes to start.
+        output: A file for what they print, in place of the terminal.
+        handover: What they need to know about the config, and its file does not say.
+    """
+    command = [sys.executable, "-P", "-m", "runner.cli.launcher.elastic", json.dumps(asdict(layout)), *arguments]
     with tempfile.TemporaryDirectory(prefix="lockstep-") as folder:
         launcher = LauncherFolder(Path(folder))
-        environment = {
-            "LOCKSTEP_COMMAND": shlex.join(["lockstep", *sys.argv[1:]]),
-            **os.environ,
-            FOLDER_VARIABLE: folder,
-        }
-        if handover:
-            environment |= handover.variables()
-        if JOB_VARIABLE in environment:  # `lockstep job` hid it from srun, and users' code reads it
-            environment.setdefault("SLURM_CPUS_PER_TASK", environment["SLURM_CPUS_ON_NODE"])
-        if layout.machines == 1 and sys.platform == "linux":
-            environment.setdefault("GLOO_SOCKET_IFNAME", "lo")
-        process: subprocess.Popen[bytes] | None = None
-        presses = 0
+        environment = _environment(folder, layout, handover)
 
-        def ask_to_stop(number: int, frame: object) -> None:
-            nonlocal presses
-            presses += number == signal.SIGINT
-            launcher.stop.touch()
-            if presses == 1 and number == signal.SIGINT:
-                os.write(2, b"\nStopping after this step. Press Ctrl-C again to quit without saving.\n")
-            elif presses > 1 and process:
-                _kill_family(process.pid)
-
-        previous = {number: signal.signal(number, ask_to_stop) for number in STOP_SIGNALS}
+        stop_handler = _StopHandler(launcher)
+        previous_handlers = {number: signal.signal(number, stop_handler) for number in STOP_SIGNALS}
         try:
             process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "runner.cli.launcher.elastic", json.dumps(asdict(layout)), *arguments],
+                command,
                 env=environment,
                 stdout=output,
                 stderr=output,
                 start_new_session=True,  # a terminal's Ctrl-C is passed on as a request, not as a signal
-                preexec_fn=_shield,
+                preexec_fn=_ignore_stop_signals,
             )
+            stop_handler.pid = process.pid
             code = process.wait()
         finally:
-            for number, handler in previous.items():
+            for number, handler in previous_handlers.items():
                 signal.signal(number, handler)
-        if presses > 1:
+
+        if stop_handler.ctrl_c_presses > 1:
             return Exit.INTERRUPTED, "Quit without saving. The run continues from its last checkpoint."
-        if outcome := launcher.outcome():
+        outcome = launcher.outcome()
+        if outcome:
             return Exit(outcome.code), outcome.message
         return Exit.FAILED, f"error: accelerate ended with status {code}. Run the same command to continue."
 
 
 def launch_config(config: Config, layout: Layout, output: IO[bytes] | None = None) -> tuple[Exit, str]:
-    """`launch` for a config that no file holds."""
+    """Train a config that no file holds, as `launch` does."""
     with tempfile.TemporaryDirectory(prefix="lockstep-") as folder:
         path = Path(folder, "config.yaml")
         write_config(config, path)
-        handover = Handover(typed_secrets(config), {str(path): [str(file) for file in config.origin.files]})
+        source_files = [str(file) for file in config.origin.files]
+        handover = Handover(typed_secrets(config), {str(path): source_files})
         return launch(["--config", str(path)], layout, output, handover)
 
 
-def _shield() -> None:
-    """Stop signals would make elastic kill the processes 30 s later, saved or not. It still ends on a hangup."""
+def _environment(launcher_folder: str, layout: Layout, handover: Handover | None) -> dict[str, str]:
+    """Return the environment of the launched processes."""
+    environment = dict(os.environ)
+    environment.setdefault("LOCKSTEP_COMMAND", shlex.join(["lockstep", *sys.argv[1:]]))
+    environment[FOLDER_VARIABLE] = launcher_folder
+    if handover:
+        environment.update(handover.variables())
+    if JOB_VARIABLE in environment:  # `lockstep job` hid this variable from srun, and users' code reads it
+        environment.setdefault("SLURM_CPUS_PER_TASK", environment["SLURM_CPUS_ON_NODE"])
+    if layout.machines == 1 and sys.platform == "linux":
+        environment.setdefault("GLOO_SOCKET_IFNAME", "lo")
+    return environment
+
+
+class _StopHandler:
+    """A signal handler that asks the processes to save and stop. On a second Ctrl-C, it kills them."""
+
+    def __init__(self, launcher: LauncherFolder) -> None:
+        self._launcher = launcher
+        self.pid: int | None = None  # of elastic, once it has started
+        self.ctrl_c_presses = 0
+
+    def __call__(self, number: int, frame: object) -> None:
+        is_ctrl_c = number == signal.SIGINT
+        if is_ctrl_c:
+            self.ctrl_c_presses += 1
+        self._launcher.stop.touch()
+        if is_ctrl_c and self.ctrl_c_presses == 1:
+            os.write(2, b"\nStopping after this step. Press Ctrl-C again to quit without saving.\n")
+        elif self.ctrl_c_presses > 1 and self.pid is not None:
+            _kill_process_tree(self.pid)
+
+
+def _ignore_stop_signals() -> None:
+    """Make elastic deaf to stop signals, on which it would kill the processes 30 s later, saved or not.
+
+    It still ends on a hangup, which it gets if this process dies.
+    """
     for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
     signal_when_parent_dies(signal.SIGHUP)
 
 
-def _kill_family(pid: int) -> None:
+def _kill_process_tree(pid: int) -> None:
     import psutil
 
     try:

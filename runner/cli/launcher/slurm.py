@@ -1,4 +1,4 @@
-"""SLURM's own commands."""
+"""Calling SLURM's commands, and reading their answers."""
 
 import os
 import re
@@ -10,22 +10,24 @@ from pathlib import Path
 
 from runner.runtime.errors import InputError, RunError
 
-_PAUSES = (1, 4, 15)  # in seconds, between tries
+_RETRY_PAUSES = (1, 4, 15)  # in seconds
+_CONTROLLER_BUSY = re.compile("timed out|Unable to contact|did not answer|temporarily")
 # Defaults that people set in their profile. They filter a look-up, change its format, or make it ask a question.
-_PREFERENCE = re.compile(
+_PREFERENCE_VARIABLE = re.compile(
     r"(SQUEUE|SCANCEL|SCONTROL|SINFO|SACCT)_.*|SLURM_(TIME_FORMAT|BITSTR_LEN|JSON|YAML|DEBUG_FLAGS)"
 )
 
 
 def call(command: str, *arguments: str, script: str | None = None, environment: Mapping[str, str] | None = None) -> str:
-    """A command's output. `script` is its input."""
-    given = os.environ if environment is None else environment
-    # sbatch reads none of them, and passes its environment on to the user's own lines in the job.
-    environment = {
-        name: value for name, value in given.items() if command == "sbatch" or not _PREFERENCE.fullmatch(name)
-    }
+    """Run one of SLURM's commands, with `script` as its input, and return its output."""
+    if environment is None:
+        environment = os.environ
+    # sbatch reads none of the preferences, and passes its environment on to the user's own lines in the job.
+    if command != "sbatch":
+        environment = {name: value for name, value in environment.items() if not _PREFERENCE_VARIABLE.fullmatch(name)}
+
     try:
-        done = subprocess.run(
+        result = subprocess.run(
             [command, *arguments], input=script, capture_output=True, text=True, timeout=120, env=environment
         )
     except FileNotFoundError:
@@ -34,39 +36,48 @@ def call(command: str, *arguments: str, script: str | None = None, environment: 
         ) from None
     except subprocess.TimeoutExpired:
         raise RunError(f"{command} did not answer in two minutes. Check the cluster with sinfo.") from None
-    if done.returncode:
-        raise InputError(f"{command} refused. It said:\n{done.stderr.strip()}")
-    return done.stdout.strip()
+    if result.returncode:
+        raise InputError(f"{command} refused. It said:\n{result.stderr.strip()}")
+    return result.stdout.strip()
 
 
 def call_with_retries(command: str, *arguments: str) -> str:
-    """A busy controller often fails to answer once."""
-    for pause in _PAUSES:
+    """Run a command as `call` does, and try again if the controller is too busy to answer, as it often is once."""
+    for pause in _RETRY_PAUSES:
         try:
             return call(command, *arguments)
         except RunError as error:
-            if not re.search("timed out|Unable to contact|did not answer|temporarily", str(error)):
+            if not _CONTROLLER_BUSY.search(str(error)):
                 raise
         time.sleep(pause)
     return call(command, *arguments)
 
 
 def jobs_of(script: Path) -> list[str]:
-    """The ids of this user's queued jobs that were submitted with this script. An array has one."""
-    rows = call_with_retries("squeue", "--noheader", "--all", f"--user={os.getuid()}", "--format=%F %o")
-    jobs = [row.partition(" ") for row in rows.splitlines()]
-    return sorted({job for job, _, command in jobs if command == str(script)})
+    """Return the ids of this user's queued jobs that were submitted with `script`. An array has one id."""
+    answer = call_with_retries("squeue", "--noheader", "--all", f"--user={os.getuid()}", "--format=%F %o")
+    jobs = set()
+    for line in answer.splitlines():
+        job, _, command = line.partition(" ")
+        if command == str(script):
+            jobs.add(job)
+    return sorted(jobs)
 
 
 def states(jobs: Iterable[str]) -> dict[str, str]:
-    """The state, such as PENDING or RUNNING, of each of these jobs that is still in the queue."""
-    wanted = ",".join(jobs)
-    if not wanted or not shutil.which("squeue"):
+    """Return the state, such as PENDING or RUNNING, of each of these jobs that is still in the queue."""
+    job_list = ",".join(jobs)
+    if not job_list or not shutil.which("squeue"):
         return {}
     try:
-        rows = call_with_retries("squeue", "--noheader", "--all", "--array", "--format=%i %T", f"--jobs={wanted}")
+        answer = call_with_retries("squeue", "--noheader", "--all", "--array", "--format=%i %T", f"--jobs={job_list}")
     except RunError as error:
         if "Invalid job id" in str(error):  # SLURM has forgotten it
             return {}
-        raise RunError(str(error)) from None
-    return {row.split()[0]: row.split()[1] for row in rows.splitlines()}
+        raise RunError(str(error)) from None  # not an InputError: the user is not at fault
+
+    job_states = {}
+    for line in answer.splitlines():
+        job, state = line.split()[:2]
+        job_states[job] = state
+    return job_states

@@ -1,4 +1,4 @@
-"""`lockstep report`: one page about one run or several."""
+"""The contents of `lockstep report`'s page, read from the run folders."""
 
 import base64
 import itertools
@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from runner.cli.commands.status import partings
+from runner.cli.compare.fingerprints import describe_comparison
 from runner.cli.report.page import Chart, Mark, Series, render
 from runner.config.compare import flatten, shown
 from runner.config.document import read_file
@@ -19,106 +19,123 @@ from runner.runtime.errors import InputError
 from runner.runtime.redaction import redact
 from runner.runtime.run_folder import RunFolder, parse_line, read_lines
 
-_MARKS = {"start": "restart", "skip": "skip", "save": "checkpoint"}
-_PHASES = {
+_MARK_OF_EVENT = {"start": "restart", "skip": "skip", "save": "checkpoint"}
+_PHASE_LABELS = {
     "steps": "steps kept",
     "lost": "steps lost",
     "validation": "validation",
     "saving": "saving",
     "startup": "start and end",
 }
-_MOST_METRICS = 6
-_MOST_MEDIA, _MEDIA_STEPS, _MOST_MEDIA_BYTES = 12, 4, 2**21
+_MAX_VALIDATION_CHARTS = 6  # besides that of the loss
+_MAX_MEDIA_NAMES = 12
+_MEDIA_STEPS = 4  # that are shown of each name
+_MAX_MEDIA_PER_STEP = 12
+_MAX_MEDIA_BYTES = 2**21
+
+
+class _LoggedMetric:
+    """One metric of one run. It is held in arrays, since a run may have logged millions of steps."""
+
+    def __init__(self) -> None:
+        self.steps = array("d")
+        self.values = array("d")
 
 
 def report(folders: Sequence[RunFolder], statuses: Sequence[dict[str, Any]]) -> str:
-    """The page about these runs. `statuses` are their rows of `lockstep status`."""
-    for path in (path for folder in folders for path in (folder.metrics, folder.history) if path.exists()):
-        with path.open("rb") as file:
-            if any(line.endswith(b"\n") and not parse_line(line) for line in file):
-                console.warn(f"{path} has a torn line, which the report leaves out.")
-    curves = [_curves(folder) for folder in folders]
-    configs = [_config(folder) for folder in folders]
-    marks = [mark for folder in folders for mark in _marks(folder)]
+    """Return the page about these runs, as HTML. `statuses` are their rows of `lockstep status`."""
+    for folder in folders:
+        _warn_of_torn_lines(folder.metrics)
+        _warn_of_torn_lines(folder.history)
+    configs = [_read_config(folder) for folder in folders]
 
-    def chart(title: str, *names: str, log_y: bool = False) -> Chart:
-        series = [
-            Series(index, np.array(own[name][0]), np.array(own[name][1]), dotted=name.startswith("val/"))
-            for index, own in enumerate(curves)
-            for name in names
-            if name in own
-        ]
+    runs = []
+    comparisons = []
+    media: list[dict[str, Any]] = []
+    for folder, status, config in zip(folders, statuses, configs, strict=True):
+        name = config.get("name") or folder.path.name
+        runs.append({**status, "name": name, **_read_times(folder)})
+        media.extend(_read_media(folder, name))
+        if status["compared"]:
+            comparisons.append(describe_comparison(status["run"], status["compared"]))
+
+    title = runs[0]["name"] if len(runs) == 1 else f"{len(runs)} runs"
+    return render(
+        title,
+        _charts(folders),
+        runs=runs,
+        comparisons=comparisons,
+        phases=_PHASE_LABELS,
+        media=media,
+        differences=_config_differences(configs),
+    )
+
+
+def _warn_of_torn_lines(path: Path) -> None:
+    """Warn if a line is damaged. One without its line break is still being written."""
+    if not path.exists():
+        return
+    with path.open("rb") as file:
+        if any(line.endswith(b"\n") and not parse_line(line) for line in file):
+            console.warn(f"{path} has a torn line, which the report leaves out.")
+
+
+def _charts(folders: Sequence[RunFolder]) -> list[Chart]:
+    """Return the charts, in each of which every run has a curve in its own colour."""
+    metrics_by_run = [_read_metrics(folder) for folder in folders]
+    marks = [mark for folder in folders for mark in _read_marks(folder)]
+
+    def chart(title: str, names: list[str], log_y: bool = False) -> Chart:
+        series = []
+        for colour, metrics in enumerate(metrics_by_run):
+            for name in names:
+                if name in metrics:
+                    steps = np.array(metrics[name].steps)
+                    values = np.array(metrics[name].values)
+                    series.append(Series(colour, steps, values, dotted=name.startswith("val/")))
         return Chart(title, series, marks, log_y=log_y)
 
-    unit = "tokens" if all("perf/tokens_per_second" in own for own in curves) else "samples"
-    others = dict.fromkeys(name for own in curves for name in own if name.startswith("val/") and name != "val/loss")
+    all_count_tokens = all("perf/tokens_per_second" in metrics for metrics in metrics_by_run)
+    unit = "tokens" if all_count_tokens else "samples"
     charts = [
-        chart("Loss (validation dashed)", "train/loss", "val/loss", log_y=True),
-        chart("Learning rate", "train/lr"),
-        chart("Gradient norm, before clipping", "train/grad_norm", log_y=True),
-        chart(f"{unit.capitalize()} per second", f"perf/{unit}_per_second"),
-        *(chart(name, name) for name in list(others)[:_MOST_METRICS]),
+        chart("Loss (validation dashed)", ["train/loss", "val/loss"], log_y=True),
+        chart("Learning rate", ["train/lr"]),
+        chart("Gradient norm, before clipping", ["train/grad_norm"], log_y=True),
+        chart(f"{unit.capitalize()} per second", [f"perf/{unit}_per_second"]),
     ]
-    runs = [
-        {**status, "name": config.get("name") or folder.path.name, **_time(folder.read_summary())}
-        for folder, status, config in zip(folders, statuses, configs, strict=True)
-    ]
-    keys = dict.fromkeys(key for config in configs for key in config if key not in ("name", "run_dir"))
-    values = {key: [shown(config.get(key)) for config in configs] for key in keys}
-    differences = {key: row for key, row in values.items() if len(set(row)) > 1}
-    title = runs[0]["name"] if len(runs) == 1 else f"{len(runs)} runs"
-    media = [each for folder, run in zip(folders, runs, strict=True) for each in _media(folder, run["name"])]
-    facts = {"runs": runs, "differences": differences, "partings": list(partings(statuses)), "media": media}
-    return render(title, charts, phases=_PHASES, **facts)
+
+    all_names = dict.fromkeys(itertools.chain.from_iterable(metrics_by_run))
+    validation_names = [name for name in all_names if name.startswith("val/") and name != "val/loss"]
+    for name in validation_names[:_MAX_VALIDATION_CHARTS]:
+        charts.append(chart(name, [name]))
+    return charts
 
 
-def _media(folder: RunFolder, run: str) -> Iterator[dict[str, Any]]:
-    """Of each name, a few steps from the last to the first."""
-    for name, files in itertools.islice(folder.media().items(), _MOST_MEDIA):
-        steps = sorted({step for step, _ in files}, reverse=True)
-        chosen = dict.fromkeys(steps[round(each)] for each in np.linspace(0, len(steps) - 1, _MEDIA_STEPS))
-        shown = {step: [_content(path) for own, path in files if own == step][:_MOST_MEDIA] for step in chosen}
-        yield {"run": run, "name": name, "steps": shown}
-
-
-def _content(path: Path) -> dict[str, str]:
-    if (size := path.stat().st_size) > _MOST_MEDIA_BYTES:
-        return {"text": f"{path} has {size:,} bytes, too many to show here."}
-    if path.suffix == ".png":
-        return {"png": base64.b64encode(path.read_bytes()).decode()}
-    return {"text": path.read_text("utf-8", "replace")}
-
-
-def _config(folder: RunFolder) -> dict[str, Any]:
-    try:
-        return flatten(redact(read_file(folder.config, str(folder.config)).data))  # earlier releases kept secrets
-    except InputError as error:
-        console.warn(f"{error} The report leaves it out.")
-        return {}
-
-
-def _curves(folder: RunFolder) -> dict[str, tuple["array[float]", "array[float]"]]:
-    curves: dict[str, tuple[array[float], array[float]]] = {}
+def _read_metrics(folder: RunFolder) -> dict[str, _LoggedMetric]:
+    metrics: dict[str, _LoggedMetric] = {}
     for line in read_lines(folder.metrics):
         step = line.pop("step", 0)
         line.pop("fingerprint", None)
         for name, value in line.items():
-            if name not in curves:
-                curves[name] = array("d"), array("d")
-            curves[name][0].append(step)
-            curves[name][1].append(math.nan if value is None else value)
-    return curves
+            if name not in metrics:
+                metrics[name] = _LoggedMetric()
+            metrics[name].steps.append(step)
+            metrics[name].values.append(math.nan if value is None else value)
+    return metrics
 
 
-def _marks(folder: RunFolder) -> list[Mark]:
-    events = [line for line in read_lines(folder.history) if line.get("event") in _MARKS]
-    return [
-        Mark(line["step"], _MARKS[line["event"]], f"{_MARKS[line['event']]} at step {line['step']}")
-        for line in events[1:]
-    ]
+def _read_marks(folder: RunFolder) -> list[Mark]:
+    events = [line for line in read_lines(folder.history) if line.get("event") in _MARK_OF_EVENT]
+    marks = []
+    for event in events[1:]:  # the first is the run's start, which is no restart
+        kind = _MARK_OF_EVENT[event["event"]]
+        marks.append(Mark(event["step"], kind, f"{kind} at step {event['step']}"))
+    return marks
 
 
-def _time(summary: dict[str, Any]) -> dict[str, Any]:
+def _read_times(folder: RunFolder) -> dict[str, Any]:
+    """Return where a run's time went, and how many steps it skipped."""
+    summary = folder.read_summary()
     seconds = summary.get("seconds", {})
     return {
         "seconds": seconds,
@@ -126,3 +143,46 @@ def _time(summary: dict[str, Any]) -> dict[str, Any]:
         "goodput": summary.get("goodput"),
         "skipped": summary.get("skipped", 0),
     }
+
+
+def _read_media(folder: RunFolder, run_name: str) -> Iterator[dict[str, Any]]:
+    """Yield the logged texts and images of each name, at a few evenly spaced steps from the last to the first."""
+    for name, files in itertools.islice(folder.media().items(), _MAX_MEDIA_NAMES):
+        steps = sorted({step for step, _ in files}, reverse=True)
+        chosen_steps = {steps[round(position)] for position in np.linspace(0, len(steps) - 1, _MEDIA_STEPS)}
+        contents = {}
+        for step in sorted(chosen_steps, reverse=True):
+            paths = [path for logged_at, path in files if logged_at == step]
+            contents[step] = [_read_media_file(path) for path in paths[:_MAX_MEDIA_PER_STEP]]
+        yield {"run": run_name, "name": name, "steps": contents}
+
+
+def _read_media_file(path: Path) -> dict[str, str]:
+    size = path.stat().st_size
+    if size > _MAX_MEDIA_BYTES:
+        return {"text": f"{path} has {size:,} bytes, too many to show here."}
+    if path.suffix == ".png":
+        return {"png": base64.b64encode(path.read_bytes()).decode()}
+    return {"text": path.read_text("utf-8", "replace")}
+
+
+def _read_config(folder: RunFolder) -> dict[str, Any]:
+    """Return a run's config by dotted keys. It is empty if the file cannot be read."""
+    try:
+        config = read_file(folder.config, str(folder.config)).data
+        return flatten(redact(config))  # the files of earlier releases hold secrets
+    except InputError as error:
+        console.warn(f"{error} The report leaves it out.")
+        return {}
+
+
+def _config_differences(configs: Sequence[dict[str, Any]]) -> dict[str, list[str]]:
+    """Return each run's value for the keys in which the configs differ."""
+    differences = {}
+    for key in dict.fromkeys(itertools.chain.from_iterable(configs)):
+        if key in ("name", "run_dir"):
+            continue
+        values = [shown(config.get(key)) for config in configs]
+        if len(set(values)) > 1:
+            differences[key] = values
+    return differences

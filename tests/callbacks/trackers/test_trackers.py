@@ -2,6 +2,7 @@
 
 import errno
 import json
+import os
 import subprocess
 import sys
 
@@ -88,6 +89,21 @@ def test_wandb_catches_up_with_steps_that_it_never_got():
     assert [row["train/loss"] for row in history(result.run_dir / "wandb") if "train/loss" in row] == curve(
         result.run_dir
     )
+
+
+def test_lines_that_a_kill_kept_out_of_an_offline_part_are_in_the_next_one():
+    overrides = ["log.every_steps=1", "log.wandb.mode=offline"]
+    run_dir = runner.fit(toys.noisy(), overrides=overrides, callbacks=[toys.interrupt_at(7)]).run_dir
+
+    # A kill loses what wandb still had in its buffer, and the note that a launch writes at its end.
+    (file,) = run_dir.glob("wandb/offline-run-*/*.wandb")
+    while any(row["step"] > 3 for row in rows(file.parent)):
+        os.truncate(file, file.stat().st_size - 100)
+    (run_dir / "wandb/place").unlink()
+    assert history(run_dir / "wandb")
+
+    runner.fit(toys.noisy(), overrides=overrides)
+    assert [row["step"] for row in history(run_dir / "wandb") if "train/loss" in row] == list(range(1, 13))
 
 
 FILLS_ITS_DISK = """

@@ -19,7 +19,7 @@ def squeue(tmp_path, monkeypatch):
         Path("squeue").chmod(0o755)
 
     monkeypatch.setenv("PATH", f"{tmp_path}{os.pathsep}{os.environ['PATH']}")
-    monkeypatch.setattr(slurm, "_PAUSES", (0, 0, 0))
+    monkeypatch.setattr(slurm, "_RETRY_PAUSES", (0, 0, 0))
     return install
 
 

@@ -24,7 +24,7 @@ def make(*names, text="x = 1"):
 
 def take(**changes):
     home = HOME.absolute()
-    return snapshot.Snapshot([load_config(toys.noisy(**changes))], home).write(snapshot.place_in(home))
+    return snapshot.CodeSnapshot([load_config(toys.noisy(**changes))], home).write(snapshot.choose_dir(home))
 
 
 def listing(place=HOME / "code"):
@@ -102,7 +102,7 @@ def test_settings_with_a_secret_are_not_copied():
     make("job.yaml", text="train: {steps: 1}\ntask:\n  credentials:\n    login: made-up-one\n")
     make("keys.toml", text='api_key = "made-up-two"')
     make("clean.yaml", text="token: ${HUB_TOKEN}\neos_token: end\n")
-    snapshot.Snapshot([load_config("job.yaml")], HOME.absolute()).write(HOME.absolute() / "code")
+    snapshot.CodeSnapshot([load_config("job.yaml")], HOME.absolute()).write(HOME.absolute() / "code")
     assert listing() == ({"clean.yaml"}, {"keys.toml"})
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from runner.cli.launcher.submit import batch_script
+from runner.cli.launcher.script import batch_script
 from runner.config.load import load_config
 from runner.runtime.errors import InputError
 from tests.support import toys

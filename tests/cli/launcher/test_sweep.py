@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 import runner
-from runner.cli.commands.run import checked_ahead
+from runner.cli.commands.check import load_with_preflight
 from runner.cli.launcher.sweep import expand
 
 
@@ -24,7 +24,7 @@ def test_a_mirror_from_the_environment_stays_a_reference(monkeypatch):
 def test_a_sweep_is_not_refused_for_the_script_that_it_wrote_before():
     Path("runs/gpt").mkdir(parents=True)
     Path("runs/gpt/job.sbatch").touch()
-    (config,) = checked_ahead("gpt", [], ["seed=1"], for_job=True)
+    (config,) = load_with_preflight("gpt", [], ["seed=1"], for_job=True)
     assert config.run_dir == str(Path("runs/gpt/seed=1").absolute())
 
 
