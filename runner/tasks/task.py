@@ -1,14 +1,19 @@
 """What a task is: its base class, and the one place where its optional members are looked up."""
 
 import inspect
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from types import MethodType
+from typing import Any, NoReturn
 
 from torch import Tensor, nn
 
+from runner.runtime.errors import InputError
+
 IGNORED = -100  # the label that torch's losses leave out
+RENAME_GLOBAL_LOSS = "If global_loss is only a helper of the task's own code, rename it."
 
 
 class Task(nn.Module):
@@ -28,7 +33,7 @@ class Task(nn.Module):
     """`update(step)`: makes the whole update in Lockstep's place, with calls of `Step.minimize`."""
     global_loss: Callable[[dict[str, Tensor]], Any]
     """`global_loss(outputs)`: the loss of a whole batch. `forward` then returns a dict of tensors with a row for each
-    sample, and this gets them joined over the global batch, in its order."""
+    sample, and this gets them joined over the global batch, in its order. Lockstep calls it, and `forward` must not."""
     predict_batch: Callable[[Any], Any]
     """`predict_batch(batch)`: a dict of tensors or lists with a row for each sample, for `lockstep predict`."""
     metrics: Mapping[str, Any] | nn.ModuleDict
@@ -43,7 +48,7 @@ class Task(nn.Module):
 
 @dataclass(frozen=True)
 class TaskMembers:
-    """What a task has of the optional members that `Task` describes."""
+    """The optional members that `Task` describes, as one task has them. Those that it lacks are None."""
 
     weight: Callable[[Any], Any] | None
     annotate_on_host: Callable[[Any], Any] | None  # `CausalLM`'s: adds to a micro-batch before it goes to the device
@@ -57,41 +62,87 @@ class TaskMembers:
 
 
 def members_of(task: nn.Module) -> TaskMembers:
-    """Look up a task's optional members. A parameter or a layer that has one of their names is not one."""
-    weight, update, metrics, model, export = (
-        getattr(task, name, None) for name in ("weight", "update", "metrics", "model", "export")
-    )
-    named_metrics = metrics.items() if isinstance(metrics, Mapping | nn.ModuleDict) else ()
+    """Look up a task's optional members. A parameter or a layer that has one of their names does not count."""
+    weight = getattr(task, "weight", None)
+    if not callable(weight) or isinstance(weight, nn.Module):
+        weight = None
+
+    annotate_on_host: Any = None
+    if hasattr(type(task), "annotate_on_host"):
+        annotate_on_host = task.annotate_on_host
+
+    update = _method(task, "update")
+    if update is not None and update.__func__ is nn.ModuleDict.update:
+        update = None
+
+    model = getattr(task, "model", None)
+    if not isinstance(model, nn.Module):
+        model = task
+
+    export = getattr(task, "export", None)
+    if not callable(export):
+        export = None
+
     return TaskMembers(
-        weight=weight if callable(weight) and not isinstance(weight, nn.Module) else None,
-        annotate_on_host=task.annotate_on_host if hasattr(type(task), "annotate_on_host") else None,  # type: ignore[arg-type]
-        update=update if inspect.ismethod(update) and update.__func__ is not nn.ModuleDict.update else None,
+        weight=weight,
+        annotate_on_host=annotate_on_host,
+        update=update,
         global_loss=_global_loss(task),
-        predict_batch=method if inspect.ismethod(method := getattr(task, "predict_batch", None)) else None,
-        metrics={name: metric for name, metric in named_metrics if is_torchmetric(metric)},
-        model=model if isinstance(model, nn.Module) else task,
-        export=export if callable(export) else None,
+        predict_batch=_method(task, "predict_batch"),
+        metrics=_torchmetrics(task),
+        model=model,
+        export=export,
         save_frozen=getattr(task, "save_frozen", True),
     )
 
 
-def _global_loss(task: nn.Module) -> Callable[[dict[str, Tensor]], Any] | None:
-    """A helper of that name, which the task's own step calls, is not one."""
-    method = getattr(task, "global_loss", None)
-    if not inspect.ismethod(method) or len(inspect.signature(method).parameters) != 1:
+def _method(task: nn.Module, name: str) -> MethodType | None:
+    """Return the task's member of that name if it is a method."""
+    member = getattr(task, name, None)
+    return member if inspect.ismethod(member) else None
+
+
+def _global_loss(task: nn.Module) -> MethodType | None:
+    """Return the task's `global_loss` if it is a method that takes one argument."""
+    method = _method(task, "global_loss")
+    if method is None or len(inspect.signature(method).parameters) != 1:
         return None
-    return None if "global_loss" in _names_reached(type(task), {"forward", "update"}) else method
+    return method
 
 
-def _names_reached(kind: type, names: set[str]) -> set[str]:
-    """These names, and all that the class's methods of these names mention, directly or through its other methods."""
-    members = [vars(base).get(name) for base in kind.__mro__ if base is not nn.Module for name in names]
-    bare = map(inspect.unwrap, filter(inspect.isfunction, members))
-    codes = [each.__code__ for each in bare if inspect.isfunction(each)]
-    for code in codes:  # it grows by the lambdas and comprehensions in them
-        codes += filter(inspect.iscode, code.co_consts)
-    found = names.union(*(code.co_names for code in codes))
-    return found if found == names else _names_reached(kind, found)
+def _torchmetrics(task: nn.Module) -> dict[str, Any]:
+    """Return the torchmetrics among the task's `metrics`, by name."""
+    metrics = getattr(task, "metrics", None)
+    if not isinstance(metrics, Mapping | nn.ModuleDict):
+        return {}
+    return {name: metric for name, metric in metrics.items() if is_torchmetric(metric)}
+
+
+@contextmanager
+def forbid_global_loss_calls(task: nn.Module) -> Iterator[None]:
+    """Raise if the task's own code calls its `global_loss` within this context. Put it around calls of `forward`.
+
+    Such a `forward` returns a finished loss, and Lockstep would apply `global_loss` to it a second time.
+    """
+    method = _global_loss(task)
+    if method is None:
+        yield
+        return
+
+    def refuse(*arguments: Any, **options: Any) -> NoReturn:
+        raise InputError(
+            "The task's forward calls its global_loss. Lockstep calls a method of that name itself, with the outputs "
+            f"of the whole batch. {RENAME_GLOBAL_LOSS}"
+        )
+
+    patched: Any = task
+    patched.global_loss = refuse
+    try:
+        yield
+    finally:
+        del patched.global_loss
+        if _global_loss(task) != method:  # it was an attribute of the object, and not of its class
+            patched.global_loss = method
 
 
 def metric_modules(task: nn.Module) -> list[nn.Module]:
@@ -99,18 +150,28 @@ def metric_modules(task: nn.Module) -> list[nn.Module]:
 
     A module in a plain dict is no part of the task, and a torchmetric's state is neither weight nor buffer.
     """
-    named = getattr(task, "metrics", None)
-    in_dict = named.values() if isinstance(named, Mapping) else ()
-    return [*(metric for metric in in_dict if isinstance(metric, nn.Module)), *filter(is_torchmetric, task.modules())]
+    found = []
+    metrics = getattr(task, "metrics", None)
+    if isinstance(metrics, Mapping):
+        found += [metric for metric in metrics.values() if isinstance(metric, nn.Module)]
+    found += [module for module in task.modules() if is_torchmetric(module)]
+    return found
 
 
 def event_methods(task: nn.Module, events: Iterable[str]) -> dict[str, Callable[[Any], object]]:
-    """The task's methods that are named after one of `events`."""
-    return {event: method for event in events if callable(method := getattr(task, event, None))}
+    """Return the task's methods that are named after one of `events`."""
+    methods = {}
+    for event in events:
+        member = getattr(task, event, None)
+        if callable(member):
+            methods[event] = member
+    return methods
 
 
 def is_torchmetric(metric: Any) -> bool:
-    """Whether a metric keeps state over a whole set, as torchmetrics' do, and is not a mean over samples."""
-    is_collection = isinstance(metric, nn.ModuleDict)  # a MetricCollection, whose members do the syncing
-    methods = ("update", "compute", "reset", *["sync"] * (not is_collection))
-    return all(hasattr(type(metric), method) for method in methods)  # a model's own __getattr__ may raise anything
+    """Return whether a metric keeps state over a whole set, as torchmetrics' do, and is not a mean over samples."""
+    methods = ["update", "compute", "reset"]
+    if not isinstance(metric, nn.ModuleDict):  # a MetricCollection leaves the syncing to its members
+        methods.append("sync")
+    # The class is asked, since a model's own __getattr__ may raise anything.
+    return all(hasattr(type(metric), method) for method in methods)

@@ -1,5 +1,7 @@
 """A loss over the whole batch gives plain torch's gradient on any layout."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 
@@ -48,27 +50,60 @@ def test_dropout_and_batchnorm_see_each_micro_batch_as_if_once():
     assert torch.equal(torch.cat(seen[False]), torch.cat(seen[True]))
 
 
-def test_a_helper_of_that_name_is_left_to_the_task():
-    class Parent(Clip):
-        def forward(self, batch):
-            return self.losses(super().forward(batch))[0]
+def test_other_uses_of_the_name_leave_the_global_loss_in_force():
+    class WithOption(Clip):
+        options = SimpleNamespace(global_loss="contrastive")
 
-        @torch.autocast("cpu", enabled=False)
-        def losses(self, *views):
-            return [self.global_loss(each) for each in views]
-
-    class Child(Parent):
         def forward(self, batch):
+            assert self.options.global_loss == "contrastive"
             return super().forward(batch)
 
     class Reporting(Clip):
-        def report(self, batch):
-            return self.global_loss(self(batch))
+        def after_step(self, run):
+            self.reported = self.global_loss(self(pairs(4).tensors))["loss"].item()
 
     def trained(kind, micro_batch_size):
         return weights(runner.fit(config(micro_batch_size) | {"name": kind.__name__}, task=kind()).run_dir)
 
-    assert_close(trained(Child, 10), trained(Reporting, 3))
+    expected = trained(Clip, 10)
+    assert_close(trained(WithOption, 3), expected)
+    assert_close(trained(Reporting, 3), expected)
+
+
+class WithHelper(runner.Task):
+    """Its outputs pass for rows, and its helper would take them, so the loss could be counted twice unseen."""
+
+    def __init__(self, calls_in_training=True):
+        super().__init__()
+        self.model = torch.nn.Linear(5, 1)
+        self.calls_in_training = calls_in_training
+
+    def forward(self, batch):
+        terms = {"size": self.model(batch[0]).square().mean(0)}
+        if self.training and not self.calls_in_training:
+            return terms
+        return terms | {"loss": self.global_loss(terms)}
+
+    def global_loss(self, terms):
+        return sum(terms.values())
+
+
+@pytest.mark.parametrize("where", ["training", "validation", "ready-made validation"])
+def test_a_forward_that_calls_global_loss_is_told_to_rename_it(where):
+    task = WithHelper(calls_in_training=where == "training")
+    val = {"training": {}, "validation": pairs(10), "ready-made validation": [pairs(10).tensors]}[where]
+    with pytest.raises(runner.InputError, match=r"forward calls its global_loss.*rename it"):
+        runner.fit(config(10), task=task, val=val)
+    assert "global_loss" not in vars(task)
+
+
+def test_an_update_beside_a_helper_of_that_name_is_told_to_rename_it():
+    class Updating(WithHelper):
+        def update(self, step):
+            step.minimize(self)
+
+    with pytest.raises(runner.InputError, match="rename it"):
+        runner.fit(config(), task=Updating())
 
 
 def test_what_cannot_work_is_refused():
