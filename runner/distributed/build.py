@@ -17,7 +17,7 @@ from runner.distributed.world import World
 from runner.optim.elementwise import has_modes, is_elementwise, steps_each_alone
 from runner.optim.optimizers import sparse_parameters
 from runner.runtime.errors import InputError
-from runner.tasks.task import members_of
+from runner.tasks.task import RENAME_GLOBAL_LOSS, members_of
 
 _WHOLE_WEIGHTS = ("ddp", "zero1", "zero2")  # they differ only in how they update
 
@@ -76,7 +76,10 @@ def refusals(
     if not optimizers and train.strategy in _WHOLE_WEIGHTS:
         return
     if optimizers and members_of(task).global_loss:
-        yield from ((("task",), f"A task with global_loss {each}") for each in _against_global(task, optimizers, train))
+        yield from (
+            (("task",), f"A task with global_loss {each} {RENAME_GLOBAL_LOSS}")
+            for each in _against_global(task, optimizers, train)
+        )
     if sparse_parameters(task) and processes > 1 and device.type == "cuda":
         yield ("task",), "NCCL cannot reduce sparse gradients. Build the embedding with sparse=False, or use one GPU."
     if train.strategy == "zero3" and train.compile:

@@ -19,6 +19,7 @@ from runner.distributed.world import World
 from runner.runtime.errors import InputError
 from runner.runtime.seeds import mix, seed_host_and_device
 from runner.tasks.outputs import loss_of, read_output
+from runner.tasks.task import forbid_global_loss_calls
 
 _LOSS = 2**41  # in place of a micro-batch's index, for what the loss draws
 _ADVICE = "With global_loss, forward must return a dict of tensors with a row for each sample."
@@ -36,11 +37,13 @@ class GlobalLoss:
 
     def __init__(self, task: nn.Module, loss: Forward, strategy: Strategy, world: World) -> None:
         self._loss, self._strategy, self._world = loss, strategy, world
+        self._task = task
         self._sharded_blocks = blocks_of(task) if strategy.shards_weights else []
 
     def objective(self, batch: SyncedBatch, plain: Objective) -> Objective:
         """The objective whose micro-batches' gradients add up to that of the whole batch's loss."""
-        joined = self.join(self._strategy.rehearse(batch, plain))
+        with forbid_global_loss_calls(self._task):
+            joined = self.join(self._strategy.rehearse(batch, plain))
         seed = mix(plain.seed, _LOSS)
         with self._strategy.inference():
             values, gradients = self._strategy.infer(

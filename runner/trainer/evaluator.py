@@ -15,7 +15,7 @@ from runner.distributed.world import World
 from runner.runtime.clock import Clock
 from runner.runtime.seeds import Purpose, derive, mix, seed_host_and_device
 from runner.tasks.outputs import read_output, terms_of
-from runner.tasks.task import members_of
+from runner.tasks.task import forbid_global_loss_calls, members_of
 from runner.trainer.metrics.means import Means, pooled, read_terms
 from runner.trainer.metrics.whole_set import WholeSetMetrics
 from runner.trainer.sync import AgreedError, StepSync
@@ -118,8 +118,11 @@ class Evaluator:
 
     def _loss_of(self, data: Any) -> Any:
         """The task's loss and metrics for one micro-batch on its own."""
-        outputs = self._task(data)
-        return self._global_loss(outputs) if self._global_loss else outputs
+        if not self._global_loss:
+            return self._task(data)
+        with forbid_global_loss_calls(self._task):
+            outputs = self._task(data)
+        return self._global_loss(outputs)
 
     def _outputs(self, batch: SyncedBatch, loader: Loader) -> Iterator[tuple[MicroBatch, dict[str, Any]]]:
         """Ready-made batches are grouped by the process count, so a global loss sees each of those alone."""
@@ -127,7 +130,8 @@ class Evaluator:
             yield from ((micro, read_output(each)) for micro, each in self.run(batch, self._loss_of))
         elif batch.weight:
             joiner = GlobalLoss(self._task, self._global_loss, self._strategy, self._world)
-            joined = joiner.join(list(self.run(batch, self._task)))
+            with forbid_global_loss_calls(self._task):
+                joined = joiner.join(list(self.run(batch, self._task)))
             seed_host_and_device(mix(self._seed, batch.local.cursor.offset), self._world.device)
             outputs = read_output(self._strategy.infer(self._global_loss, joined.outputs))
             if self._world.is_main:
