@@ -14,34 +14,58 @@ from runner.runtime.errors import InputError, suggest
 from runner.tasks.lightning.host import Host
 from runner.tasks.lightning.names import STEPS, overrides
 
+SchedulerConfig = dict[str, Any]  # as Lightning takes it, with the scheduler under "scheduler"
 _SCHEDULER_KEYS = ("scheduler", "interval", "frequency", "monitor", "reduce_on_plateau", "strict", "name")
+_OPTIMIZER_KEYS = ("optimizer", "lr_scheduler", "monitor")
 
 
 def has_loader(host: Host, split: str) -> bool:
-    """Whether the module or its DataModule has data for that split, and the module a step."""
-    has_step = split == "predict" or overrides(host.module, STEPS[split])
-    return has_step and any(overrides(each, f"{split}_dataloader") for each in (host.datamodule, host.module))
+    """Return whether the module or its DataModule has data for that split, and the module has a step for it."""
+    if split != "predict" and not overrides(host.module, STEPS[split]):  # Lightning has a default predict_step
+        return False
+    hook = f"{split}_dataloader"
+    return overrides(host.datamodule, hook) or overrides(host.module, hook)
 
 
 def sets_of(host: Host, datamodule: Any, split: str, settings: DataSection, collate: Any) -> dict[str, Any]:
-    """That split's data by name. A single set's is empty, and several have their numbers."""
-    owner = datamodule if overrides(datamodule, f"{split}_dataloader") else host.module
-    found = host.loaders[split] = getattr(owner, f"{split}_dataloader")()
-    listed = list(found.values()) if isinstance(found, Mapping) else found if isinstance(found, list | tuple) else []
-    loaders = listed if any(isinstance(each, DataLoader) for each in listed) else [found] if found is not None else []
-    if type(found).__name__ == "CombinedLoader" or (split == "train" and loaders is listed):
+    """Return that split's sets by name. A single set has the empty name, and several are named by their numbers."""
+    hook = f"{split}_dataloader"
+    owner = datamodule if overrides(datamodule, hook) else host.module
+    returned = getattr(owner, hook)()
+    host.loaders[split] = returned
+    if returned is None:
+        return {}
+
+    inner_loaders = _loaders_within(returned)
+    if type(returned).__name__ == "CombinedLoader" or (split == "train" and inner_loaders):
         raise InputError(
-            f"{split}_dataloader combines several loaders. Return one, over a dataset that pairs their samples or a "
+            f"{hook} combines several loaders. Return one, over a dataset that pairs their samples or a "
             "runner.datasets.Mixture."
         )
-    names = map(str, range(len(loaders))) if len(loaders) > 1 else [""]
-    return {
-        name: _as_configured(each, settings.batch_size, collate) for name, each in zip(names, loaders, strict=False)
-    }
+    loaders = [_with_settings(loader, settings.batch_size, collate) for loader in inner_loaders or [returned]]
+    if len(loaders) == 1:
+        return {"": loaders[0]}
+    return {str(number): loader for number, loader in enumerate(loaders)}
 
 
-def _as_configured(loader: Any, batch_size: int | None, collate: Any) -> Any:
-    if not (isinstance(loader, DataLoader) and loader.batch_size and (batch_size or collate)):
+def _loaders_within(returned: Any) -> list[Any]:
+    """Return the items of a dict, list or tuple of loaders, and none of anything else, such as a list of batches."""
+    if isinstance(returned, Mapping):
+        items = list(returned.values())
+    elif isinstance(returned, list | tuple):
+        items = list(returned)
+    else:
+        return []
+    if any(isinstance(item, DataLoader) for item in items):
+        return items
+    return []
+
+
+def _with_settings(loader: Any, batch_size: int | None, collate: Any) -> Any:
+    """Return the loader with the run's batch size and collate function, where the run has those."""
+    if not isinstance(loader, DataLoader) or not loader.batch_size:
+        return loader
+    if not batch_size and not collate:
         return loader
     return DataLoader(
         loader.dataset,
@@ -55,61 +79,106 @@ def _as_configured(loader: Any, batch_size: int | None, collate: Any) -> Any:
 
 
 def optimizers_of(host: Host, config: Config, optimizer: Any, scheduler: Any) -> tuple[Any, Any]:
-    """What to train with, as `fit` takes it. The `optimizer` and `scheduler` that were handed in come first."""
-    default, name = Config(), type(host.module).__name__
+    """Return the optimizer and the scheduler to train with, in the forms that `fit` takes.
+
+    The module's `configure_optimizers` gives those that were neither handed in nor set in the config.
+    """
+    default = Config()
+    module_name = type(host.module).__name__
+    has_hook = overrides(host.module, "configure_optimizers")
     if optimizer is not None or config.optimizers or config.optimizer != default.optimizer:
-        if overrides(host.module, "configure_optimizers"):
-            console.say(f"The run has an optimizer of its own, so {name}.configure_optimizers is not called.")
+        if has_hook:
+            console.say(f"The run has an optimizer of its own, so {module_name}.configure_optimizers is not called.")
         return optimizer, scheduler
-    optimizers, schedulers = _parts_of(
-        host.call("configure_optimizers") if overrides(host.module, "configure_optimizers") else None
-    )
-    if not optimizers or not all(isinstance(each, Optimizer) for each in optimizers):
+
+    returned = host.call("configure_optimizers") if has_hook else None
+    optimizers, scheduler_configs = _read_optimizers(returned)
+    if not optimizers or not all(isinstance(item, Optimizer) for item in optimizers):
         raise InputError(
-            f"{name}.configure_optimizers gives no optimizer. Return one, or set the config's optimizer.lr."
+            f"{module_name}.configure_optimizers gives no optimizer. Return one, or set the config's optimizer.lr."
         )
+
     if scheduler is None and config.schedule == default.schedule:
-        scheduler = [_schedule(host, each) for each in schedulers]
-    elif schedulers:
-        console.say(f"The run has a schedule of its own, so that of {name} is not used.")
-        for group in (group for each in optimizers for group in each.param_groups):
-            group["lr"] = group.pop("max_lr", group.pop("initial_lr", group["lr"]))  # a scheduler has set its first
-    return optimizers[0] if len(optimizers) == 1 else optimizers, scheduler
+        scheduler = [_build_schedule(host, scheduler_config) for scheduler_config in scheduler_configs]
+    elif scheduler_configs:
+        console.say(f"The run has a schedule of its own, so that of {module_name} is not used.")
+        _restore_peak_rates(optimizers)
+
+    if len(optimizers) == 1:
+        return optimizers[0], scheduler
+    return optimizers, scheduler
 
 
-def _parts_of(returned: Any) -> tuple[list[Any], list[dict[str, Any]]]:
-    """Every form that `configure_optimizers` may return, as optimizers and scheduler configs."""
-    items = list(returned) if isinstance(returned, list | tuple) else [] if returned is None else [returned]
+def _restore_peak_rates(optimizers: list[Optimizer]) -> None:
+    """Give each group its full learning rate back, since building a scheduler has set that of the first step."""
+    for optimizer in optimizers:
+        for group in optimizer.param_groups:
+            initial_rate = group.pop("initial_lr", group["lr"])
+            group["lr"] = group.pop("max_lr", initial_rate)
+
+
+def _read_optimizers(returned: Any) -> tuple[list[Any], list[SchedulerConfig]]:
+    """Return the optimizers and the scheduler configs in any of the forms that `configure_optimizers` may return."""
+    if returned is None:
+        return [], []
+    items = list(returned) if isinstance(returned, list | tuple) else [returned]
+
+    # The optimizers in one list, and the schedulers in another.
     if len(items) == 2 and isinstance(items[0], Sequence):
-        optimizers, schedulers = items[0], items[1] if isinstance(items[1], Sequence) else [items[1]]
-        return list(optimizers), [each if isinstance(each, dict) else {"scheduler": each} for each in schedulers]
-    entries = [each if isinstance(each, Mapping) else {"optimizer": each} for each in items]
-    schedulers = [
-        {"monitor": entry.get("monitor")} | (own if isinstance(own, dict) else {"scheduler": own})
-        for entry in entries
-        if (own := entry.get("lr_scheduler")) is not None
-    ]
-    for key in {key for entry in entries for key in entry} - {"optimizer", "lr_scheduler", "monitor"}:
+        schedulers = items[1] if isinstance(items[1], Sequence) else [items[1]]
+        return list(items[0]), [_as_scheduler_config(scheduler) for scheduler in schedulers]
+
+    # Each item is an optimizer, or a dict with an optimizer and its scheduler.
+    optimizers = []
+    scheduler_configs = []
+    unknown_keys: set[str] = set()
+    for item in items:
+        entry = item if isinstance(item, Mapping) else {"optimizer": item}
+        optimizers.append(entry.get("optimizer"))
+        scheduler = entry.get("lr_scheduler")
+        if scheduler is not None:
+            scheduler_configs.append({"monitor": entry.get("monitor")} | _as_scheduler_config(scheduler))
+        unknown_keys.update(key for key in entry if key not in _OPTIMIZER_KEYS)
+    for key in unknown_keys:
         console.warn(f"configure_optimizers gives the key {key}, which has no effect, as in Lightning.")
-    return [entry.get("optimizer") for entry in entries], schedulers
+    return optimizers, scheduler_configs
 
 
-def _schedule(host: Host, given: dict[str, Any]) -> Schedule:
-    for key in given.keys() - _SCHEDULER_KEYS:
+def _as_scheduler_config(scheduler: Any) -> SchedulerConfig:
+    if isinstance(scheduler, dict):
+        return scheduler
+    return {"scheduler": scheduler}
+
+
+def _build_schedule(host: Host, scheduler_config: SchedulerConfig) -> Schedule:
+    """Return the schedule for a scheduler config, and add that config to those that the module can read."""
+    for key in scheduler_config.keys() - _SCHEDULER_KEYS:
         console.warn(f"A scheduler's config has the key {key}, which has no effect. {suggest(key, _SCHEDULER_KEYS)}")
-    scheduler, interval, frequency = given.get("scheduler"), given.get("interval", "epoch"), given.get("frequency", 1)
-    watches = given.get("reduce_on_plateau") or isinstance(scheduler, lr_scheduler.ReduceLROnPlateau)
-    if watches and not given.get("monitor"):
-        raise InputError('A plateau scheduler needs a metric. Add "monitor" to its config in configure_optimizers.')
-    host.scheduler_configs.append(SimpleNamespace(**given | {"interval": interval, "frequency": frequency}))
-    stepped = _SteppedByModule(host, scheduler) if overrides(host.module, "lr_scheduler_step") else scheduler
-    return Schedule(stepped, interval, frequency, given["monitor"] if watches else None)
+    scheduler = scheduler_config.get("scheduler")
+    interval = scheduler_config.get("interval", "epoch")
+    frequency = scheduler_config.get("frequency", 1)
+
+    monitor = None
+    if scheduler_config.get("reduce_on_plateau") or isinstance(scheduler, lr_scheduler.ReduceLROnPlateau):
+        monitor = scheduler_config.get("monitor")
+        if not monitor:
+            raise InputError('A plateau scheduler needs a metric. Add "monitor" to its config in configure_optimizers.')
+
+    with_defaults = scheduler_config | {"interval": interval, "frequency": frequency}
+    host.scheduler_configs.append(SimpleNamespace(**with_defaults))
+    if overrides(host.module, "lr_scheduler_step"):
+        scheduler = _SteppedByModule(host, scheduler)
+    return Schedule(scheduler, interval, frequency, monitor)
 
 
 class _SteppedByModule:
+    """Wraps a scheduler, so that the module's `lr_scheduler_step` makes its steps."""
+
     def __init__(self, host: Host, scheduler: Any) -> None:
-        self._host, self._scheduler = host, scheduler
-        self.state_dict, self.load_state_dict = scheduler.state_dict, scheduler.load_state_dict
+        self._host = host
+        self._scheduler = scheduler
+        self.state_dict = scheduler.state_dict
+        self.load_state_dict = scheduler.load_state_dict
 
     def step(self, metric: float | None = None) -> None:
         self._host.call("lr_scheduler_step", self._scheduler, metric)

@@ -1,6 +1,7 @@
 """LightningModules, beside Lightning itself."""
 
 from collections import defaultdict
+from types import SimpleNamespace
 
 import lightning
 import pytest
@@ -311,3 +312,19 @@ def test_a_collate_function_reaches_every_set_and_the_test_is_set_up_apart():
     result = runner.fit(config(epochs=1), task=task, val=toys.points(5), collate=zeros)
     assert result.metrics["val/loss"] == pytest.approx(-task.model(torch.zeros(1, 5)).log_softmax(1)[0, 0].item())
     assert len(data.train) == 55
+
+
+def test_the_trainer_can_be_read_while_the_run_has_only_its_counters(tmp_path):
+    task = Lightning(module := Module())
+    task.host.attach(runner.Config(), torch.device("cpu"))
+    with pytest.raises(runner.InputError, match="known only once training is set up"):
+        module.optimizers()
+    task.host.run = SimpleNamespace(epoch=1, step=4, total_steps=12, steps_per_epoch=4, run_dir=tmp_path, metrics={})
+    trainer = module.trainer
+    assert (module.current_epoch, module.global_step, trainer.estimated_stepping_batches) == (1, 4, 12)
+    assert (trainer.optimizers, trainer.callback_metrics, trainer.log_dir) == ([], {}, str(tmp_path))
+    module.logger.experiment.add_text("note", "no run to take it")
+    with pytest.raises(runner.InputError, match="before training began"):
+        trainer.should_stop = True
+    with pytest.raises(AttributeError, match=r"has no strategy\. It has current_epoch"):
+        _ = trainer.strategy

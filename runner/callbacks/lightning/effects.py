@@ -1,4 +1,4 @@
-"""What a LightningModule's steps leave in its lists and torchmetrics, as one process would have left it."""
+"""Keeping a LightningModule's lists and torchmetrics as the steps of a single process would have left them."""
 
 import copy
 import itertools
@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -20,164 +20,237 @@ from runner.tasks.task import is_torchmetric
 from runner.trainer.metrics.whole_set import synced_over
 
 _MOST_SETS = 64  # a list of more lists than this is hardly one for each loader
-Place = tuple[int, int]  # the count of batches so far, and a micro-batch's index in its batch
+_Position = tuple[int, int]  # of a micro-batch: the count of batches before its own, and its index in that batch
+
+
+class _ListPath(NamedTuple):
+    """Where a module keeps a list."""
+
+    attribute: str
+    container: type | None  # `list` or `dict` if the attribute holds several lists, and None if it is the list itself
+    key: Any  # within that container
+
+
+class _Change(NamedTuple):
+    """Items that a step has appended to a list, or the arguments with which it has updated a torchmetric."""
+
+    position: _Position
+    path: Any  # a `_ListPath`, or the metric's path in the module
+    value: Any
 
 
 class Effects:
-    """A call that does not count, such as a dummy's, leaves nothing. Appended items reach all processes, in order.
+    """Gives every process the side effects of all processes' steps.
 
-    Metrics are summed over the processes when they are computed. In an exact run, every process gets every update.
+    Items that steps append to the module's lists reach all processes, in the batches' order. Torchmetrics are summed
+    over the processes when they are computed, but in an exact run every process gets every update instead. A step that
+    does not count, such as one on a dummy micro-batch, leaves nothing behind.
     """
 
     def __init__(self, module: nn.Module, world: World) -> None:
-        self._module, self._world = module, world
-        self._metrics: dict[str, Any] = {path: each for path, each in module.named_modules() if is_torchmetric(each)}
-        self._leaves = [each for each in self._metrics.values() if not isinstance(each, nn.ModuleDict)]
-        self._replays = world.exact and world.size > 1 and bool(self._metrics)
-        self._batches = 0
-        self._appended: dict[str, list[tuple[Place, Any, Any]]] = {}  # by split
-        self._updates: list[tuple[Place, Any, Any]] = []
+        self._module = module
+        self._world = world
+        self._metrics: dict[str, Any] = {path: part for path, part in module.named_modules() if is_torchmetric(part)}
+        # A MetricCollection has no state of its own, and its members are listed too.
+        self._single_metrics = [metric for metric in self._metrics.values() if not isinstance(metric, nn.ModuleDict)]
+        self._replays_updates = world.exact and world.size > 1 and bool(self._metrics)
+
+        self._batch_count = 0
+        self._appends: dict[str, list[_Change]] = {}  # by split
+        self._updates: list[_Change] = []
+
+        gathers_states = world.size > 1 and not self._replays_updates
         self._undo = ExitStack()
-        self._undo.enter_context(synced_over(self._leaves, world, world.size > 1 and not self._replays))
+        self._undo.enter_context(synced_over(self._single_metrics, world, gathers_states))
 
     def close(self) -> None:
+        """Give the torchmetrics their own way of syncing back."""
         self._undo.close()
 
     @contextmanager
     def of_step(self, split: str, index: int | None, is_collected: bool) -> Iterator[None]:
-        """Around the step of the micro-batch at `index`. Its split's lists are `is_collected` if a hook reads them."""
-        is_shared = self._world.size > 1
+        """Watch one of the module's steps, and set aside what it does to lists and torchmetrics where that is needed.
+
+        Args:
+            split: The split that the step is of.
+            index: The micro-batch's index in its batch, or None if the step does not count.
+            is_collected: Whether a hook may read the lists that this split's steps fill.
+        """
         with ExitStack() as stack:
-            place = self._batches, index or 0
-            if index is None or (is_collected and is_shared):
-                stack.enter_context(self._appends_taken(split, None if index is None else place))
-            if index is not None and is_collected:
-                stack.enter_context(self._sums_warned_of(split))
-            if index is None or self._replays:
-                stack.enter_context(self._states_restored())
-            if index is not None and self._replays:
-                stack.enter_context(self._updates_noted(place))
+            if index is None:
+                stack.enter_context(self._take_appends(split, position=None))
+                stack.enter_context(self._restore_metric_states())
+            else:
+                position = (self._batch_count, index)
+                if is_collected:
+                    if self._world.size > 1:
+                        stack.enter_context(self._take_appends(split, position))
+                    stack.enter_context(self._warn_of_running_sums(split))
+                if self._replays_updates:
+                    stack.enter_context(self._restore_metric_states())
+                    stack.enter_context(self._record_updates(position))
             yield
 
+    def end_batch(self) -> None:
+        """Count a batch and, in an exact run, apply all processes' updates of torchmetrics in order. Collective."""
+        self._batch_count += 1
+        if not self._replays_updates:
+            return
+        updates = self._gather_in_order(self._updates)
+        self._updates = []
+        for update in updates:
+            arguments, options = update.value
+            self._metrics[update.path].update(*arguments, **options)
+
+    def collect_lists(self, split: str) -> None:
+        """Extend the module's lists by the items that all processes' steps of that split appended. Collective."""
+        for append in self._gather_in_order(self._appends.pop(split, [])):
+            _list_at(self._module, append.path).extend(append.value)
+
+    def _gather_in_order(self, changes: list[_Change]) -> list[_Change]:
+        """Return all processes' changes in the order of their micro-batches, with the tensors unpacked. Collective."""
+        gathered = itertools.chain.from_iterable(self._world.gather(changes))
+        in_order = sorted(gathered, key=lambda change: change.position)
+        return [change._replace(value=moved(change.value, self._world.device)) for change in in_order]
+
     @contextmanager
-    def _appends_taken(self, split: str, place: Place | None) -> Iterator[None]:
-        before = _lists_of(self._module)
-        lengths = {path: len(each) for path, each in before.items()}
+    def _take_appends(self, split: str, position: _Position | None) -> Iterator[None]:
+        """Take out what a step appends to the module's lists. Given a `position`, keep it for `collect_lists`."""
+        lists = _lists_of(self._module)
+        lengths_before = {path: len(items) for path, items in lists.items()}
         yield
-        in_dicts = {path: each for path, each in _lists_of(self._module).items() if path[1] is dict}  # keys may be new
-        for path, held in (before | in_dicts).items():
-            length = lengths.get(path, 0)
-            items, held[length:] = held[length:], []
-            if items and place:
-                self._appended.setdefault(split, []).append((place, path, _packed(items)))
+        for path, items in _lists_of(self._module).items():
+            if path.container is dict:  # the step may have added a key
+                lists[path] = items
+        for path, items in lists.items():
+            length_before = lengths_before.get(path, 0)
+            appended = items[length_before:]
+            del items[length_before:]
+            if appended and position is not None:
+                self._appends.setdefault(split, []).append(_Change(position, path, _pack(appended)))
 
     @contextmanager
-    def _sums_warned_of(self, split: str) -> Iterator[None]:
-        """What a validation does to a buffer is undone on any number of processes."""
-
-        def stamps() -> dict[str, Any]:
-            own = vars(self._module) if self._world.size > 1 else {}
-            held = own | (dict(self._module.named_buffers(recurse=False)) if split != "train" else {})
-            numbers = {name: each for name, each in held.items() if type(each) in (int, float)}
-            return numbers | {
-                name: (id(each), version_of(each)) for name, each in held.items() if isinstance(each, Tensor)
-            }
-
-        before = stamps()
+    def _warn_of_running_sums(self, split: str) -> Iterator[None]:
+        """Warn if a step changes a number or a tensor of the module in which not all batches would be summed."""
+        before = self._value_stamps(split)
         yield
-        for name in [name for name, stamp in stamps().items() if before.get(name, stamp) != stamp][:1]:
-            warn_once(
-                f"Steps change the module's {name}, and the epoch's last hook will not see all batches in it. "
-                "Use a torchmetric, or append to a list."
-            )
+        for name, stamp in self._value_stamps(split).items():
+            if name in before and before[name] != stamp:
+                warn_once(
+                    f"Steps change the module's {name}, and the epoch's last hook will not see all batches in it. "
+                    "Use a torchmetric, or append to a list."
+                )
+                break
+
+    def _value_stamps(self, split: str) -> dict[str, Any]:
+        """Return, for each of those numbers and tensors, a value that changes when it does."""
+        watched: dict[str, Any] = {}
+        if self._world.size > 1:
+            watched.update(vars(self._module))
+        if split != "train":  # what a validation does to a buffer is undone on any number of processes
+            watched.update(self._module.named_buffers(recurse=False))
+
+        stamps = {name: value for name, value in watched.items() if type(value) in (int, float)}
+        for name, value in watched.items():
+            if isinstance(value, Tensor):
+                stamps[name] = (id(value), version_of(value))
+        return stamps
 
     @contextmanager
-    def _states_restored(self) -> Iterator[None]:
-        states = [
-            {
-                name: each.clone() if isinstance(each, Tensor) else copy.copy(each)
-                for name, each in metric.metric_state.items()
-            }
-            for metric in self._leaves
-        ]
+    def _restore_metric_states(self) -> Iterator[None]:
+        """Undo what a step does to the states of the torchmetrics."""
+        states = [_copy_state(metric) for metric in self._single_metrics]
         try:
             yield
         finally:
-            for metric, state in zip(self._leaves, states, strict=True):
+            for metric, state in zip(self._single_metrics, states, strict=True):
                 forget_result(metric)
                 for name, value in state.items():
                     setattr(metric, name, value)
 
     @contextmanager
-    def _updates_noted(self, place: Place) -> Iterator[None]:
-        within: list[str] = []  # a collection calls its members, and `forward` calls `update`
+    def _record_updates(self, position: _Position) -> Iterator[None]:
+        """Record the arguments of each update of a torchmetric that a step makes, for `end_batch`."""
+        depth = 0  # only the outermost call counts: a collection calls its members, and `forward` calls `update`
 
-        def noting(path: str, method: Callable[..., Any]) -> Callable[..., Any]:
+        def recording(path: str, method: Callable[..., Any]) -> Callable[..., Any]:
             def call(*arguments: Any, **options: Any) -> Any:
-                if not within:
-                    self._updates.append((place, path, _packed((arguments, options))))
-                within.append(path)
+                nonlocal depth
+                if depth == 0:
+                    self._updates.append(_Change(position, path, _pack((arguments, options))))
+                depth += 1
                 try:
                     return method(*arguments, **options)
                 finally:
-                    within.pop()
+                    depth -= 1
 
             return call
 
         with ExitStack() as stack:
-            for (path, metric), name in itertools.product(self._metrics.items(), ("update", "forward")):
-                own = vars(metric)
-                stack.callback(own.update, {name: own[name]}) if name in own else stack.callback(own.pop, name)
-                own[name] = noting(path, getattr(metric, name))
+            for path, metric in self._metrics.items():
+                attributes = vars(metric)
+                for name in ("update", "forward"):
+                    if name in attributes:
+                        stack.callback(attributes.update, {name: attributes[name]})
+                    else:
+                        stack.callback(attributes.pop, name)
+                    attributes[name] = recording(path, getattr(metric, name))
             yield
 
-    def end_batch(self) -> None:
-        """Collective."""
-        self._batches += 1
-        if self._replays:
-            updates, self._updates = self._in_order(self._updates), []
-            for path, (arguments, options) in updates:
-                self._metrics[path].update(*arguments, **options)
 
-    def collect_lists(self, split: str) -> None:
-        """Collective."""
-        for (name, kind, key), items in self._in_order(self._appended.pop(split, [])):
-            held = getattr(self._module, name)
-            (held.setdefault(key, []) if kind is dict else held[key] if kind is list else held).extend(items)
-
-    def _in_order(self, entries: list[tuple[Place, Any, Any]]) -> list[tuple[Any, Any]]:
-        every = sorted(itertools.chain(*self._world.gather(entries)), key=lambda each: each[0])
-        return [(name, moved(value, self._world.device)) for _, name, value in every]
+def _copy_state(metric: Any) -> dict[str, Any]:
+    state = {}
+    for name, value in metric.metric_state.items():
+        state[name] = value.clone() if isinstance(value, Tensor) else copy.copy(value)
+    return state
 
 
-def _lists_of(module: nn.Module) -> dict[tuple[str, type | None, Any], list[Any]]:
-    """Its lists, and those within its dicts and lists: each by its attribute, its container's kind and its key."""
-    found: dict[tuple[str, type | None, Any], list[Any]] = {}
-    for name, value in vars(module).items():
+def _lists_of(module: nn.Module) -> dict[_ListPath, list[Any]]:
+    """Return the lists that are attributes of the module, and those directly within its dicts and lists."""
+    found: dict[_ListPath, list[Any]] = {}
+    for attribute, value in vars(module).items():
         if type(value) is list:
-            found[name, None, None] = value
-            if all(type(each) is list for each in value[:1]) and len(value) <= _MOST_SETS:
-                found |= {(name, list, number): each for number, each in enumerate(value) if type(each) is list}
+            found[_ListPath(attribute, None, None)] = value
+            if 0 < len(value) <= _MOST_SETS and type(value[0]) is list:
+                for index, item in enumerate(value):
+                    if type(item) is list:
+                        found[_ListPath(attribute, list, index)] = item
         elif type(value) in (dict, defaultdict):
-            found |= {(name, dict, key): each for key, each in value.items() if type(each) is list}
+            for key, item in value.items():
+                if type(item) is list:
+                    found[_ListPath(attribute, dict, key)] = item
     return found
+
+
+def _list_at(module: nn.Module, path: _ListPath) -> Any:
+    """Return the module's list at `path`. A dict gets a key that only another process's step has added."""
+    value = getattr(module, path.attribute)
+    if path.container is dict:
+        return value.setdefault(path.key, [])
+    if path.container is list:
+        return value[path.key]
+    return value
 
 
 @dataclass
 class _Packed:
-    """A tensor on its way to the other processes. One that was on the CPU stays there."""
+    """A tensor on its way to the other processes. `to` unpacks it, and leaves one that was on the CPU there."""
 
     value: Any
-    was_on_host: bool
+    was_on_cpu: bool
 
     def to(self, device: torch.device) -> Any:
-        return self.value if self.was_on_host else self.value.to(device)
+        if self.was_on_cpu:
+            return self.value
+        return self.value.to(device)
 
 
-def _packed(data: Any) -> Any:
-    def pack(leaf: Any) -> _Packed:
-        is_tensor = isinstance(leaf, Tensor)
-        value = leaf.detach().to("cpu", copy=True) if is_tensor else copy.copy(leaf).to("cpu")
-        return _Packed(value, is_tensor and leaf.is_cpu)
+def _pack(data: Any) -> Any:
+    """Return `data` with a packed copy on the CPU in place of each tensor, and of each other object that has `to`."""
 
-    return map_leaves(pack, data)
+    def pack_leaf(leaf: Any) -> _Packed:
+        if isinstance(leaf, Tensor):
+            return _Packed(leaf.detach().to("cpu", copy=True), was_on_cpu=leaf.is_cpu)
+        return _Packed(copy.copy(leaf).to("cpu"), was_on_cpu=False)
+
+    return map_leaves(pack_leaf, data)

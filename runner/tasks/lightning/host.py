@@ -13,132 +13,197 @@ from torch import Tensor
 from runner.config.schema import Config
 from runner.runtime.errors import InputError
 from runner.tasks.lightning import lightning_internals
-from runner.tasks.lightning.names import STEPS, TRANSFERS, WORDS, is_from_lightning, overrides, within
-from runner.tasks.lightning.stand_in import Trainer, warn_once
+from runner.tasks.lightning.names import STEPS, TRANSFER_HOOKS, WORDS, is_from_lightning, overrides, without_split
+from runner.tasks.lightning.stand_in import StandInTrainer, warn_once
 from runner.tasks.outputs import PER
 from runner.tasks.task import is_torchmetric
 
-KEPT_AS = "lightning"  # in checkpoints
+KEPT_AS = "lightning"  # the name of the module's extra state in checkpoints
 
 
 class Host:
-    """Stands where Lightning's Trainer would. The run tells it where it is, by setting its attributes."""
+    """Calls a LightningModule in place of Lightning's Trainer. The run says where it is by setting the attributes."""
 
     def __init__(self, module: Any, datamodule: Any) -> None:
-        self.module, self.datamodule = module, datamodule
+        self.module = module
+        self.datamodule = datamodule
         self.config = Config()
-        self.run: Any = None  # while it is trained
-        self.split, self.batch_number = "train", 0
-        self.set_number: int | None = None  # if there are several
-        self.in_eval_mode: list[Any] = []  # the module's parts that came so, unless it all did
-        self.loaders: dict[str, Any] = {}
+
+        # Where the run is.
+        # `run` is None outside training. In `configure_optimizers` it may have only `epoch`, `step`, `total_steps`,
+        # `steps_per_epoch`, `run_dir` and `metrics`.
+        self.run: Any = None
+        self.split = "train"
+        self.batch_number = 0
+        self.set_number: int | None = None  # None if the split has only one set
+        # Entered around each of the module's steps. It gives the micro-batch's sample count.
+        self.around_step: Callable[[], AbstractContextManager[float | None]] = nullcontext
+
+        # What set-up has found.
+        self.in_eval_mode: list[Any] = []  # the module's parts that came in eval mode, unless all of it did
+        self.loaders: dict[str, Any] = {}  # by split, as the module or the DataModule returned them
         self.scheduler_configs: list[Any] = []
-        self.saved: dict[str, Any] = {}  # what `load_state_dict` was given
-        self.around_step: Callable[[], AbstractContextManager[float | None]] = nullcontext  # gives its samples
-        self.logged: dict[str, Any] = {}  # outside the steps, until the run takes it
+        self.saved: dict[str, Any] = {}  # the Lightning checkpoint that `load_state_dict` was given
+
+        # What has been logged.
+        self.logged: dict[str, Any] = {}  # by the module outside its steps, until the run takes it
         self.measured: dict[str, float] = {}  # values that the run has yet to log
-        self.logged_metrics: dict[str, dict[str, tuple[str, bool]]] = {}  # by split and name: path, and whether to log
-        self._outputs: dict[str, Any] | None = None  # of the step that is under way
-        self._names: dict[tuple[str, str], str] = {}  # as they were logged, by their split and key
-        self._samples: float | None = None
+        # The torchmetrics, by split and name: each one's path in the module, and whether to log it at the epoch's end.
+        self.logged_metrics: dict[str, dict[str, tuple[str, bool]]] = {}
+        self._first_names: dict[tuple[str, str], str] = {}  # by split and key: the name that first had that key
+
+        # The step that is under way.
+        self._step_outputs: dict[str, Any] | None = None
+        self._step_samples: float | None = None
+
         self._undo = ExitStack()
 
+    # Set-up
+
     def attach(self, config: Config, device: torch.device) -> None:
-        """Become the trainer of the module, of those within it, and of the DataModule."""
+        """Give the module, the LightningModules within it and the DataModule a stand-in as their trainer."""
         self.close()
-        self.config, trainer = config, Trainer(self)
-        self.scheduler_configs, self.logged, self.logged_metrics = [], {}, {}
-        self._undo.callback(vars(self).update, run=None, around_step=nullcontext)
+        self.config = config
+        self.scheduler_configs = []
+        self.logged = {}
+        self.logged_metrics = {}
+        self._undo.callback(self._forget_run)
+
+        trainer = StandInTrainer(self)
         if self.datamodule is not None:
             self.datamodule.trainer = trainer
             self._undo.callback(setattr, self.datamodule, "trainer", None)
-        own: dict[str, Any] = {
+        for module in self.module.modules():
+            if is_from_lightning(module, "LightningModule"):
+                self._attach_module(module, trainer, device)
+
+    def _attach_module(self, module: Any, trainer: StandInTrainer, device: torch.device) -> None:
+        module.trainer = trainer
+        self._undo.callback(setattr, module, "trainer", None)
+        lightning_internals.set_device(module, device)
+        replacements: dict[str, Any] = {
             "log": trainer.log,
             "all_gather": trainer.all_gather,
-            "optimizers": trainer.own_optimizers,
+            "optimizers": trainer.module_optimizers,
         }
-        for each in self.module.modules():
-            if is_from_lightning(each, "LightningModule"):
-                each.trainer = trainer
-                self._undo.callback(setattr, each, "trainer", None)
-                lightning_internals.set_device(each, device)
-                for name in own.keys() - {name for name in own if overrides(each, name)}:
-                    setattr(each, name, own[name])
-                    self._undo.callback(delattr, each, name)
+        for name, replacement in replacements.items():
+            if not overrides(module, name):
+                setattr(module, name, replacement)
+                self._undo.callback(delattr, module, name)
+
+    def _forget_run(self) -> None:
+        self.run = None
+        self.around_step = nullcontext
 
     def close(self) -> None:
+        """Call `teardown` for each stage that was set up, and undo `attach`."""
         self._undo.close()
 
     def prepare_data(self) -> None:
-        for owner in (self.datamodule, self.module):
-            if owner is not None:
-                owner.prepare_data()
+        """Call `prepare_data` of the DataModule and of the module."""
+        if self.datamodule is not None:
+            self.datamodule.prepare_data()
+        self.module.prepare_data()
 
     def set_up(self, stage: str, apart: bool = False) -> Any:
-        """Returns the DataModule for Lightning's `stage`. With `apart`, a copy is set up in its place."""
+        """Call `setup` for one of Lightning's stages, and return the DataModule that is set up for it.
+
+        With `apart`, that is a copy, so the DataModule itself stays as an earlier stage left it.
+        """
         datamodule = copy.copy(self.datamodule) if apart else self.datamodule
-        is_modules = stage == "fit" or not overrides(datamodule, f"{stage}_dataloader")
-        for owner in (datamodule, self.module if is_modules else None):
-            if owner is not None:
-                owner.setup(stage=stage)
-                self._undo.callback(owner.teardown, stage=stage)
+        owners = []
+        if datamodule is not None:
+            owners.append(datamodule)
+        if stage == "fit" or not overrides(datamodule, f"{stage}_dataloader"):
+            owners.append(self.module)
+        for owner in owners:
+            owner.setup(stage=stage)
+            self._undo.callback(owner.teardown, stage=stage)
+
         if stage == "fit":
             self.call("configure_model")
-            self.in_eval_mode = [each for each in self.module.modules() if self.module.training and not each.training]
+            self.in_eval_mode = []
+            if self.module.training:
+                self.in_eval_mode = [part for part in self.module.modules() if not part.training]
         return datamodule
 
-    def call(self, hook: str, *arguments: Any) -> Any:
-        """Call a hook of the module with as many of the arguments as it takes."""
-        if not (method := getattr(self.module, hook, None)):
-            return None
-        parameters = inspect.signature(method).parameters.values()
-        takes_all = any(each.kind is each.VAR_POSITIONAL for each in parameters)
-        return method(
-            *arguments[: None if takes_all else sum(each.kind is not each.VAR_KEYWORD for each in parameters)]
-        )
+    # Hooks and steps
 
-    # Steps
+    def call(self, hook: str, *arguments: Any) -> Any:
+        """Call a hook of the module, if it has that hook, with as many of the arguments as it takes."""
+        method = getattr(self.module, hook, None)
+        if not method:
+            return None
+        kinds = [parameter.kind for parameter in inspect.signature(method).parameters.values()]
+        if inspect.Parameter.VAR_POSITIONAL in kinds:
+            return method(*arguments)
+        count = len(kinds) - kinds.count(inspect.Parameter.VAR_KEYWORD)
+        return method(*arguments[:count])
 
     def step(self, split: str, batch: Any) -> tuple[Any, dict[str, Any]]:
-        """What that split's step returns for a micro-batch, and what it logs."""
-        place = [self.batch_number, *[self.set_number] * (self.set_number is not None and split != "train")]
-        self._outputs = outputs = dict[str, Any]()
+        """Call that split's step on a micro-batch. Return its result, and the values that it logged."""
+        indices = [self.batch_number]  # Lightning's batch_idx and dataloader_idx
+        if self.set_number is not None and split != "train":
+            indices.append(self.set_number)
+
+        outputs: dict[str, Any] = {}
+        self._step_outputs = outputs
         try:
-            with self.around_step() as self._samples:
-                batch = self._transferred(batch)
+            with self.around_step() as samples:
+                self._step_samples = samples
+                batch = self._apply_transfer_hooks(batch)
+                # Training's batch hooks are called once for a whole step, and so not here.
                 if split != "train":
-                    self.call(f"on_{WORDS[split]}_batch_start", batch, *place)
-                result = self.call(STEPS[split], batch, *place)
+                    self.call(f"on_{WORDS[split]}_batch_start", batch, *indices)
+                result = self.call(STEPS[split], batch, *indices)
                 if split != "train":
-                    self.call(f"on_{WORDS[split]}_batch_end", result, batch, *place)
+                    self.call(f"on_{WORDS[split]}_batch_end", result, batch, *indices)
         finally:
-            self._outputs = None
+            self._step_outputs = None
         return result, outputs
 
-    def _transferred(self, batch: Any) -> Any:
-        for hook in TRANSFERS:
-            for owner in [each for each in (self.datamodule, self.module) if overrides(each, hook)][:1]:
-                device = [self.module.device] * (hook == "transfer_batch_to_device")
-                batch = getattr(owner, hook)(batch, *device, self.set_number or 0)
+    def _apply_transfer_hooks(self, batch: Any) -> Any:
+        """Pass a micro-batch through each transfer hook: the DataModule's if it has one, or else the module's."""
+        for hook in TRANSFER_HOOKS:
+            if overrides(self.datamodule, hook):
+                method = getattr(self.datamodule, hook)
+            elif overrides(self.module, hook):
+                method = getattr(self.module, hook)
+            else:
+                continue
+            if hook == "transfer_batch_to_device":
+                batch = method(batch, self.module.device, self.set_number or 0)
+            else:
+                batch = method(batch, self.set_number or 0)
         return batch
 
     def loss_and_metrics(self, split: str, batch: Any) -> dict[str, Any]:
-        """As a task's `forward` returns them. In validation, a logged loss comes before a returned one."""
+        """Call that split's step, and return its loss and logged values as a task's `forward` does.
+
+        Training takes the loss that the step returns. Validation prefers one that the step logs.
+        """
         result, outputs = self.step(split, batch)
-        loss = result.get("loss") if isinstance(result, Mapping) else result
+        returned_loss = result.get("loss") if isinstance(result, Mapping) else result
         if split == "train":
-            if loss is None:
+            if returned_loss is None:
                 raise InputError("training_step returned no loss. To pass over a batch, return a loss times zero.")
-            return {key: each for key, each in outputs.items() if key.removeprefix(PER) != "loss"} | {"loss": loss}
-        if "loss" not in outputs:
-            outputs["loss"] = loss if isinstance(loss, Tensor) and loss.numel() == 1 else math.nan
-        return outputs | {"loss": torch.as_tensor(outputs["loss"])}
+            outputs.pop("loss", None)
+            outputs.pop(PER + "loss", None)
+            loss = returned_loss
+        elif "loss" in outputs:
+            loss = torch.as_tensor(outputs["loss"])
+        elif isinstance(returned_loss, Tensor) and returned_loss.numel() == 1:
+            loss = returned_loss
+        else:
+            loss = torch.as_tensor(math.nan)
+        return outputs | {"loss": loss}
 
     # Logging
 
     @property
     def is_in_step(self) -> bool:
-        return self._outputs is not None
+        """Whether one of the module's steps is under way."""
+        return self._step_outputs is not None
 
     def log(
         self,
@@ -153,54 +218,96 @@ class Host:
         batch_size: int | None = None,
         **__: Any,
     ) -> None:
-        """Every value is a mean over all processes' samples, so the options for syncing have nothing left to do."""
-        key, is_training = within(self.split, name), self.split == "train"
-        if (first := self._names.setdefault((self.split, key), name)) != name:  # such as val_acc and acc
-            key = name if key != name else f"{name}_2"
-            warn_once(f"{first} and {name} would have one name here, so the second is logged as {self.split}/{key}.")
+        """Take a value that the module logs. The arguments are those of `LightningModule.log`.
+
+        Every value is a mean over all processes' samples, so the options for syncing have nothing left to do.
+        """
+        key = self._key_for(name)
+        is_training = self.split == "train"
         if is_torchmetric(value):
             by_step = is_training and self.is_in_step and on_step is not False
-            by_epoch = on_epoch or not by_step
-            path = next((path for path, each in self.module.named_modules() if each is value), None)
-            if path is None:
-                raise InputError(f"The logged metric {name} is no attribute of the module. Make it one.")
-            of_set = f"{self.set_number}/" if self.is_in_step and self.set_number is not None else ""
-            self.logged_metrics.setdefault(self.split, {})[of_set + key + "_epoch" * by_step] = path, by_epoch
-            if not by_step or (value := lightning_internals.batch_value(value)) is None:
+            self._note_torchmetric(name, key, value, by_step=by_step, by_epoch=on_epoch or not by_step)
+            if not by_step:
                 return
-        value = value.detach().float().reshape(()) if isinstance(value, Tensor) else float(value)
-        if self._outputs is None:
+            value = lightning_internals.batch_value(value)
+            if value is None:
+                return
+        value = _as_scalar(value)
+
+        if self._step_outputs is None:
             self.logged[f"{self.split}/{key}"] = value
             return
         if getattr(reduce_fx, "__name__", reduce_fx) not in ("mean", "avg", "default"):
             warn_once(f"{name} is logged as a mean, and not by its reduce_fx. Use a torchmetric such as SumMetric.")
-        if batch_size and self._samples and not is_training:  # it is a mean over something else than the samples
-            self._outputs[PER + key] = batch_size / self._samples
-            value = value * self._outputs[PER + key]
-        self._outputs[key] = value
+        if batch_size and self._step_samples and not is_training:
+            # The value is a mean over something else than the samples.
+            items_per_sample = batch_size / self._step_samples
+            self._step_outputs[PER + key] = items_per_sample
+            value = value * items_per_sample
+        self._step_outputs[key] = value
+
+    def _key_for(self, name: str) -> str:
+        """Return the key for a logged name within the current split. Two names never share one, as val_acc and acc."""
+        key = without_split(self.split, name)
+        first_name = self._first_names.setdefault((self.split, key), name)
+        if first_name == name:
+            return key
+        key = name if key != name else f"{name}_2"
+        warn_once(f"{first_name} and {name} would have one name here, so the second is logged as {self.split}/{key}.")
+        return key
+
+    def _note_torchmetric(self, name: str, key: str, metric: Any, by_step: bool, by_epoch: bool) -> None:
+        """Note a logged torchmetric, so that the epoch's end resets it and, with `by_epoch`, first logs its result."""
+        path = next((path for path, part in self.module.named_modules() if part is metric), None)
+        if path is None:
+            raise InputError(f"The logged metric {name} is no attribute of the module. Make it one.")
+        if self.is_in_step and self.set_number is not None:
+            key = f"{self.set_number}/{key}"
+        if by_step:
+            key += "_epoch"
+        self.logged_metrics.setdefault(self.split, {})[key] = (path, by_epoch)
 
     def metrics(self) -> dict[str, float]:
-        """The latest value of each, under Lockstep's names."""
-        latest = {**(self.run.metrics if self.run else {}), **self.measured, **self.logged}
+        """Return the latest value of each metric, under Lockstep's names."""
+        latest: dict[str, Any] = {}
+        if self.run:
+            latest.update(self.run.metrics)
+        latest.update(self.measured)
+        latest.update(self.logged)
         return {name: float(value) for name, value in latest.items()}
 
     # Checkpoints
 
     def extras(self, counters: dict[str, Any]) -> dict[str, Any]:
-        """The `counters`, with what `on_save_checkpoint` adds to them."""
+        """Return the `counters`, with the entries that the module's `on_save_checkpoint` adds to them."""
         if not overrides(self.module, "on_save_checkpoint"):
             return counters
         weights = self.module.state_dict()
-        self.call("on_save_checkpoint", checkpoint := counters | {"state_dict": dict(weights)})
-        if checkpoint.pop("state_dict", {}).keys() != weights.keys():
+        checkpoint = counters | {"state_dict": dict(weights)}
+        self.call("on_save_checkpoint", checkpoint)
+        weights_after_hook = checkpoint.pop("state_dict", {})
+        if weights_after_hook.keys() != weights.keys():
             warn_once("on_save_checkpoint changes the state_dict, which has no effect: all weights are saved.")
         return checkpoint
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Entries that a checkpoint could not hold come from the module as it is now."""
+        """Call the module's `on_load_checkpoint`, and load the DataModule's state.
+
+        Entries that the checkpoint could not hold come from the module as it was built.
+        """
         self.saved = dict(state["checkpoint"])
         if overrides(self.module, "on_load_checkpoint"):
-            rebuilt = self.extras(dict(self.saved)) if state["left_out"] else {}
-            self.call("on_load_checkpoint", rebuilt | self.saved | {"state_dict": self.module.state_dict()})
+            checkpoint: dict[str, Any] = {}
+            if state["left_out"]:
+                checkpoint.update(self.extras(dict(self.saved)))
+            checkpoint.update(self.saved)
+            checkpoint["state_dict"] = self.module.state_dict()
+            self.call("on_load_checkpoint", checkpoint)
         if self.datamodule is not None and state["datamodule"]:
             self.datamodule.load_state_dict(state["datamodule"])
+
+
+def _as_scalar(value: Any) -> Tensor | float:
+    if isinstance(value, Tensor):
+        return value.detach().float().reshape(())
+    return float(value)

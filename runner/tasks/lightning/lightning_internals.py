@@ -6,15 +6,15 @@ import torch
 
 
 def set_device(module: Any, device: torch.device) -> None:
-    """A LightningModule's `device` follows only its own `to`, which would move weights that are to be sharded."""
+    """Set a LightningModule's `device`. It follows only `to`, which would move weights that are to be sharded."""
     module._device = device
 
 
 def batch_value(metric: Any) -> Any:
-    """What the latest call of a torchmetric returned, or None if it was only updated."""
+    """Return what the latest call of a torchmetric returned, or None if it was only updated."""
     return metric._forward_cache
 
 
 def forget_result(metric: Any) -> None:
-    """After a torchmetric's state has been set from outside."""
+    """Drop a torchmetric's cached result, which is stale once its state has been set from outside."""
     metric._computed = None

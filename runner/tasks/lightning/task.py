@@ -32,17 +32,28 @@ class Lightning(Task):
                 f"{type(module).__name__} uses manual optimization, which cannot be split among micro-batches. "
                 "Write a runner.Task whose update(step) calls step.minimize for each optimizer."
             )
-        self.model, self.host = module, Host(module, datamodule)
+        self.model = module
+        self.host = Host(module, datamodule)
 
     def forward(self, batch: Any) -> dict[str, Any]:
-        """The loss of `batch` from the module's step, and what that logs."""
-        split = "train" if self.training else "test" if self.host.split == "test" else "val"
-        return self.host.loss_and_metrics(split if overrides(self.model, STEPS[split]) else "train", batch)
+        """Return the loss of `batch` from the module's step, and the values that the step logs."""
+        if self.training:
+            split = "train"
+        elif self.host.split == "test":
+            split = "test"
+        else:
+            split = "val"
+        if not overrides(self.model, STEPS[split]):
+            split = "train"
+        return self.host.loss_and_metrics(split, batch)
 
     def predict_batch(self, batch: Any) -> Mapping[str, Any]:
-        """What `predict_step` returns for `batch`, by name."""
+        """Return the result of the module's `predict_step` for `batch`, by name."""
         result, _ = self.host.step("predict", batch)
         if isinstance(result, tuple):
-            names = getattr(result, "_fields", [f"prediction_{number}" for number in range(len(result))])
+            numbered = [f"prediction_{number}" for number in range(len(result))]
+            names = getattr(result, "_fields", numbered)
             return dict(zip(names, result, strict=True))
-        return result if isinstance(result, Mapping) else {"prediction": result}
+        if isinstance(result, Mapping):
+            return result
+        return {"prediction": result}
