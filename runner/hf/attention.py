@@ -37,17 +37,18 @@ def document_bounds(batch: Mapping[str, Any], labels: Tensor) -> Tensor | None:
     starts[:, 0] = True
     if "attention_mask" in batch:
         is_padding = batch["attention_mask"] == 0
-        is_followed = ~is_padding[:, 1:] | (labels[:, 1:] != IGNORED)
-        if (is_padding[:, :-1] & is_followed).any():
+        next_token_counts = ~is_padding[:, 1:] | (labels[:, 1:] != IGNORED)
+        if (is_padding[:, :-1] & next_token_counts).any():
             return None
     elif "position_ids" in batch:
         starts[:, 1:] = batch["position_ids"].diff() != 1
-    return functional.pad(starts.flatten().nonzero()[:, 0], (0, 1), value=tokens.numel()).int()
+    start_indices = starts.flatten().nonzero()[:, 0]
+    return functional.pad(start_indices, (0, 1), value=tokens.numel()).int()
 
 
 @contextmanager
 def masks_spared(model: Any, batch: Mapping[str, Tensor]) -> Iterator[dict[str, Tensor]]:
-    """Give the model's inputs for a micro-batch. Within it, the model makes a mask only where a layer needs one."""
+    """Yield the model's inputs for a micro-batch. Within the context, a mask is made only where a layer needs one."""
     from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
 
     inputs = {name: value for name, value in batch.items() if name != BOUNDS}
@@ -58,10 +59,13 @@ def masks_spared(model: Any, batch: Mapping[str, Tensor]) -> Iterator[dict[str, 
     if "attention_mask" not in inputs:  # without one, transformers would read the positions
         inputs["attention_mask"] = torch.ones_like(tokens)
     documents = None
-    if len(batch[BOUNDS]) > len(tokens) + 1:
+    document_count = len(batch[BOUNDS]) - 1
+    if document_count > len(tokens):
         documents = _Documents(batch[BOUNDS], inputs["position_ids"])
     # Any other model may work on its mask, and so needs a real one.
     passes_mask_on = tokens.is_cuda and model.is_backend_compatible()
+    # transformers finds the mask's maker in this one table, by the attention's name. An entry under another name would
+    # leave other models alone, but models also choose their own code by the name "sdpa".
     ALL_MASK_ATTENTION_FUNCTIONS["sdpa"] = _MaskMaker(documents, passes_mask_on)
     try:
         yield inputs
@@ -85,10 +89,11 @@ class _Documents:
 
     @cached_property
     def dense(self) -> Tensor:
+        """The mask written out: a token sees itself and the earlier tokens of its document."""
         return (self.numbers[:, None, :, None] == self.numbers[:, None, None, :]).tril()
 
-    def applied_to_each(self, mask_function: MaskFunction) -> MaskFunction:
-        """Return the mask function of rows in which each document has this one, and sees no other document."""
+    def within_documents(self, mask_function: MaskFunction) -> MaskFunction:
+        """Return a mask function that applies `mask_function` within each document, and hides all other documents."""
         positions = self.positions
         numbers = self.numbers
 
@@ -106,7 +111,10 @@ class _Documents:
 
 
 def _attend(query: Tensor, key: Tensor, value: Tensor, attn_mask: _Documents, **options: Any) -> Tensor:
-    dtype = torch.get_autocast_dtype("cuda") if torch.is_autocast_enabled("cuda") else query.dtype
+    """Compute causal attention within each document: with flash's varlen kernel if that fits, or with a dense mask."""
+    dtype = query.dtype
+    if torch.is_autocast_enabled("cuda"):
+        dtype = torch.get_autocast_dtype("cuda")
     rows, _, length, width = query.shape
     fits_flash = (
         dtype in (torch.bfloat16, torch.float16)
@@ -153,5 +161,7 @@ class _MaskMaker:
             return self._documents
         if self._documents is not None:
             mask_function = request.get("mask_function", causal_mask_function)
-            request["mask_function"] = self._documents.applied_to_each(mask_function)
-        return sdpa_mask(**request | {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False})
+            request["mask_function"] = self._documents.within_documents(mask_function)
+        request["allow_is_causal_skip"] = False
+        request["allow_is_bidirectional_skip"] = False
+        return sdpa_mask(**request)

@@ -29,7 +29,10 @@ from runner.runtime.errors import InputError
 from runner.runtime.hub import pretrained
 from runner.tasks.task import IGNORED
 
-_WINDOW_ROWS = 1000  # times max_length: the characters that are packed together. Each window has one loose row
+# Conversations are packed a window at a time, which leaves one row partly filled. A window has this many times
+# max_length characters.
+_WINDOW_ROWS = 1000
+_WORD = "<u4"  # the type of the numbers in a cached row
 _CODE = [Path(__file__).with_name(name) for name in ("chat.py", "conversations.py", "packing.py", "templates.py")]
 
 
@@ -70,16 +73,35 @@ class Chat(Dataset[dict[str, Tensor]]):
             raise InputError("Chat needs a max_length of 2 or more, and at most two fields: a prompt and its answer.")
         if prompts and pack:
             raise InputError("Chat cannot pack prompts, since each needs a row of its own. Remove pack.")
-        self._files, loaded = list_files(path, pattern or has_records_suffix), pretrained("AutoTokenizer", tokenizer)
-        self.tokenizer, self.template, self.pack = tokenizer, template and _template_text(template), pack
-        self._has_labels, make = not prompts, _prompts if prompts else functools.partial(_samples, pack=pack)
-        work = functools.partial(make, self._files, Template(loaded, self.template), fields, max_length)
-        rules = [tokenizer_digest(loaded), self.template or loaded.chat_template, code_digest(*_CODE)]
-        key = "chat", rules, max_length, pack, fields, split, holdout, prompts
-        read = functools.partial(_records, fields=fields[:1] if prompts else fields, split=split, holdout=holdout)
-        window = _WINDOW_ROWS * max(max_length, 512) if pack else Recipe.batch_bytes
+
+        # A resume compares a dataset's parts by the names of these attributes.
+        self._files = list_files(path, pattern or has_records_suffix)
+        loaded_tokenizer = pretrained("AutoTokenizer", tokenizer)
+        self.tokenizer = tokenizer
+        self.template = _template_text(template) if template else template
+        self.pack = pack
+        self._has_labels = not prompts
+
+        chat_template = Template(loaded_tokenizer, self.template)
+        if prompts:
+            read = functools.partial(_read_split, fields=fields[:1], split=split, holdout=holdout)
+            work = functools.partial(_encode_prompts, self._files, chat_template, fields, max_length)
+        else:
+            read = functools.partial(_read_split, fields=fields, split=split, holdout=holdout)
+            work = functools.partial(_encode_conversations, self._files, chat_template, fields, max_length, pack=pack)
+        window = Recipe.batch_bytes
+        if pack:
+            window = _WINDOW_ROWS * max(max_length, 512)
+        rules = [
+            tokenizer_digest(loaded_tokenizer),
+            self.template or loaded_tokenizer.chat_template,
+            code_digest(*_CODE),
+        ]
+        key = ("chat", rules, max_length, pack, fields, split, holdout, prompts)
         self._prepared = Prepared(self._files, Recipe(key, read, work, window))
-        self._report(f"{path}" + f" ({split})" * (split != "all"), max_length)
+
+        name = f"{path}" if split == "all" else f"{path} ({split})"
+        self._report(name, max_length)
 
     @property
     def files(self) -> list[Path]:
@@ -90,19 +112,23 @@ class Chat(Dataset[dict[str, Tensor]]):
         return len(self._prepared)
 
     def __getitem__(self, index: int) -> dict[str, Tensor]:
-        documents, words = _decoded(self._prepared[index])
+        documents, words = _read_row(self._prepared[index])
         tokens = torch.from_numpy(words >> 1)
-        sample = {"input_ids": tokens, "labels": tokens.masked_fill(torch.from_numpy(words & 1) == 0, IGNORED)}
+        if not self._has_labels:
+            return {"input_ids": tokens}
+        is_unlabelled = torch.from_numpy(words & 1) == 0
+        sample = {"input_ids": tokens, "labels": tokens.masked_fill(is_unlabelled, IGNORED)}
         if self.pack:
             sample["position_ids"] = torch.cat([torch.arange(length) for _, _, length in documents])
-        return sample if self._has_labels else {"input_ids": tokens}
+        return sample
 
     def source_of(self, index: int) -> str:
-        """The file, and the line or record, of each conversation in the sample at `index`."""
-        documents, _ = _decoded(self._prepared[index])
+        """Return the file, and the line or record, of each conversation in the sample at `index`."""
+        documents, _ = _read_row(self._prepared[index])
         return "; ".join(place(self._files[file], number) for file, number, _ in documents)
 
     def _report(self, name: str, max_length: int) -> None:
+        """Print what was made of the records, or raise if none of them has anything to learn from."""
         counts = self._prepared.counts
         if not self._has_labels:
             console.say(f"{name}: {len(self):,} prompts. {counts['cut']:,} were cut to their last {max_length} tokens.")
@@ -118,31 +144,39 @@ class Chat(Dataset[dict[str, Tensor]]):
             "having no label."
         )
         if self.pack and len(self):
-            text += f" They fill {counts['tokens'] / len(self) / max_length:.1%} of {len(self):,} packed samples."
+            fill = counts["tokens"] / len(self) / max_length
+            text += f" They fill {fill:.1%} of {len(self):,} packed samples."
         console.say(text)
 
 
 def _template_text(template: str) -> str:
+    """Return the text of a chat template that is given as text, as a file, or as the name of a model."""
     if "{{" in template or "{%" in template:
         return template
-    if Path(template).is_file():
-        with Path(template).open("rb") as file:
+    path = Path(template)
+    if path.is_file():
+        with path.open("rb") as file:
             return "".join(read_text(file))
-    if Path(template).suffix in (".jinja", ".j2", ".jinja2", ".txt"):
-        raise InputError(f"There is no template file {Path(template).absolute()}. Correct the path.")
-    if not isinstance(text := pretrained("AutoTokenizer", template).chat_template, str):
+    if path.suffix in (".jinja", ".j2", ".jinja2", ".txt"):
+        raise InputError(f"There is no template file {path.absolute()}. Correct the path.")
+    text = pretrained("AutoTokenizer", template).chat_template
+    if not isinstance(text, str):
         raise InputError(f"{template} does not have one chat template. Name another model, or a file.")
     return text
 
 
-def _records(file: BinaryIO, fields: list[str], split: Split, holdout: float) -> Iterator[tuple[int, int, Any]]:
+def _read_split(file: BinaryIO, fields: list[str], split: Split, holdout: float) -> Iterator[tuple[int, int, Any]]:
+    """Yield the number, the size and the value of each record of a file that belongs to the split."""
     for number, record, _ in read_records(file, fields):
         text = json.dumps(record, default=str, sort_keys=True).encode()
-        if split == "all" or (zlib.crc32(text) < holdout * 2**32) == (split == "val"):
-            yield number, len(text), record
+        if split != "all":
+            is_held_out = zlib.crc32(text) < holdout * 2**32
+            if is_held_out != (split == "val"):
+                continue
+        yield number, len(text), record
 
 
-def _samples(
+def _encode_conversations(
     files: list[Path],
     template: Template,
     fields: list[str],
@@ -151,29 +185,41 @@ def _samples(
     counts: Counter[str],
     pack: bool,
 ) -> Iterator[Item]:
+    """Yield the cached rows for some records, and add to the `counts`. A record with no label is left out."""
     documents = []
     for file, number, record in items:
+        tokens: list[int] = []
+        mask: list[bool] = []
         try:
             if is_table(files[file]):
                 check_fields(record, needed_fields(record, fields), has_cells=True)
             conversation = conversation_of(record, fields)
-            tokens, mask = template.encode(conversation) if conversation.trained else ([], [])
+            if conversation.trained:
+                tokens, mask = template.encode(conversation)
         except InputError as error:
             raise InputError(f"{place(files[file], number)}: {error}") from None
-        labelled = np.array(mask[:max_length], "<u4")
-        labelled[:1] = 0  # nothing predicts a document's first token
-        counts.update(records=1, cut=len(tokens) > max_length, unlabelled=not labelled.any())
-        if labelled.any():
-            counts.update(tokens=len(labelled), labels=int(labelled.sum()))
-            documents.append(Item(file, number, np.array(tokens[:max_length], "<u4") * 2 + labelled))
-    lengths = [len(each.value) for each in documents]
-    for row in pack_rows(lengths, max_length) if pack else ([each] for each in range(len(documents))):
-        yield _encoded([documents[each] for each in row])
+
+        label_bits = np.array(mask[:max_length], _WORD)
+        label_bits[:1] = 0  # nothing predicts a document's first token
+        counts.update(records=1, cut=len(tokens) > max_length, unlabelled=not label_bits.any())
+        if label_bits.any():
+            counts.update(tokens=len(label_bits), labels=int(label_bits.sum()))
+            words = np.array(tokens[:max_length], _WORD) * 2 + label_bits
+            documents.append(Item(file, number, words))
+
+    if pack:
+        lengths = [len(document.value) for document in documents]
+        for row in pack_rows(lengths, max_length):
+            yield _make_row([documents[index] for index in row])
+    else:
+        for document in documents:
+            yield _make_row([document])
 
 
-def _prompts(
+def _encode_prompts(
     files: list[Path], template: Template, fields: list[str], max_length: int, items: list[Item], counts: Counter[str]
 ) -> Iterator[Item]:
+    """Yield a cached row with each record's prompt, and add to the `counts`. A long prompt loses its start."""
     for file, number, record in items:
         try:
             if is_table(files[file]):
@@ -182,17 +228,26 @@ def _prompts(
         except InputError as error:
             raise InputError(f"{place(files[file], number)}: {error}") from None
         counts.update(cut=len(tokens) > max_length)
-        yield _encoded([Item(file, number, np.array(tokens[-max_length:], "<u4") * 2)])
+        words = np.array(tokens[-max_length:], _WORD) * 2
+        yield _make_row([Item(file, number, words)])
 
 
-def _encoded(documents: list[Item]) -> Item:
-    """A cached row: its count of documents, each one's file, number and length, and each token with a label bit."""
-    head = [len(documents), *(word for file, number, words in documents for word in (file, number, len(words)))]
-    row = np.concatenate([np.array(head, "<u4"), *(each.value for each in documents)])
+def _make_row(documents: list[Item]) -> Item:
+    """Return the cached row for the documents of one sample.
+
+    A row has the count of its documents, then each one's file, number and length, and then a word for each token. That
+    word is twice the token, plus 1 if the token has a label.
+    """
+    header = [len(documents)]
+    for file, number, words in documents:
+        header += [file, number, len(words)]
+    row = np.concatenate([np.array(header, _WORD), *(document.value for document in documents)])
     return documents[0]._replace(value=row.tobytes())
 
 
-def _decoded(row: Item) -> tuple[list[list[int]], Any]:
-    """The documents and the tokens that `_encoded` was given."""
-    words = np.frombuffer(row.value, "<u4").astype(np.int64)
-    return words[1 : 1 + 3 * words[0]].reshape(-1, 3).tolist(), words[1 + 3 * words[0] :]
+def _read_row(row: Item) -> tuple[list[list[int]], Any]:
+    """Return the file, the number and the length of each document in a cached row, and the words of all its tokens."""
+    words = np.frombuffer(row.value, _WORD).astype(np.int64)
+    header_end = 1 + 3 * words[0]
+    documents = words[1:header_end].reshape(-1, 3).tolist()
+    return documents, words[header_end:]

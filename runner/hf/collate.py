@@ -2,7 +2,6 @@
 
 import copy
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from typing import Any
 
 import torch
@@ -19,7 +18,7 @@ from runner.tasks.task import IGNORED
 
 Sample = Mapping[str, Any]
 _LABEL_MASKS = ("completion_mask", "assistant_masks")  # as TRL and transformers name them
-_OF_TOKENS = ("input_ids", "attention_mask", "token_type_ids", "position_ids", "labels", *_LABEL_MASKS)
+_TOKEN_FIELDS = ("input_ids", "attention_mask", "token_type_ids", "position_ids", "labels", *_LABEL_MASKS)
 
 
 class Collator:
@@ -54,25 +53,39 @@ class Collator:
             raise InputError("Collator: join puts the target after the text. Name the target's field, or remove join.")
         if label and target:
             raise InputError("Collator: label and target would both make the labels. Remove one.")
-        self.tokenizer = pretrained("AutoTokenizer", tokenizer) if isinstance(tokenizer, str) else tokenizer
-        if self.tokenizer.pad_token is None:  # the attention mask tells padding from a real end of text
-            self.tokenizer.pad_token = self.tokenizer.eos_token
-        self._texts, self._keep, self._drop = as_list(text), as_list(keep), as_list(drop)
-        self._label, self.classes, self._target, self._max_length, self.join = label, classes, target, max_length, join
-        self._told: set[str] = set()
-        self._asks = False  # whether the targets are left for the model to produce
+        if isinstance(tokenizer, str):
+            tokenizer = pretrained("AutoTokenizer", tokenizer)
+        if tokenizer.pad_token is None:  # the attention mask tells padding from a real end of text
+            tokenizer.pad_token = tokenizer.eos_token
+
+        # A resume compares the attributes that are named after an argument.
+        self.tokenizer = tokenizer
+        self._texts = as_list(text)
+        self._keep = as_list(keep)
+        self._drop = as_list(drop)
+        self._label = label
+        self.classes = classes
+        self._target = target
+        self._max_length = max_length
+        self.join = join
+        self._warned_fields: set[str] = set()
+        self._is_for_prediction = False  # whether the targets are left for the model to produce
         self.outputs: int | None = None  # the model's number of classes, or 1 for a regression, once that is known
 
     def without_labels(self) -> "Collator":
-        """A copy for predictions, which gives the texts alone."""
+        """Return a copy for predictions, which collates the texts alone."""
         other = copy.copy(self)
-        vars(other).update(_label=None, _drop=[*self._drop, self._label, self._target], _asks=True)
+        vars(other).update(
+            _label=None,
+            _drop=[*self._drop, self._label, self._target],
+            _is_for_prediction=True,
+        )
         return other
 
     @property
     def rules(self) -> list[Any]:
         """The settings that decide which records `check` refuses."""
-        return [self._texts, self._label, self.classes, self.outputs, self._target, self._asks, self._keep]
+        return [self._texts, self._label, self.classes, self.outputs, self._target, self._is_for_prediction, self._keep]
 
     def check(self, record: Any, has_cells: bool) -> None:
         """Raise if `record` cannot be collated, or lacks a value. `has_cells` is true for a row of a table."""
@@ -80,7 +93,7 @@ class Collator:
         if isinstance(record, dict) and "input_ids" in record:
             texts = []
         targets = []
-        if self._target and not self._asks:
+        if self._target and not self._is_for_prediction:
             targets = [self._target]
         check_fields(record, [*texts[:1], *targets], has_cells)  # the second text of a pair may be blank
         for field in (*texts, *targets):
@@ -93,93 +106,135 @@ class Collator:
 
     def __call__(self, samples: list[Sample]) -> dict[str, Any]:
         is_tokenised = "input_ids" in samples[0]
-        self._warn_of_dropped(samples, _OF_TOKENS if is_tokenised else self._texts)
+        self._warn_of_dropped(samples, _TOKEN_FIELDS if is_tokenised else self._texts)
         if self._target and self.join is None:
-            self.join = _is_of_a_decoder(self.tokenizer)
-        if self._target and self.join:
-            batch = self._padded([self._joined(sample, self._target) for sample in samples])
-        else:
-            batch = self._apart(samples, is_tokenised)
-        return batch | {field: self._kept(samples, field) for field in self._keep}
+            self.join = _is_decoder_tokenizer(self.tokenizer)
 
-    def _apart(self, samples: list[Sample], is_tokenised: bool) -> dict[str, Any]:
-        options = {"truncation": True, "max_length": self._max_length, "padding": True}
-        options |= {"padding_side": "right", "return_tensors": "pt"}  # type: ignore[dict-item]
-        if is_tokenised:
-            batch = self._padded([{key: each for key, each in one.items() if key not in self._drop} for one in samples])
+        if self._target and self.join:
+            batch = self._pad_samples([self._join_target(sample, self._target) for sample in samples])
         else:
-            batch = dict(self.tokenizer(*([_text(one, field) for one in samples] for field in self._texts), **options))
-        if self._target and not self._asks:
-            targets = self.tokenizer(text_target=[_text(one, self._target) for one in samples], **options)
-            batch["labels"] = targets["input_ids"].masked_fill(targets["attention_mask"] == 0, IGNORED)
-        elif self._label:
-            batch["labels"] = torch.tensor([self._class_of(_field(one, self._label)) for one in samples])
+            batch = self._collate_apart(samples, is_tokenised)
+        for field in self._keep:
+            batch[field] = self._collate_kept(samples, field)
         return batch
 
-    def _joined(self, sample: Sample, target: str) -> Sample:
-        """The prompt is tokenised alone, as it will be when the model is asked. The longer part is cut first."""
+    def _collate_apart(self, samples: list[Sample], is_tokenised: bool) -> dict[str, Any]:
+        """Return a batch whose labels, if it has any, are not joined to its inputs."""
+        if is_tokenised:
+            batch = self._pad_samples([self._without_dropped(sample) for sample in samples])
+        else:
+            columns = [_texts(samples, field) for field in self._texts]
+            batch = dict(self._tokenise(*columns))
+
+        if self._target and not self._is_for_prediction:
+            targets = self._tokenise(text_target=_texts(samples, self._target))
+            batch["labels"] = targets["input_ids"].masked_fill(targets["attention_mask"] == 0, IGNORED)
+        elif self._label:
+            batch["labels"] = torch.tensor([self._class_of(_field(sample, self._label)) for sample in samples])
+        return batch
+
+    def _without_dropped(self, sample: Sample) -> Sample:
+        return {field: value for field, value in sample.items() if field not in self._drop}
+
+    def _tokenise(self, *texts: list[str], **named_texts: list[str]) -> Any:
+        """Return the tokenizer's tensors for a micro-batch's texts, cut and padded on the right."""
+        return self.tokenizer(
+            *texts,
+            **named_texts,
+            truncation=True,
+            max_length=self._max_length,
+            padding=True,
+            padding_side="right",
+            return_tensors="pt",
+        )
+
+    def _join_target(self, sample: Sample, target: str) -> Sample:
+        """Return a sample's text and its target as one row of tokens, with labels on the target alone.
+
+        The prompt is tokenised alone, as it will be when the model is asked.
+        """
         tokenizer = self.tokenizer
-        end = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
+        end_token = tokenizer.eos_token_id
         if "input_ids" in sample:
             prompt = torch.as_tensor(sample["input_ids"]).tolist()
         else:
-            prompt = tokenizer(*(_text(sample, field) for field in self._texts), verbose=False)["input_ids"]
-        prompt = prompt[:-1] if len(prompt) > 1 and prompt[-1:] == end else prompt
+            texts = [_text(sample, field) for field in self._texts]
+            prompt = tokenizer(*texts, verbose=False)["input_ids"]
+        if len(prompt) > 1 and prompt[-1] == end_token:
+            prompt = prompt[:-1]
+
         answer = []
-        if not self._asks:
-            answer = tokenizer(_text(sample, target), add_special_tokens=False, verbose=False)["input_ids"] + end
-        room = self._max_length or tokenizer.model_max_length
-        if len(prompt) + len(answer) > room:
-            answer = answer[: max(room - len(prompt), room // 2)]
-            first = prompt[:1] * (prompt[:1] == [tokenizer.bos_token_id])
-            # The prompt's end is what is answered.
-            prompt = first + prompt[len(first) + max(0, len(prompt) + len(answer) - room) :]
-        return {"input_ids": prompt + answer} | ({"labels": [IGNORED] * len(prompt) + answer} if answer else {})
+        if not self._is_for_prediction:
+            answer += tokenizer(_text(sample, target), add_special_tokens=False, verbose=False)["input_ids"]
+            if end_token is not None:
+                answer.append(end_token)
 
-    def _padded(self, samples: list[Sample]) -> dict[str, Any]:
-        present, tokens = {key for one in samples for key in one}, [_field(one, "input_ids") for one in samples]
-        masks = [one.get("attention_mask", [1] * len(one["input_ids"])) for one in samples]
-        batch = {"input_ids": self._pad(tokens, self.tokenizer.pad_token_id), "attention_mask": self._pad(masks, 0)}
-        if "token_type_ids" in present:
-            batch["token_type_ids"] = self._pad([_field(one, "token_type_ids") for one in samples], 0)
-        if "labels" in samples[0] and not torch.as_tensor(samples[0]["labels"]).ndim:
-            batch["labels"] = torch.tensor([_field(one, "labels") for one in samples])
-        elif present & {"labels", *_LABEL_MASKS}:
-            batch["labels"] = self._pad([_labels(one) for one in samples], IGNORED)
-        return self._with_positions(batch, samples) if "position_ids" in present else batch
+        prompt, answer = self._cut_to_fit(prompt, answer)
+        row = {"input_ids": prompt + answer}
+        if answer:
+            row["labels"] = [IGNORED] * len(prompt) + answer
+        return row
 
-    def _with_positions(self, batch: dict[str, Tensor], samples: list[Sample]) -> dict[str, Tensor]:
-        """Given a mask, transformers would not look for documents. So each row's padding becomes one of its own."""
-        rows = [torch.as_tensor(one.get("position_ids", range(len(one["input_ids"])))) for one in samples]
-        width = batch["input_ids"].shape[1]
-        batch["position_ids"] = torch.stack([torch.cat([row, torch.arange(width)])[:width] for row in rows])
-        if any((row[1:] == 0).any() for row in rows) and all(all(one.get("attention_mask", ())) for one in samples):
-            labels = batch.get("labels", batch["input_ids"])
-            batch["labels"] = labels.masked_fill(batch.pop("attention_mask") == 0, IGNORED)
+    def _cut_to_fit(self, prompt: list[int], answer: list[int]) -> tuple[list[int], list[int]]:
+        """Shorten a prompt and its answer until they fit in one row. The longer of the two is cut first."""
+        room = self._max_length or self.tokenizer.model_max_length
+        if len(prompt) + len(answer) <= room:
+            return prompt, answer
+        answer = answer[: max(room - len(prompt), room // 2)]
+        excess = max(0, len(prompt) + len(answer) - room)
+        # The prompt's end is what is answered, so it loses its start, but for the token that begins a text.
+        if prompt and prompt[0] == self.tokenizer.bos_token_id:
+            return prompt[:1] + prompt[1 + excess :], answer
+        return prompt[excess:], answer
+
+    def _pad_samples(self, samples: list[Sample]) -> dict[str, Any]:
+        """Return the batch for samples that are tokenised."""
+        fields = {field for sample in samples for field in sample}
+        tokens = _column(samples, "input_ids")
+        masks = [sample.get("attention_mask", [1] * len(sample["input_ids"])) for sample in samples]
+        batch = {
+            "input_ids": self._pad(tokens, self.tokenizer.pad_token_id),
+            "attention_mask": self._pad(masks, 0),
+        }
+        if "token_type_ids" in fields:
+            batch["token_type_ids"] = self._pad(_column(samples, "token_type_ids"), 0)
+
+        has_one_label = "labels" in samples[0] and torch.as_tensor(samples[0]["labels"]).ndim == 0
+        if has_one_label:
+            batch["labels"] = torch.tensor(_column(samples, "labels"))
+        elif fields & {"labels", *_LABEL_MASKS}:
+            batch["labels"] = self._pad([_token_labels(sample) for sample in samples], IGNORED)
+
+        if "position_ids" in fields:
+            _add_positions(batch, samples)
         return batch
 
     def _pad(self, rows: list[Any], value: int) -> Tensor:
         tensors = [torch.as_tensor(row)[: self._max_length] for row in rows]
         return pad_sequence(tensors, batch_first=True, padding_value=value)
 
-    def _kept(self, samples: list[Sample], field: str) -> Any:
-        """Numbers are stacked, sequences of them are padded with zeros, and anything else stays a list."""
-        values = [_field(one, field) for one in samples]
+    def _collate_kept(self, samples: list[Sample], field: str) -> Any:
+        """Collate a field of `keep`. Numbers are stacked, sequences of them are padded with 0, and others listed."""
+        values = _column(samples, field)
         try:
             tensors = [torch.as_tensor(value) for value in values]
         except (TypeError, ValueError, RuntimeError):
             return values
-        are_by_token = all(
-            each.shape[:1] == (len(one.get("input_ids", ())),) for each, one in zip(tensors, samples, strict=True)
-        )
-        if are_by_token:
+        if tensors[0].ndim == 0:
+            return torch.stack(tensors)
+        token_counts = [len(sample.get("input_ids", ())) for sample in samples]
+        is_by_token = all(tensor.shape[:1] == (count,) for tensor, count in zip(tensors, token_counts, strict=True))
+        if is_by_token:  # it is then cut as the tokens are
             return self._pad(tensors, 0)
-        return pad_sequence(tensors, batch_first=True) if tensors[0].ndim else torch.stack(tensors)
+        return pad_sequence(tensors, batch_first=True)
 
     def _warn_of_dropped(self, samples: list[Sample], used: Sequence[str]) -> None:
-        known = {*used, self._label, self._target, *self._keep, *self._drop, *self._told}
-        if dropped := sorted({key for sample in samples for key in sample} - known):
-            self._told.update(dropped)
+        """Warn, once for each field, of those that the batch leaves out though `drop` does not list them."""
+        fields = {field for sample in samples for field in sample}
+        known = {*used, self._label, self._target, *self._keep, *self._drop, *self._warned_fields}
+        dropped = sorted(fields - known)
+        if dropped:
+            self._warned_fields.update(dropped)
             console.warn(f"Collator leaves out the field {', '.join(dropped)}. List such fields in its keep or drop.")
 
     def _class_of(self, value: Any) -> Any:
@@ -192,8 +247,13 @@ def _field(sample: Sample, field: str) -> Any:
     return sample[field]
 
 
+def _column(samples: list[Sample], field: str) -> list[Any]:
+    return [_field(sample, field) for sample in samples]
+
+
 def _text(sample: Sample, field: str) -> str:
-    if not isinstance(value := _field(sample, field), str | int | float):
+    value = _field(sample, field)
+    if not isinstance(value, str | int | float):
         raise InputError(
             f"Collator: a sample's {field} is a {type(value).__name__}, and not text. Name a field with text, or read "
             "conversations with runner.hf.Chat."
@@ -201,17 +261,50 @@ def _text(sample: Sample, field: str) -> str:
     return str(value)
 
 
-def _labels(sample: Sample) -> Tensor:
-    """A sample without any, such as plain text in a mixture, has all its tokens predicted."""
-    labels = torch.as_tensor(sample.get("labels", sample["input_ids"]))
-    for name in (*_LABEL_MASKS, *["attention_mask"] * ("labels" not in sample)):
-        if name in sample:
-            labels = labels.masked_fill(torch.as_tensor(sample[name]) == 0, IGNORED)
+def _texts(samples: list[Sample], field: str) -> list[str]:
+    return [_text(sample, field) for sample in samples]
+
+
+def _token_labels(sample: Sample) -> Tensor:
+    """Return a label for each token. A sample without any, such as plain text in a mixture, has all predicted."""
+    mask_fields = list(_LABEL_MASKS)
+    if "labels" in sample:
+        labels = torch.as_tensor(sample["labels"])
+    else:
+        labels = torch.as_tensor(sample["input_ids"])
+        mask_fields.append("attention_mask")
+    for field in mask_fields:
+        if field in sample:
+            labels = labels.masked_fill(torch.as_tensor(sample[field]) == 0, IGNORED)
     return labels
 
 
-def _is_of_a_decoder(tokenizer: Any) -> bool:
-    with suppress(RunError, ValueError):  # a tokenizer may come without a model
-        names = pretrained("AutoConfig", tokenizer.name_or_path).architectures or ()
-        return any(name.endswith(("ForCausalLM", "LMHeadModel")) for name in names)
-    return False
+def _add_positions(batch: dict[str, Tensor], samples: list[Sample]) -> None:
+    """Add `position_ids` to a padded batch, and take its attention mask away if it has packed documents.
+
+    Given a mask, transformers would not look for documents. So each row's padding becomes a document of its own.
+    """
+    rows = [torch.as_tensor(sample.get("position_ids", range(len(sample["input_ids"])))) for sample in samples]
+    width = batch["input_ids"].shape[1]
+    padding = torch.arange(width)
+    batch["position_ids"] = torch.stack([torch.cat([row, padding])[:width] for row in rows])
+
+    is_packed = any((row[1:] == 0).any() for row in rows)
+    if is_packed and not any(_masks_tokens(sample) for sample in samples):
+        is_padding = batch.pop("attention_mask") == 0
+        labels = batch.get("labels", batch["input_ids"])
+        batch["labels"] = labels.masked_fill(is_padding, IGNORED)
+
+
+def _masks_tokens(sample: Sample) -> bool:
+    """Return whether a sample comes with an attention mask that hides some of its tokens."""
+    return not all(sample.get("attention_mask", ()))
+
+
+def _is_decoder_tokenizer(tokenizer: Any) -> bool:
+    """Return whether the tokenizer is that of a causal language model."""
+    try:
+        architectures = pretrained("AutoConfig", tokenizer.name_or_path).architectures or ()
+    except (RunError, ValueError):  # a tokenizer may come without a model
+        return False
+    return any(name.endswith(("ForCausalLM", "LMHeadModel")) for name in architectures)

@@ -25,12 +25,20 @@ class Question(NamedTuple):
 
 
 def exact_match(generated: str, reference: str) -> float:
-    """Whether they are the same text."""
+    """Return 1 if the generated text is the reference, and else 0."""
     return float(generated == reference)
 
 
 class Generation:
-    """A task's `generate`. Its other keys are those of transformers' `GenerationConfig`."""
+    """Generates and scores a model's answers, as a task's `generate` setting says.
+
+    Args:
+        max_new_tokens: The most tokens in an answer.
+        metrics: Each is `exact_match`, `bleu`, `chrf`, `wer`, or a function of an answer and its reference.
+        samples: How many prompts of the validation data are shown with their answers.
+        prompts: More prompts to show.
+        options: Keys of transformers' `GenerationConfig`.
+    """
 
     def __init__(
         self,
@@ -41,40 +49,48 @@ class Generation:
         **options: Any,
     ) -> None:
         known = vars(library("transformers").GenerationConfig())
-        for key in options.keys() - known.keys():
-            choices = ["max_new_tokens", "metrics", "samples", "prompts", *known]
-            raise InputError(f"task.generate has no key {key}. {suggest(key, choices)}")
-        if not (type(max_new_tokens) is int and max_new_tokens > 0 and type(samples) is int and samples >= 0):
+        for key in options:
+            if key not in known:
+                choices = ["max_new_tokens", "metrics", "samples", "prompts", *known]
+                raise InputError(f"task.generate has no key {key}. {suggest(key, choices)}")
+        if type(max_new_tokens) is not int or max_new_tokens < 1 or type(samples) is not int or samples < 0:
             raise InputError("task.generate: give max_new_tokens a count from 1 up, and samples one from 0 up.")
         if options.get("num_return_sequences", 1) != 1:
             raise InputError("task.generate gives one answer for each prompt. Remove num_return_sequences.")
-        self._options = {"max_new_tokens": max_new_tokens, "do_sample": False, "use_cache": True, **options}
-        self.prompts, self._samples = as_list(prompts), samples
-        self.shown: list[Question] = []  # the first of this process's validation data
-        self.metrics: dict[str, Any] = {}
-        self._scores: dict[str, Score] = {}
-        for metric in as_list(metrics):
-            self._add(exact_match if metric == "exact_match" else metric)
 
-    def _add(self, metric: str | Score) -> None:
+        self._options = {"max_new_tokens": max_new_tokens, "do_sample": False, "use_cache": True, **options}
+        self.prompts = as_list(prompts)
+        self._samples = samples
+        self.shown: list[Question] = []  # the first questions of this process's validation data
+        self.metrics: dict[str, Any] = {}  # torchmetrics, by name
+        self._scores: dict[str, Score] = {}  # for those of them that are a mean of a function's scores
+        for metric in as_list(metrics):
+            self._add_metric(metric)
+
+    def _add_metric(self, metric: str | Score) -> None:
         import torchmetrics.text
 
+        if metric == "exact_match":
+            metric = exact_match
         if callable(metric):
-            name = getattr(metric.func if isinstance(metric, functools.partial) else metric, "__name__", "score")
-            self._scores[name], self.metrics[name] = metric, torchmetrics.MeanMetric()
+            function = metric.func if isinstance(metric, functools.partial) else metric
+            name = getattr(function, "__name__", "score")
+            self._scores[name] = metric
+            self.metrics[name] = torchmetrics.MeanMetric()
         elif metric in _CORPUS_METRICS:
-            self.metrics[metric] = getattr(torchmetrics.text, _CORPUS_METRICS[metric])()
+            metric_class = getattr(torchmetrics.text, _CORPUS_METRICS[metric])
+            self.metrics[metric] = metric_class()
         else:
             choices = ["exact_match", *_CORPUS_METRICS]
             raise InputError(f"task.generate has no metric {metric}. {suggest(str(metric), choices)}")
 
     @property
     def wants_questions(self) -> bool:
-        """Whether a micro-batch's prompts and answers are of any use."""
+        """Whether a micro-batch's questions are needed, for a metric or to be shown."""
         return bool(self.metrics) or len(self.shown) < self._samples
 
     def remember(self, questions: list[Question]) -> None:
-        """Keep the first to be shown."""
+        """Add questions to those that are shown, until there are enough."""
         for question in questions:
             if len(self.shown) < self._samples and question not in self.shown:
                 self.shown.append(question)
@@ -82,68 +98,111 @@ class Generation:
     def answers(
         self, model: Any, tokenizer: Any, questions: list[Question], ends: set[int], is_sharded: bool
     ) -> list[str]:
-        """What the model says to each, up to its end token or one of `ends`.
+        """Return the text that the model generates for each question, up to its end token or one of `ends`.
 
-        If it `is_sharded`, the processes go on until all have ended. Collective.
+        If the model `is_sharded`, this is collective, and the processes go on until all have ended.
         """
-        own, is_decoder = model.generation_config, not model.config.is_encoder_decoder
-        ends = {*ends, *_listed(own.eos_token_id), *_listed(tokenizer.eos_token_id)}
-        prompts = [torch.tensor(question.prompt, device=model.device) for question in questions]
-        padding = next(iter([*_listed(tokenizer.pad_token_id), *sorted(ends), 0]))
-        padded = functools.partial(pad_sequence, batch_first=True, padding_side="left" if is_decoder else "right")
-        inputs = {"input_ids": padded(prompts, padding_value=padding)}
-        inputs["attention_mask"] = padded([torch.ones_like(each) for each in prompts])
-        options = {"eos_token_id": sorted(ends) or None, "pad_token_id": padding, **self._options}
-        output = model.generate(**inputs, **options, synced_gpus=is_sharded)
-        new = output[:, inputs["input_ids"].shape[1] :] if is_decoder else output
-        return [text_of(tokenizer, row) for row in new.tolist()]
+        end_tokens = sorted({*ends, *_listed(model.generation_config.eos_token_id), *_listed(tokenizer.eos_token_id)})
+        if tokenizer.pad_token_id is not None:
+            pad_token = tokenizer.pad_token_id
+        elif end_tokens:
+            pad_token = end_tokens[0]
+        else:
+            pad_token = 0
 
-    def arguments(self, generated: list[str], references: list[str], device: torch.device) -> dict[str, Any]:
-        """What each metric is updated with."""
-        found: dict[str, Any] = {
-            name: (generated, references if name == "wer" else [[each] for each in references]) for name in self.metrics
-        }
-        for name, score in self._scores.items():
-            found[name] = (torch.tensor(list(map(score, generated, references)), dtype=torch.float32, device=device),)
-        return found
+        is_decoder = not model.config.is_encoder_decoder
+        side = "left" if is_decoder else "right"
+        prompts = [torch.tensor(question.prompt, device=model.device) for question in questions]
+        masks = [torch.ones_like(prompt) for prompt in prompts]
+        input_ids = pad_sequence(prompts, batch_first=True, padding_value=pad_token, padding_side=side)
+        attention_mask = pad_sequence(masks, batch_first=True, padding_side=side)
+
+        options = {"eos_token_id": end_tokens or None, "pad_token_id": pad_token, **self._options}
+        output = model.generate(input_ids=input_ids, attention_mask=attention_mask, **options, synced_gpus=is_sharded)
+        if is_decoder:  # its output starts with the prompt
+            output = output[:, input_ids.shape[1] :]
+        return [text_of(tokenizer, row) for row in output.tolist()]
+
+    def metric_arguments(self, generated: list[str], references: list[str], device: torch.device) -> dict[str, Any]:
+        """Return the arguments to update each metric with, by its name."""
+        arguments: dict[str, Any] = {}
+        for name in self.metrics:
+            if name in self._scores:
+                score = self._scores[name]
+                scores = [score(text, reference) for text, reference in zip(generated, references, strict=True)]
+                arguments[name] = (torch.tensor(scores, dtype=torch.float32, device=device),)
+            elif name == "wer":
+                arguments[name] = (generated, references)
+            else:  # these take several references for each text
+                arguments[name] = (generated, [[reference] for reference in references])
+        return arguments
 
 
 def text_of(tokenizer: Any, tokens: list[int]) -> str:
-    """An answer as it is compared: without special tokens, and without spaces around it."""
+    """Return an answer's text as it is compared: without special tokens, and without spaces around it."""
     return str(tokenizer.decode(tokens, skip_special_tokens=True)).strip()
 
 
 def questions_for_a_decoder(batch: Mapping[str, Tensor]) -> list[Question]:
-    """Each document's last run of labels is the answer. Plain text is cut in the middle."""
+    """Return a question for each document in `batch` that has something to predict.
+
+    The answer is the document's last run of labels. Plain text, which has no labels, is cut in the middle.
+    """
+    columns = {name: value.tolist() for name, value in batch.items() if isinstance(value, Tensor)}
     questions = []
-    rows = {name: each.tolist() for name, each in batch.items() if isinstance(each, Tensor)}
-    for row, tokens in enumerate(rows["input_ids"]):
-        real = [
-            each for each in range(len(tokens)) if "attention_mask" not in rows or rows["attention_mask"][row][each]
-        ]
-        starts = [
-            n
-            for n, each in enumerate(real)
-            if not n or ("position_ids" in rows and not rows["position_ids"][row][each])
-        ]
-        for places in map(real.__getitem__, map(slice, starts, [*starts[1:], None])):
-            if "labels" in rows:
-                labelled = [n for n, each in enumerate(places) if n and rows["labels"][row][each] != IGNORED]
+    for row, row_tokens in enumerate(columns["input_ids"]):
+        for indices in _document_indices(columns, row):
+            tokens = [row_tokens[index] for index in indices]
+            if "labels" in columns:
+                is_labelled = [columns["labels"][row][index] != IGNORED for index in indices]
+                start, stop = _last_labelled_run(is_labelled)
             else:
-                labelled = list(range(max(1, len(places) // 2), len(places)))
-            if labelled:
-                first = next(each for n, each in enumerate(labelled) if labelled[-1] - each == len(labelled) - 1 - n)
-                document = [tokens[each] for each in places]
-                questions.append(Question(document[:first], document[first : labelled[-1] + 1]))
+                start = max(1, len(tokens) // 2)
+                stop = len(tokens)
+            if start < stop:
+                questions.append(Question(tokens[:start], tokens[start:stop]))
     return questions
 
 
+def _document_indices(columns: Mapping[str, list[Any]], row: int) -> list[list[int]]:
+    """Return, for each document in a row of a batch, the indices of its tokens. Padding belongs to none."""
+    documents: list[list[int]] = []
+    for index in range(len(columns["input_ids"][row])):
+        if "attention_mask" in columns and not columns["attention_mask"][row][index]:
+            continue
+        if not documents or ("position_ids" in columns and columns["position_ids"][row][index] == 0):
+            documents.append([])
+        documents[-1].append(index)
+    return documents
+
+
+def _last_labelled_run(is_labelled: list[bool]) -> tuple[int, int]:
+    """Return the start and the stop of a document's last run of labels. Nothing predicts its first token."""
+    stop = len(is_labelled)
+    while stop > 1 and not is_labelled[stop - 1]:
+        stop -= 1
+    start = stop
+    while start > 1 and is_labelled[start - 1]:
+        start -= 1
+    return start, stop
+
+
 def questions_for_an_encoder(batch: Mapping[str, Tensor]) -> list[Question]:
-    """Each row's input and its labels."""
+    """Return a question for each row of `batch`: its input is the prompt, and its labels are the answer."""
+    prompts = unpadded_rows(batch)
+    answers = [labels[labels != IGNORED].tolist() for labels in batch["labels"]]
+    return [Question(prompt, answer) for prompt, answer in zip(prompts, answers, strict=True)]
+
+
+def unpadded_rows(batch: Mapping[str, Tensor]) -> list[list[int]]:
+    """Return the tokens in each row of `batch`, without those that its attention mask hides."""
     masks = batch.get("attention_mask", torch.ones_like(batch["input_ids"]))
-    rows = zip(batch["input_ids"], masks, batch["labels"], strict=True)
-    return [Question(tokens[mask != 0].tolist(), labels[labels != IGNORED].tolist()) for tokens, mask, labels in rows]
+    return [tokens[mask != 0].tolist() for tokens, mask in zip(batch["input_ids"], masks, strict=True)]
 
 
 def _listed(tokens: int | list[int] | None) -> list[int]:
-    return [] if tokens is None else [tokens] if isinstance(tokens, int) else tokens
+    if tokens is None:
+        return []
+    if isinstance(tokens, int):
+        return [tokens]
+    return tokens

@@ -9,7 +9,7 @@ from typing import Any
 from runner.runtime.errors import InputError, suggest
 from runner.tasks.task import IGNORED
 
-_TRUTHS = {"true": 1, "false": 0}
+_TRUTH_VALUES = {"true": 1, "false": 0}
 
 
 def label_of(value: Any, classes: Sequence[Any], outputs: int | None) -> Any:
@@ -32,7 +32,8 @@ def label_of(value: Any, classes: Sequence[Any], outputs: int | None) -> Any:
     count = outputs or len(classes)
     if not count:
         return number
-    if number != IGNORED and not (number == int(number) and 0 <= number < count):
+    is_class = number == IGNORED or (number == int(number) and 0 <= number < count)
+    if not is_class:
         raise InputError(
             f"the label {value!r} is no class: they are numbered from 0 to {count - 1}. Correct it, list the labels in "
             "the collator's classes, or set task.num_labels, which is 1 for a regression."
@@ -41,15 +42,17 @@ def label_of(value: Any, classes: Sequence[Any], outputs: int | None) -> Any:
 
 
 def _number_of(value: str | float, classes: tuple[Any, ...]) -> float:
+    """Return the index of the class that a label names, or else the number that it spells."""
     if value in classes:
         return classes.index(value)
     meaning = _meaning(value)
     meanings = _meanings(classes)
     if meaning in meanings:
         return meanings.index(meaning)
+
     # Where numbers name the classes, another number is a mistake, and no index.
-    has_numbers = not all(isinstance(name, str) for name in meanings)
-    if classes and meaning != IGNORED and (has_numbers or isinstance(meaning, str)):
+    classes_have_numbers = not all(isinstance(name, str) for name in meanings)
+    if classes and meaning != IGNORED and (classes_have_numbers or isinstance(meaning, str)):
         advice = suggest(str(value), map(str, classes))
         raise InputError(f"the label {value!r} is not one of the collator's classes. {advice}")
     if isinstance(meaning, str):
@@ -69,8 +72,8 @@ def _meanings(classes: tuple[Any, ...]) -> list[str | float]:
 def _meaning(value: Any) -> str | float:
     """Return the finite number that a value spells, or else its text. A table has only text."""
     text = str(value).strip()
-    if text.lower() in _TRUTHS:
-        return _TRUTHS[text.lower()]
+    if text.lower() in _TRUTH_VALUES:
+        return _TRUTH_VALUES[text.lower()]
     if "_" in text:  # Python alone reads 1_2 as a number
         return text
     with suppress(ValueError):

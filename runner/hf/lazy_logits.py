@@ -17,30 +17,47 @@ from runner.data.nested import map_leaves
 from runner.tasks.losses import linear_cross_entropy
 from runner.tasks.task import IGNORED
 
-_LOSS_ARGUMENTS = {"num_items_in_batch", "ignore_index", "shift_labels"}  # that would make it another loss
+_LOSS_OPTIONS = {"num_items_in_batch", "ignore_index", "shift_labels"}  # any of these would make it another loss
 
 
 @contextmanager
 def lazy_logits(model: Any) -> Iterator[None]:
-    """Within it, a model with a plain output layer and the usual loss computes its logits only if it needs them."""
-    head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
-    own_loss = getattr(model, "loss_function", None)
-    is_plain = type(head) is nn.Linear and "forward" not in vars(head)
-    if head is None or not is_plain or getattr(own_loss, "__name__", "") != "ForCausalLMLoss":
+    """Make a model with a plain output layer and the usual loss compute its logits only if it needs them."""
+    head = None
+    if hasattr(model, "get_output_embeddings"):
+        head = model.get_output_embeddings()
+    model_loss = getattr(model, "loss_function", None)
+    has_plain_head = type(head) is nn.Linear and "forward" not in vars(head)
+    has_usual_loss = getattr(model_loss, "__name__", "") == "ForCausalLMLoss"
+    if head is None or not has_plain_head or not has_usual_loss:
         yield
         return
-    # Methods, since compiled code would take each new partial for another function, and be compiled again.
-    head.forward, model.loss_function = MethodType(_stand_in, head), MethodType(_loss, own_loss)
+
+    # These are methods, since compiled code would take each new partial for another function, and be compiled again.
+    head.forward = MethodType(_lazy_forward, head)
+    model.loss_function = MethodType(_lazy_loss, model_loss)
     try:
         yield
     finally:
         del head.forward
-        model.loss_function = own_loss
+        model.loss_function = model_loss
 
 
-class _Logits:
+def _on_computed(operator: str) -> Callable[..., Any]:
+    """Return a method for `_LazyLogits` that applies one of a tensor's operators to the computed logits."""
+
+    def method(logits: Any, *others: Any) -> Any:
+        return getattr(logits.computed, operator)(*others)
+
+    return method
+
+
+class _LazyLogits:
+    """Stands in for `head(hidden)`, and computes that when it is first used as a tensor."""
+
     def __init__(self, head: nn.Linear, hidden: Tensor) -> None:
-        self.head, self.hidden = head, hidden
+        self.head = head
+        self.hidden = hidden
 
     @cached_property
     def computed(self) -> Tensor:
@@ -56,26 +73,43 @@ class _Logits:
         args, kwargs = map_leaves(_computed, (args, kwargs or {}), leaf_type=cls)
         return function(*args, **kwargs)
 
-
-def _stand_in(head: nn.Linear, hidden: Tensor) -> _Logits:
-    return _Logits(head, hidden)
+    # Python looks operators up on the class, without asking `__getattr__`.
+    __add__ = _on_computed("__add__")
+    __radd__ = _on_computed("__radd__")
+    __sub__ = _on_computed("__sub__")
+    __rsub__ = _on_computed("__rsub__")
+    __mul__ = _on_computed("__mul__")
+    __rmul__ = _on_computed("__rmul__")
+    __truediv__ = _on_computed("__truediv__")
+    __rtruediv__ = _on_computed("__rtruediv__")
+    __pow__ = _on_computed("__pow__")
+    __rpow__ = _on_computed("__rpow__")
+    __matmul__ = _on_computed("__matmul__")
+    __rmatmul__ = _on_computed("__rmatmul__")
+    __neg__ = _on_computed("__neg__")
+    __lt__ = _on_computed("__lt__")
+    __le__ = _on_computed("__le__")
+    __gt__ = _on_computed("__gt__")
+    __ge__ = _on_computed("__ge__")
+    __len__ = _on_computed("__len__")
+    __getitem__ = _on_computed("__getitem__")
+    __setitem__ = _on_computed("__setitem__")
 
 
 def _computed(value: Any) -> Any:
-    return value.computed if isinstance(value, _Logits) else value
+    return value.computed if isinstance(value, _LazyLogits) else value
 
 
-def _operator(name: str) -> Callable[..., Any]:
-    return lambda logits, *others: getattr(logits.computed, name)(*others)
+def _lazy_forward(head: nn.Linear, hidden: Tensor) -> _LazyLogits:
+    return _LazyLogits(head, hidden)
 
 
-_ARITHMETIC = [f"{side}{name}" for name in ("add", "sub", "mul", "truediv", "pow", "matmul") for side in ("", "r")]
-for _name in (*_ARITHMETIC, "neg", "lt", "le", "gt", "ge", "len", "getitem", "setitem"):
-    setattr(_Logits, f"__{_name}__", _operator(f"__{_name}__"))
-
-
-def _loss(own_loss: Any, logits: Any, labels: Tensor, *args: Any, **kwargs: Any) -> Any:
-    is_untouched = isinstance(logits, _Logits) and "computed" not in vars(logits)
-    if not is_untouched or len(args) > 1 or any(kwargs.get(name) is not None for name in _LOSS_ARGUMENTS):
-        return own_loss(_computed(logits), labels, *args, **kwargs)
-    return linear_cross_entropy(logits.hidden, logits.head, functional.pad(labels[..., 1:], (0, 1), value=IGNORED))
+def _lazy_loss(model_loss: Any, logits: Any, labels: Tensor, *args: Any, **kwargs: Any) -> Any:
+    """Return the value of `model_loss`, which is computed in chunks if nothing has touched the logits."""
+    is_untouched = isinstance(logits, _LazyLogits) and "computed" not in vars(logits)
+    # The first of the other arguments is the vocabulary's size.
+    has_options = len(args) > 1 or any(kwargs.get(name) is not None for name in _LOSS_OPTIONS)
+    if not is_untouched or has_options:
+        return model_loss(_computed(logits), labels, *args, **kwargs)
+    next_labels = functional.pad(labels[..., 1:], (0, 1), value=IGNORED)
+    return linear_cross_entropy(logits.hidden, logits.head, next_labels)

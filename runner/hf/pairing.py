@@ -19,56 +19,99 @@ _CHECKING_CODE = [Path(__file__).with_name(name) for name in ("collate.py", "lab
 
 
 def default_collate_for(sets: Sequence[Any]) -> Collator | None:
-    """The one that pads conversations, if any of the sets has some. The first set is the training data."""
-    chats = _chats(sets)
-    return Collator(chats[0].tokenizer) if chats and not isinstance(sets[0], DataLoader) else None
+    """Return a collator that pads conversations, if any of the sets has some. The first set is the training data."""
+    chats = _datasets_of_class(sets, Chat)
+    if not chats or isinstance(sets[0], DataLoader):
+        return None
+    return Collator(chats[0].tokenizer)
 
 
 def pair(task: nn.Module, sets: Sequence[Any], collate: Any, is_sharded: bool) -> None:
     """Tell the collators what kind of task they feed, and the task how its data was made."""
-    collates = [*(each.collate_fn for each in sets if isinstance(each, DataLoader)), collate]
-    collators, chats = [each for each in collates if isinstance(each, Collator)], _chats(sets)
+    functions = [data.collate_fn for data in sets if isinstance(data, DataLoader)]
+    functions.append(collate)
+    collators = [function for function in functions if isinstance(function, Collator)]
     for collator in collators:
-        collator.join = isinstance(task, CausalLM) if collator.join is None else collator.join
+        if collator.join is None:
+            collator.join = isinstance(task, CausalLM)
+
     if isinstance(task, Generating):
         task.is_sharded = is_sharded
-    if not isinstance(task, Pretrained):
-        return
-    names = [*(chat.tokenizer for chat in chats), *(each.tokenizer.name_or_path for each in collators)]
-    names += [each.tokenizer for data in sets for each in wrapped(data) if isinstance(each, Text)]
-    classes = next(([str(name) for name in each.classes] for each in collators if each.classes), None)
-    if isinstance(task, Classifier) and classes and len(classes) > (count := task.model.config.num_labels) > 1:
-        raise InputError(f"The data has {len(classes)} classes, and the model {count}. Set task.num_labels.")
-    if isinstance(task, Classifier) and type(task).forward is Classifier.forward:
+    if isinstance(task, Classifier):
+        _pair_classifier(task, collators)
+    if isinstance(task, Pretrained):
+        task.data_notes = _data_notes(sets, collators)
+
+
+def _pair_classifier(task: Classifier, collators: list[Collator]) -> None:
+    """Refuse data with more classes than the model has, and tell the collators how many that is."""
+    label_count = task.model.config.num_labels
+    classes = _class_names(collators)
+    if classes and label_count > 1 and len(classes) > label_count:
+        raise InputError(f"The data has {len(classes)} classes, and the model {label_count}. Set task.num_labels.")
+    if type(task).forward is Classifier.forward:  # a subclass may read its labels in another way
         for collator in collators:
-            collator.outputs = task.model.config.num_labels
-    template, is_packed = chats[0].template if chats else None, any(chat.pack for chat in chats)
-    task.data_notes = DataNotes(next(filter(None, names), None), template, classes, bool(chats), is_packed)
+            collator.outputs = label_count
+
+
+def _data_notes(sets: Sequence[Any], collators: list[Collator]) -> DataNotes:
+    chats = _datasets_of_class(sets, Chat)
+    tokenizers = [chat.tokenizer for chat in chats]
+    tokenizers += [collator.tokenizer.name_or_path for collator in collators]
+    tokenizers += [text.tokenizer for text in _datasets_of_class(sets, Text)]
+    return DataNotes(
+        tokenizer=next((name for name in tokenizers if name), None),
+        template=chats[0].template if chats else None,
+        classes=_class_names(collators),
+        is_chat=bool(chats),
+        is_packed=any(chat.pack for chat in chats),
+    )
+
+
+def _class_names(collators: list[Collator]) -> list[str] | None:
+    """Return the classes of the first collator that names any."""
+    for collator in collators:
+        if collator.classes:
+            return [str(name) for name in collator.classes]
+    return None
 
 
 def check_records(data: Any, collate: Any, indices: Sequence[int] | None = None) -> None:
     """Refuse, by file and line, any record in `data` that a `Collator` would stop at or misread in the run.
 
     What the user's own code picks or changes is passed over, since that may be what mends a record.
+
+    Args:
+        data: A dataset or a loader.
+        collate: The function that collates its samples.
+        indices: The samples to check. Default: all.
     """
     if isinstance(data, DataLoader):
         if data.batch_size and type(data.sampler) in (SequentialSampler, RandomSampler):
             check_records(data.dataset, data.collate_fn)
     elif _reads_as(data, Subset):
-        chosen = range(len(data)) if indices is None else indices
-        check_records(data.dataset, collate, [int(data.indices[index]) for index in chosen])
+        if indices is None:
+            indices = range(len(data))
+        check_records(data.dataset, collate, [int(data.indices[index]) for index in indices])
     elif _reads_as(data, ConcatDataset):
         for part, end in zip(data.datasets, data.cumulative_sizes, strict=True):
             start = end - len(part)
-            within = indices and [index - start for index in indices if start <= index < end]
-            check_records(part, collate, within)
+            part_indices = None
+            if indices is not None:
+                part_indices = [index - start for index in indices if start <= index < end]
+            check_records(part, collate, part_indices)
     elif _reads_as(data, Records) and type(collate) is Collator:
         data.check(collate.check, [collate.rules, code_digest(*_CHECKING_CODE)], indices)
 
 
-def _reads_as(data: Any, kind: Any) -> bool:
-    return isinstance(data, kind) and type(data).__getitem__ is kind.__getitem__
+def _reads_as(data: Any, dataset_class: Any) -> bool:
+    """Return whether `data` is of that class, and has not overridden how it reads a sample."""
+    return isinstance(data, dataset_class) and type(data).__getitem__ is dataset_class.__getitem__
 
 
-def _chats(sets: Sequence[Any]) -> list[Chat]:
-    return [each for data in sets for each in wrapped(data) if isinstance(each, Chat)]
+def _datasets_of_class(sets: Sequence[Any], dataset_class: type) -> list[Any]:
+    """Return the datasets of that class among the sets, and within torch's wrappers there."""
+    found = []
+    for data in sets:
+        found += [dataset for dataset in wrapped(data) if isinstance(dataset, dataset_class)]
+    return found

@@ -20,7 +20,7 @@ from runner.hf.templates import Template
 from runner.runtime import console
 from runner.runtime.errors import InputError
 from runner.runtime.hub import library, pretrained
-from runner.tasks.ready_made import classified
+from runner.tasks.ready_made import class_predictions
 from runner.tasks.task import IGNORED, Task
 
 Inputs = Mapping[str, Tensor]
@@ -39,10 +39,10 @@ class DataNotes:
 
 
 class Pretrained(Task):
-    """What the tasks share: loading a model, LoRA and the export."""
+    """The base of the tasks here. It loads a model, adds LoRA to it, and exports it."""
 
-    _auto_class: str
-    _peft_task: str
+    _auto_class: str  # the class of transformers that loads the model
+    _peft_task: str  # peft's `task_type`
 
     def __init__(
         self,
@@ -56,51 +56,69 @@ class Pretrained(Task):
             raise InputError(
                 f"{type(self).__name__}: {', '.join(options)} cannot apply to a model that is already built."
             )
-        self._tokenizer_name, self._name = tokenizer, model if isinstance(model, str) else None
+        self._tokenizer_name = tokenizer
+        self._name = model if isinstance(model, str) else None
         self.data_notes = DataNotes()
-        # Else transformers keeps the type that the weights were stored in, and bf16 weights lose small updates.
-        # And on a GPU it would replace layers with kernels from the Hub, which a node without a network cannot fetch.
-        options = {"dtype": torch.float32, "use_kernels": False, **options}
-        self.model: Any = pretrained(self._auto_class, model, **options) if isinstance(model, str) else model
+
+        if isinstance(model, str):
+            defaults = {
+                # Else transformers keeps the type that the weights were stored in, and bf16 weights lose small updates.
+                "dtype": torch.float32,
+                # Else on a GPU it replaces layers with kernels from the Hub, which a node with no network cannot fetch.
+                "use_kernels": False,
+            }
+            model = pretrained(self._auto_class, model, **(defaults | options))
+        self.model: Any = model
         if lora is not None:
-            peft = library("peft")
-            for _, message in check_arguments(peft.LoraConfig, lora, ("task", "lora")):
-                raise InputError(f"task.lora: {message}")
-            self.model = peft.get_peft_model(self.model, peft.LoraConfig(**{"task_type": self._peft_task, **lora}))
-        self.save_frozen = not hasattr(self.model, "merge_and_unload")
+            self.model = self._with_lora(self.model, lora)
+        self.save_frozen = not hasattr(self.model, "merge_and_unload")  # the base under adapters is loaded again
         self.train()  # pretrained models arrive in eval mode
+
+    def _with_lora(self, model: Any, lora: Mapping[str, Any]) -> Any:
+        """Return the model wrapped by peft, with adapters as `lora` describes them."""
+        peft = library("peft")
+        for _, message in check_arguments(peft.LoraConfig, lora, ("task", "lora")):
+            raise InputError(f"task.lora: {message}")
+        settings = {"task_type": self._peft_task, **lora}
+        return peft.get_peft_model(model, peft.LoraConfig(**settings))
 
     def export(self, folder: Path, adapter: bool = False, dtype: torch.dtype | None = None) -> None:
         """Write the model and its tokenizer to `folder`, for `from_pretrained`, with weights of `dtype`.
 
         LoRA is merged into the weights. With `adapter`, it is written alone.
         """
-        if adapter and self.save_frozen:
+        has_adapters = not self.save_frozen
+        if adapter and not has_adapters:
             raise InputError("This run has no adapter, since it trained without task.lora. Leave out --adapter.")
         folder.mkdir(parents=True, exist_ok=True)
-        model = self.model if adapter or self.save_frozen else adapters.merged(self.model, folder)
+        model = self.model
+        if has_adapters and not adapter:
+            model = adapters.merged(model, folder)
         tokenizer = self._load_tokenizer()
-        self._describe(model, tokenizer)
-        (model.to(dtype) if dtype else model).save_pretrained(folder)
+        self._prepare_export(model, tokenizer)
+        if dtype is not None:
+            model = model.to(dtype)
+        model.save_pretrained(folder)
         if tokenizer:
             tokenizer.save_pretrained(folder)
         else:
             console.warn("The task names no tokenizer, so the export has none. Set task.tokenizer.")
 
     def _load_tokenizer(self) -> Any:
-        """The one that the task names, else the data's, else the model's."""
-        if not (name := self._tokenizer_name or self.data_notes.tokenizer or self._name):
+        """Load the tokenizer that the task names, else the data's, else the model's. Return None if there is none."""
+        name = self._tokenizer_name or self.data_notes.tokenizer or self._name
+        if not name:
             return None
         tokenizer = pretrained("AutoTokenizer", name)
         tokenizer.chat_template = self.data_notes.template or tokenizer.chat_template
         return tokenizer
 
-    def _describe(self, model: Any, tokenizer: Any) -> None:
-        """Put in the two what users of the export need to know."""
+    def _prepare_export(self, model: Any, tokenizer: Any) -> None:
+        """Add to the model and the tokenizer the settings that users of the export need. A subclass may have some."""
 
 
 class Generating(Pretrained):
-    """What the tasks that produce text share: generating it in validation."""
+    """The base of the tasks that produce text. It generates text in validation and for predictions."""
 
     def __init__(
         self,
@@ -115,75 +133,91 @@ class Generating(Pretrained):
             raise InputError("task.generate holds settings, as in generate: {max_new_tokens: 64}.")
         self.generation = None if generate is None else Generation(**generate)
         super().__init__(model, lora, tokenizer, **options)
-        self.is_sharded = False
+        self.is_sharded = False  # whether the run shards the weights
         if self.generation and self.generation.metrics:
             self.metrics = self.generation.metrics
 
     @functools.cached_property
     def _text_tokenizer(self) -> Any:
-        if not (tokenizer := self._load_tokenizer()):
+        tokenizer = self._load_tokenizer()
+        if not tokenizer:
             raise InputError("task.generate needs a tokenizer, and the task names none. Set task.tokenizer.")
         return tokenizer
 
     @functools.cached_property
-    def _ends(self) -> set[int]:
-        return Template(self._text_tokenizer, None).ends if self.data_notes.is_chat else set()
+    def _turn_ends(self) -> set[int]:
+        """The tokens that end an answer under the chat template, if the data is conversations."""
+        if not self.data_notes.is_chat:
+            return set()
+        return Template(self._text_tokenizer, None).ends
 
     def _with_generations(self, loss: Tensor, batch: Inputs) -> Any:
-        if self.training or not (self.generation and self.generation.wants_questions):
+        """Return the loss and, in validation, the arguments of the metrics that score generated text."""
+        if self.training or not self.generation or not self.generation.wants_questions:
             return loss
-        is_decoder = not self.model.config.is_encoder_decoder
-        questions = (generation.questions_for_a_decoder if is_decoder else generation.questions_for_an_encoder)(batch)
+        if self.model.config.is_encoder_decoder:
+            questions = generation.questions_for_an_encoder(batch)
+        else:
+            questions = generation.questions_for_a_decoder(batch)
         self.generation.remember(questions)
         if not self.generation.metrics:
             return loss
+
         if "labels" not in batch:
             raise InputError(
                 "task.generate.metrics need prompts with answers, and the data is plain text. Use runner.hf.Chat or "
                 "a Collator with a target, or remove the metrics."
             )
-        references = [generation.text_of(self._text_tokenizer, each.answer) for each in questions]
-        return {"loss": loss, **self.generation.arguments(self._answers(questions), references, loss.device)}
+        references = [generation.text_of(self._text_tokenizer, question.answer) for question in questions]
+        generated = self._answers(questions)
+        return {"loss": loss, **self.generation.metric_arguments(generated, references, loss.device)}
 
     def _answers(self, questions: list[Question]) -> list[str]:
-        """A process with nothing to ask still joins the others' gathers."""
-        asked = questions or [Question([0], [])]
-        return (self.generation or Generation()).answers(
-            self.model, self._text_tokenizer, asked, self._ends, self.is_sharded
-        )[: len(questions)]
+        """Return the text that the model generates for each question. Collective if the weights are sharded."""
+        generator = self.generation or Generation()
+        # A process with nothing to ask still joins the others' gathers.
+        asked = questions or [Question(prompt=[0], answer=[])]
+        answers = generator.answers(self.model, self._text_tokenizer, asked, self._turn_ends, self.is_sharded)
+        return answers[: len(questions)]
 
     def predict_batch(self, batch: Inputs) -> dict[str, list[str]]:
-        """The text that the model generates for each row of `batch`. Where that has an answer, it is left out."""
+        """Return the text that the model generates for each row of `batch`. An answer in a row is left out first."""
         if is_packed(batch):
             raise InputError("A packed sample has several prompts, and would get one row. Predict without packing.")
-        mask = batch.get("attention_mask", torch.ones_like(batch["input_ids"]))
-        questions = [Question(row[real != 0].tolist(), []) for row, real in zip(batch["input_ids"], mask, strict=True)]
+        questions = [Question(prompt, answer=[]) for prompt in generation.unpadded_rows(batch)]
         if "labels" in batch and not self.model.config.is_encoder_decoder:
             for row in range(len(questions)):
-                own = generation.questions_for_a_decoder({name: each[row : row + 1] for name, each in batch.items()})
-                if own and len(own[0].prompt) > 1:  # else all of it has labels, as plain text does
-                    questions[row] = own[0]
+                row_alone = {name: column[row : row + 1] for name, column in batch.items()}
+                in_row = generation.questions_for_a_decoder(row_alone)
+                if in_row and len(in_row[0].prompt) > 1:  # else all of the row has labels, as plain text does
+                    questions[row] = in_row[0]
         return {"generated": self._answers(questions)}
 
     def after_eval(self, run: Any) -> None:
-        """Log what the model says to some prompts, as the text `samples` of the `run`."""
+        """Log the model's answers to some prompts, as the text `samples` of the `run`."""
         if not self.generation:
             return
         tokenizer = self._text_tokenizer
-        questions = [*(Question(self._prompt(each), []) for each in self.generation.prompts), *self.generation.shown]
-        texts = []
-        for (prompt, answer), generated in zip(questions, run.infer(self._answers, questions), strict=True):
-            parts = {"Prompt": tokenizer.decode(prompt), "Generated": generated}
-            parts |= {"Reference": generation.text_of(tokenizer, answer)} if answer else {}
-            texts.append("\n".join(f"{name}: {text}" for name, text in parts.items()))
-        if texts:
-            run.log_text("samples", "\n\n".join(texts))
+        questions = [Question(self._encode_prompt(text), answer=[]) for text in self.generation.prompts]
+        questions += self.generation.shown
+        answers = run.infer(self._answers, questions)
 
-    def _prompt(self, text: str) -> list[int]:
+        samples = []
+        for question, generated in zip(questions, answers, strict=True):
+            lines = [f"Prompt: {tokenizer.decode(question.prompt)}", f"Generated: {generated}"]
+            if question.answer:
+                lines.append(f"Reference: {generation.text_of(tokenizer, question.answer)}")
+            samples.append("\n".join(lines))
+        if samples:
+            run.log_text("samples", "\n\n".join(samples))
+
+    def _encode_prompt(self, text: str) -> list[int]:
+        """Return a prompt's tokens. If the data is conversations, it is a user's message under the chat template."""
         tokenizer = self._text_tokenizer
         if not self.data_notes.is_chat:
             return list(tokenizer(text)["input_ids"])
-        return Template(tokenizer, None).encode_prompt(Conversation([{"role": "user", "content": text}], [], None))
+        conversation = Conversation([{"role": "user", "content": text}], trained=[], tools=None)
+        return Template(tokenizer, None).encode_prompt(conversation)
 
 
 class CausalLM(Generating):
@@ -197,13 +231,17 @@ class CausalLM(Generating):
         options: Passed to `from_pretrained`.
     """
 
-    _auto_class, _peft_task = "AutoModelForCausalLM", "CAUSAL_LM"
+    _auto_class = "AutoModelForCausalLM"
+    _peft_task = "CAUSAL_LM"
 
     def forward(self, batch: Inputs) -> Any:
-        """The mean loss of the tokens that are predicted in `batch`."""
-        base = self.model.get_base_model() if hasattr(self.model, "get_base_model") else self.model
-        with lazy_logits(base), masks_spared(base, batch) as inputs:
-            loss = self.model(**inputs | {"labels": self._labels(batch)}, use_cache=False).loss
+        """Return the mean loss of the tokens that are predicted in `batch`."""
+        base_model = self.model
+        if hasattr(self.model, "get_base_model"):  # it is wrapped by peft
+            base_model = self.model.get_base_model()
+        with lazy_logits(base_model), masks_spared(base_model, batch) as inputs:
+            inputs["labels"] = self._labels(batch)
+            loss = self.model(**inputs, use_cache=False).loss
         return self._with_generations(loss, batch)
 
     def annotate_on_host(self, batch: Inputs) -> Inputs:
@@ -213,10 +251,12 @@ class CausalLM(Generating):
         if not is_plain or self._attention != "sdpa" or self._learns_a_prompt:
             return batch
         bounds = document_bounds(batch, self._labels(batch))
-        return batch if bounds is None else {**batch, BOUNDS: bounds}
+        if bounds is None:
+            return batch
+        return {**batch, BOUNDS: bounds}
 
     def weight(self, batch: Inputs) -> Tensor:
-        """How many tokens are predicted in `batch`."""
+        """Return how many tokens are predicted in `batch`."""
         # Flash attention goes by the positions wherever the mask hides nothing.
         if "attention_mask" in batch and is_packed(batch) and "flash" not in self._attention:
             raise InputError(
@@ -227,21 +267,26 @@ class CausalLM(Generating):
 
     @staticmethod
     def _labels(batch: Inputs) -> Tensor:
-        labels, positions = batch.get("labels", batch["input_ids"]), batch.get("position_ids")
+        """Return a label for each token: the batch's own, or else the token itself wherever it is not padding."""
+        labels = batch.get("labels", batch["input_ids"])
         if "labels" not in batch and "attention_mask" in batch:
             labels = labels.masked_fill(batch["attention_mask"] == 0, IGNORED)
+        positions = batch.get("position_ids")
         if positions is not None and positions.shape == labels.shape:  # nothing predicts a document's first token
             labels = labels.masked_fill(positions == 0, IGNORED)
         return labels
 
     @property
     def _attention(self) -> str:
-        return str(getattr(getattr(self.model, "config", None), "_attn_implementation", ""))
+        """The name of the model's attention implementation, such as `sdpa`."""
+        config = getattr(self.model, "config", None)
+        return str(getattr(config, "_attn_implementation", ""))
 
     @property
     def _learns_a_prompt(self) -> bool:
         """Whether peft puts tokens of its own before those of the batch."""
-        return getattr(getattr(self.model, "active_peft_config", None), "is_prompt_learning", False)
+        peft_config = getattr(self.model, "active_peft_config", None)
+        return getattr(peft_config, "is_prompt_learning", False)
 
 
 class Seq2Seq(Generating):
@@ -255,15 +300,18 @@ class Seq2Seq(Generating):
         options: Passed to `from_pretrained`.
     """
 
-    _auto_class, _peft_task = "AutoModelForSeq2SeqLM", "SEQ_2_SEQ_LM"
+    _auto_class = "AutoModelForSeq2SeqLM"
+    _peft_task = "SEQ_2_SEQ_LM"
 
     def forward(self, batch: Inputs) -> Any:
-        """The mean loss of the target tokens in `batch`."""
-        return self._with_generations(self.model(**batch, use_cache=False).loss, batch)
+        """Return the mean loss of the target tokens in `batch`."""
+        loss = self.model(**batch, use_cache=False).loss
+        return self._with_generations(loss, batch)
 
     def weight(self, batch: Inputs) -> Tensor:
-        """How many target tokens `batch` has."""
-        return (_labels(batch, "target") != IGNORED).sum()
+        """Return how many target tokens `batch` has."""
+        labels = _required_labels(batch, "target")
+        return (labels != IGNORED).sum()
 
 
 class Classifier(Pretrained):
@@ -276,7 +324,8 @@ class Classifier(Pretrained):
         options: Passed to `from_pretrained`. Give `num_labels` for a new head.
     """
 
-    _auto_class, _peft_task = "AutoModelForSequenceClassification", "SEQ_CLS"
+    _auto_class = "AutoModelForSequenceClassification"
+    _peft_task = "SEQ_CLS"
 
     def __init__(
         self,
@@ -286,46 +335,64 @@ class Classifier(Pretrained):
         **options: Any,
     ) -> None:
         super().__init__(model, lora, tokenizer, **options)
-        config = self.model.config.get_text_config()
-        if getattr(config, "pad_token_id", None) is None:  # a decoder classifies at the last token that is not this
-            ends = getattr(config, "eos_token_id", None)
-            config.pad_token_id = self.model.config.pad_token_id = ends[0] if isinstance(ends, list) else ends or 0
-        self._padding = config.pad_token_id
+        text_config = self.model.config.get_text_config()
+        # A decoder classifies at the last token that is not padding, so it needs a token for that.
+        if getattr(text_config, "pad_token_id", None) is None:
+            end_token = getattr(text_config, "eos_token_id", None)
+            if isinstance(end_token, list):
+                end_token = end_token[0]
+            text_config.pad_token_id = end_token or 0
+            self.model.config.pad_token_id = text_config.pad_token_id
+        self._padding_token = text_config.pad_token_id
 
-    def _describe(self, model: Any, tokenizer: Any) -> None:
-        model.config.problem_type = model.config.problem_type or self.data_notes.problem_type
-        if (classes := self.data_notes.classes) and len(classes) == model.config.num_labels:
-            model.config.id2label = dict(enumerate(classes))
-            model.config.label2id = {name: number for number, name in enumerate(classes)}
-        if tokenizer and tokenizer.pad_token_id != self._padding:
-            tokenizer.pad_token = tokenizer.convert_ids_to_tokens(self._padding)
+    def _prepare_export(self, model: Any, tokenizer: Any) -> None:
+        """Give the model its problem type and its classes' names, and the tokenizer the model's padding token."""
+        config = model.config
+        config.problem_type = config.problem_type or self.data_notes.problem_type
+        classes = self.data_notes.classes
+        if classes and len(classes) == config.num_labels:
+            config.id2label = dict(enumerate(classes))
+            config.label2id = {name: number for number, name in enumerate(classes)}
+        if tokenizer and tokenizer.pad_token_id != self._padding_token:
+            tokenizer.pad_token = tokenizer.convert_ids_to_tokens(self._padding_token)
 
     def forward(self, batch: Inputs) -> dict[str, Tensor]:
-        """The loss of `batch` and, where its labels are classes, the accuracy."""
-        labels, output = _labels(batch, "label"), self.model(**self._with_own_padding(batch))
+        """Return the loss of `batch` and, where its labels are classes, the accuracy."""
+        labels = _required_labels(batch, "label")
+        output = self.model(**self._with_model_padding(batch))
         self.data_notes.problem_type = self.model.config.problem_type
         if labels.is_floating_point():  # regression, or several labels at once
             return {"loss": output.loss}
-        return {"loss": output.loss, "accuracy": (output.logits.argmax(-1) == labels).float().mean()}
+        is_right = output.logits.argmax(-1) == labels
+        return {"loss": output.loss, "accuracy": is_right.float().mean()}
 
     def predict_batch(self, batch: Inputs) -> dict[str, Any]:
-        """Each sample of `batch` with its class and scores or, for regression and several labels, its prediction."""
-        logits, config = self.model(**self._with_own_padding(batch)).logits, self.model.config
-        problem = config.problem_type or self.data_notes.problem_type
-        if config.num_labels == 1 or problem == "regression":
+        """Return the class and the scores of each sample of `batch`.
+
+        A regression has a prediction in their place, and several labels at once have only scores.
+        """
+        logits = self.model(**self._with_model_padding(batch)).logits
+        config = self.model.config
+        problem_type = config.problem_type or self.data_notes.problem_type
+        if config.num_labels == 1 or problem_type == "regression":
             return {"prediction": logits.squeeze(1)}
-        if problem == "multi_label_classification":
+        if problem_type == "multi_label_classification":
             return {"scores": logits.float().sigmoid()}
-        classes = self.data_notes.classes or ()
-        return classified(logits, classes if len(classes) == config.num_labels else list(config.id2label.values()))
+        classes = self.data_notes.classes or []
+        if len(classes) != config.num_labels:
+            classes = list(config.id2label.values())
+        return class_predictions(logits, classes)
 
-    def _with_own_padding(self, batch: Inputs) -> Inputs:
-        if "input_ids" in batch and "attention_mask" in batch and batch["attention_mask"].ndim == 2:
-            return {**batch, "input_ids": batch["input_ids"].masked_fill(batch["attention_mask"] == 0, self._padding)}
-        return batch
+    def _with_model_padding(self, batch: Inputs) -> Inputs:
+        """Return `batch` padded with the model's padding token, which the tokenizer's may differ from."""
+        if "input_ids" not in batch or "attention_mask" not in batch or batch["attention_mask"].ndim != 2:
+            return batch
+        is_padding = batch["attention_mask"] == 0
+        return {**batch, "input_ids": batch["input_ids"].masked_fill(is_padding, self._padding_token)}
 
 
-def _labels(batch: Inputs, argument: str) -> Tensor:
+def _required_labels(batch: Inputs, collator_argument: str) -> Tensor:
+    """Return the batch's labels, or raise with the argument of the collator that would make them."""
     if "labels" not in batch:
-        raise InputError(f"The batch has no labels. Name their field in data.collate.{argument}.")
+        raise InputError(f"The batch has no labels. Name their field in data.collate.{collator_argument}.")
     return batch["labels"]

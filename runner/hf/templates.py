@@ -6,11 +6,10 @@ tokens that follow an ordinary answer, whether or not the conversation goes on.
 
 import bisect
 import datetime
-import itertools
 import os.path
 import re
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 import jinja2
 
@@ -20,149 +19,249 @@ from runner.runtime.errors import InputError
 
 _MARKER = "\ue000marker\ue001"
 _TODAY = datetime.datetime(2025, 1, 1)  # for templates that print the date, which would change the data at a resume
-_DATE_CODES = [f"%{flag}{letter}" for flag in ("", "-") for letter in "aAbBdeFHIjmMpSTyYzZ"]
-_FIXED_DATE = (  # in Jinja, since transformers hands a template no function of ours
-    "{% macro strftime_now(format) %}{{ format"
-    + "".join(f" | replace({code!r}, {_TODAY.strftime(code)!r})" for code in _DATE_CODES)
-    + " }}{% endmacro %}\n"
+_PROBE_TURNS = (
+    ("user", "Kiwi one?"),
+    ("assistant", "Mango two."),
+    ("user", "Papaya three?"),
+    ("assistant", "Quince four."),
 )
-_PROBE = ["Kiwi one?", "Mango two.", "Papaya three?", "Quince four."]
-_MEND = "Give the dataset another template."
+_ADVICE = "Give the dataset another template."
+
+
+def _fixed_date_macro() -> str:
+    """Return a `strftime_now` that formats `_TODAY`. It is Jinja, since transformers hands on no function of ours."""
+    filters = ""
+    for flag in ("", "-"):
+        for letter in "aAbBdeFHIjmMpSTyYzZ":
+            code = f"%{flag}{letter}"
+            filters += f" | replace({code!r}, {_TODAY.strftime(code)!r})"
+    return "{% macro strftime_now(format) %}{{ format" + filters + " }}{% endmacro %}\n"
+
+
+_FIXED_DATE_MACRO = _fixed_date_macro()
+
+
+class _Answer(NamedTuple):
+    """Where an answer is among a conversation's tokens."""
+
+    start: int
+    stop: int
+    end_index: int | None  # of the next token that is not blank, if that is a special token
 
 
 class Template:
-    """Renders and tokenises conversations. `text` is the template; by default the tokenizer's own."""
+    """Renders and tokenises conversations.
+
+    Args:
+        tokenizer: A fast tokenizer.
+        text: The chat template. Default: the tokenizer's own.
+    """
 
     def __init__(self, tokenizer: Any, text: str | None) -> None:
-        self._tokenizer, self._text, name = tokenizer, text, tokenizer.name_or_path
-        if not (text or tokenizer.chat_template):
+        name = tokenizer.name_or_path
+        if not text and not tokenizer.chat_template:
             raise InputError(f"{name} has no chat template. Give the dataset a template: a file, or a chat model.")
         if not tokenizer.is_fast:
             raise InputError(f"{name} has no fast tokenizer, so its tokens cannot be matched to the turns.")
-        self._special = set(tokenizer.added_tokens_decoder) - {tokenizer.unk_token_id} | {tokenizer.eos_token_id}
-        self._special = {each for each in self._special if each is not None and tokenizer.decode([each]).strip()}
-        self.ends: set[int] = set()
-        self._closing: list[int] = []  # all the tokens that end a turn, of which some templates have several
+        self._tokenizer = tokenizer
+        self._text = text
+        self._special_tokens = _special_tokens(tokenizer)
+
+        # These are learned from the template.
+        self.ends: set[int] = set()  # the tokens that come first after an answer
+        self._closing_tokens: list[int] = []  # all the tokens that end a turn, of which some templates have several
+        self._has_generation_prompt = False
         try:
             self._probe()
         except InputError as error:
             raise InputError(f"The chat template for {name} cannot be used: {error}") from None
 
     def render(self, messages: list[Message], tools: Any = None, prompt: bool = False) -> str:
-        """The conversation's text. With `prompt`, it ends where an answer is to begin."""
-        options = {"tools": tools, "add_generation_prompt": prompt, "tokenize": False}
+        """Return the conversation's text. With `prompt`, it ends where an answer is to begin."""
         try:
-            template = _FIXED_DATE + self._tokenizer.get_chat_template(self._text, tools)
-            text = self._tokenizer.apply_chat_template(messages, chat_template=template, **options)
+            template = _FIXED_DATE_MACRO + self._tokenizer.get_chat_template(self._text, tools)
+            text = self._tokenizer.apply_chat_template(
+                messages, chat_template=template, tools=tools, add_generation_prompt=prompt, tokenize=False
+            )
         except (jinja2.TemplateError, TypeError, ValueError, LookupError) as error:
             raise InputError(f"the template says: {str(error).rstrip('.')}. Correct that, or give another.") from None
         return without_surrogates(text)
 
     def encode(self, conversation: Conversation) -> tuple[list[int], list[bool]]:
-        """The tokens, and whether each is to be predicted."""
-        tokens, turns = self._turns(conversation)
+        """Return the conversation's tokens, and whether each is to be predicted."""
+        tokens, answers = self._locate_answers(conversation)
         mask = [False] * len(tokens)
-        for first, stop, end in turns:
-            if end is not None and tokens[end] in self.ends:
-                closes = self._closing and tokens[end : end + len(self._closing)] == self._closing
-                stop = end + (len(self._closing) if closes else 1)
-            elif not (stop > first and tokens[stop - 1] in self._special):  # a tool call may have an end of its own
-                raise InputError(
-                    "the template puts no special token after an answer, so the model would not learn to stop. "
-                    "Give one that ends each answer with one of the tokenizer's, such as {{ eos_token }}."
-                )
-            mask[first:stop] = [True] * (stop - first)
+        for answer in answers:
+            stop = self._stop_of_turn(tokens, answer)
+            mask[answer.start : stop] = [True] * (stop - answer.start)
         return tokens, mask
 
     def encode_prompt(self, conversation: Conversation) -> list[int]:
-        """The tokens up to where the next answer is to begin."""
+        """Return the conversation's tokens up to where the next answer is to begin."""
         text = self.render(conversation.messages, conversation.tools, prompt=True)
         return list(self._tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"])
 
+    def _stop_of_turn(self, tokens: list[int], answer: _Answer) -> int:
+        """Return the index after the tokens that end an answer's turn."""
+        if answer.end_index is not None and tokens[answer.end_index] in self.ends:
+            after_closing = answer.end_index + len(self._closing_tokens)
+            if self._closing_tokens and tokens[answer.end_index : after_closing] == self._closing_tokens:
+                return after_closing
+            return answer.end_index + 1
+        # A tool call may have an end of its own.
+        if answer.stop > answer.start and tokens[answer.stop - 1] in self._special_tokens:
+            return answer.stop
+        raise InputError(
+            "the template puts no special token after an answer, so the model would not learn to stop. "
+            "Give one that ends each answer with one of the tokenizer's, such as {{ eos_token }}."
+        )
+
     def _probe(self) -> None:
-        """Learn the end-of-turn tokens from conversations whose texts are known, and see that those are found."""
-        roles = ["user", "assistant"] * 2
-        messages = [{"role": role, "content": text} for role, text in zip(roles, _PROBE, strict=True)]
-        self._has_prompt = self.render(messages[:1], prompt=True) != self.render(messages[:1])
-        self._learn(Conversation(messages[:2], [1], None))
+        """Learn the end-of-turn tokens from conversations whose texts are known, and check that those can be found."""
+        messages = [{"role": role, "content": content} for role, content in _PROBE_TURNS]
+        one_answer = Conversation(messages[:2], trained=[1], tools=None)
+        two_answers = Conversation(messages, trained=[1, 3], tools=None)
+
+        self._has_generation_prompt = self.render(messages[:1], prompt=True) != self.render(messages[:1])
+        self._learn_ends(one_answer)
         with suppress(InputError):  # a template may be for one turn only. A longer record is then refused
-            self._learn(Conversation(messages, [1, 3], None))
-        self.encode(Conversation(messages[:2], [1], None))
+            self._learn_ends(two_answers)
+        self.encode(one_answer)
 
-    def _learn(self, conversation: Conversation) -> None:
-        tokens, turns = self._turns(conversation)
-        ends = [end for _, _, end in turns if end is not None]
-        self.ends |= {tokens[end] for end in ends}
-        if len(ends) == 2 and self._has_prompt:  # else the text may always end by opening another turn
-            pairs = zip(tokens[ends[0] :], tokens[ends[1] :], strict=False)
-            alike = itertools.takewhile(lambda pair: pair[0] == pair[1] and pair[0] in self._special, pairs)
-            self._closing = [token for token, _ in alike]
+    def _learn_ends(self, conversation: Conversation) -> None:
+        """Note the special token after each answer and, given two answers, all those that follow both alike."""
+        tokens, answers = self._locate_answers(conversation)
+        end_indices = [answer.end_index for answer in answers if answer.end_index is not None]
+        self.ends.update(tokens[index] for index in end_indices)
 
-    def _turns(self, conversation: Conversation) -> tuple[list[int], list[tuple[int, int, int | None]]]:
-        """The tokens. And for each answer, its range of them, and the place of a special token that follows it."""
+        # Without a generation prompt, the text may always end by opening another turn.
+        if len(end_indices) != 2 or not self._has_generation_prompt:
+            return
+        self._closing_tokens = []
+        for after_first, after_second in zip(tokens[end_indices[0] :], tokens[end_indices[1] :], strict=False):
+            if after_first != after_second or after_first not in self._special_tokens:
+                break
+            self._closing_tokens.append(after_first)
+
+    def _locate_answers(self, conversation: Conversation) -> tuple[list[int], list[_Answer]]:
+        """Return the conversation's tokens, and where each of its trained answers is among them."""
         text = self.render(conversation.messages, conversation.tools)
         encoded = self._tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
-        tokens, offsets, turns = encoded["input_ids"], encoded["offset_mapping"], []
-        for number in conversation.trained:
-            span = self._span_of_calls if tools_called(conversation.messages[number]) else self._span
-            start, stop = span(conversation, number, text)
-            first = bisect.bisect_right(offsets, start, key=lambda each: each[1])
-            if first < len(tokens) and offsets[first][0] < start and tokens[first] in self._special:
-                first += 1  # the role's token has swallowed the spaces after it
-            last = max(first, bisect.bisect_left(offsets, stop, key=lambda each: each[0]))
-            after = (each for each in range(last, len(tokens)) if text[slice(*offsets[each])].strip())
-            end = next(after, None)
-            turns.append((first, last, end if end is not None and tokens[end] in self._special else None))
-        return tokens, turns
+        tokens = encoded["input_ids"]
+        offsets = encoded["offset_mapping"]  # each token's start and stop in the text
 
-    def _span(self, conversation: Conversation, number: int, text: str) -> tuple[int, int]:
+        answers = []
+        for number in conversation.trained:
+            if tools_called(conversation.messages[number]):
+                text_start, text_stop = self._span_of_calls(conversation, number, text)
+            else:
+                text_start, text_stop = self._span_of_answer(conversation, number, text)
+
+            start = bisect.bisect_right(offsets, text_start, key=lambda offset: offset[1])
+            if start < len(tokens) and offsets[start][0] < text_start and tokens[start] in self._special_tokens:
+                start += 1  # the role's token has swallowed the spaces after it
+            stop = max(start, bisect.bisect_left(offsets, text_stop, key=lambda offset: offset[0]))
+
+            end_index = _next_not_blank(text, offsets, stop)
+            if end_index is not None and tokens[end_index] not in self._special_tokens:
+                end_index = None
+            answers.append(_Answer(start, stop, end_index))
+        return tokens, answers
+
+    def _span_of_answer(self, conversation: Conversation, number: int, text: str) -> tuple[int, int]:
+        """Return the start and the stop of the message at index `number` in `text`, the conversation's rendering."""
         messages, _, tools = conversation
-        if number == len(messages) - 1 and (word := _missing_word(messages[number]["content"], text)):
-            raise InputError(f"the template leaves out or rewrites the last answer's word {word!r}. {_MEND}")
-        marked = _replaced(messages, number, {"role": "assistant", "content": _MARKER})
+        if number == len(messages) - 1:
+            word = _missing_word(messages[number]["content"], text)
+            if word:
+                raise InputError(f"the template leaves out or rewrites the last answer's word {word!r}. {_ADVICE}")
+
+        marked = _with_message(messages, number, {"role": "assistant", "content": _MARKER})
         parts = self.render(marked, tools).split(_MARKER)
-        if len(parts) != 2:
-            raise InputError(
-                f"the template {'leaves out or rewrites' if len(parts) < 2 else 'repeats'} an answer. {_MEND}"
-            )
+        if len(parts) < 2:
+            raise InputError(f"the template leaves out or rewrites an answer. {_ADVICE}")
+        if len(parts) > 2:
+            raise InputError(f"the template repeats an answer. {_ADVICE}")
         before, after = parts
-        start, kept = _shared(before, text), _shared(after[::-1], text[::-1])
-        lost = before[start:] + after[: len(after) - kept]
-        if any(len(other := each["content"].strip()) > 3 and other in lost for each in marked):
-            raise InputError(f"an answer changes the template's text far from itself, so its place is unsure. {_MEND}")
-        if self._has_prompt and number:  # what follows the generation prompt is the model's to write
+
+        # The answer is what lies between the parts that the two renderings share.
+        start = _common_prefix_length(before, text)
+        suffix_length = _common_prefix_length(after[::-1], text[::-1])
+        changed = before[start:] + after[: len(after) - suffix_length]
+        for message in marked:
+            content = message["content"].strip()
+            if len(content) > 3 and content in changed:
+                raise InputError(
+                    f"an answer changes the template's text far from itself, so its place is unsure. {_ADVICE}"
+                )
+
+        if self._has_generation_prompt and number > 0:  # what follows the generation prompt is the model's to write
             prompt = self.render(messages[:number], tools, prompt=True)
-            start = min(start, len(prompt)) if text.startswith(prompt) else start
-        return start, max(start, len(text) - kept)
+            if text.startswith(prompt):
+                start = min(start, len(prompt))
+        return start, max(start, len(text) - suffix_length)
 
     def _span_of_calls(self, conversation: Conversation, number: int, text: str) -> tuple[int, int]:
-        """For an answer that calls tools. A template may need the calls to render their results, in the same turn."""
+        """Return the start and the stop in `text` of an answer that calls tools.
+
+        A marker alone cannot find it, since a template may need the calls to render their results, in the same turn.
+        """
         messages, _, tools = conversation
-        prompt, called = self.render(messages[:number], tools, prompt=True), self.render(messages[: number + 1], tools)
-        if self._has_prompt and called.startswith(prompt) and text.startswith(called):
-            start, stop = len(prompt), len(called.rstrip())
+        prompt = self.render(messages[:number], tools, prompt=True)
+        through_calls = self.render(messages[: number + 1], tools)
+        if self._has_generation_prompt and through_calls.startswith(prompt) and text.startswith(through_calls):
+            start = len(prompt)
+            stop = len(through_calls.rstrip())
         else:
-            start, stop = self._span(conversation, number, text)
-            stop = min(stop, len(called)) if text.startswith(called) else stop
-            for following in messages[number + 1 : number + 2]:
-                marked = _replaced(messages, number + 1, following | {"content": _MARKER})
-                if _shared(self.render(marked, tools), text) < stop:
-                    raise InputError(f"the template does not keep a tool's result apart from its call. {_MEND}")
+            start, stop = self._span_of_answer(conversation, number, text)
+            if text.startswith(through_calls):
+                stop = min(stop, len(through_calls))
+            if number + 1 < len(messages):
+                marked = _with_message(messages, number + 1, messages[number + 1] | {"content": _MARKER})
+                next_message_start = _common_prefix_length(self.render(marked, tools), text)
+                if next_message_start < stop:
+                    raise InputError(f"the template does not keep a tool's result apart from its call. {_ADVICE}")
         if any(name not in text[start:stop] for name in tools_called(messages[number])):
-            raise InputError(f"the template leaves out an answer's tool calls. {_MEND}")
+            raise InputError(f"the template leaves out an answer's tool calls. {_ADVICE}")
         return start, stop
 
 
-def _replaced(messages: list[Message], number: int, message: Message) -> list[Message]:
+def _special_tokens(tokenizer: Any) -> set[int]:
+    """Return the tokens that may end a turn: the end of text, and added tokens that are neither unknown nor blank."""
+    tokens = set(tokenizer.added_tokens_decoder)
+    tokens.discard(tokenizer.unk_token_id)
+    if tokenizer.eos_token_id is not None:
+        tokens.add(tokenizer.eos_token_id)
+    return {token for token in tokens if tokenizer.decode([token]).strip()}
+
+
+def _next_not_blank(text: str, offsets: list[tuple[int, int]], first_index: int) -> int | None:
+    """Return the index of the first token from `first_index` on that is more than white space."""
+    for index in range(first_index, len(offsets)):
+        start, stop = offsets[index]
+        if text[start:stop].strip():
+            return index
+    return None
+
+
+def _with_message(messages: list[Message], number: int, message: Message) -> list[Message]:
+    """Return a copy of `messages` with `message` in place of the one at index `number`."""
     return [*messages[:number], message, *messages[number + 1 :]]
 
 
 def _missing_word(answer: str, text: str) -> str | None:
-    """The first word of `answer` that `text` lacks. Tags do not count, since a template may write them its own way."""
-    words = [] if answer.strip() in text else re.findall(r"\w+", re.sub(r"<[^<>\s]+>", " ", answer))
-    return next((word for word in words if word not in text), None)
+    """Return the first word of `answer` that `text` lacks. Tags do not count: a template may write them its own way."""
+    if answer.strip() in text:
+        return None
+    without_tags = re.sub(r"<[^<>\s]+>", " ", answer)
+    words: list[str] = re.findall(r"\w+", without_tags)
+    for word in words:
+        if word not in text:
+            return word
+    return None
 
 
-def _shared(part: str, text: str) -> int:
-    """How many characters the two begin with alike."""
-    return len(part) if text.startswith(part) else len(os.path.commonprefix([part, text]))  # noqa: RUF071
+def _common_prefix_length(part: str, text: str) -> int:
+    if text.startswith(part):  # the usual case, which this finds far sooner
+        return len(part)
+    return len(os.path.commonprefix([part, text]))  # noqa: RUF071

@@ -1,6 +1,5 @@
-"""What a task may return."""
+"""Reading what a task's `forward` returns: the loss, and the values to log."""
 
-import itertools
 from collections.abc import Mapping
 from typing import Any
 
@@ -13,27 +12,32 @@ from runner.runtime.torch_internals import takes_mean
 Term = tuple[str, Tensor | float, float]  # a value to log: its name, the value, and its weight in the mean
 PER = "per "  # the mean of "per x" divides that of "x", for a value that is a mean over something else than the loss
 _ADVICE = 'Return a scalar tensor such as loss.mean(), a tuple that starts with it, or a dict with it under "loss".'
-_LINEAR = tuple(f"{name}Backward" for name in ("Add", "Sub", "Mul", "Neg", "View", "ToCopy"))  # nodes of a graph
-_warned: set[str] = set()
+# The nodes of an autograd graph that may stand between a loss and the means that it is a weighted sum of.
+_LINEAR_NODES = ("AddBackward", "SubBackward", "MulBackward", "NegBackward", "ViewBackward", "ToCopyBackward")
+_MOST_NODES = 64
+_warned_names: set[str] = set()
 
 
 def read_output(output: Any) -> dict[str, Any]:
-    """The output by name, with a scalar tensor under "loss"."""
+    """Return a task's output as a dict by name, with a scalar tensor under "loss"."""
     if isinstance(output, Tensor):
         outputs = {"loss": output}
     elif hasattr(output, "loss"):
         outputs = {"loss": output.loss}
     elif isinstance(output, Mapping):
         outputs = dict(output)
+    elif isinstance(output, tuple | list) and output:
+        outputs = {"loss": output[0]}
     else:
-        outputs = {"loss": output[0] if isinstance(output, tuple | list) and output else output}
+        outputs = {"loss": output}
+
     if "loss" not in outputs:
         raise InputError(f"The task returned a dict with the keys {list(outputs)}, and no loss. {_ADVICE}")
     loss = outputs["loss"]
+    if loss is None:
+        raise InputError(f"The task returned None as its loss. {_ADVICE}")
     if not isinstance(loss, Tensor):
-        raise InputError(
-            f"The task returned {'None' if loss is None else f'a {type(loss).__name__}'} as its loss. {_ADVICE}"
-        )
+        raise InputError(f"The task returned a {type(loss).__name__} as its loss. {_ADVICE}")
     if loss.ndim:
         if loss.numel() != 1:
             raise InputError(f"The task returned a loss of shape {tuple(loss.shape)}. {_ADVICE}")
@@ -42,7 +46,7 @@ def read_output(output: Any) -> dict[str, Any]:
 
 
 def loss_of(outputs: dict[str, Any]) -> Tensor:
-    """The loss to run the backward pass from."""
+    """Return the loss to run the backward pass from."""
     loss: Tensor = outputs["loss"]
     if not loss.requires_grad:
         raise InputError(
@@ -52,25 +56,37 @@ def loss_of(outputs: dict[str, Any]) -> Tensor:
 
 
 def terms_of(outputs: dict[str, Any], weight: float, copy: bool = False) -> list[Term]:
-    """The scalars among the outputs. CUDA graphs reuse their outputs' memory, so compiled tasks need a `copy`."""
+    """Return the scalars among the outputs, to be logged.
+
+    Args:
+        outputs: As `read_output` returns them.
+        weight: The micro-batch's weight.
+        copy: Whether to copy the tensors. A compiled task needs that, since CUDA graphs reuse their outputs' memory.
+    """
     terms: list[Term] = []
     for name, value in outputs.items():
-        if isinstance(value, Tensor) and not value.ndim:
-            terms.append((name, value.detach().clone() if copy else value.detach(), weight))
+        if isinstance(value, Tensor) and value.ndim == 0:
+            scalar = value.detach()
+            if copy:
+                scalar = scalar.clone()
+            terms.append((name, scalar, weight))
         elif isinstance(value, int | float) or getattr(value, "shape", None) == ():
             terms.append((name, float(value), weight))
-        elif not isinstance(value, tuple) and name not in _warned:
-            _warned.add(name)
+        elif not isinstance(value, tuple) and name not in _warned_names:  # a tuple holds a torchmetric's arguments
+            _warned_names.add(name)
             console.warn(f"The task's output {name} is not a scalar, so it is not logged. Return its mean to log it.")
     return terms
 
 
 def is_surely_mean(loss: Tensor) -> bool:
-    """Whether the loss's autograd graph shows it to be a mean, or a weighted sum of means."""
+    """Return whether the loss's autograd graph shows it to be a mean, or a weighted sum of means."""
     pending: list[Any] = [loss.grad_fn]
-    for node in itertools.islice(pending, 64):
+    for _ in range(_MOST_NODES):
+        node = pending.pop()
         if node is not None and not takes_mean(node):
-            if not node.name().startswith(_LINEAR):
+            if not node.name().startswith(_LINEAR_NODES):
                 return False
             pending += [source for source, _ in node.next_functions]
-    return len(pending) <= 64
+        if not pending:
+            return True
+    return False

@@ -11,6 +11,7 @@ from torch.nn import functional
 from torch.utils.data import TensorDataset
 
 from runner.config.targets import locate
+from runner.config.values import as_list
 from runner.runtime.errors import InputError, suggest
 from runner.tasks.outputs import PER
 from runner.tasks.task import IGNORED, Task, is_torchmetric
@@ -30,10 +31,10 @@ _LOSSES: dict[str, Callable[..., Tensor]] = {
 
 
 @dataclass
-class _DataNotes:
-    """Checkpoints keep it, under these names."""
+class _SampleNotes:
+    """What `Supervised` has seen of its samples. Checkpoints keep it, under these names, for predictions."""
 
-    inputs: int | None = None  # in a sample, before its target
+    inputs: int | None = None  # how many fields a sample has before its target
 
 
 class Supervised(Task):
@@ -52,84 +53,101 @@ class Supervised(Task):
         self, model: nn.Module, loss: Loss = "cross_entropy", metrics: Metrics = (), classes: Sequence[str] = ()
     ) -> None:
         super().__init__()
-        self._classes, self.data_notes = list(classes), _DataNotes()
-        self.model, self.loss = model, _named(loss, _LOSSES, "loss")
+        self._classes = list(classes)
+        self.data_notes = _SampleNotes()
+        self.model = model
+        self.loss = _resolve(loss, _LOSSES, "loss")
         if getattr(self.loss, "reduction", "mean") != "mean":
             raise InputError(f"The loss {type(self.loss).__name__} must give a mean. Use reduction='mean'.")
+        self._ignored_class = getattr(self.loss, "ignore_index", IGNORED)
+
         if not isinstance(metrics, Mapping | nn.ModuleDict):
-            metrics = {_name_of(each): each for each in ([metrics] if isinstance(metrics, str) else metrics)}
-        self._ignored = getattr(self.loss, "ignore_index", IGNORED)
-        own_accuracy = partial(accuracy, ignore_index=self._ignored)
-        self.metrics = {name: _named(each, {"accuracy": own_accuracy}, "metric") for name, each in metrics.items()}
-        self._by_class = self.loss in (functional.cross_entropy, functional.nll_loss) or isinstance(
-            self.loss, nn.CrossEntropyLoss | nn.NLLLoss
-        )
-        self._by_logit = self.loss is functional.binary_cross_entropy_with_logits or isinstance(
-            self.loss, nn.BCEWithLogitsLoss
-        )
-        # A copy that stays on the CPU, where `weight` runs.
-        class_weights = getattr(self.loss, "weight", None) if self._by_class else None
-        self._class_weights = None if class_weights is None else class_weights.detach().cpu().clone()
+            metrics = {_metric_name(metric): metric for metric in as_list(metrics)}
+        known_metrics = {"accuracy": partial(accuracy, ignore_index=self._ignored_class)}
+        self.metrics = {name: _resolve(metric, known_metrics, "metric") for name, metric in metrics.items()}
+
+        self._has_multiclass_loss = _is_multiclass_loss(self.loss)
+        self._has_binary_loss = _is_binary_logit_loss(self.loss)
+        self._class_weights: Tensor | None = None
+        if self._has_multiclass_loss and getattr(self.loss, "weight", None) is not None:
+            # This copy stays on the CPU, where `weight` runs.
+            self._class_weights = self.loss.weight.detach().cpu().clone()
 
     def predict(self, *inputs: Any) -> Any:
-        """The prediction for a micro-batch's `inputs`. Override it to change how the model is called."""
+        """Return the prediction for a micro-batch's `inputs`. Override it to change how the model is called."""
         return self.model(*inputs)
 
     def forward(self, batch: Sequence[Any]) -> dict[str, Any]:
-        """The loss and the metrics of `batch`, by name."""
-        *inputs, target = _fields(batch)
+        """Return the loss and the metrics of `batch`, by name."""
+        inputs, target = _inputs_and_target(batch)
         prediction = self.predict(*inputs)
         outputs: dict[str, Any] = {"loss": self.loss(prediction, target)}
         for name, metric in self.metrics.items():
             if not is_torchmetric(metric):
                 with torch.no_grad():
-                    soft = name == "accuracy" and self._by_class and target.is_floating_point()
-                    outputs[name] = metric(prediction, target.argmax(1) if soft else target)
+                    outputs[name] = metric(prediction, self._target_for_metric(name, target))
             elif not self.training:
-                outputs[name] = (
-                    self._for_metric(metric, prediction) if isinstance(prediction, Tensor) else prediction,
-                    target,
-                )
+                outputs[name] = (self._prediction_for_torchmetric(metric, prediction), target)
         if self._class_weights is not None and not target.is_floating_point():
-            # The loss counts a label by its class's weight, and a metric counts it once.
-            counted = target != self._ignored
-            share = counted.sum() / (self.loss.weight[target * counted] * counted).sum()
-            for name in [name for name, metric in self.metrics.items() if not is_torchmetric(metric)]:
-                outputs[name], outputs[PER + name] = outputs[name] * share, share
+            self._undo_class_weights(outputs, target)
         return outputs
 
-    def _for_metric(self, metric: Any, prediction: Tensor) -> Tensor:
-        """torchmetrics' classifiers would take a micro-batch's logits for probabilities if all lay between 0 and 1."""
-        prediction, update = prediction.float(), type(metric).update
+    def _target_for_metric(self, name: str, target: Any) -> Any:
+        """Return the target that a metric compares with. For the accuracy, soft labels become their likeliest class."""
+        if name == "accuracy" and self._has_multiclass_loss and target.is_floating_point():
+            return target.argmax(1)
+        return target
+
+    def _prediction_for_torchmetric(self, metric: Any, prediction: Any) -> Any:
+        """Return the prediction in fp32, and as probabilities if the metric is one of torchmetrics' classifiers.
+
+        Those would take a micro-batch's logits for probabilities if all lay between 0 and 1.
+        """
+        if not isinstance(prediction, Tensor):
+            return prediction
+        prediction = prediction.float()
+        update = type(metric).update
         if not update.__module__.startswith("torchmetrics.classification"):
             return prediction
         if update.__qualname__.startswith("Multiclass"):
-            return prediction.softmax(1) if self._by_class else prediction
-        return prediction.sigmoid() if self._by_logit else prediction
+            return prediction.softmax(1) if self._has_multiclass_loss else prediction
+        return prediction.sigmoid() if self._has_binary_loss else prediction
+
+    def _undo_class_weights(self, outputs: dict[str, Any], target: Tensor) -> None:
+        """Make the metrics in `outputs` count each label once, though the loss counts it by its class's weight."""
+        is_counted = target != self._ignored_class
+        labels_per_weight = is_counted.sum() / (self.loss.weight[target * is_counted] * is_counted).sum()
+        for name, metric in self.metrics.items():
+            if not is_torchmetric(metric):
+                outputs[name] = outputs[name] * labels_per_weight
+                outputs[PER + name] = labels_per_weight
 
     def predict_batch(self, batch: Any) -> dict[str, Any]:
-        """The class and its scores under a loss for classes, and else the prediction. `batch` needs no target."""
+        """Return the class and its scores under a loss for classes, or else the prediction. `batch` needs no target."""
         fields = batch if isinstance(batch, list | tuple) else [batch]
-        prediction = self.predict(*fields[: self.data_notes.inputs or max(1, len(fields) - 1)])
-        if self._by_class:
-            return classified(prediction, self._classes)
-        if self._by_logit:
+        input_count = self.data_notes.inputs or max(1, len(fields) - 1)
+        prediction = self.predict(*fields[:input_count])
+        if self._has_multiclass_loss:
+            return class_predictions(prediction, self._classes)
+        if self._has_binary_loss:
             return {"class": (prediction > 0).long(), "score": prediction.float().sigmoid()}
-        return dict(prediction) if isinstance(prediction, Mapping) else {"prediction": prediction}
+        if isinstance(prediction, Mapping):
+            return dict(prediction)
+        return {"prediction": prediction}
 
     def weight(self, batch: Sequence[Any]) -> float:
-        """What the loss of `batch` is a mean over: the labels that are not ignored, each by its class's weight."""
-        *inputs, target = _fields(batch)
+        """Return what the loss of `batch` is a mean over: the labels that are not ignored, each by its class weight."""
+        inputs, target = _inputs_and_target(batch)
         self.data_notes.inputs = len(inputs)
         if not isinstance(target, Tensor):
-            return len(batch[0])
-        if not self._by_class or target.is_floating_point():
+            return len(inputs[0])
+        if not self._has_multiclass_loss or target.is_floating_point():
             return len(target)
         labels = target.cpu().numpy()
-        counted = labels != self._ignored
-        return float(
-            counted.sum() if self._class_weights is None else self._class_weights.numpy()[labels[counted]].sum()
-        )
+        is_counted = labels != self._ignored_class
+        if self._class_weights is None:
+            return float(is_counted.sum())
+        return float(self._class_weights.numpy()[labels[is_counted]].sum())
 
 
 class WholeGraph(Supervised):
@@ -145,13 +163,15 @@ class WholeGraph(Supervised):
         super().__init__(model, loss, metrics)
 
     def predict(self, *inputs: Any) -> Any:
-        """The predictions at the indices that `inputs` starts with."""
-        return self.model()[inputs[0]]
+        """Return the predictions at the indices that `inputs` starts with."""
+        indices = inputs[0]
+        return self.model()[indices]
 
     @staticmethod
     def dataset(targets: Tensor, indices: Tensor | None = None) -> TensorDataset:
-        """The data for this task. `targets` has one for each prediction, and `indices` picks a split of them."""
-        indices = torch.arange(len(targets)) if indices is None else indices
+        """Return the data for this task. `targets` has one for each prediction, and `indices` picks a split of them."""
+        if indices is None:
+            indices = torch.arange(len(targets))
         return TensorDataset(indices, targets[indices])
 
 
@@ -165,22 +185,22 @@ class ModelLoss(Task):
 
     def __init__(self, model: nn.Module, keys: Sequence[str] | None = None) -> None:
         super().__init__()
-        self.model, self._keys = model, keys
+        self.model = model
+        self._keys = keys
 
     def forward(self, batch: Any) -> Any:
-        """What the model returns for `batch`."""
+        """Return the model's output for `batch`."""
         if self._keys is not None:
-            if missing := [key for key in self._keys if not isinstance(batch, Mapping) or key not in batch]:
-                known = batch if isinstance(batch, Mapping) else ()
-                raise InputError(f"ModelLoss: the batch has no key {missing[0]}. {suggest(missing[0], known)}")
-            return self.model(*(batch[key] for key in self._keys))
+            return self.model(*_values_at(batch, self._keys))
         if isinstance(batch, Mapping):
             return self.model(**batch)
-        return self.model(*batch) if isinstance(batch, list | tuple) else self.model(batch)
+        if isinstance(batch, list | tuple):
+            return self.model(*batch)
+        return self.model(batch)
 
 
 def accuracy(prediction: Tensor, target: Tensor, ignore_index: int = IGNORED) -> Tensor:
-    """The share of the targets that are predicted rightly.
+    """Return the share of the targets that are predicted rightly.
 
     Args:
         prediction: Class scores along dimension 1, or one logit for each yes-or-no target.
@@ -188,40 +208,70 @@ def accuracy(prediction: Tensor, target: Tensor, ignore_index: int = IGNORED) ->
         ignore_index: The class of targets that do not count.
     """
     if prediction.numel() == target.numel():
-        return ((prediction.reshape(target.shape) > 0) == (target > 0.5)).float().mean()
-    counted = target != ignore_index
-    return ((prediction.argmax(1) == target) & counted).sum() / counted.sum()
+        is_right = (prediction.reshape(target.shape) > 0) == (target > 0.5)
+        return is_right.float().mean()
+    is_counted = target != ignore_index
+    is_right = prediction.argmax(1) == target
+    return (is_right & is_counted).sum() / is_counted.sum()
 
 
-def classified(logits: Tensor, names: Sequence[str]) -> dict[str, Any]:
-    """Each sample's likeliest class, its probability, and those of all classes."""
+def class_predictions(logits: Tensor, names: Sequence[str]) -> dict[str, Any]:
+    """Return each sample's likeliest class, by name if there are `names`, its probability, and those of all classes."""
     scores = logits.float().softmax(1)
-    score, number = scores.max(1)
+    best_scores, best_classes = scores.max(1)
     if names and len(names) != scores.shape[1]:
         raise InputError(f"The task has {len(names)} names in classes, and scores for {scores.shape[1]}. Name each.")
-    named = [names[each] for each in number.tolist()] if names and number.ndim == 1 else number
-    return {"class": named, "score": score, "scores": scores}
+    classes: Tensor | list[str] = best_classes
+    if names and best_classes.ndim == 1:
+        classes = [names[index] for index in best_classes.tolist()]
+    return {"class": classes, "score": best_scores, "scores": scores}
 
 
-def _fields(batch: Any) -> Sequence[Any]:
+def _is_multiclass_loss(loss: Any) -> bool:
+    if isinstance(loss, nn.CrossEntropyLoss | nn.NLLLoss):
+        return True
+    return loss in (functional.cross_entropy, functional.nll_loss)
+
+
+def _is_binary_logit_loss(loss: Any) -> bool:
+    return isinstance(loss, nn.BCEWithLogitsLoss) or loss is functional.binary_cross_entropy_with_logits
+
+
+def _inputs_and_target(batch: Any) -> tuple[list[Any], Any]:
     if not isinstance(batch, list | tuple) or len(batch) < 2:
         raise InputError(
             f"Supervised needs samples of (input, target), and the batch is a {type(batch).__name__}. "
             "For other batches, use runner.tasks.ModelLoss or a Task of your own."
         )
-    return batch
+    *inputs, target = batch
+    return inputs, target
 
 
-def _name_of(metric: Any) -> str:
-    return metric.rpartition(".")[2] if isinstance(metric, str) else getattr(metric, "__name__", type(metric).__name__)
+def _values_at(batch: Any, keys: Sequence[str]) -> list[Any]:
+    """Return the values that a dict batch has under `keys`, in that order."""
+    fields = batch if isinstance(batch, Mapping) else {}
+    for key in keys:
+        if key not in fields:
+            raise InputError(f"ModelLoss: the batch has no key {key}. {suggest(key, fields)}")
+    return [fields[key] for key in keys]
 
 
-def _named(value: Any, known: Mapping[str, Callable[..., Tensor]], what: str) -> Any:
+def _metric_name(metric: Any) -> str:
+    """Return the name to log a metric under: the end of its import path, or its function's or class's name."""
+    if isinstance(metric, str):
+        return metric.rpartition(".")[2]
+    return getattr(metric, "__name__", type(metric).__name__)
+
+
+def _resolve(value: Any, known: Mapping[str, Callable[..., Tensor]], kind: str) -> Any:
+    """Return the loss or the metric that a name or an import path stands for, and any other value as it is."""
     if not isinstance(value, str):
         return value
     if "." in value:
         return locate(value)
-    by_name = {**known, **{getattr(function, "__name__", name): function for name, function in known.items()}}
+    by_name = dict(known)
+    for name, function in known.items():  # torch's name works too, such as mse_loss for mse
+        by_name[getattr(function, "__name__", name)] = function
     if value.lower() not in by_name:
-        raise InputError(f"There is no {what} {value}. {suggest(value, known)} A function's import path works too.")
+        raise InputError(f"There is no {kind} {value}. {suggest(value, known)} A function's import path works too.")
     return by_name[value.lower()]
