@@ -12,7 +12,7 @@ from runner.config.schema import TrainSection
 from runner.config.strategies import traits_of
 from runner.optim.elementwise import has_modes, is_elementwise, steps_each_alone
 from runner.optim.optimizers import sparse_parameters
-from runner.tasks.task import members_of
+from runner.tasks.task import RENAME_GLOBAL_LOSS, members_of
 
 
 def refusals(
@@ -43,7 +43,7 @@ def refusals(
 
     if optimizers and members_of(task).global_loss:
         for reason in _against_global_loss(task, optimizers, train):
-            yield ("task",), f"A task with global_loss {reason}"
+            yield ("task",), f"A task with global_loss {reason} {RENAME_GLOBAL_LOSS}"
     if sparse_parameters(task) and processes > 1 and device.type == "cuda":
         yield ("task",), "NCCL cannot reduce sparse gradients. Build the embedding with sparse=False, or use one GPU."
     if train.strategy == "zero3" and train.compile:

@@ -14,7 +14,7 @@ from runner.distributed.world import World
 from runner.runtime.clock import Clock
 from runner.runtime.seeds import Purpose, derive, mix, seed_host_and_device
 from runner.tasks.outputs import Term, read_output, terms_of
-from runner.tasks.task import members_of
+from runner.tasks.task import forbid_global_loss_calls, members_of
 from runner.trainer.metrics.means import Means, ReadTerm, pooled, read_terms
 from runner.trainer.metrics.whole_set import WholeSetMetrics
 from runner.trainer.sync import AgreedError, StepSync
@@ -164,7 +164,8 @@ class Evaluator:
                 yield micro, read_output(output)
         elif batch.weight:
             global_loss = GlobalLoss(self._task, self._global_loss, self._engine, self._world)
-            joined = global_loss.join(list(self.run(batch, self._task)))
+            with forbid_global_loss_calls(self._task):
+                joined = global_loss.join(list(self.run(batch, self._task)))
             seed_host_and_device(mix(self._seed, batch.local.cursor.offset), self._world.device)
             outputs = read_output(self._engine.infer(self._global_loss, joined.outputs))
             if self._world.is_main:
@@ -172,5 +173,8 @@ class Evaluator:
 
     def _loss_of(self, data: Any) -> Any:
         """Return the task's loss and metrics for one micro-batch on its own."""
-        outputs = self._task(data)
-        return self._global_loss(outputs) if self._global_loss else outputs
+        if not self._global_loss:
+            return self._task(data)
+        with forbid_global_loss_calls(self._task):
+            outputs = self._task(data)
+        return self._global_loss(outputs)
