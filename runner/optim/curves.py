@@ -1,7 +1,6 @@
 """The built-in schedules. Each is a function of the step, so there is no state to save or to get wrong."""
 
 import math
-from collections.abc import Callable
 from typing import Annotated, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
@@ -12,16 +11,20 @@ Fraction = Annotated[float, Field(ge=0, le=1)]
 Span = Annotated[float, Field(ge=0)]  # below 1, a fraction of the run; else steps
 
 
-def _steps(span: float, total: float) -> float:
-    return min(total, round(span * total if span < 1 else span))
+def _in_steps(span: float, total: float) -> float:
+    """Return a `Span` as a whole number of steps, and no more than the run's `total`."""
+    steps = span * total if span < 1 else span
+    return min(total, round(steps))
 
 
-def _linear(start: float, end: float, part: float) -> float:
-    return (end - start) * part + start
+def _linear(start: float, end: float, fraction: float) -> float:
+    """Return the value at this fraction of a straight line from `start` to `end`."""
+    return (end - start) * fraction + start
 
 
-def _cosine(start: float, end: float, part: float) -> float:
-    return end + (start - end) / 2.0 * (math.cos(math.pi * part) + 1)
+def _cosine(start: float, end: float, fraction: float) -> float:
+    """Return the value at this fraction of half a cosine from `start` to `end`."""
+    return end + (start - end) / 2.0 * (math.cos(math.pi * fraction) + 1)
 
 
 class Curve(BaseModel):
@@ -30,14 +33,15 @@ class Curve(BaseModel):
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
 
     def rate(self, peak: float, step: int, total: float) -> float:
-        """The learning rate of the update that follows `step` finished ones."""
+        """Return the learning rate of the update that follows `step` finished ones, in a run of `total` steps."""
         raise NotImplementedError
 
     def unaffected_steps(self, total: float) -> float:
-        """How many of the first updates would have the same rate in a longer run."""
+        """Return how many of the first updates would have the same rate in a longer run."""
         return 0
 
     def needs_total(self) -> bool:
+        """Return whether the rates depend on the run's length."""
         return True
 
 
@@ -47,16 +51,24 @@ class Constant(Curve):
     warmup: Span = 0
 
     def rate(self, peak: float, step: int, total: float) -> float:
-        warmup = round(self.warmup) if self.warmup >= 1 else _steps(self.warmup, total)
-        return peak * (step + 1) / warmup if step < warmup else self._after_warmup(peak, step, warmup, total)
-
-    def _after_warmup(self, peak: float, step: int, warmup: float, total: float) -> float:
-        return peak
+        # A count of steps is not cut to the run's length, which may be unknown.
+        warmup = round(self.warmup) if self.warmup >= 1 else _in_steps(self.warmup, total)
+        if step < warmup:
+            return peak * (step + 1) / warmup
+        return self._rate_after_warmup(peak, step, warmup, total)
 
     def unaffected_steps(self, total: float) -> float:
-        return 0 if self.needs_total() else math.inf
+        if self.needs_total():
+            return 0
+        return math.inf
 
     def needs_total(self) -> bool:
+        return self._warmup_is_fraction()
+
+    def _rate_after_warmup(self, peak: float, step: int, warmup: float, total: float) -> float:
+        return peak
+
+    def _warmup_is_fraction(self) -> bool:
         return 0 < self.warmup < 1
 
 
@@ -65,18 +77,18 @@ class Linear(Constant):
 
     final_fraction: Fraction = 0.0
 
-    def _after_warmup(self, peak: float, step: int, warmup: float, total: float) -> float:
-        return _linear(peak, peak * self.final_fraction, (step - warmup) / max(1, total - warmup))
-
     def needs_total(self) -> bool:
         return True
+
+    def _rate_after_warmup(self, peak: float, step: int, warmup: float, total: float) -> float:
+        return _linear(peak, peak * self.final_fraction, _fraction_done(step, warmup, total))
 
 
 class Cosine(Linear):
     """A warm-up, and then half a cosine down."""
 
-    def _after_warmup(self, peak: float, step: int, warmup: float, total: float) -> float:
-        return _cosine(peak, peak * self.final_fraction, (step - warmup) / max(1, total - warmup))
+    def _rate_after_warmup(self, peak: float, step: int, warmup: float, total: float) -> float:
+        return _cosine(peak, peak * self.final_fraction, _fraction_done(step, warmup, total))
 
 
 class WarmupStableDecay(Linear):
@@ -84,12 +96,21 @@ class WarmupStableDecay(Linear):
 
     decay: Span = 0.2
 
-    def _after_warmup(self, peak: float, step: int, warmup: float, total: float) -> float:
-        start = max(warmup, total - _steps(self.decay, total))
-        return peak if step < start else super()._after_warmup(peak, step, start, total)
-
     def unaffected_steps(self, total: float) -> float:
-        return 0 if 0 < self.warmup < 1 else total - _steps(self.decay, total) + 1
+        if self._warmup_is_fraction():
+            return 0
+        return total - _in_steps(self.decay, total) + 1
+
+    def _rate_after_warmup(self, peak: float, step: int, warmup: float, total: float) -> float:
+        decay_start = max(warmup, total - _in_steps(self.decay, total))
+        if step < decay_start:
+            return peak
+        return _linear(peak, peak * self.final_fraction, _fraction_done(step, decay_start, total))
+
+
+def _fraction_done(step: int, start: float, total: float) -> float:
+    """Return how far `step` is through a phase that lasts from `start` to the end of the run."""
+    return (step - start) / max(1, total - start)
 
 
 class OneCycle(Curve):
@@ -107,23 +128,37 @@ class OneCycle(Curve):
 
     def rate(self, peak: float, step: int, total: float) -> float:
         first = peak / self.div_factor
-        levels = (first, peak, first) if self.three_phase else (first, peak)
-        return self._between((*levels, first / self.final_div_factor), step, total)
+        last = first / self.final_div_factor
+        if self.three_phase:
+            return self._interpolate((first, peak, first, last), step, total)
+        return self._interpolate((first, peak, last), step, total)
 
     def momentum(self, step: int, total: float) -> float:
-        high, low = self.max_momentum, self.base_momentum
-        return self._between((high, low, high, high) if self.three_phase else (high, low, high), step, total)
+        """Return the momentum of the update that follows `step` finished ones. It falls while the rate rises."""
+        high = self.max_momentum
+        low = self.base_momentum
+        if self.three_phase:
+            return self._interpolate((high, low, high, high), step, total)
+        return self._interpolate((high, low, high), step, total)
 
-    def _between(self, levels: tuple[float, ...], step: int, total: float) -> float:
-        rise = self.pct_start * total if self.warmup is None else _steps(self.warmup, total)
-        ends = (rise - 1, 2 * rise - 2, total - 1) if self.three_phase else (rise - 1, total - 1)
-        anneal: Callable[[float, float, float], float] = _cosine if self.anneal_strategy == "cos" else _linear
-        start, place = 0.0, min(step, total - 1)
-        for index, end in enumerate(ends):
+    def _interpolate(self, levels: tuple[float, ...], step: int, total: float) -> float:
+        """Return the value at a step, where each phase leads from one of `levels` to the next."""
+        anneal = _cosine if self.anneal_strategy == "cos" else _linear
+        place = min(step, total - 1)
+        start = 0.0
+        for phase, end in enumerate(self._phase_ends(total)):
             if place <= end:
-                return anneal(levels[index], levels[index + 1], (place - start) / (end - start) if end > start else 1.0)
+                fraction = (place - start) / (end - start) if end > start else 1.0
+                return anneal(levels[phase], levels[phase + 1], fraction)
             start = end
         raise AssertionError("the last phase ends with the run")
+
+    def _phase_ends(self, total: float) -> tuple[float, ...]:
+        """Return the last step of each phase."""
+        rise = self.pct_start * total if self.warmup is None else _in_steps(self.warmup, total)
+        if self.three_phase:
+            return rise - 1, 2 * rise - 2, total - 1
+        return rise - 1, total - 1
 
 
 CURVES: dict[str, type[Curve]] = {

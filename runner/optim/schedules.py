@@ -16,8 +16,11 @@ from runner.runtime import console
 from runner.runtime.errors import InputError
 from runner.runtime.progress import Progress
 
-_SCHEDULERS_KEYS = {"initial_lr", "max_lr", "min_lr", "base_momentum", "max_momentum"}
-Monitored = Callable[[str | None], float | None]  # a metric's latest value; by default that of eval.monitor
+Monitored = Callable[[str | None], float | None]  # returns a metric's latest value; for None, that of eval.monitor
+
+# What torch's schedulers add to a parameter group.
+_KEYS_OF_SCHEDULERS = {"initial_lr", "max_lr", "min_lr", "base_momentum", "max_momentum"}
+_MOMENTUM_KEYS = ("betas", "momentum")
 
 
 @dataclass
@@ -46,29 +49,66 @@ class Schedule:
             )
 
 
+def as_schedules(given: Any) -> list[Schedule]:
+    """Return what was handed to `fit` as its scheduler, which may be none, one or several, as a list of schedules."""
+    if given is None:
+        return []
+    if isinstance(given, Sequence):
+        return [_as_schedule(item) for item in given]
+    return [_as_schedule(given)]
+
+
+def _as_schedule(given: Any) -> Schedule:
+    if isinstance(given, Schedule):
+        return given
+    if not isinstance(given, Mapping):
+        return Schedule(given)
+    problems = list(check_arguments(Schedule, given, ("scheduler",)))
+    if problems:
+        _, message = problems[0]
+        raise InputError(message)
+    return Schedule(**given)
+
+
 class SteppedSchedule:
     """A scheduler with state of its own, which is stepped as its `Schedule` says."""
 
     def __init__(self, schedule: Schedule) -> None:
-        self.scheduler, self._frequency, self._monitor = schedule.scheduler, schedule.frequency, schedule.monitor
-        self.watches = bool(self._monitor) or isinstance(self.scheduler, lr_scheduler.ReduceLROnPlateau)
-        self._by_epoch = schedule.interval == "epoch" or (schedule.interval is None and self.watches)
+        self.scheduler = schedule.scheduler
+        self._frequency = schedule.frequency
+        self._monitor = schedule.monitor
+        self._takes_metric = bool(self._monitor) or isinstance(self.scheduler, lr_scheduler.ReduceLROnPlateau)
+        if schedule.interval is None:
+            self._counts_epochs = self._takes_metric
+        else:
+            self._counts_epochs = schedule.interval == "epoch"
 
     def advance(self, progress: Progress, monitored: Monitored) -> None:
-        count = progress.epoch + 1 if self._by_epoch else progress.step
-        if count % self._frequency or (self._by_epoch and not progress.epoch_done):
+        """Step the scheduler if it is due, after the step that `progress` has just counted."""
+        if self._counts_epochs and not progress.epoch_done:
             return
-        if not self.watches:
+        intervals = progress.epoch + 1 if self._counts_epochs else progress.step
+        if intervals % self._frequency != 0:
+            return
+
+        if not self._takes_metric:
             self.scheduler.step()
-        elif (value := monitored(self._monitor)) is not None:
+            return
+        value = monitored(self._monitor)
+        if value is not None:
             self.scheduler.step(value)
 
     def catch_up(self, progress: Progress) -> None:
         """Bring a new scheduler to where it would be, had it been there from the start."""
-        steps = progress.step if progress.settled else progress.step - 1
-        epochs = progress.epoch + 1 if progress.epoch_done and progress.settled else progress.epoch
-        with warnings.catch_warnings(action="ignore"):  # of a step before the optimizer's
-            for _ in range(0 if self.watches else (epochs if self._by_epoch else steps) // self._frequency):
+        if self._takes_metric:  # the metric's earlier values are not kept
+            return
+        # Until a step is settled, its call of `advance` is still to come.
+        if self._counts_epochs:
+            intervals = progress.epoch + 1 if progress.epoch_done and progress.settled else progress.epoch
+        else:
+            intervals = progress.step if progress.settled else progress.step - 1
+        with warnings.catch_warnings(action="ignore"):  # torch warns of a step before the optimizer's
+            for _ in range(intervals // self._frequency):
                 self.scheduler.step()
 
     def state_dict(self) -> dict[str, Any]:
@@ -76,59 +116,79 @@ class SteppedSchedule:
         return {key: value for key, value in self.scheduler.state_dict().items() if not callable(value)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        load = getattr(self.scheduler, "load_state_dict", None) or vars(self.scheduler).update
-        load(state)
-
-
-def as_schedules(given: Any) -> list[Schedule]:
-    """What was handed to `fit` as its scheduler."""
-    return [] if given is None else [*map(_as_schedule, given if isinstance(given, Sequence) else [given])]
-
-
-def _as_schedule(given: Any) -> Schedule:
-    if isinstance(given, Mapping):
-        if wrong := list(check_arguments(Schedule, given, ("scheduler",))):
-            raise InputError(wrong[0][1])
-        return Schedule(**given)
-    return given if isinstance(given, Schedule) else Schedule(given)
+        load = getattr(self.scheduler, "load_state_dict", None)
+        if load is not None:
+            load(state)
+        else:
+            vars(self.scheduler).update(state)
 
 
 class CurveSchedule:
-    """A built-in curve, which sets the rates of one optimizer's groups from the step."""
+    """A built-in curve, which sets the rates of one optimizer's groups from the step.
 
-    def __init__(self, curve: Curve, optimizer: Optimizer, momentum_is_set: bool) -> None:
-        self.curve, self._groups = curve, list(optimizer.param_groups)
+    Args:
+        curve: The curve. Its peak is the rate that each group has to begin with.
+        optimizer: The optimizer whose rates it sets.
+        user_set_momentum: Whether the user chose a momentum, which a one-cycle curve then leaves alone by default.
+    """
+
+    def __init__(self, curve: Curve, optimizer: Optimizer, user_set_momentum: bool) -> None:
+        self.curve = curve
+        self._groups = list(optimizer.param_groups)
         self._peaks = [float(group["lr"]) for group in self._groups]
         self._rates: list[float] = []  # as they were last set
         self._has_warned = False
-        self._momentum_key = next((key for key in ("betas", "momentum") if key in optimizer.defaults), "")
-        wanted = curve.cycle_momentum if isinstance(curve, OneCycle) else False
-        if wanted and not self._momentum_key:
-            raise InputError(
-                f"schedule.cycle_momentum is set, but {type(optimizer).__name__} has no momentum. Remove it."
-            )
-        asked = curve.model_fields_set & {"base_momentum", "max_momentum"}
-        self._cycles = wanted or (wanted is None and self._momentum_key and (bool(asked) or not momentum_is_set))
+        self._momentum_key = next((key for key in _MOMENTUM_KEYS if key in optimizer.defaults), None)
+        self._cycles_momentum = self._should_cycle_momentum(optimizer, user_set_momentum)
+
+    def _should_cycle_momentum(self, optimizer: Optimizer, user_set_momentum: bool) -> bool:
+        curve = self.curve
+        if not isinstance(curve, OneCycle):
+            return False
+        if self._momentum_key is None:
+            if curve.cycle_momentum:
+                raise InputError(
+                    f"schedule.cycle_momentum is set, but {type(optimizer).__name__} has no momentum. Remove it."
+                )
+            return False
+        if curve.cycle_momentum is not None:
+            return curve.cycle_momentum
+        user_set_range = "base_momentum" in curve.model_fields_set or "max_momentum" in curve.model_fields_set
+        return user_set_range or not user_set_momentum
 
     def set(self, step: int, total: float) -> None:
-        momentum = self.curve.momentum(step, total) if self._cycles and isinstance(self.curve, OneCycle) else None
-        if self._rates and self._rates != [group["lr"] for group in self._groups] and not self._has_warned:
+        """Set the rates, and a cycled momentum, for the update that follows `step` finished ones."""
+        self._warn_if_set_by_hand(step)
+        self._rates = [self.curve.rate(peak, step, total) for peak in self._peaks]
+        for group, rate in zip(self._groups, self._rates, strict=True):
+            group["lr"] = rate
+
+        if self._cycles_momentum:
+            assert isinstance(self.curve, OneCycle) and self._momentum_key is not None
+            momentum = self.curve.momentum(step, total)
+            for group in self._groups:
+                if "betas" in group:
+                    group[self._momentum_key] = (momentum, *group["betas"][1:])
+                else:
+                    group[self._momentum_key] = momentum
+
+    def _warn_if_set_by_hand(self, step: int) -> None:
+        if not self._rates or self._has_warned:
+            return
+        if self._rates != [group["lr"] for group in self._groups]:
             self._has_warned = True
             console.warn(
                 f"A learning rate was set by hand in step {step}, but the schedule sets it again after every step. "
                 "To have yours last, use one that leaves it alone: schedule={name: ConstantLR, factor: 1}."
             )
-        self._rates = [self.curve.rate(peak, step, total) for peak in self._peaks]
-        for group, rate in zip(self._groups, self._rates, strict=True):
-            group["lr"] = rate
-            if momentum is not None:
-                group[self._momentum_key] = (momentum, *group["betas"][1:]) if "betas" in group else momentum
 
     def description(self) -> str:
+        """Return the curve's name and its first group's peak, for the console."""
         name = next(name for name, kind in CURVES.items() if type(self.curve) is kind)
         return f"{name} up to lr {self._peaks[0]:g}"
 
     def restore_peaks(self) -> None:
+        """Give each group the rate that it had to begin with."""
         for group, peak in zip(self._groups, self._peaks, strict=True):
             group["lr"] = peak
 
@@ -137,114 +197,147 @@ class Schedules:
     """All of a run's schedules.
 
     Args:
-        optimizers: Whose rates they move.
+        optimizers: The optimizers whose rates they move.
         default: The config's `schedule`, for each optimizer that has none of its own.
         evaluation: The config's `eval`, whose mode a plateau schedule takes.
         given: What was handed to `fit` as its scheduler, which takes the place of the config's.
     """
 
     def __init__(self, optimizers: Optimizers, default: ScheduleSection, evaluation: EvalSection, given: Any) -> None:
-        self._optimizers, self._eval = optimizers.by_name, evaluation
-        self._curved: list[CurveSchedule] = []
-        self._stepped: list[SteppedSchedule] = []
+        self._optimizers = optimizers.by_name
+        self._evaluation = evaluation
+        self._curve_schedules: list[CurveSchedule] = []
+        self._stepped_schedules: list[SteppedSchedule] = []
         self._total = 0.0
+
         if given is not None:
-            self._stepped = [SteppedSchedule(each) for each in as_schedules(given)]
+            self._stepped_schedules = [SteppedSchedule(schedule) for schedule in as_schedules(given)]
             return
         for name, optimizer in self._optimizers.items():
-            section = optimizers.sections[name]
-            own = section.schedule if isinstance(section, NamedOptimizerSection) else None
-            self._add(own or default, optimizer, section)
+            optimizer_section = optimizers.sections[name]
+            section = default
+            if isinstance(optimizer_section, NamedOptimizerSection) and optimizer_section.schedule:
+                section = optimizer_section.schedule
+            self._add(section, optimizer, optimizer_section)
 
-    def _add(self, section: ScheduleSection, optimizer: Optimizer, settings: OptimizerSection) -> None:
-        if curve := curve_class(section):
-            shape = curve.model_validate(section.arguments)
-            self._curved.append(CurveSchedule(shape, optimizer, _sets_momentum(settings, optimizer)))
-        else:
-            kind = scheduler_class(section)
-            follows_eval = kind is lr_scheduler.ReduceLROnPlateau and section.monitor in (None, self._eval.monitor)
-            arguments = ({"mode": self._eval.mode} if follows_eval else {}) | build_arguments(kind, section.arguments)
-            scheduler = kind(optimizer, **arguments)
-            self._stepped.append(
-                SteppedSchedule(Schedule(scheduler, section.interval, section.frequency, section.monitor))
-            )
+    def _add(self, section: ScheduleSection, optimizer: Optimizer, optimizer_section: OptimizerSection) -> None:
+        curve_kind = curve_class(section)
+        if curve_kind is not None:
+            curve = curve_kind.model_validate(section.arguments)
+            user_set_momentum = _user_set_momentum(optimizer_section, optimizer)
+            self._curve_schedules.append(CurveSchedule(curve, optimizer, user_set_momentum))
+            return
+
+        kind = scheduler_class(section)
+        arguments = build_arguments(kind, section.arguments)
+        if kind is lr_scheduler.ReduceLROnPlateau and section.monitor in (None, self._evaluation.monitor):
+            arguments.setdefault("mode", self._evaluation.mode)
+        schedule = Schedule(kind(optimizer, **arguments), section.interval, section.frequency, section.monitor)
+        self._stepped_schedules.append(SteppedSchedule(schedule))
 
     def start(self, progress: Progress, total: float | None) -> None:
-        if total is None and any(each.curve.needs_total() for each in self._curved):
+        """Tell the curves the run's length in steps, and set their rates for the next update."""
+        if total is None and any(schedule.curve.needs_total() for schedule in self._curve_schedules):
             raise InputError(
                 "The schedule needs the run's length, and the training data has none. "
                 "Set train.steps or train.steps_per_epoch, or use schedule.name=constant."
             )
         self._total = total or 0
-        for curved in self._curved:
-            curved.set(progress.step, self._total)
+        for schedule in self._curve_schedules:
+            schedule.set(progress.step, self._total)
 
     def advance(self, progress: Progress, monitored: Monitored) -> None:
-        for curved in self._curved:
-            curved.set(progress.step, self._total)
-        for stepped in self._stepped:
-            stepped.advance(progress, monitored)
+        """Move the rates on, after the step that `progress` has just counted."""
+        for curve_schedule in self._curve_schedules:
+            curve_schedule.set(progress.step, self._total)
+        for stepped_schedule in self._stepped_schedules:
+            stepped_schedule.advance(progress, monitored)
 
     def close(self) -> None:
         """Leave a handed-in optimizer fit for another run."""
-        for curved in self._curved:
-            curved.restore_peaks()
+        for schedule in self._curve_schedules:
+            schedule.restore_peaks()
 
     def descriptions(self) -> list[str]:
-        return [each.description() for each in self._curved] + [type(each.scheduler).__name__ for each in self._stepped]
+        """Return a few words on each schedule, for the console."""
+        curves = [schedule.description() for schedule in self._curve_schedules]
+        schedulers = [type(schedule.scheduler).__name__ for schedule in self._stepped_schedules]
+        return curves + schedulers
 
     def can_stretch(self, step: int, old_total: int | None, new_total: int | None) -> bool:
-        """Whether the first `step` updates have the same rates under both lengths."""
-        totals = (old_total or 0, new_total or 0)
-        return old_total == new_total or all(
-            step <= each.curve.unaffected_steps(total) for each in self._curved for total in totals
-        )
+        """Return whether the first `step` updates have the same rates under both lengths of the run."""
+        if old_total == new_total:
+            return True
+        for schedule in self._curve_schedules:
+            for total in (old_total, new_total):
+                if step > schedule.curve.unaffected_steps(total or 0):
+                    return False
+        return True
 
     def state_dict(self) -> dict[str, Any]:
-        groups = {name: [*map(settings_of, each.param_groups)] for name, each in self._optimizers.items()}
-        return {"groups": groups, "schedulers": [each.state_dict() for each in self._stepped]}
+        groups = {}
+        for name, optimizer in self._optimizers.items():
+            groups[name] = [settings_of(group) for group in optimizer.param_groups]
+        schedulers = [schedule.state_dict() for schedule in self._stepped_schedules]
+        return {"groups": groups, "schedulers": schedulers}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         for name, optimizer in self._optimizers.items():
             for group, saved in zip(optimizer.param_groups, state["groups"][name], strict=True):
                 group.update(saved)
-        for stepped, saved in zip(self._stepped, state["schedulers"], strict=True):
-            stepped.load_state_dict(saved)
+        for schedule, saved in zip(self._stepped_schedules, state["schedulers"], strict=True):
+            schedule.load_state_dict(saved)
 
     def catch_up(self, progress: Progress, state: dict[str, Any]) -> None:
-        """In place of `load_state_dict`, when the old settings must not come back."""
+        """Go on from a saved state under changed settings, which `load_state_dict` would undo."""
         for name, optimizer in self._optimizers.items():
-            # Some optimizers keep counts and estimates in their groups, beside the settings.
-            parameters = inspect.signature(type(optimizer)).parameters
-            if any(each.kind is each.VAR_KEYWORD for each in parameters.values()):  # then any key may be a setting
-                continue
-            settings = {*parameters, *_SCHEDULERS_KEYS} | (optimizer.param_groups[0].keys() - optimizer.defaults.keys())
-            for group, saved in zip(optimizer.param_groups, state["groups"].get(name, ()), strict=False):
-                if saved.keys() - _SCHEDULERS_KEYS == settings_of(group).keys() - _SCHEDULERS_KEYS:
-                    group.update(
-                        {key: saved[key] for key in saved.keys() - settings if type(saved[key]) in (int, float)}
-                    )
-        for stepped in self._stepped:
-            stepped.catch_up(progress)
+            _load_group_counters(optimizer, state["groups"].get(name, ()))
+        for schedule in self._stepped_schedules:
+            schedule.catch_up(progress)
 
 
-def _sets_momentum(settings: OptimizerSection, optimizer: Optimizer) -> bool:
-    """Whether the user chose a momentum: in the config, or on an optimizer that was handed in."""
-    stated = {key for each in (settings.arguments, *(group.arguments for group in settings.groups)) for key in each}
-    defaults = inspect.signature(type(optimizer)).parameters
-    return any(
-        key in stated or (key in defaults and defaults[key].default != optimizer.defaults[key])
-        for key in ("betas", "momentum")
-    )
+def _load_group_counters(optimizer: Optimizer, saved_groups: Sequence[dict[str, Any]]) -> None:
+    """Load the counts and estimates that some optimizers keep in their groups, and none of the settings beside them."""
+    arguments = inspect.signature(type(optimizer)).parameters
+    if any(argument.kind is argument.VAR_KEYWORD for argument in arguments.values()):  # then any key may be a setting
+        return
+    added_keys = optimizer.param_groups[0].keys() - optimizer.defaults.keys()
+    setting_keys = {*arguments, *_KEYS_OF_SCHEDULERS, *added_keys}
+
+    for group, saved in zip(optimizer.param_groups, saved_groups, strict=False):
+        saved_keys = saved.keys() - _KEYS_OF_SCHEDULERS
+        current_keys = settings_of(group).keys() - _KEYS_OF_SCHEDULERS
+        if saved_keys != current_keys:  # it was another kind of optimizer
+            continue
+        for key, value in saved.items():
+            if key not in setting_keys and type(value) in (int, float):
+                group[key] = value
+
+
+def _user_set_momentum(section: OptimizerSection, optimizer: Optimizer) -> bool:
+    """Return whether the user chose a momentum: in the config, or on an optimizer that was handed in."""
+    keys_in_config = set(section.arguments)
+    for group in section.groups:
+        keys_in_config.update(group.arguments)
+
+    arguments = inspect.signature(type(optimizer)).parameters
+    for key in _MOMENTUM_KEYS:
+        if key in keys_in_config:
+            return True
+        if key in arguments and arguments[key].default != optimizer.defaults[key]:
+            return True
+    return False
 
 
 def curve_class(section: ScheduleSection) -> type[Curve] | None:
-    """The built-in curve that a section names, if it names one."""
-    return None if section.target else CURVES.get(section.name.lower())
+    """Return the built-in curve that a section names, or None if it names something else."""
+    if section.target:
+        return None
+    return CURVES.get(section.name.lower())
 
 
 def scheduler_class(section: ScheduleSection) -> Callable[..., Any]:
-    """The scheduler class, or other callable, that a section names."""
+    """Return the scheduler class, or other callable, that a section names."""
     if section.target:
         return locate(section.target)
-    return class_by_name(section.name, lr_scheduler, lr_scheduler.LRScheduler, "schedule", CURVES)
+    return class_by_name(section.name, lr_scheduler, lr_scheduler.LRScheduler, "schedule", other_names=CURVES)
