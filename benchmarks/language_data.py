@@ -84,7 +84,7 @@ def streams() -> list[list[object]]:
         common = {"name": "data", "seed": 0, "splitter": BatchSplitter(4, 0, ranks), "batch_size": BATCH}
         if not lanes:
             return StreamSampler(**common, stream=Lines())
-        return ShardSampler(**common, shards=runner.Shards([Lines()] * STREAMS, lanes), replay=None, seeds_own=True)
+        return ShardSampler(**common, shards=runner.Shards([Lines()] * STREAMS, lanes), replay=None)
 
     rows: list[list[object]] = []
     for name, ranks, lanes in [("one stream", 64, None), *(("256 lanes", ranks, 256) for ranks in (1, 8, 64))]:

@@ -13,11 +13,11 @@ from runner.runtime.progress import Cursor
 class MicroBatch:
     """The samples of one call of the task's `forward`."""
 
-    index: int  # in the global batch
+    index: int  # among the micro-batches of the global batch
     position: int  # of its first sample, in the data epoch
     data: Any  # at first indices or samples; after fetching, what the task is called with
-    weight: float  # at first its samples; then what the task says
-    round: int  # by round and then by rank, the micro-batches are in one order on any number of processes
+    weight: float  # at first the number of its samples; after weighing, what the task's `weight` says
+    round: int  # sorted by round and then by rank, the micro-batches are in one order on any number of processes
 
 
 @dataclass(slots=True)
@@ -25,10 +25,10 @@ class Batch:
     """One process's part of a global batch."""
 
     micro_batches: list[MicroBatch]  # this process's
-    samples: int  # of all processes
+    samples: int  # in the global batch
     rounds: int  # the most micro-batches that any process has
-    data_epoch: int
-    cursor: Cursor  # just after it
+    data_epoch: int  # the pass over the data that the batch belongs to
+    cursor: Cursor  # the place in the data just after the batch
     ends_data_epoch: bool = False
     on_device: bool = False  # whether all micro-batches have been moved. Else each is copied when its turn comes
     reading: Reading | None = None  # for the processes to compare
@@ -36,20 +36,27 @@ class Batch:
     warning: str | None = None  # from whichever process or worker read it
 
     def pin_memory(self) -> "Batch":
-        """Called by a DataLoader's pinning thread."""
+        """Put the micro-batches in page-locked memory. A DataLoader's pinning thread calls this."""
         for micro in self.micro_batches:
             micro.data = pinned(micro.data)
         return self
 
     def inputs(self, transfer: Transfer, annotate: Callable[[Any], Any] | None = None) -> Iterator[Any]:
-        """What the task is called with for each micro-batch, on the device. `annotate` sees those on the host."""
+        """Return what the task is called with for each micro-batch, on the device.
+
+        Args:
+            transfer: Copies each micro-batch to the device when it is asked for.
+            annotate: Applied to each micro-batch before its copy. It is not called if the batch is on the device.
+        """
         items = [micro.data for micro in self.micro_batches]
         if self.on_device:
             return iter(items)
-        return transfer.one_by_one(list(map(annotate, items)) if annotate else items)
+        if annotate is not None:
+            items = [annotate(item) for item in items]
+        return transfer.one_by_one(items)
 
     def keep_on_device(self, transfer: Transfer) -> None:
-        """For code that may change the micro-batches, or that reads them more than once."""
+        """Move all micro-batches to the device, for code that may change them or that reads them more than once."""
         if self.on_device:
             return
         moved = transfer.all_at_once([micro.data for micro in self.micro_batches])
@@ -76,22 +83,45 @@ class BatchSplitter:
     processes: int = 1
 
     def count(self, samples: int) -> int:
-        return -(-samples // self.micro_batch_size)
+        """Return the number of micro-batches in a batch of this many samples, on all processes together."""
+        return ceil_div(samples, self.micro_batch_size)
 
     def rounds(self, samples: int) -> int:
-        return -(-self.count(samples) // self.processes)
+        """Return the most micro-batches that any process gets of a batch of this many samples."""
+        return ceil_div(self.count(samples), self.processes)
 
-    def own(self, samples: int) -> Iterator[tuple[int, int, int]]:
-        """The index, start and end of each of this process's micro-batches."""
+    def local_spans(self, samples: int) -> Iterator[tuple[int, int, int]]:
+        """Yield the index of each of this process's micro-batches, and where in the batch it starts and ends."""
         count = self.count(samples)
-        size, larger = divmod(samples, count)
+        size, left_over = divmod(samples, count)
         for index in range(self.rank, count, self.processes):
-            start = index * size + min(index, larger)
-            yield index, start, start + size + (index < larger)
+            start = index * size + min(index, left_over)
+            end = start + size
+            if index < left_over:  # the first micro-batches take one more sample each
+                end += 1
+            yield index, start, end
 
     def cut(self, samples: Sequence[Any], position: int, first_index: int = 0) -> list[MicroBatch]:
-        """This process's micro-batches of `samples`, the first of which is at `position` in the data epoch."""
-        return [
-            MicroBatch(first_index + index, position + start, samples[start:end], end - start, index // self.processes)
-            for index, start, end in self.own(len(samples))
-        ]
+        """Return this process's micro-batches of `samples`.
+
+        Args:
+            samples: The samples or indices of a batch, or of one lane's part of it.
+            position: That of the first sample, in the data epoch.
+            first_index: The number of micro-batches in the batch that come before these samples.
+        """
+        micro_batches = []
+        for index, start, end in self.local_spans(len(samples)):
+            micro = MicroBatch(
+                index=first_index + index,
+                position=position + start,
+                data=samples[start:end],
+                weight=end - start,
+                round=index // self.processes,
+            )
+            micro_batches.append(micro)
+        return micro_batches
+
+
+def ceil_div(dividend: int, divisor: int) -> int:
+    """Divide and round up. Unlike `math.ceil(dividend / divisor)`, this is exact for numbers of any size."""
+    return -(-dividend // divisor)

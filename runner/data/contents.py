@@ -1,4 +1,8 @@
-"""The objects that a dataset holds: its attributes at any depth, and the variables that its own code names."""
+"""The objects that a user's object holds: its attributes at any depth, and the variables that its code names.
+
+A path such as `data.train.transform.steps[0]` seeds the generator that it leads to, and checkpoints store such paths.
+So which objects are found, in which order and by which path, is part of the checkpoint format.
+"""
 
 import functools
 import itertools
@@ -12,101 +16,159 @@ from typing import Any, NamedTuple
 from torch.utils.data import ChainDataset, ConcatDataset, DataLoader, Dataset, Subset
 
 PLAIN = (bool, int, float, str, type(None))
+
 _MOST_OBJECTS = 5000
-_MOST_ITEMS = 16  # of a container of data
+_MOST_LIST_ITEMS = 16
+_MOST_DICT_ITEMS = 64
+_NOT_FOLLOWED = (*PLAIN, ModuleType)
+# Of a class's special methods, only these run when samples are read.
+_READING_METHODS = ("__getitem__", "__getitems__", "__iter__", "__next__", "__call__")
+# Objects of these packages are not looked into. A logger, for one, leads to all other loggers.
+_OPAQUE_PACKAGES = sys.stdlib_module_names - {"types", "argparse", "__main__"}
 
 
 class Held(NamedTuple):
-    """An object, and the way to it."""
+    """An object that `contents` has found, and the way to it."""
 
     path: str  # such as data.train.transform.steps[0]
     value: Any
-    in_callable: bool  # whether the way leads through something like a transform
+    in_transform: bool  # whether the way leads through a callable object, such as a transform
 
 
 def contents(root: Any, name: str) -> Iterator[Held]:
-    """Each object that can be reached from `root`, once, and the nearest first. It calls none of their code."""
-    queue, seen = deque([Held(name, root, False)]), {id(root): root}
+    """Yield `root` and each object that can be reached from it, once, and the nearest first.
+
+    None of their code is called. Plain values and Python modules are left out. Every path starts with `name`.
+    """
+    queue = deque([Held(name, root, in_transform=False)])
+    seen = {id(root): root}  # it holds the objects, so that no other gets the same id
     while queue:
-        yield (held := queue.popleft())
-        owner = held.value
-        is_transform = callable(owner) and not isinstance(owner, type | FunctionType | MethodType | Dataset)
-        for key, value in members(owner).items():
-            if not isinstance(value, (*PLAIN, ModuleType)) and id(value) not in seen and len(seen) < _MOST_OBJECTS:
-                seen[id(value)] = value
-                queue.append(Held(path_of(held, key), value, held.in_callable or is_transform))
+        held = queue.popleft()
+        yield held
+
+        in_transform = held.in_transform or _is_transform(held.value)
+        for key, member in members(held.value).items():
+            if isinstance(member, _NOT_FOLLOWED) or id(member) in seen or len(seen) >= _MOST_OBJECTS:
+                continue
+            seen[id(member)] = member
+            queue.append(Held(path_of(held, key), member, in_transform))
 
 
-def path_of(held: Held, key: Any) -> str:
-    """The path of one of its members."""
-    return f"{held.path}[{key!r}]" if isinstance(held.value, list | tuple | dict) else f"{held.path}.{key}"
+def _is_transform(value: Any) -> bool:
+    return callable(value) and not isinstance(value, type | FunctionType | MethodType | Dataset)
+
+
+def path_of(owner: Held, key: Any) -> str:
+    """Return the path of the member that `owner` has under this name, key or index."""
+    if isinstance(owner.value, list | tuple | dict):
+        return f"{owner.path}[{key!r}]"
+    return f"{owner.path}.{key}"
 
 
 def members(value: Any) -> dict[Any, Any]:
-    """What an object holds directly, by name or index. Of a long container of data, only some items."""
+    """Return what an object holds directly, by name, key or index. Of a long container of data, only some items."""
     kind = type(value)
     if issubclass(kind, list | tuple):
-        is_code = value and (callable(value[0]) or isinstance(value[0], Dataset))
-        stride = 1 if is_code else len(value) // _MOST_ITEMS + 1
-        return {index: value[index] for index in range(0, len(value), stride)}
+        return _list_members(value)
     if issubclass(kind, dict):
-        return {key: item for key, item in itertools.islice(value.items(), 4 * _MOST_ITEMS) if isinstance(key, PLAIN)}
+        first_items = itertools.islice(value.items(), _MOST_DICT_ITEMS)
+        return {key: item for key, item in first_items if isinstance(key, PLAIN)}
     if kind is FunctionType:
-        return _variables(value)
+        return _function_members(value)
     if kind is MethodType:
         return {"__self__": value.__self__, "__func__": value.__func__}
     if kind is functools.partial:
         return {"func": value.func, "args": value.args, "keywords": value.keywords}
     if issubclass(kind, type):
-        own = [vars(each) for each in reversed(value.__mro__) if _is_users(each.__module__)]
-        return {key: item for each in own for key, item in each.items() if key[:2] != "__" or key in _READERS}
-    if library_of(value) in _OPAQUE:
-        return {}
-    found = dict(getattr(value, "__dict__", ()))
-    if _is_users(kind.__module__):
-        for slot in getattr(kind, "__slots__", ()):
-            with suppress(AttributeError):
-                found[slot] = getattr(value, slot)
-        found["__class__"] = kind
-    return found
+        return _class_members(value)
+    return _instance_members(value)
 
 
-_READERS = ("__getitem__", "__getitems__", "__iter__", "__next__", "__call__")
-_OPAQUE = sys.stdlib_module_names - {"types", "argparse", "__main__"}  # a logger leads to all other loggers
+def _list_members(items: list[Any] | tuple[Any, ...]) -> dict[int, Any]:
+    """Return all of a list of transforms or datasets, and evenly spaced items of any other list."""
+    if items and (callable(items[0]) or isinstance(items[0], Dataset)):
+        stride = 1
+    else:
+        stride = len(items) // _MOST_LIST_ITEMS + 1
+    return {index: items[index] for index in range(0, len(items), stride)}
 
 
-def _variables(function: FunctionType) -> dict[str, Any]:
-    code, found = function.__code__, {}
-    if _is_users(function.__module__):
-        found = {name: function.__globals__[name] for name in code.co_names if name in function.__globals__}
+def _function_members(function: FunctionType) -> dict[str, Any]:
+    """Return the variables in a function's closure and, if it is the user's, the global ones that it names."""
+    code = function.__code__
+    variables = {}
+    if _is_users_module(function.__module__):
+        for name in code.co_names:
+            if name in function.__globals__:
+                variables[name] = function.__globals__[name]
     for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
         with suppress(ValueError):  # not yet assigned
-            found[name] = cell.cell_contents
-    return found
+            variables[name] = cell.cell_contents
+    return variables
+
+
+def _class_members(kind: type) -> dict[str, Any]:
+    """Return the methods and attributes that the user's code has given a class or its bases."""
+    attributes = {}
+    for base in reversed(kind.__mro__):
+        if not _is_users_module(base.__module__):
+            continue
+        for name, attribute in vars(base).items():
+            if not name.startswith("__") or name in _READING_METHODS:
+                attributes[name] = attribute
+    return attributes
+
+
+def _instance_members(value: Any) -> dict[str, Any]:
+    """Return an object's attributes and, if its class is the user's, also its slots and that class."""
+    if library_of(value) in _OPAQUE_PACKAGES:
+        return {}
+    kind = type(value)
+    attributes = dict(getattr(value, "__dict__", ()))
+    if _is_users_module(kind.__module__):
+        for slot in getattr(kind, "__slots__", ()):
+            with suppress(AttributeError):  # not yet assigned
+                attributes[slot] = getattr(value, slot)
+        attributes["__class__"] = kind
+    return attributes
 
 
 @functools.cache
-def _is_users(module: str | None) -> bool:
-    root = (module or "").partition(".")[0]
-    file = getattr(sys.modules.get(module or ""), "__file__", None) or ""
-    return root == "__main__" or not (root in sys.stdlib_module_names or root == "runner" or "-packages" in file)
+def _is_users_module(name: str | None) -> bool:
+    """Return whether a module is the user's own, and not part of Python, Lockstep or an installed library."""
+    name = name or ""
+    package = name.partition(".")[0]
+    if package == "__main__":
+        return True
+    if package in sys.stdlib_module_names or package == "runner":
+        return False
+    file = getattr(sys.modules.get(name), "__file__", None) or ""
+    return "-packages" not in file  # site-packages or dist-packages
 
 
 def library_of(value: Any) -> str:
-    """The top-level package of a function, or of an object's class."""
-    return str((value if type(value) is FunctionType else type(value)).__module__).partition(".")[0]
+    """Return the top-level package of a function, or of an object's class."""
+    definition = value if type(value) is FunctionType else type(value)
+    return str(definition.__module__).partition(".")[0]
 
 
 def wrapped(data: Any) -> list[Any]:
-    """`data`, and the datasets in it if it is one of torch's wrappers. Each comes once."""
-    inner: Any = []
+    """Return `data`, followed by the datasets in it at any depth if it is one of torch's wrappers. Each comes once."""
+    parts: Any = []
     if isinstance(data, Subset | DataLoader):
-        inner = [data.dataset]
+        parts = [data.dataset]
     elif isinstance(data, ConcatDataset | ChainDataset) and isinstance(data.datasets, list | tuple):
-        inner = data.datasets
-    return list({id(each): each for each in [data, *(deeper for part in inner for deeper in wrapped(part))]}.values())
+        parts = data.datasets
+
+    by_id = {id(data): data}
+    for part in parts:
+        for dataset in wrapped(part):
+            by_id[id(dataset)] = dataset
+    return list(by_id.values())
 
 
 def is_same(earlier: Any, now: Any) -> bool:
-    """Whether they are one object, or equal plain values of one type."""
-    return earlier is now or (type(now) in PLAIN and type(earlier) is type(now) and earlier == now)
+    """Return whether two values are one object, or equal plain values of one type."""
+    if earlier is now:
+        return True
+    return type(now) in PLAIN and type(earlier) is type(now) and earlier == now

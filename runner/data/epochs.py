@@ -3,12 +3,13 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import FunctionType
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from runner.data.contents import PLAIN, Held, contents, is_same, members, path_of, wrapped
+from runner.data.nested import is_dense
 from runner.data.sketch import digest_of, thinned
 from runner.runtime import console
 
@@ -16,83 +17,118 @@ _MISSING = object()
 
 
 def epoch_setters(data: Any) -> list[Callable[[int], object]]:
-    """The `set_epoch` of `data` or, if it is a wrapper without one, those of the datasets in it."""
-    if callable(own := getattr(data, "set_epoch", None)):
-        return [own]
-    return [method for each in wrapped(data) if callable(method := getattr(each, "set_epoch", None))]
+    """Return the `set_epoch` method of `data` or, if it is a wrapper without one, those of the datasets in it."""
+    setter = getattr(data, "set_epoch", None)
+    if callable(setter):
+        return [setter]
+
+    setters = []
+    for dataset in wrapped(data):
+        setter = getattr(dataset, "set_epoch", None)
+        if callable(setter):
+            setters.append(setter)
+    return setters
+
+
+class _Appearance(NamedTuple):
+    """How one object looks at a moment, for comparison with another moment."""
+
+    members: dict[Any, Any]
+    checksum: int | None  # changes with what the members leave out: an array's values, or a container's length
 
 
 class HandlerChanges:
-    """Notices what handlers change in the training data. Checkpoints keep the numbers and strings among that.
+    """Notices what handlers change in the training data, so that a resume can make the same changes.
+
+    Checkpoints keep the numbers and strings that were assigned. Any other change is lost, and is warned of once.
 
     Args:
-        roots: The dataset or stream, its sampler and its collate function, by the names to call them.
+        roots: The dataset or stream, its sampler and its collate function, by the names that their paths start with.
     """
 
     def __init__(self, roots: dict[str, Any]) -> None:
         self._roots = roots
-        self._held = self._search()
-        self._values: dict[str, dict[Any, Any]] = {}  # by the owner's path, and the attribute or key
-        self._lost: list[str] = []  # the paths of the other changes
+        self._objects = self._find_objects()
+        self._values: dict[str, dict[Any, Any]] = {}  # by the owner's path, and then by the attribute or key
+        self._lost: list[str] = []  # the path of the first change that cannot be kept, if there was one
 
     @contextmanager
     def watching(self, on_change: Callable[[], None]) -> Iterator[None]:
-        before = [_look_at(held.value) for held in self._held]
+        """Note what the body changes in the data, and call `on_change` afterwards if it changed anything."""
+        appearances = [_appearance_of(held.value) for held in self._objects]
         yield
-        changed = False
-        for held, (earlier, mark) in zip(self._held, before, strict=True):
-            now, new_mark = _look_at(held.value)
-            keys = [key for key, value in now.items() if not is_same(earlier.get(key, _MISSING), value)]
-            for key in keys:
-                self._note(held, key, now[key])
-            if new_mark != mark:
-                self._lose(held.path)
-            changed = changed or bool(keys) or new_mark != mark
-        if changed:
-            self._held = self._search()
+        has_changed = False
+        for held, before in zip(self._objects, appearances, strict=True):
+            after = _appearance_of(held.value)
+            for key, value in after.members.items():
+                if not is_same(before.members.get(key, _MISSING), value):
+                    self._note_assignment(held, key, value)
+                    has_changed = True
+            if after.checksum != before.checksum:
+                self._note_lost(held.path)
+                has_changed = True
+        if has_changed:
+            self._objects = self._find_objects()
             on_change()
 
     def state_dict(self) -> dict[str, Any]:
-        values = [(path, key, value) for path, own in self._values.items() for key, value in own.items()]
+        values = []
+        for path, assigned in self._values.items():
+            for key, value in assigned.items():
+                values.append((path, key, value))
         return {"values": values, "lost": list(self._lost)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        owners = {held.path: held for held in self._held}
+        """Make the saved assignments again, in the user's objects."""
         for path in state["lost"]:
-            self._lose(path)
+            self._note_lost(path)
+
+        by_path = {held.path: held for held in self._objects}
         for path, key, value in state["values"]:
-            if path not in owners:
-                self._lose(path)
+            if path not in by_path:
+                self._note_lost(path)
                 continue
-            owner = owners[path].value
-            if isinstance(owner, dict):
-                owner[key] = value
+            owner = by_path[path]
+            if isinstance(owner.value, dict):
+                owner.value[key] = value
             else:
-                setattr(owner, key, value)
-            self._note(owners[path], key, value)
+                setattr(owner.value, key, value)
+            self._note_assignment(owner, key, value)
 
-    def _search(self) -> list[Held]:
-        return [held for name, root in self._roots.items() for held in contents(root, name)]
+    def _find_objects(self) -> list[Held]:
+        objects: list[Held] = []
+        for name, root in self._roots.items():
+            objects.extend(contents(root, name))
+        return objects
 
-    def _note(self, held: Held, key: Any, value: Any) -> None:
-        if type(value) in PLAIN and not isinstance(held.value, list | tuple | FunctionType):
-            self._values.setdefault(held.path, {})[key] = value
+    def _note_assignment(self, owner: Held, key: Any, value: Any) -> None:
+        can_assign_again = not isinstance(owner.value, list | tuple | FunctionType)
+        if type(value) in PLAIN and can_assign_again:
+            self._values.setdefault(owner.path, {})[key] = value
+            return
+
+        self._values.get(owner.path, {}).pop(key, None)
+        if isinstance(owner.value, list):
+            self._note_lost(owner.path)
         else:
-            self._values.get(held.path, {}).pop(key, None)
-            self._lose(held.path if isinstance(held.value, list) else path_of(held, key))
+            self._note_lost(path_of(owner, key))
 
-    def _lose(self, path: str) -> None:
-        if not self._lost:
-            self._lost.append(path)
-            console.warn(
-                f"A handler has changed {path} between epochs, and a resume does not bring that back. "
-                "Make the change in a set_epoch(epoch) method of the dataset, which a resume calls too."
-            )
+    def _note_lost(self, path: str) -> None:
+        if self._lost:
+            return
+        self._lost.append(path)
+        console.warn(
+            f"A handler has changed {path} between epochs, and a resume does not bring that back. "
+            "Make the change in a set_epoch(epoch) method of the dataset, which a resume calls too."
+        )
 
 
-def _look_at(value: Any) -> tuple[dict[Any, Any], int | None]:
-    """Its members, and a number that changes with what they leave out."""
-    if isinstance(value, np.ndarray) or (type(value) is torch.Tensor and value.is_cpu):
-        is_dense = isinstance(value, np.ndarray) or (value.layout == torch.strided and not value.is_nested)
-        return {}, digest_of([{"": thinned(value)}]) if is_dense and not isinstance(value, np.memmap) else None
-    return members(value), len(value) if isinstance(value, list | set) else None
+def _appearance_of(value: Any) -> _Appearance:
+    is_host_tensor = type(value) is torch.Tensor and value.is_cpu
+    if is_host_tensor or isinstance(value, np.ndarray):
+        if is_dense(value) and not isinstance(value, np.memmap):
+            return _Appearance({}, checksum=digest_of([{"": thinned(value)}]))
+        return _Appearance({}, checksum=None)
+    if isinstance(value, list | set):
+        return _Appearance(members(value), checksum=len(value))
+    return _Appearance(members(value), checksum=None)

@@ -10,99 +10,126 @@ import signal
 import warnings
 from collections import deque
 from collections.abc import Callable, Generator, Iterator
-from contextlib import AbstractContextManager, ExitStack, closing
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 from functools import partial
-from time import perf_counter
 from typing import Any
 
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
-from runner.config.schema import TrainSection
 from runner.data.batch import Batch
-from runner.data.epochs import HandlerChanges, epoch_setters
 from runner.data.fetch import uncollated
 from runner.data.samplers import Sampler
-from runner.data.shards import ENDLESS_SHARDS, ShardSampler, merged
+from runner.data.shards import ShardSampler, merge_worker_batches
 from runner.data.sources import Source
-from runner.data.streams import StreamSampler
 from runner.runtime import console
-from runner.runtime.clock import Clock
 from runner.runtime.errors import InputError
-from runner.runtime.progress import Cursor, Progress
+from runner.runtime.progress import Cursor
 from runner.runtime.stopping import STOP_SIGNALS, signal_when_parent_dies
 
 
 class Plan:
-    """A sampler's batches after a cursor, not yet fetched. Each iteration goes on from the last that was delivered."""
+    """The batches that a sampler has after a cursor, not yet fetched.
+
+    Workers ask for batches ahead of their use. A plan remembers those that have not been delivered yet, so each
+    iteration over it goes on from the last batch that was, and new workers can take over from old ones.
+
+    Args:
+        sampler: Says which samples each batch holds.
+        cursor: Where to start.
+        once: Whether to stop at the end of the data epoch. Else the batches never end.
+    """
 
     def __init__(self, sampler: Sampler, cursor: Cursor, once: bool) -> None:
         self.cursor = cursor
-        self._start = partial(sampler.batches, cursor, once)  # not yet, since a generator cannot be sent to a worker
-        self._batches: Iterator[Batch] | None = None
+        self.undelivered: deque[Batch] = deque()
+        self.fetch_next_twice = False
         # A handler may change a user's sampler between epochs, so that one must not be read ahead.
-        self.pauses = sampler.yields == "index lists" and not once
-        self.undelivered = deque[Batch]()
-        self.fetch_twice = False  # for the next batch
+        self.pauses_between_epochs = sampler.yields == "index lists" and not once
+        self._sampler = sampler
+        self._once = once
+        self._batches: Iterator[Batch] | None = None  # made at first use, since a generator cannot be sent to a worker
 
     def __iter__(self) -> Iterator[Batch]:
-        for batch in itertools.chain(list(self.undelivered), map(self._kept, self.fresh())):
+        """Yield the undelivered batches and then new ones, as the sampler of a DataLoader."""
+        for batch in itertools.chain(list(self.undelivered), self._new_batches_remembered()):
             yield batch
-            if self.pauses and batch.ends_data_epoch:
+            if self.pauses_between_epochs and batch.ends_data_epoch:
                 return
 
-    def fresh(self) -> Iterator[Batch]:
-        """Those that have not been handed out."""
-        self._batches = self._batches or self._start()
+    def new_batches(self) -> Iterator[Batch]:
+        """Yield the batches that have not been handed out yet."""
+        if self._batches is None:
+            self._batches = self._sampler.batches(self.cursor, self._once)
         for batch in self._batches:
-            batch.fetch_twice, self.fetch_twice = self.fetch_twice, False
+            batch.fetch_twice = self.fetch_next_twice
+            self.fetch_next_twice = False
             yield batch
 
-    def _kept(self, batch: Batch) -> Batch:
-        self.undelivered.append(batch)
-        return batch
+    def _new_batches_remembered(self) -> Iterator[Batch]:
+        for batch in self.new_batches():
+            self.undelivered.append(batch)
+            yield batch
 
 
 class Loader:
-    """Delivers this process's part of each batch of one set, fetched and weighed.
+    """Delivers this process's part of each batch of one set of data, fetched and weighed.
 
     Args:
         source: The set.
-        weigh: The task's `weight`, if it has one.
+        weight_of: The task's `weight`, if it has one.
         device: Where the micro-batches will go.
     """
 
-    def __init__(self, source: Source, weigh: Callable[[Any], Any] | None, device: torch.device) -> None:
-        self.sampler, self.source, self._weigh = source.sampler, source, weigh
-        self._pins = device.type == "cuda"
+    def __init__(self, source: Source, weight_of: Callable[[Any], Any] | None, device: torch.device) -> None:
+        self.source = source
+        self.sampler = source.sampler
+        self._weight_of = weight_of
+        self._pin_memory = device.type == "cuda"
         # Each evaluation starts a stream from the same state, also when the last one stopped short of its end.
         self._start = source.sampler.start()
-        self._is_checked = source.sampler.splitter.rank > 0  # only rank zero warns
+        # One batch is fetched twice, to check that it comes out the same. Only rank zero warns if it does not.
+        self._must_fetch_twice = source.sampler.splitter.rank == 0
 
     def one_epoch(self) -> Generator[Batch, None, None]:
-        """Each batch once, as validation reads them."""
+        """Yield each batch of the set once, as validation reads them."""
         return self.read(Plan(self.sampler, self._start, once=True))
 
     def read(self, plan: Plan) -> Generator[Batch, None, None]:
-        """The plan's batches. Workers start at the first, with the user's objects as they are then."""
-        plan.fetch_twice, self._is_checked = not self._is_checked, True
-        is_shared = isinstance(self.sampler, ShardSampler) and self.source.workers > 1
-        with closing((_read_lanes if is_shared else _read)(self.source, plan, self._pins)) as batches:
-            yield from map(self._weighed, batches)
+        """Yield a plan's batches. Workers start at the first of them, with the user's objects as they are then."""
+        plan.fetch_next_twice = self._must_fetch_twice
+        self._must_fetch_twice = False
 
-    def _weighed(self, batch: Batch) -> Batch:
-        if batch.warning:
-            console.warn(batch.warning)
-        if self._weigh:
-            for micro in batch.micro_batches:
-                micro.weight = _as_weight(self._weigh(micro.data))
-            # A mean over no labels has NaN gradients, even at weight zero.
-            batch.micro_batches = [micro for micro in batch.micro_batches if micro.weight]
-        return batch
+        if self.source.workers == 0:
+            batches = _fetch_here(self.source, plan)
+        elif isinstance(self.sampler, ShardSampler) and self.source.workers > 1:
+            batches = _fetch_lanes_in_workers(self.source, plan, self._pin_memory)
+        else:
+            batches = _fetch_in_workers(self.source, plan, self._pin_memory)
+
+        with closing(batches):
+            for batch in batches:
+                if batch.warning:
+                    console.warn(batch.warning)
+                self.weigh(batch)
+                yield batch
+
+    def weigh(self, batch: Batch) -> None:
+        """Set each micro-batch's weight to what the task's `weight` says of it, and drop those of weight zero.
+
+        `read` does this for every batch. Call it again when a batch's data has changed. A micro-batch that was dropped
+        does not come back. If the task has no `weight`, each micro-batch keeps the weight that its sampler gave it.
+        """
+        if self._weight_of is None:
+            return
+        for micro in batch.micro_batches:
+            micro.weight = _checked_weight(self._weight_of(micro.data))
+        # A mean over no labels has NaN gradients, even at weight zero.
+        batch.micro_batches = [micro for micro in batch.micro_batches if micro.weight > 0]
 
 
-def _as_weight(value: Any) -> float:
+def _checked_weight(value: Any) -> float:
     try:
         weight = float(value)
     except (TypeError, ValueError, RuntimeError):
@@ -114,151 +141,40 @@ def _as_weight(value: Any) -> float:
     return weight
 
 
-class TrainLoader:
-    """The training set's batches from where a run stands to its end, and where its epochs end."""
-
-    def __init__(self, loader: Loader, train: TrainSection, clock: Clock) -> None:
-        self._loader, self._train, self._clock = loader, train, clock
-        self.sampler = loader.sampler
-        self.steps_per_epoch = train.steps_per_epoch or self.sampler.steps_left()
-        if isinstance(self.sampler, ShardSampler) and not (train.steps or train.steps_per_epoch or train.tokens):
-            raise InputError(ENDLESS_SHARDS)
-        source, sampler = loader.source, loader.sampler
-        stream = sampler.shards if isinstance(sampler, ShardSampler) else getattr(sampler, "stream", None)
-        roots = {"data.train": stream} if source.dataset is None else {"data.train": source.dataset, "sampler": stream}
-        self.changes = HandlerChanges(roots | {"data.collate": source.fetcher.collate})
-        self._setters = epoch_setters(source.dataset)
-        self._is_stale = False  # whether the data has changed since its reading began
-        self._told: int | None = None
-        self._length = sampler.length if sampler.yields == "indices" else None
-
-    def set_epoch(self, epoch: int) -> None:
-        """Tell a map-style dataset that has `set_epoch`. A stream is told by its reader."""
-        if self._setters and epoch != self._told:
-            for setter in self._setters:
-                setter(epoch)
-            self._told = epoch
-            self._mark_stale()
-
-    def watching(self) -> AbstractContextManager[None]:
-        """Whatever its body changes in the training data counts from the next batch on, also with workers."""
-        return self.changes.watching(self._mark_stale)
-
-    def _mark_stale(self) -> None:
-        self._is_stale = True
-        if self._length is not None and (length := len(self._loader.source.dataset)) != self._length:
-            console.warn(
-                f"data.train had {self._length} samples, and now has {length}. Each epoch still reads the first "
-                f"{self._length}. Keep its length, or choose the samples with a DataLoader's batch_sampler."
-            )
-            self._length = None
-
-    def total_steps(self, progress: Progress, coming: float | None = None) -> int | None:
-        """Counted on from `progress`, so that it is also exact after a change of the batch size.
-
-        Under `train.tokens` it is what the batches so far suggest, with the weight of the `coming` one.
-        """
-        steps, weight = progress.step + (coming is not None), progress.weight + (coming or 0)
-        by_tokens = (
-            max(steps, math.ceil(steps * self._train.tokens / weight)) if self._train.tokens and weight else None
-        )
-        return min((each for each in (by_tokens, self.most_steps(progress)) if each is not None), default=None)
-
-    def most_steps(self, progress: Progress) -> int | None:
-        """Where `train.steps` or `train.epochs` ends the run."""
-        train = self._train
-        if train.epochs is None or self.steps_per_epoch is None:
-            return train.steps
-        epochs_begun = progress.epoch + 1 if progress.step else 0
-        by_epochs = progress.step + self._left_in_epoch(progress) + (train.epochs - epochs_begun) * self.steps_per_epoch
-        return min(by_epochs, train.steps or by_epochs)
-
-    def _left_in_epoch(self, progress: Progress) -> int:
-        if not progress.step or progress.epoch_done:
-            return 0
-        if fixed := self._train.steps_per_epoch:
-            return max(1, fixed - progress.step_in_epoch)
-        return self.sampler.steps_left(progress.cursor.offset) or 0
-
-    def ends_epoch(self, batch: Batch, progress: Progress) -> bool:
-        fixed = self._train.steps_per_epoch
-        return progress.step_in_epoch + 1 >= fixed if fixed else batch.ends_data_epoch
-
-    def exhausted(self, progress: Progress) -> bool:
-        steps, epochs, tokens = self._train.steps, self._train.epochs, self._train.tokens
-        if tokens and progress.weight >= tokens:
-            return True
-        return bool((steps and progress.step >= steps) or (epochs and progress.epoch + progress.epoch_done >= epochs))
-
-    def starting_at(self, progress: Progress) -> Generator[Batch, None, None]:
-        """The batches from there on, without end. Each is to be counted in `progress` before the next is asked for."""
-        source, plan = self._loader.source, Plan(self.sampler, progress.cursor, once=False)
-        batches, batch = self._loader.read(plan), None
-        try:
-            while True:
-                asked = perf_counter()
-                if self._is_stale:
-                    self._is_stale = False
-                    source.fetcher.look_again()
-                    if isinstance(self.sampler, StreamSampler):
-                        self.sampler.generators.search()
-                    if source.workers and batch:  # they have the old data, and have read ahead in it
-                        batches.close()
-                        plan = plan if source.dataset is not None else self._stream_after(batch)
-                        batches = self._loader.read(plan)
-                batch = next(batches)
-                self._clock.beat()
-                self._clock.waited_for_data += self._clock.last_beat - asked
-                yield batch
-        finally:
-            batches.close()
-
-    def _stream_after(self, batch: Batch) -> Plan:
-        """The place in a stream was lost with the worker that read it."""
-        sampler, cursor = self.sampler, batch.cursor
-        is_stateful = isinstance(sampler, StreamSampler) and sampler.stateful
-        is_replayed = not isinstance(sampler, StreamSampler) or sampler.replays_earlier_epochs
-        if is_replayed:
-            self._loader.source.workers = 0
-            console.warn(
-                "A handler changes data.train between epochs. A new worker would have to read that stream from the "
-                "run's start each time, so it is read without one from here on. Give it a set_epoch(epoch) method."
-            )
-        if isinstance(sampler, StreamSampler) and not is_stateful:
-            cursor = Cursor(cursor.data_epoch + 1) if batch.ends_data_epoch else cursor._replace(state=None)
-        return Plan(sampler, cursor, once=False)
+def _fetch_here(source: Source, plan: Plan) -> Generator[Batch, None, None]:
+    """Yield a plan's batches, fetched in the calling process."""
+    for batch in plan.new_batches():
+        yield source.fetcher[batch]
 
 
-def _read_lanes(source: Source, plan: Plan, pins: bool) -> Generator[Batch, None, None]:
-    """Each worker has a DataLoader to itself. Among others in one, a stream might split itself by their number."""
+def _fetch_lanes_in_workers(source: Source, plan: Plan, pin_memory: bool) -> Generator[Batch, None, None]:
+    """Yield the batches of `Shards`, whose lanes are shared out among the workers.
+
+    Each worker has a DataLoader to itself. Among others in one DataLoader, a stream might split itself by their number.
+    """
     assert isinstance(source.sampler, ShardSampler)
+    with_one_worker = replace(source, workers=1)
     with ExitStack() as stack:
-        plans = (Plan(part, plan.cursor, once=False) for part in source.sampler.parts(source.workers))
-        readers = [stack.enter_context(closing(_read(replace(source, workers=1), each, pins))) for each in plans]
-        yield from map(merged, zip(*readers, strict=True))
+        readers = []
+        for sampler in source.sampler.split_among_workers(source.workers):
+            reader = _fetch_in_workers(with_one_worker, Plan(sampler, plan.cursor, once=False), pin_memory)
+            readers.append(stack.enter_context(closing(reader)))
+        for parts in zip(*readers, strict=True):
+            yield merge_worker_batches(parts)
 
 
-def _read(source: Source, plan: Plan, pins: bool) -> Generator[Batch, None, None]:
-    """With `pins`, what the workers deliver is put in page-locked memory ahead of its use."""
-    if not source.workers:
-        yield from map(source.fetcher.__getitem__, plan.fresh())
-        return
-    options: dict[str, Any] = {"batch_size": None, "collate_fn": uncollated, "num_workers": source.workers}
-    options |= {"worker_init_fn": partial(_init_worker, source.init_worker), "pin_memory": pins}
-    loader: DataLoader[Any]
-    before = set(multiprocessing.active_children())
+def _fetch_in_workers(source: Source, plan: Plan, pin_memory: bool) -> Generator[Batch, None, None]:
+    """Yield a plan's batches, fetched by a DataLoader's workers. The workers end when the generator is closed.
+
+    With `pin_memory`, what they deliver is put in page-locked memory ahead of its use.
+    """
+    earlier_children = set(multiprocessing.active_children())
     # Workers inherit the blocked signals, so a stop request that reaches them cannot kill them before the save.
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
-    try:
-        with warnings.catch_warnings(action="ignore"):  # of more workers than cores
-            if source.dataset is not None:  # then several workers can share the fetching
-                loader = DataLoader(source.fetcher, sampler=plan, persistent_workers=plan.pauses, **options)
-            else:
-                loader = DataLoader(_FetchedBatches(source, plan), **options)
-            batches = iter(loader)
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-    workers = set(multiprocessing.active_children()) - before
+    with _stop_signals_blocked(), warnings.catch_warnings(action="ignore"):  # torch warns of more workers than cores
+        data_loader = _make_data_loader(source, plan, pin_memory)
+        batches = iter(data_loader)
+    workers = set(multiprocessing.active_children()) - earlier_children
+
     try:
         while True:
             for batch in batches:
@@ -267,28 +183,54 @@ def _read(source: Source, plan: Plan, pins: bool) -> Generator[Batch, None, None
                 if plan.undelivered:
                     plan.undelivered.popleft()
                 yield batch
-            if not plan.pauses:
+            if not plan.pauses_between_epochs:
                 return
             with warnings.catch_warnings(action="ignore"):
-                batches = iter(loader)
+                batches = iter(data_loader)
     finally:
-        del batches, loader  # asks the workers to end
+        del batches, data_loader  # asks the workers to end
         for worker in workers:
             worker.kill()
 
 
+def _make_data_loader(source: Source, plan: Plan, pin_memory: bool) -> DataLoader[Any]:
+    options: dict[str, Any] = {
+        "batch_size": None,
+        "collate_fn": uncollated,
+        "num_workers": source.workers,
+        "worker_init_fn": partial(_init_worker, source.init_worker),
+        "pin_memory": pin_memory,
+    }
+    if source.dataset is None:  # a stream, which its one worker both reads and collates
+        return DataLoader(_FetchedBatches(source, plan), **options)
+    # This process works out the indices, so several workers can share the fetching.
+    return DataLoader(source.fetcher, sampler=plan, persistent_workers=plan.pauses_between_epochs, **options)
+
+
+@contextmanager
+def _stop_signals_blocked() -> Iterator[None]:
+    earlier_mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, earlier_mask)
+
+
 class _FetchedBatches(IterableDataset[Batch | InputError]):
+    """A plan's fetched batches, as a dataset that a DataLoader's worker iterates over."""
+
     def __init__(self, source: Source, plan: Plan) -> None:
-        self._source, self._plan = source, plan
+        self._source = source
+        self._plan = plan
 
     def __iter__(self) -> Iterator[Batch | InputError]:
         try:
-            yield from map(self._source.fetcher.__getitem__, self._plan.fresh())
-        except InputError as error:  # torch would put a traceback in its message
-            yield error
+            yield from _fetch_here(self._source, self._plan)
+        except InputError as error:
+            yield error  # if it were raised, torch would put a traceback in its message
 
 
-def _init_worker(users_own: Callable[[int], None] | None, number: int) -> None:
+def _init_worker(users_init: Callable[[int], None] | None, worker: int) -> None:
     signal_when_parent_dies(signal.SIGKILL)
-    if users_own:
-        users_own(number)
+    if users_init is not None:
+        users_init(worker)

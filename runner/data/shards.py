@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from torch.utils.data import IterableDataset
 
-from runner.data.batch import Batch, BatchSplitter
-from runner.data.generators import OwnGenerators
+from runner.data.batch import Batch, BatchSplitter, ceil_div
+from runner.data.generators import UserGenerators
 from runner.data.samplers import Sampler, permute
 from runner.data.streams import StreamSampler
 from runner.runtime.errors import InputError
@@ -17,7 +17,8 @@ from runner.runtime.progress import Cursor
 from runner.runtime.seeds import Purpose, derive
 
 ENDLESS_SHARDS = "Shards never end. Set train.steps, train.tokens or train.steps_per_epoch, and not data.limit_train."
-Groups = Iterator[tuple[list[Any], Cursor]]  # a lane's samples of each batch, and its place after them
+
+_LaneReader = Iterator[tuple[list[Any], Cursor]]  # yields a lane's samples of each batch, and its place after them
 
 
 class Shards(IterableDataset[Any]):
@@ -32,8 +33,11 @@ class Shards(IterableDataset[Any]):
     """
 
     def __init__(self, streams: Iterable[Iterable[Any]], lanes: int | None = None) -> None:
-        is_one = isinstance(streams, IterableDataset) and hasattr(streams, "num_shards") and hasattr(streams, "shard")
-        self.streams: Sequence[Iterable[Any]] = _ShardsOf(streams) if is_one else list(streams)
+        self.streams: Sequence[Iterable[Any]]
+        if isinstance(streams, IterableDataset) and hasattr(streams, "num_shards") and hasattr(streams, "shard"):
+            self.streams = _ShardsOf(streams)
+        else:
+            self.streams = list(streams)
         if lanes is not None and not (type(lanes) is int and 1 <= lanes <= len(self.streams)):
             raise InputError(f"Shards has lanes={lanes}. Give a count from 1 up to its {len(self.streams)} streams.")
         self.lanes = lanes
@@ -44,7 +48,7 @@ class Shards(IterableDataset[Any]):
 
 @dataclass
 class _ShardsOf(Sequence[Any]):
-    """Each is made when it is asked for, since that copies the whole stream's list of files."""
+    """The shards of a `datasets` stream. Each is made when it is asked for, since that copies the list of all files."""
 
     stream: Any
 
@@ -52,81 +56,127 @@ class _ShardsOf(Sequence[Any]):
         return int(self.stream.num_shards)
 
     def __getitem__(self, index: Any) -> Any:
-        return self.stream.shard(len(self), range(len(self))[index])
+        shard = range(len(self))[index]  # raises the IndexError that ends an iteration
+        return self.stream.shard(len(self), shard)
 
 
 @dataclass(kw_only=True)
 class ShardSampler(Sampler):
-    """For `Shards`. Its cursor's state is a dict of cursors by lane, of which each process knows only its own."""
+    """The sampler of `Shards`. It reads only the lanes of this process, or of one of its workers.
+
+    The state of its cursor is a dict of cursors by lane, of which each process knows only its own.
+    """
 
     shards: Shards
-    replay: bool | None
-    seeds_own: bool
+    replay: bool | None  # the config's `data.replay`
     worker: int = 0
     workers: int = 1
 
     def __post_init__(self) -> None:
         self.lanes = self.shards.lanes or len(self.shards.streams)
-        if not self.lanes:
-            raise self.empty()
-        if self.batch_size % self.lanes:
+        if self.lanes == 0:
+            raise self.no_batch_error()
+        if self.batch_size % self.lanes != 0:
             what = "lanes" if self.shards.lanes else "shards"
             raise InputError(
                 f"{self.name} has {self.lanes} {what}. Make data.batch_size a multiple of that, or give it a number "
                 "of lanes that divides the batch."
             )
-        self._own = range(self.splitter.rank, self.lanes, self.splitter.processes)[self.worker :: self.workers]
-        self._readers = {} if self.shards.lanes else {shard: self._reader(shard) for shard in self._own}
 
-    def parts(self, workers: int) -> list["ShardSampler"]:
-        """Samplers that share this process's lanes out. `merged` makes one batch of theirs."""
-        count = max(1, min(workers, len(self._own)))
+        lanes_of_process = range(self.splitter.rank, self.lanes, self.splitter.processes)
+        self._local_lanes = lanes_of_process[self.worker :: self.workers]
+        self._shard_samplers: dict[int, StreamSampler] = {}
+        if not self.shards.lanes:  # each shard is a lane
+            self._shard_samplers = {shard: self._sampler_of(shard) for shard in self._local_lanes}
+
+    def split_among_workers(self, workers: int) -> list["ShardSampler"]:
+        """Return samplers that share out this process's lanes. `merge_worker_batches` makes one batch of theirs."""
+        count = max(1, min(workers, len(self._local_lanes)))
         return [replace(self, worker=worker, workers=count) for worker in range(count)]
 
     def batches(self, cursor: Cursor, once: bool = False) -> Iterator[Batch]:
-        share, cutter = self.batch_size // self.lanes, BatchSplitter(self.splitter.micro_batch_size)
-        read = self._in_turn if self.shards.lanes else self._again_and_again
-        lanes = {lane: read(lane, Cursor(*(cursor.state or {}).get(lane, ())), share) for lane in self._own}
-        most_lanes = -(-self.lanes // self.splitter.processes)
-        rounds = cutter.count(share) * most_lanes
+        samples_per_lane = self.batch_size // self.lanes
+        readers = {lane: self._read_lane(lane, cursor, samples_per_lane) for lane in self._local_lanes}
+
+        # A lane's samples all stay on its process, so they are cut as for a single one.
+        lane_splitter = BatchSplitter(self.splitter.micro_batch_size)
+        micro_batches_per_lane = lane_splitter.count(samples_per_lane)
+        most_lanes_per_process = ceil_div(self.lanes, self.splitter.processes)
+        rounds = micro_batches_per_lane * most_lanes_per_process
+
         for offset in itertools.count(cursor.offset, self.batch_size):
-            micro_batches, state = [], {}
-            for lane, groups in lanes.items():
-                samples, after = next(groups)
-                state[lane] = tuple(after)
-                for micro in cutter.cut(samples, offset + lane * share, lane * cutter.count(share)):
-                    micro.round = micro.round * most_lanes + lane // self.splitter.processes
+            micro_batches = []
+            lane_cursors = {}
+            for lane, reader in readers.items():
+                samples, lane_cursor = next(reader)
+                lane_cursors[lane] = tuple(lane_cursor)
+                position = offset + lane * samples_per_lane
+                for micro in lane_splitter.cut(samples, position, first_index=lane * micro_batches_per_lane):
+                    micro.round = micro.round * most_lanes_per_process + lane // self.splitter.processes
                     micro_batches.append(micro)
-            yield Batch(micro_batches, self.batch_size, rounds, 0, Cursor(0, offset + self.batch_size, state))
+            after = Cursor(data_epoch=0, offset=offset + self.batch_size, state=lane_cursors)
+            yield Batch(micro_batches, self.batch_size, rounds, data_epoch=0, cursor=after)
 
-    def _again_and_again(self, shard: int, cursor: Cursor, share: int) -> Groups:
-        one_by_one = self._readers[shard].groups(cursor)
-        while groups := list(itertools.islice(one_by_one, share)):
-            yield [items[0] for items, _, _ in groups], groups[-1][1]
+    def _read_lane(self, lane: int, cursor: Cursor, count: int) -> _LaneReader:
+        """Yield a lane's samples from where `cursor` has it, `count` at a time."""
+        lane_cursor = Cursor()
+        if cursor.state and lane in cursor.state:
+            lane_cursor = Cursor(*cursor.state[lane])
+        if self.shards.lanes:
+            return self._read_shards_in_turn(lane, lane_cursor, count)
+        return self._read_one_shard(lane, lane_cursor, count)
 
-    def _in_turn(self, lane: int, cursor: Cursor, share: int) -> Groups:
-        """Its cursor counts the streams that the lane has finished, so a resume replays only part of one."""
-        own, samples, empty = range(lane, len(self.shards.streams), self.lanes), [], 0
-        turn, offset, state = cursor
-        while empty < 2 * len(own):
-            passes, place = divmod(turn, len(own))
+    def _read_one_shard(self, shard: int, cursor: Cursor, count: int) -> _LaneReader:
+        """Read a lane that is a single shard, which starts again whenever it ends."""
+        groups = self._shard_samplers[shard].groups(cursor)  # of one sample each
+        while True:
+            taken = list(itertools.islice(groups, count))
+            samples = [group.items[0] for group in taken]
+            yield samples, taken[-1].cursor
+
+    def _read_shards_in_turn(self, lane: int, cursor: Cursor, count: int) -> _LaneReader:
+        """Read a lane's shards one after another, in a new order at each pass.
+
+        The lane's cursor counts the shards that it has finished in place of data epochs, so a resume replays only part
+        of one shard.
+        """
+        shards = range(lane, len(self.shards.streams), self.lanes)
+        finished_shards, offset, state = cursor
+        samples = []
+        empty_in_a_row = 0
+        while empty_in_a_row < 2 * len(shards):  # that many take in a whole pass, wherever they start
+            passes, place = divmod(finished_shards, len(shards))
             key = derive(self.seed, Purpose.SHUFFLE, lane, passes)
-            reader = self._reader(own[permute(np.array([place]), len(own), key)[0]])
+            shuffled_place = permute(np.array([place]), len(shards), key)[0]
+            sampler = self._sampler_of(shards[shuffled_place])
+            if not sampler.stateful:
+                state = None
+
             # Else its generators would be where its earlier passes left them, which a resume does not repeat.
-            OwnGenerators(reader.stream, reader.name).seed(derive(reader.seed, Purpose.STREAM, passes))
-            for sample in reader.items(Cursor(passes, offset, state if reader.stateful else None)):
+            generators = UserGenerators(sampler.stream, sampler.name)
+            generators.seed(derive(sampler.seed, Purpose.STREAM, passes))
+
+            for sample in sampler.items(Cursor(passes, offset, state)):
                 samples.append(sample)
                 offset += 1
-                if len(samples) == share:
-                    yield samples, Cursor(turn, offset, reader.state())
+                if len(samples) == count:
+                    yield samples, Cursor(finished_shards, offset, sampler.state())
                     samples = []
-            turn, offset, state, empty = turn + 1, 0, None, 0 if offset else empty + 1
+
+            if offset == 0:
+                empty_in_a_row += 1
+            else:
+                empty_in_a_row = 0
+            finished_shards += 1
+            offset = 0
+            state = None
         raise InputError(
             f"The streams of lane {lane} of {self.name} are empty, or can be read only once. Give fewer lanes, and "
             "iterables that start again."
         )
 
-    def _reader(self, shard: int) -> StreamSampler:
+    def _sampler_of(self, shard: int) -> StreamSampler:
+        """Return a sampler that reads all of one shard, a sample at a time."""
         return StreamSampler(
             name=f"shard {shard} of {self.name}",
             seed=derive(self.seed, shard),
@@ -134,12 +184,17 @@ class ShardSampler(Sampler):
             batch_size=1,
             stream=self.shards.streams[shard],
             replay=self.replay,
-            seeds_own=self.seeds_own,
         )
 
 
-def merged(parts: Sequence[Batch]) -> Batch:
-    """One process's batch, from those of its workers."""
-    micro_batches = sorted((micro for part in parts for micro in part.micro_batches), key=lambda micro: micro.index)
-    state = {lane: place for part in parts for lane, place in part.cursor.state.items()}
-    return replace(parts[0], micro_batches=micro_batches, cursor=parts[0].cursor._replace(state=state))
+def merge_worker_batches(parts: Sequence[Batch]) -> Batch:
+    """Return one process's batch, made of the parts that its workers have read."""
+    micro_batches = []
+    lane_cursors = {}
+    for part in parts:
+        micro_batches.extend(part.micro_batches)
+        lane_cursors.update(part.cursor.state)
+    micro_batches.sort(key=lambda micro: micro.index)
+
+    first = parts[0]
+    return replace(first, micro_batches=micro_batches, cursor=first.cursor._replace(state=lane_cursors))

@@ -1,4 +1,8 @@
-"""A digest of all that an object holds and does, to tell whether work that was begun with it can go on."""
+"""A digest of all that an object holds and does, to tell whether work that was begun with it can go on.
+
+`contents.members` says what an object holds. Unlike `contents`, which takes only some items of a long container, this
+walk reads every item and every element of an array.
+"""
 
 import enum
 import hashlib
@@ -16,15 +20,17 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import nn
 
 from runner.data.contents import PLAIN, library_of, members
+from runner.data.nested import is_dense
 
-_DEEPEST = 100
+_MOST_DEPTH = 100
 _LONGEST_PATH = 4096
-_ELEMENTS = 2**22  # of an array, copied at a time
-_VALUES = (*PLAIN, bytes, bytearray, range, slice, complex, enum.Enum, re.Pattern, np.generic, torch.dtype)
-_OF_ANY_MODULE = frozenset(vars(nn.Module())) - {"_modules"}  # weights, hooks and the mode
+_CHUNK_ELEMENTS = 2**22  # of an array, copied at a time
+_DESCRIBED_BY_REPR = (*PLAIN, bytes, bytearray, range, slice, complex, enum.Enum, re.Pattern, np.generic, torch.dtype)
+_ATTRIBUTES_OF_EVERY_MODULE = frozenset(vars(nn.Module())) - {"_modules"}  # weights, hooks and the mode
 
 
 def state_digest(root: Any, stand_in: Callable[[Any], Any]) -> str:
@@ -36,51 +42,65 @@ def state_digest(root: Any, stand_in: Callable[[Any], Any]) -> str:
         root: Such as a dataset, a collate function or a task.
         stand_in: Returns what to digest in place of an object: itself, or what tells more about it.
     """
-    seen: dict[int, tuple[Any, bytes]] = {}  # it holds the objects, so that no other gets the same id
+    digests: dict[int, bytes] = {}  # by the object's id
+    kept_alive = []  # so that no other object gets the same id
 
     def describe(value: Any, depth: int) -> bytes:
         if isinstance(value, str | os.PathLike):
-            return repr((os.fspath(value), _stamp(value))).encode()
-        if isinstance(value, _VALUES):
+            return repr((os.fspath(value), _file_stamp(value))).encode()
+        if isinstance(value, _DESCRIBED_BY_REPR):
             return repr(value).encode() + b","
-        if id(value) not in seen:
-            seen[id(value)] = value, b"..."  # for a cycle
-            digested = stand_in(value)
-            digest = hashlib.sha256(type(digested).__name__.encode())
-            if depth < _DEEPEST:
-                for part in _parts(digested):
-                    digest.update(describe(part, depth + 1))
-            seen[id(value)] = value, digest.digest()
-        return seen[id(value)][1]
+        if id(value) in digests:
+            return digests[id(value)]
 
-    return hashlib.sha256(describe(root, 0)).hexdigest()[:32]
+        kept_alive.append(value)
+        digests[id(value)] = b"..."  # what a cycle back to this object finds
+        subject = stand_in(value)
+        digest = hashlib.sha256(type(subject).__name__.encode())
+        if depth < _MOST_DEPTH:
+            for part in _parts_of(subject):
+                digest.update(describe(part, depth + 1))
+        digests[id(value)] = digest.digest()
+        return digests[id(value)]
+
+    return hashlib.sha256(describe(root, depth=0)).hexdigest()[:32]
 
 
-def _parts(value: Any) -> Iterator[Any]:
+def _parts_of(value: Any) -> Iterator[Any]:
+    """Yield the objects that together describe `value`."""
     if isinstance(value, list | tuple | deque):
         yield from value
     elif isinstance(value, dict):
         for key, item in value.items():
-            yield from (key, item)
+            yield key
+            yield item
     elif isinstance(value, set | frozenset):
-        yield from sorted((item for item in value if isinstance(item, PLAIN)), key=repr)
+        plain_items = [item for item in value if isinstance(item, PLAIN)]
+        yield from sorted(plain_items, key=repr)
     elif isinstance(value, torch.Tensor | np.ndarray):
-        yield from _array_parts(value)
+        yield from _parts_of_array(value)
     elif isinstance(value, CodeType):
-        yield from (value.co_code, value.co_consts, value.co_names)
+        yield value.co_code
+        yield value.co_consts
+        yield value.co_names
     elif isinstance(value, FunctionType):
-        yield from (value.__qualname__, value.__code__, value.__defaults__, value.__kwdefaults__, members(value))
+        yield value.__qualname__
+        yield value.__code__
+        yield value.__defaults__
+        yield value.__kwdefaults__
+        yield members(value)
     elif isinstance(value, staticmethod | classmethod):
         yield value.__func__
     elif isinstance(value, property):
         yield value.fget
     elif isinstance(value, nn.Module):
-        yield {name: item for name, item in members(value).items() if name not in _OF_ANY_MODULE}
+        yield {name: item for name, item in members(value).items() if name not in _ATTRIBUTES_OF_EVERY_MODULE}
     elif library_of(value) == "pandas" and hasattr(value, "to_csv"):
         yield value.to_csv()
     elif isinstance(value, io.IOBase):
         yield getattr(value, "name", None)
-    elif isinstance(value, Iterator) and not members(value):  # what it will give cannot be seen, so it equals nothing
+    elif isinstance(value, Iterator) and not members(value):
+        # What it will give cannot be seen, so it equals nothing.
         yield secrets.token_bytes(16)
     elif isinstance(value, ModuleType):
         yield value.__name__
@@ -90,27 +110,42 @@ def _parts(value: Any) -> Iterator[Any]:
         yield members(value)
 
 
-def _array_parts(array: Any) -> Iterator[Any]:
+def _parts_of_array(array: Any) -> Iterator[Any]:
+    """Yield an array's type, its shape and a digest of each chunk, but nothing for a parameter or a special tensor."""
     if isinstance(array, torch.Tensor):
-        is_dense = array.layout == torch.strided and not (array.is_meta or array.is_nested or array.is_quantized)
-        if type(array) is not torch.Tensor or not is_dense:
+        is_readable = is_dense(array) and not array.is_meta and not array.is_quantized
+        if type(array) is not torch.Tensor or not is_readable:
             return
-    yield from (str(array.dtype), tuple(array.shape))
+
+    yield str(array.dtype)
+    yield tuple(array.shape)
     if isinstance(array, np.memmap) and array.filename:
         yield array.filename
-        array = array.flat[:_ELEMENTS]  # which tells one part of the file from another
-    if not array.ndim:
+        array = array.flat[:_CHUNK_ELEMENTS]  # which tells one part of the file from another
+    if array.ndim == 0:
         array = array.reshape(1)
-    rows = max(1, _ELEMENTS // max(1, math.prod(array.shape[1:])))
-    for start in range(0, len(array), rows):
-        part = array[start : start + rows]
-        if isinstance(part, torch.Tensor):
-            part = torch.empty(part.numel(), dtype=part.dtype).copy_(part.detach().flatten()).view(torch.uint8).numpy()
-        yield part.tolist() if part.dtype.hasobject else hashlib.sha256(part.tobytes()).digest()
+
+    row_elements = max(1, math.prod(array.shape[1:]))
+    chunk_rows = max(1, _CHUNK_ELEMENTS // row_elements)
+    for start in range(0, len(array), chunk_rows):
+        chunk = array[start : start + chunk_rows]
+        if isinstance(chunk, torch.Tensor):
+            chunk = _bytes_of(chunk)
+        if chunk.dtype.hasobject:
+            yield chunk.tolist()
+        else:
+            yield hashlib.sha256(chunk.tobytes()).digest()
 
 
-def _stamp(name: str | os.PathLike[str]) -> tuple[int, ...]:
-    """The size and the times of the file with this name, if there is one."""
+def _bytes_of(tensor: torch.Tensor) -> NDArray[np.uint8]:
+    """Return a tensor's elements as bytes on the host, also those of a type that NumPy lacks."""
+    contiguous = torch.empty(tensor.numel(), dtype=tensor.dtype)
+    contiguous.copy_(tensor.detach().flatten())
+    return contiguous.view(torch.uint8).numpy()
+
+
+def _file_stamp(name: str | os.PathLike[str]) -> tuple[int, ...]:
+    """Return the size and the times of the file with this name, or nothing if there is no such file."""
     if len(os.fspath(name)) < _LONGEST_PATH:
         with suppress(OSError, ValueError):
             status = os.stat(name)  # noqa: PTH116

@@ -7,12 +7,12 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 from runner.data.agreement import Reading
-from runner.data.batch import Batch, MicroBatch
+from runner.data.batch import Batch, MicroBatch, ceil_div
 from runner.data.epochs import epoch_setters
-from runner.data.generators import OwnGenerators
+from runner.data.generators import UserGenerators
 from runner.data.nested import count_samples
 from runner.data.samplers import Sampler
 from runner.data.sketch import Sketch, digest_of, sketch_of
@@ -21,125 +21,212 @@ from runner.runtime.progress import Cursor
 from runner.runtime.seeds import Purpose, derive, mix, seed_host
 
 _END = object()
-_MOST_COMPARED = 16  # samples of a data epoch's first batch. Of the others, the first and the last are compared
+# How many of a batch's samples the processes compare. Two are the first and the last.
+_COMPARED_IN_FIRST_BATCH = 16  # of each data epoch, and after a resume
+_COMPARED_IN_OTHER_BATCHES = 2
+
+
+class ItemGroup(NamedTuple):
+    """The items of a stream that make one batch."""
+
+    items: list[Any]
+    cursor: Cursor  # just after them
+    ends_data_epoch: bool
+
+
+class _NoItemsError(InputError):
+    """A stream has nothing to give in a data epoch."""
 
 
 @dataclass(kw_only=True)
 class StreamSampler(Sampler):
-    """For anything that can only be iterated. Every process reads all of it, and keeps its own part."""
+    """The sampler of anything that can only be iterated. Every process reads all of it, and keeps its own part.
+
+    A resume finds its place in one of two ways. A stateful stream loads its `state_dict`, and the state of its cursor
+    is `{"stream": that state_dict, "ran_out": bool}`. Any other stream is replayed, which is to read it again up to the
+    cursor. That cursor's state is `{"last": the digest of the last item}`, by which the replay is checked.
+    """
 
     stream: Iterable[Any]
-    replay: bool | None = None
-    seeds_own: bool = False  # whether to seed the generators that it holds
-    mend: str | None = None  # if it is known to shuffle without a seed, what to do about that
+    replay: bool | None = None  # the config's `data.replay`
+    advice: str | None = None  # what to do about it, if the stream is known to shuffle without a seed
 
     def __post_init__(self) -> None:
-        self.generators = OwnGenerators(self.stream if self.seeds_own else None, self.name, is_stream=True)
-        self._replayed: int | None = None  # the digest of the last item that a replay has passed over
-
-    @property
-    def replays_earlier_epochs(self) -> bool:
-        """Whether it can get to a data epoch only by reading those before it."""
-        return not (self.stateful or self._set_epoch)
+        # The generators of a user's batch sampler decide the order of the samples, so they are left alone.
+        to_seed = None if self.yields == "index lists" else self.stream
+        self.generators = UserGenerators(to_seed, self.name, is_stream=True)
+        self._last_replayed: int | None = None  # the digest of the last item that a replay has passed over
 
     @cached_property
     def stateful(self) -> bool:
-        replay = _shuffles_in_a_buffer(self.stream) if self.replay is None else self.replay
+        """Whether a resume loads the stream's own state, and does not replay it."""
+        replay = self.replay
+        if replay is None:
+            replay = _shuffles_in_a_buffer(self.stream)
         return not replay and hasattr(self.stream, "state_dict") and hasattr(self.stream, "load_state_dict")
 
     @property
-    def _set_epoch(self) -> Callable[[int], object] | None:
-        holders = self.stream, getattr(self.stream, "sampler", None)  # a BatchSampler hides its sampler's
-        return next((method for each in holders if (method := getattr(each, "set_epoch", None))), None)
+    def replays_earlier_epochs(self) -> bool:
+        """Whether the stream can get to a data epoch only by reading those before it."""
+        return not self.stateful and self._epoch_setter() is None
 
     def start(self) -> Cursor:
         return Cursor(state=self.state())
 
     def state(self, ran_out: bool = False) -> Any:
-        """A stream that has run out may already be in its next data epoch, which its state then describes."""
+        """Return a cursor's state for where the stream stands, or None if the stream is not stateful.
+
+        A stream that `ran_out` may already be in its next data epoch, which its own state then describes.
+        """
+        if not self.stateful:
+            return None
         stream: Any = self.stream
-        return {"stream": copy.deepcopy(stream.state_dict()), "ran_out": ran_out} if self.stateful else None
+        return {"stream": copy.deepcopy(stream.state_dict()), "ran_out": ran_out}
 
     def batches(self, cursor: Cursor, once: bool = False) -> Iterator[Batch]:
         try:
             yield from self._batches(cursor, once)
-        except _Empty as error:
+        except _NoItemsError as error:
             if self.splitter.processes == 1:
                 raise InputError(str(error)) from None
             # The other processes may have a batch, and wait for this one in its collective.
-            reading = Reading(self.name, "has no more samples", mend=self.mend, error=str(error))
-            yield Batch([], 0, 0, cursor.data_epoch, cursor, reading=reading)
+            reading = Reading(self.name, "has no more samples", advice=self.advice, error=str(error))
+            yield Batch([], samples=0, rounds=0, data_epoch=cursor.data_epoch, cursor=cursor, reading=reading)
 
     def _batches(self, cursor: Cursor, once: bool) -> Iterator[Batch]:
-        expected, is_first = (cursor.state or {}).get("last"), True
-        for items, after, ends_data_epoch in self.groups(cursor, once):
-            start, last = after.offset - len(items), items[-1]
-            sizes = [count_samples(item) for item in items] if self.yields == "batches" else None
-            if sizes:
-                samples, rounds = sum(sizes), -(-len(items) // self.splitter.processes)
-                own = range(self.splitter.rank, len(items), self.splitter.processes)
-                micro_batches = [
-                    MicroBatch(each, start + each, items[each], sizes[each], turn) for turn, each in enumerate(own)
-                ]
+        expected_last = None  # the digest of the item that a replay must end with
+        if cursor.state and cursor.offset > 0:
+            expected_last = cursor.state.get("last")
+
+        compared = _COMPARED_IN_FIRST_BATCH
+        for group in self.groups(cursor, once):
+            if self.yields == "batches":
+                batch = self._batch_of_ready_made(group, compared)
             else:
-                if self.yields == "index lists":
-                    items, start = list(items[0]), start << 32
-                samples, rounds = len(items), self.splitter.rounds(len(items))
-                micro_batches = self.splitter.cut(items, start)
-            batch = Batch(micro_batches, samples, rounds, after.data_epoch, after, ends_data_epoch)
-            if self.splitter.processes > 1:
-                sketches = _some_sketches(items, sizes, _MOST_COMPARED if is_first else 2)
-                extent = f"{'ends' if ends_data_epoch else 'goes on'} after item {after.offset}"
-                extent += f"{'' if self.length is None else f' of {self.length}'}, with a batch of {samples}"
-                batch.reading = Reading(self.name, extent, sketches, self.mend, self.yields == "index lists")
-            if not (once or self.stateful):
-                batch.cursor = after._replace(state={"last": digest_of([sketch_of(last)])})
-            if expected is not None and cursor.offset:
-                batch.warning, expected = self._fault_in_replay(expected), None
-            is_first = ends_data_epoch
+                batch = self._batch_of_samples(group, compared)
+
+            if not once and not self.stateful:
+                batch.cursor = group.cursor._replace(state={"last": _digest_of_item(group.items[-1])})
+            if expected_last is not None:
+                batch.warning = self._warning_of_replay(expected_last)
+                expected_last = None
+            compared = _COMPARED_IN_FIRST_BATCH if group.ends_data_epoch else _COMPARED_IN_OTHER_BATCHES
             yield batch
 
-    def _fault_in_replay(self, expected: int) -> str | None:
-        if self._replayed == expected:
+    def _batch_of_samples(self, group: ItemGroup, compared: int) -> Batch:
+        """Return the batch of a group of samples, or of a group whose one item is a list of indices."""
+        samples = group.items
+        position = group.cursor.offset - len(group.items)
+        if self.yields == "index lists":
+            samples = list(group.items[0])
+            position <<= 32  # the lists have any length, so each gets a range of positions to itself
+
+        batch = Batch(
+            micro_batches=self.splitter.cut(samples, position),
+            samples=len(samples),
+            rounds=self.splitter.rounds(len(samples)),
+            data_epoch=group.cursor.data_epoch,
+            cursor=group.cursor,
+            ends_data_epoch=group.ends_data_epoch,
+        )
+        if self.splitter.processes > 1:
+            sketches = [sketch_of(samples[index]) for index in _spread(len(samples), compared)]
+            batch.reading = self._reading_of(batch, sketches)
+        return batch
+
+    def _batch_of_ready_made(self, group: ItemGroup, compared: int) -> Batch:
+        """Return the batch of a group of ready-made batches, each of which is one micro-batch."""
+        items = group.items
+        sizes = [count_samples(item) for item in items]
+        position = group.cursor.offset - len(items)
+        processes = self.splitter.processes
+
+        micro_batches = []
+        for index in range(self.splitter.rank, len(items), processes):
+            micro = MicroBatch(index, position + index, items[index], weight=sizes[index], round=index // processes)
+            micro_batches.append(micro)
+
+        batch = Batch(
+            micro_batches=micro_batches,
+            samples=sum(sizes),
+            rounds=ceil_div(len(items), processes),
+            data_epoch=group.cursor.data_epoch,
+            cursor=group.cursor,
+            ends_data_epoch=group.ends_data_epoch,
+        )
+        if processes > 1:
+            batch.reading = self._reading_of(batch, _sketches_of_rows(items, sizes, compared))
+        return batch
+
+    def _reading_of(self, batch: Batch, sketches: list[Sketch]) -> Reading:
+        verb = "ends" if batch.ends_data_epoch else "goes on"
+        extent = f"{verb} after item {batch.cursor.offset}"
+        if self.length is not None:
+            extent += f" of {self.length}"
+        extent += f", with a batch of {batch.samples}"
+        return Reading(self.name, extent, sketches, self.advice, is_order=self.yields == "index lists")
+
+    def _warning_of_replay(self, expected_last: int) -> str | None:
+        """Return a warning if the replay did not end with the item that the checkpoint's run read last."""
+        if self._last_replayed == expected_last:
             return None
-        mend = self.mend or "Give each shuffle and generator in it a fixed seed, or give it a state_dict."
+        advice = self.advice or "Give each shuffle and generator in it a fixed seed, or give it a state_dict."
         return (
             f"{self.name} gave other samples when it was read again up to the checkpoint's place, so this run "
-            f"differs from an unbroken one, and may repeat or miss samples in this data epoch. {mend}"
+            f"differs from an unbroken one, and may repeat or miss samples in this data epoch. {advice}"
         )
 
-    def groups(self, cursor: Cursor, once: bool = False) -> Iterator[tuple[list[Any], Cursor, bool]]:
-        """Each batch's items, the cursor after them, and whether they end a data epoch."""
-        cursor = cursor if self.stateful and "stream" in (cursor.state or ()) else cursor._replace(state=None)
-        if cursor.state is None and not self._set_epoch:
-            for earlier in range(cursor.data_epoch):  # the stream may count its data epochs, or have its own generator
-                deque(self._groups_of_epoch(Cursor(earlier)), maxlen=0)
-        if cursor.state and cursor.state["ran_out"]:
-            cursor = Cursor(cursor.data_epoch + 1, 0, cursor.state)
+    def groups(self, cursor: Cursor, once: bool = False) -> Iterator[ItemGroup]:
+        """Yield the items of each batch after a cursor: without end or, if `once`, to the data epoch's end."""
+        cursor = self._prepare_to_read_from(cursor)
         while True:
             groups = self._groups_of_epoch(cursor)
-            group = next(groups, None)
-            if group is None and not cursor.offset and cursor.state:  # it had not moved on
-                cursor = Cursor(cursor.data_epoch)
-                continue
-            if group is None and not cursor.offset:
-                if cursor.data_epoch:
-                    raise _Empty(
-                        f"{self.name} can be read only once. Give an iterable that starts again, not a generator."
-                    )
-                raise _Empty(str(self.empty()))
-            while group is not None:
+            current = next(groups, None)
+            if current is None and cursor.offset == 0:
+                if cursor.state:  # the stream had run out, and had not moved on to its next data epoch by itself
+                    cursor = Cursor(cursor.data_epoch)
+                    continue
+                raise self._no_items_error(cursor.data_epoch)
+
+            # Only by reading one group ahead can we tell which is the last.
+            while current is not None:
                 following = next(groups, None)
-                yield *group, following is None
-                group = following
+                items, after = current
+                yield ItemGroup(items, after, ends_data_epoch=following is None)
+                current = following
             if once:
                 return
             cursor = Cursor(cursor.data_epoch + 1)
 
+    def _prepare_to_read_from(self, cursor: Cursor) -> Cursor:
+        """Replay the earlier data epochs if the stream needs that, and return the cursor to read from.
+
+        The returned cursor has a state only if the stream is to load it.
+        """
+        if self.stateful and cursor.state and "stream" in cursor.state:
+            if cursor.state["ran_out"]:
+                return Cursor(cursor.data_epoch + 1, 0, cursor.state)
+            return cursor
+
+        if self._epoch_setter() is None:  # the stream may count its data epochs, or have its own generator
+            for data_epoch in range(cursor.data_epoch):
+                for _ in self._groups_of_epoch(Cursor(data_epoch)):
+                    pass
+        return cursor._replace(state=None)
+
+    def _no_items_error(self, data_epoch: int) -> _NoItemsError:
+        if data_epoch == 0:
+            return _NoItemsError(str(self.no_batch_error()))
+        return _NoItemsError(f"{self.name} can be read only once. Give an iterable that starts again, not a generator.")
+
     def _groups_of_epoch(self, cursor: Cursor) -> Iterator[tuple[list[Any], Cursor]]:
-        items, offset = self.items(cursor), cursor.offset
+        """Yield the items of each batch in the rest of the cursor's data epoch, and the cursor after them."""
+        items = self.items(cursor)
+        offset = cursor.offset
         while self.limit is None or offset < self.limit:
-            wanted = self.batch_size if self.limit is None else min(self.batch_size, self.limit - offset)
+            wanted = self.batch_size
+            if self.limit is not None:
+                wanted = min(wanted, self.limit - offset)
             group = list(itertools.islice(items, wanted))
             if not group or (self.drop_last and len(group) < self.batch_size):
                 return
@@ -147,51 +234,79 @@ class StreamSampler(Sampler):
             yield group, Cursor(cursor.data_epoch, offset, self.state(ran_out=len(group) < wanted))
 
     def items(self, cursor: Cursor) -> Iterator[Any]:
-        """The rest of the cursor's data epoch."""
-        key = derive(self.seed, Purpose.STREAM, cursor.data_epoch)
-        seed_host(key)
-        self.generators.seed(key)
-        for set_epoch in dict.fromkeys(filter(None, [self._set_epoch, *epoch_setters(self.stream)])):
-            set_epoch(cursor.data_epoch)
-        restored = cursor.state is not None
-        if restored:
-            self.stream.load_state_dict(copy.deepcopy(cursor.state["stream"]))  # type: ignore[attr-defined]
-        iterator = iter(self.stream)
+        """Bring the stream to a cursor, and return the items in the rest of that data epoch."""
+        epoch_seed = derive(self.seed, Purpose.STREAM, cursor.data_epoch)
+        seed_host(epoch_seed)
+        self.generators.seed(epoch_seed)
+        self._set_epoch(cursor.data_epoch)
 
-        def seeded(first: int) -> Iterator[Any]:
-            for position in itertools.count(first):
-                seed_host(seed := mix(key, position))
-                self.generators.seed(seed)
-                if (item := next(iterator, _END)) is _END:
-                    return
-                yield item
+        if cursor.state is not None:
+            stream: Any = self.stream
+            stream.load_state_dict(copy.deepcopy(cursor.state["stream"]))
+            return self._seeded_items(iter(stream), epoch_seed, first_position=cursor.offset)
 
-        items = seeded(cursor.offset if restored else 0)
-        for last in deque(itertools.islice(items, 0 if restored else cursor.offset), maxlen=1):
-            self._replayed = digest_of([sketch_of(last)])
+        items = self._seeded_items(iter(self.stream), epoch_seed, first_position=0)
+        last_replayed = deque(itertools.islice(items, cursor.offset), maxlen=1)
+        if last_replayed:
+            self._last_replayed = _digest_of_item(last_replayed[0])
         return items
 
+    def _seeded_items(self, iterator: Iterator[Any], epoch_seed: int, first_position: int) -> Iterator[Any]:
+        """Yield an iterator's items, each read under a seed that follows from its position."""
+        for position in itertools.count(first_position):
+            seed = mix(epoch_seed, position)
+            seed_host(seed)
+            self.generators.seed(seed)
+            item = next(iterator, _END)
+            if item is _END:
+                return
+            yield item
 
-class _Empty(InputError):
-    """A stream has nothing to give in a data epoch."""
+    def _set_epoch(self, data_epoch: int) -> None:
+        """Call each `set_epoch` of the stream, its sampler and the datasets in it, once."""
+        setters = [self._epoch_setter(), *epoch_setters(self.stream)]
+        for setter in dict.fromkeys(setters):
+            if setter is not None:
+                setter(data_epoch)
+
+    def _epoch_setter(self) -> Callable[[int], object] | None:
+        """Return the `set_epoch` of the stream or else of its sampler, since a BatchSampler hides its sampler's."""
+        for owner in (self.stream, getattr(self.stream, "sampler", None)):
+            setter: Callable[[int], object] | None = getattr(owner, "set_epoch", None)
+            if setter:
+                return setter
+        return None
 
 
-def _some_sketches(items: list[Any], sizes: list[int] | None, most: int) -> list[Sketch]:
-    """Those of samples from the first to the last. With `sizes`, the items are ready-made batches."""
-    if sizes is None:
-        return [sketch_of(items[index]) for index in _spread(len(items), most)]
+def _digest_of_item(item: Any) -> int:
+    return digest_of([sketch_of(item)])
+
+
+def _sketches_of_rows(batches: list[Any], sizes: list[int], most: int) -> list[Sketch]:
+    """Return sketches of up to `most` samples, spread from the first to the last of these ready-made batches."""
     starts = [0, *itertools.accumulate(sizes)]
-    places = [(bisect.bisect(starts, sample) - 1, sample) for sample in _spread(starts[-1], most)]
-    return [sketch_of(items[index], sample - starts[index], sizes[index]) for index, sample in places]
+    sketches = []
+    for sample in _spread(starts[-1], most):
+        index = bisect.bisect(starts, sample) - 1
+        sketches.append(sketch_of(batches[index], row=sample - starts[index], rows=sizes[index]))
+    return sketches
 
 
 def _spread(length: int, most: int) -> Iterable[int]:
-    return range(length) if length <= most else (number * (length - 1) // (most - 1) for number in range(most))
+    """Return up to `most` evenly spaced indices below `length`, with the first and the last among them."""
+    if length <= most:
+        return range(length)
+    return [number * (length - 1) // (most - 1) for number in range(most)]
 
 
 def _shuffles_in_a_buffer(stream: Any) -> bool:
-    """Whether it is a shuffled `datasets` stream, whose state leaves out the samples in its buffer."""
+    """Return whether `stream` is a shuffled `datasets` stream, whose state leaves out the samples in its buffer."""
     if not type(stream).__module__.startswith("datasets.iterable"):
         return False
-    parts = [part for value in vars(stream).values() for part in (value if isinstance(value, list) else [value])]
-    return "BufferShuffled" in type(stream).__name__ or any(map(_shuffles_in_a_buffer, parts))
+    if "BufferShuffled" in type(stream).__name__:
+        return True
+    for value in vars(stream).values():
+        parts = value if isinstance(value, list) else [value]
+        if any(_shuffles_in_a_buffer(part) for part in parts):
+            return True
+    return False

@@ -12,7 +12,7 @@ from runner.checkpoint.renaming import renamed
 from runner.checkpoint.torch_files import is_torch_file, read_torch_file
 from runner.checkpoint.weight_files import checkpoint_at, open_weight_files, weights_in
 from runner.config.schema import TrainSection
-from runner.data.loader import TrainLoader
+from runner.data.train_loader import TrainLoader
 from runner.distributed.checksums import with_shared_checksums
 from runner.distributed.strategy import Strategy
 from runner.distributed.world import World

@@ -1,7 +1,6 @@
 """The loaders of a run, whose batches are all split by the same rule."""
 
 import math
-from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -18,7 +17,6 @@ from runner.setup.objects import UserObjects
 from runner.tasks.task import members_of
 
 _UNSPLIT = 2**31
-_READING = 2  # in 1, a dataset's own generators were not seeded, and its `__getitems__` was not used
 
 
 def micro_batch_size(settings: DataSection, train: Any, world: World, earlier: int | None) -> int | None:
@@ -28,17 +26,9 @@ def micro_batch_size(settings: DataSection, train: Any, world: World, earlier: i
 
 
 class Loaders:
-    """Makes a loader for each of the user's sets of data. `earlier` is the `about` of the checkpoint to go on from."""
+    """Makes a loader for each of the user's sets of data."""
 
-    def __init__(
-        self,
-        settings: DataSection,
-        seed: int,
-        objects: UserObjects,
-        world: World,
-        earlier: Mapping[str, Any] | None = None,
-    ) -> None:
-        self.reading: int = earlier.get("reading", 1) if earlier else _READING  # a run keeps the one it began with
+    def __init__(self, settings: DataSection, seed: int, objects: UserObjects, world: World) -> None:
         self._settings, self._seed, self._objects, self._world = settings, seed, objects, world
         self.batch_size = batch_size_of(objects.train, settings)
         self.splitter = BatchSplitter(settings.micro_batch_size or _UNSPLIT, world.rank, world.size)
@@ -59,12 +49,12 @@ class Loaders:
     def alone(self, data: Any) -> Loader:
         """A loader of `data` as a test set, which this process reads whole and with no workers."""
         splitter = BatchSplitter(self.splitter.micro_batch_size)
-        builder = SourceBuilder("data.test", self._settings, self._seed, splitter, as_at_first=self.reading == 1)
+        builder = SourceBuilder("data.test", self._settings, self._seed, splitter)
         source = replace(builder.build(data, self.batch_size, self._objects.collate), workers=0)
         return Loader(source, members_of(self._objects.task).weight, torch.device("cpu"))
 
     def _build(self, data: Any, name: str) -> Loader:
-        builder = SourceBuilder(name, self._settings, self._seed, self.splitter, as_at_first=self.reading == 1)
+        builder = SourceBuilder(name, self._settings, self._seed, self.splitter)
         has_own = name == "data.train" and self._objects.loader_has_collate
         source = builder.build(data, self.batch_size, None if has_own else self._objects.collate)
         if source.dataset is not None and self._world.size > 1:

@@ -16,9 +16,9 @@ from runner.checkpoint.lineage import Launch, launches_in
 from runner.config import compare
 from runner.config.schema import Config
 from runner.data.batch import SyncedBatch
-from runner.data.loader import TrainLoader
 from runner.data.mixture import MixtureSampler
 from runner.data.shards import ShardSampler
+from runner.data.train_loader import TrainLoader
 from runner.distributed.build import build_strategy
 from runner.distributed.model import state_dict
 from runner.distributed.strategy import ALL
@@ -107,7 +107,7 @@ class Parts:
         size = micro_batch_size(config.data, objects.train, self.world, self._earlier.get("micro_batch_size"))
         self.micro_batch_size_is_default = size != config.data.micro_batch_size
         self.task, self.config = objects.task, config.replacing({"data.micro_batch_size": size})
-        self.loaders = Loaders(self.config.data, config.seed, objects, self.world, self._earlier)
+        self.loaders = Loaders(self.config.data, config.seed, objects, self.world)
         self.train_loader = TrainLoader(self.loaders.training(), config.train, self.clock)
         self._val_loaders, self._test_loaders = self.loaders.held_out("val"), self.loaders.held_out("test")
         self.has_held_out_data = bool(self._val_loaders or self._test_loaders)
@@ -244,7 +244,6 @@ class Parts:
             "definition": self._definition,
             "total_steps": self.total_steps,
             "micro_batch_size": self.config.data.micro_batch_size,
-            "reading": self.loaders.reading,
             "provenance": self._provenance,
             "launches": [asdict(launch) for launch in self._lineage],
             "base": self._base,

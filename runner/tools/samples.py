@@ -37,8 +37,7 @@ def list_samples(run_dir: Path, step: int, overrides: Sequence[str]) -> str:
     with in_project(config):
         data = _training_data(config)
         splitter = BatchSplitter(config.data.micro_batch_size or 2**31)
-        as_at_first = bool(path and "reading" not in Checkpoint(path)["about"])
-        builder = SourceBuilder("data.train", config.data, config.seed, splitter, as_at_first)
+        builder = SourceBuilder("data.train", config.data, config.seed, splitter)
         source = builder.build(data, batch_size_of(data, config.data), None)
         batch = next(itertools.islice(source.sampler.batches(progress.cursor), step - progress.step - 1, None))
         kind = "BATCH" if source.sampler.yields == "batches" else "POSITION" if source.dataset is None else "INDEX"

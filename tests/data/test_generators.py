@@ -1,6 +1,8 @@
 """A dataset's own generators are seeded for each sample, and what cannot be seeded is warned of."""
 
+import json
 import random
+from pathlib import Path
 
 import datasets
 import numpy as np
@@ -90,19 +92,20 @@ def test_a_stream_keeps_the_order_that_its_own_seed_gives():
     assert seen(Streamed(Jitter(), seed=7))[1].tolist() == [order.randrange(3) for _ in range(24)]
 
 
-def test_a_run_that_is_under_way_keeps_its_draws(capsys, monkeypatch):
-    def data():
-        own = torch.Generator().manual_seed(5)
-        return Drawn(lambda: torch.rand(5, generator=own))
+def test_a_checkpoint_that_names_no_way_of_reading_goes_on_with_seeded_generators(capsys):
+    """The first release's checkpoints name none either."""
 
-    with monkeypatch.context() as patch:
-        patch.setattr("runner.setup.loaders._READING", 1)
-        seen(data(), stop=2)
-    own = torch.Generator().manual_seed(5)
-    expected = torch.stack([torch.rand(5, generator=own) for _ in range(8)])
-    assert torch.equal(seen(data(), stop=4)[0], expected)
-    assert torch.equal(seen(data())[0], expected)
-    assert capsys.readouterr().err.count("keeps its draws") == 3
+    def data():
+        generator = torch.Generator().manual_seed(5)
+        return Drawn(lambda: torch.rand(5, generator=generator))
+
+    unbroken, _ = seen(data(), "name=unbroken")
+    before, _ = seen(data(), "name=resumed", stop=2)
+    (values,) = Path().glob("**/resumed/checkpoints/step-*/values.json")
+    assert "reading" not in json.loads(values.read_text())["about"]
+    after, _ = seen(data(), "name=resumed")
+    assert torch.equal(torch.cat([before, after]), unbroken)
+    assert "warning" not in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("workers", [0, 1])

@@ -1,0 +1,207 @@
+"""The loader of the training set, which also knows where the run's epochs and the run itself end.
+
+An epoch of the run is one pass over the data, a data epoch, unless `train.steps_per_epoch` gives it another length.
+"""
+
+import math
+from collections.abc import Generator
+from contextlib import AbstractContextManager
+from time import perf_counter
+from typing import Any
+
+from runner.config.schema import TrainSection
+from runner.data.batch import Batch
+from runner.data.epochs import HandlerChanges, epoch_setters
+from runner.data.loader import Loader, Plan
+from runner.data.shards import ENDLESS_SHARDS, ShardSampler
+from runner.data.sources import Source
+from runner.data.streams import StreamSampler
+from runner.runtime import console
+from runner.runtime.clock import Clock
+from runner.runtime.errors import InputError
+from runner.runtime.progress import Cursor, Progress
+
+
+class TrainLoader:
+    """Delivers the training set's batches from where a run stands, and says where its epochs and the run end.
+
+    Args:
+        loader: The training set's loader.
+        train: The config's `train` section, which gives the run's length.
+        clock: Is told of each batch, and of how long it was waited for.
+    """
+
+    def __init__(self, loader: Loader, train: TrainSection, clock: Clock) -> None:
+        self.sampler = loader.sampler
+        self.steps_per_epoch = train.steps_per_epoch or self.sampler.steps_left()
+        if isinstance(self.sampler, ShardSampler) and not (train.steps or train.steps_per_epoch or train.tokens):
+            raise InputError(ENDLESS_SHARDS)
+        self.changes = HandlerChanges(_user_objects(loader.source))
+
+        self._loader = loader
+        self._train = train
+        self._clock = clock
+        self._epoch_setters = epoch_setters(loader.source.dataset)
+        self._dataset_epoch: int | None = None  # what the dataset was last told
+        self._data_has_changed = False  # since its reading began
+        self._expected_length: int | None = None  # of a map-style dataset, until another has been warned of
+        if self.sampler.yields == "indices":
+            self._expected_length = self.sampler.length
+
+    def starting_at(self, progress: Progress) -> Generator[Batch, None, None]:
+        """Yield the batches that follow `progress`, without end.
+
+        Count each batch in `progress` before asking for the next.
+        """
+        source = self._loader.source
+        plan = Plan(self.sampler, progress.cursor, once=False)
+        batches = self._loader.read(plan)
+        batch = None
+        try:
+            while True:
+                asked_at = perf_counter()
+                if self._data_has_changed:
+                    self._take_in_changes()
+                    if source.workers and batch is not None:  # they have the old data, and have read ahead in it
+                        batches.close()
+                        if source.dataset is None:
+                            plan = self._plan_of_stream_after(batch)
+                        batches = self._loader.read(plan)
+
+                batch = next(batches)
+                self._clock.beat()
+                self._clock.waited_for_data += self._clock.last_beat - asked_at
+                yield batch
+        finally:
+            batches.close()
+
+    def weigh(self, batch: Batch) -> None:
+        """Weigh a batch's micro-batches again, after their data has changed. See `Loader.weigh`."""
+        self._loader.weigh(batch)
+
+    def ends_epoch(self, batch: Batch, progress: Progress) -> bool:
+        """Return whether a batch is the last of its epoch. `progress` must not have counted it yet."""
+        if self._train.steps_per_epoch:
+            return progress.step_in_epoch + 1 >= self._train.steps_per_epoch
+        return batch.ends_data_epoch
+
+    def exhausted(self, progress: Progress) -> bool:
+        """Return whether the run has reached `train.tokens`, `train.steps` or `train.epochs`."""
+        train = self._train
+        if train.tokens and progress.weight >= train.tokens:
+            return True
+        if train.steps and progress.step >= train.steps:
+            return True
+        if not train.epochs:
+            return False
+        finished_epochs = progress.epoch + 1 if progress.epoch_done else progress.epoch
+        return finished_epochs >= train.epochs
+
+    def total_steps(self, progress: Progress, coming: float | None = None) -> int | None:
+        """Return the run's length in steps, or None if that is unknown.
+
+        It is counted on from `progress`, so that it is also exact after a change of the batch size. Under
+        `train.tokens` it is an estimate from the batches so far, and from the weight of the `coming` one if given.
+        """
+        by_tokens = self._steps_by_tokens(progress, coming)
+        most = self.most_steps(progress)
+        if by_tokens is None:
+            return most
+        if most is None:
+            return by_tokens
+        return min(by_tokens, most)
+
+    def most_steps(self, progress: Progress) -> int | None:
+        """Return the step at which `train.steps` or `train.epochs` ends the run, or None if that is unknown."""
+        train = self._train
+        if train.epochs is None or self.steps_per_epoch is None:
+            return train.steps
+
+        epochs_begun = progress.epoch + 1 if progress.step else 0
+        steps_in_later_epochs = (train.epochs - epochs_begun) * self.steps_per_epoch
+        by_epochs = progress.step + self._steps_left_in_epoch(progress) + steps_in_later_epochs
+        if train.steps:
+            return min(by_epochs, train.steps)
+        return by_epochs
+
+    def _steps_by_tokens(self, progress: Progress, coming: float | None) -> int | None:
+        steps = progress.step
+        weight = progress.weight
+        if coming is not None:
+            steps += 1
+            weight += coming
+        if not self._train.tokens or not weight:
+            return None
+        return max(steps, math.ceil(steps * self._train.tokens / weight))
+
+    def _steps_left_in_epoch(self, progress: Progress) -> int:
+        if progress.step == 0 or progress.epoch_done:
+            return 0
+        if self._train.steps_per_epoch:
+            return max(1, self._train.steps_per_epoch - progress.step_in_epoch)
+        return self.sampler.steps_left(progress.cursor.offset) or 0
+
+    def set_epoch(self, epoch: int) -> None:
+        """Call `set_epoch` on a map-style dataset that has it. A stream is told by its sampler."""
+        if not self._epoch_setters or epoch == self._dataset_epoch:
+            return
+        for setter in self._epoch_setters:
+            setter(epoch)
+        self._dataset_epoch = epoch
+        self._note_change()
+
+    def watching(self) -> AbstractContextManager[None]:
+        """Return a context in which changes to the training data count from the next batch on, also with workers."""
+        return self.changes.watching(self._note_change)
+
+    def _note_change(self) -> None:
+        self._data_has_changed = True
+        if self._expected_length is None:
+            return
+        length = len(self._loader.source.dataset)
+        if length != self._expected_length:
+            console.warn(
+                f"data.train had {self._expected_length} samples, and now has {length}. Each epoch still reads the "
+                f"first {self._expected_length}. Keep its length, or choose the samples with a DataLoader's "
+                "batch_sampler."
+            )
+            self._expected_length = None
+
+    def _take_in_changes(self) -> None:
+        """Have the fetcher and the sampler look at the user's objects again, which may hold new generators."""
+        self._data_has_changed = False
+        self._loader.source.fetcher.refresh()
+        if isinstance(self.sampler, StreamSampler):
+            self.sampler.generators.search()
+
+    def _plan_of_stream_after(self, batch: Batch) -> Plan:
+        """Return a plan that goes on after `batch`. The place in the stream was lost with the worker that read it."""
+        sampler = self.sampler
+        if not isinstance(sampler, StreamSampler) or sampler.replays_earlier_epochs:
+            self._loader.source.workers = 0
+            console.warn(
+                "A handler changes data.train between epochs. A new worker would have to read that stream from the "
+                "run's start each time, so it is read without one from here on. Give it a set_epoch(epoch) method."
+            )
+
+        cursor = batch.cursor
+        if isinstance(sampler, StreamSampler) and not sampler.stateful:
+            # Without its state, the cursor asks for no comparison with what the stream gave before the change.
+            cursor = cursor._replace(state=None)
+            if batch.ends_data_epoch:
+                cursor = Cursor(cursor.data_epoch + 1)
+        return Plan(sampler, cursor, once=False)
+
+
+def _user_objects(source: Source) -> dict[str, Any]:
+    """Return the user's objects that a source reads, by the names that checkpoints know them by."""
+    stream: Any = None
+    if isinstance(source.sampler, ShardSampler):
+        stream = source.sampler.shards
+    elif isinstance(source.sampler, StreamSampler):
+        stream = source.sampler.stream
+
+    if source.dataset is None:
+        return {"data.train": stream, "data.collate": source.fetcher.collate}
+    # Beside a map-style dataset, the stream is a DataLoader's batch sampler.
+    return {"data.train": source.dataset, "sampler": stream, "data.collate": source.fetcher.collate}
