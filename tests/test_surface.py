@@ -10,6 +10,7 @@ from tests.support.commands import ROOT
 from tests.support.surface import arguments_of, public_objects, surface
 
 RELEASES = sorted((ROOT / "tests/fixtures/released").glob("surface-*.json"))
+REMOVED = ("runner.datasets.JsonLines",)  # on purpose, with their members
 
 
 @pytest.fixture(params=RELEASES, ids=lambda path: path.stem)
@@ -21,12 +22,20 @@ def test_calls_that_a_release_took_are_still_taken(released):
     now = surface()["names"]
     assert len(released["names"]) > 90
     for name, arguments in released["names"].items():
+        if any(f"{name}.".startswith(f"{removed}.") for removed in REMOVED):
+            continue
         assert name in now
         by_position = [each for each in arguments if each[1] == "POSITIONAL_OR_KEYWORD"]
         assert now[name][: len(by_position)] == by_position, name
         assert all(each in now[name] for each in arguments), name
         added = [each for each in now[name] if each not in arguments]
         assert all(default is not None or kind.startswith("VAR_") for _, kind, default in added), name
+
+
+@pytest.mark.parametrize("name", REMOVED)
+def test_a_removed_name_is_gone_and_the_changelog_says_so(name):
+    assert name not in surface()["names"]
+    assert f"`{name}`" in (ROOT / "CHANGELOG.md").read_text()
 
 
 def test_config_keys_keep_their_defaults_and_choices(released):

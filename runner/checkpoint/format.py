@@ -1,7 +1,7 @@
 """One checkpoint on disk: a flat mapping from names to tensors and values."""
 
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +12,8 @@ from torch import Tensor
 
 from runner.checkpoint import manifest
 from runner.checkpoint.manifest import INDEX, VALUES, Files
-from runner.checkpoint.shards import Shard, ShardFiles, index_text, own_parts, place, read_whole
+from runner.checkpoint.migrate import read_values
+from runner.checkpoint.shards import Shard, ShardFiles, index_text, make_index, parts_to_write, read_whole
 from runner.checkpoint.tensor_files import LazyEntries, TensorFiles, write_file, write_tensors
 from runner.checkpoint.values import pack, unpack
 from runner.runtime.errors import InputError
@@ -25,57 +26,83 @@ class Contents:
     """What one rank writes of a checkpoint: its parts of the shards, and on rank zero all else too.
 
     Args:
-        entries: By name. All ranks must give the same shards.
-        rank: This one's.
-        ranks: How many there are.
+        entries: The checkpoint's entries, with their names. All ranks must give the same shards.
+        rank: This process's rank.
+        ranks: How many ranks there are.
         file_bytes: The size at which a new file is begun.
-        share_copies: Whether the tensors that every rank has are shared out. Else rank zero writes them.
+        share_copies: Whether the ranks share the writing of tensors that all of them have. Else rank zero writes those.
     """
 
     def __init__(
         self, entries: Iterable[tuple[str, Any]], rank: int, ranks: int, file_bytes: int, share_copies: bool
     ) -> None:
-        self._rank, self._file_bytes = rank, file_bytes
+        self._rank = rank
+        self._file_bytes = file_bytes
         self._values: dict[str, Any] = {}
-        self.tensors: dict[str, Tensor] = {}  # they may be replaced by copies
+        self.tensors: dict[str, Tensor] = {}  # the writer may replace them by copies
         shards: dict[str, Shard] = {}
         for name, value in entries:
             if isinstance(value, Shard) and (value.group_size > 1 or share_copies):
                 shards[name] = value
-            elif rank == 0 and isinstance(value, Shard):
-                self.tensors[name] = value.local.reshape(-1)[: value.shape.numel()].view(value.shape)
-            elif rank == 0 and isinstance(value, Tensor) and not _is_users_value(name):
-                self.tensors[name] = value
             elif rank == 0:
-                self._values[name] = pack(value, name, self.tensors)
-        self._index = place(shards, ranks, file_bytes)
-        self.tensors.update(own_parts(shards, self._index, rank))
+                self._add_whole(name, value)
+        self._index = make_index(shards, ranks, file_bytes)
+        self.tensors.update(parts_to_write(shards, self._index, rank))
+
+    def _add_whole(self, name: str, value: Any) -> None:
+        if isinstance(value, Shard):
+            unpadded = value.local.reshape(-1)[: value.shape.numel()]
+            self.tensors[name] = unpadded.view(value.shape)
+        elif isinstance(value, Tensor) and not _may_be_any_value(name):
+            self.tensors[name] = value
+        else:
+            self._values[name] = pack(value, name, self.tensors)
 
     def write(self, folder: Path) -> Files:
         """Write and sync this rank's files, and return what the manifest is to say of them."""
-        files: dict[Path, dict[str, Tensor]] = {}
-        for name in self.tensors.keys() & self._index.keys():
-            path = folder / manifest.shard_file(self._rank, self._index[name].file)
-            files.setdefault(path, {})[name] = self.tensors[name]
-        for path, tensors in files.items():
-            write_file(tensors, path)
-        written = [*files, *(self._write_rest(folder) if self._rank == 0 else ())]
+        written = self._write_shards(folder)
+        if self._rank == 0:
+            written += self._write_whole_entries(folder)
         if written:
             sync(folder)
         return manifest.describe(sorted(written))
 
-    def _write_rest(self, folder: Path) -> Iterator[Path]:
-        whole = ((name, tensor) for name, tensor in self.tensors.items() if name not in self._index)
-        yield from write_tensors(whole, lambda number: folder / f"tensors-{number:05}.safetensors", self._file_bytes)
+    def _write_shards(self, folder: Path) -> list[Path]:
+        files: dict[Path, dict[str, Tensor]] = {}
+        for name, tensor in self.tensors.items():
+            if name in self._index:
+                path = folder / manifest.shard_file(self._rank, self._index[name].file)
+                files.setdefault(path, {})[name] = tensor
+        for path, tensors in files.items():
+            write_file(tensors, path)
+        return list(files)
+
+    def _write_whole_entries(self, folder: Path) -> list[Path]:
+        """Write the tensors that are not in shards, the other values, and the index of the shards."""
+
+        def path_of(number: int) -> Path:
+            return folder / f"tensors-{number:05}.safetensors"
+
+        whole_tensors = ((name, tensor) for name, tensor in self.tensors.items() if name not in self._index)
+        written = list(write_tensors(whole_tensors, path_of, self._file_bytes))
         texts = {VALUES: json.dumps(self._values, allow_nan=False)}
-        for name, text in (texts | ({INDEX: index_text(self._index)} if self._index else {})).items():
-            (folder / name).write_text(text)
-            sync(folder / name)
-            yield folder / name
+        if self._index:
+            texts[INDEX] = index_text(self._index)
+        for name, text in texts.items():
+            path = folder / name
+            path.write_text(text)
+            sync(path)
+            written.append(path)
+        return written
+
+
+def _may_be_any_value(name: str) -> bool:
+    """Return whether an entry comes from the user's code. It is packed with its device even if it is a bare tensor."""
+    return name.startswith("state/") or name.endswith("_extra_state")
 
 
 class Checkpoint(LazyEntries):
-    """The entries of the checkpoint in `folder`. A tensor is read only when it is asked for.
+    """The entries of the checkpoint in `folder`, in today's form. A tensor is read only when it is asked for.
 
     `unread` has the same entries, with a `StoredTensor` for each that is in shards, so that a part can be read.
 
@@ -88,21 +115,27 @@ class Checkpoint(LazyEntries):
         self.open(folder)
 
     def open(self, folder: Path) -> None:
-        """Read from `folder` from here on, to which the checkpoint has been moved."""
+        """Read from `folder` from here on. Call it when the checkpoint has been moved there."""
         self.folder = folder
         files = manifest.listed_files(folder)
         self._tensors = TensorFiles(folder / name for name in files if name.startswith("tensors-"))
         self._shards = ShardFiles(folder) if INDEX in files else None
-        self._values = json.loads((folder / VALUES).read_text())
-        whole = (name for name in self._tensors if "#" not in name)  # the others are parts of a value
-        self.unread = LazyEntries([*(self._shards.index if self._shards else ()), *whole, *self._values], self._entry)
-        super().__init__(self.unread, lambda name: read_whole(self._entry(name)))
+        self._values = read_values((folder / VALUES).read_bytes())
+
+        names = list(self._shards.index) if self._shards else []
+        names += [name for name in self._tensors if "#" not in name]  # one with a # is a part of a packed value
+        names += self._values
+        self.unread = LazyEntries(names, self._unread_entry)
+        super().__init__(names, self._whole_entry)
 
     def release(self) -> None:
-        """Let go of the file that was read last, so that it can be pruned."""
+        """Close the files that are open, so that the checkpoint can be pruned."""
         self._tensors.release()
 
-    def _entry(self, name: str) -> Any:
+    def _whole_entry(self, name: str) -> Any:
+        return read_whole(self._unread_entry(name))
+
+    def _unread_entry(self, name: str) -> Any:
         if self._shards and name in self._shards.index:
             return self._shards.stored(name)
         if name not in self._values:
@@ -112,25 +145,25 @@ class Checkpoint(LazyEntries):
         return value
 
 
-def _is_users_value(name: str) -> bool:
-    """Whether an entry may be any value, and is packed with its device even where it is a bare tensor."""
-    return name.startswith("state/") or name.endswith("_extra_state")
-
-
 def check_storable(entries: Iterable[tuple[str, Any]]) -> None:
     """Raise unless a checkpoint could hold these entries. No tensor's values are read."""
-    tried, tensors = set(), list[tuple[str, Tensor]]()
+    tensors: dict[str, Tensor] = {}
     for name, value in entries:
-        pack(value, name, inner := dict[str, Tensor]())
-        tensors += inner.items()
-    for name, tensor in tensors:
-        if (kind := (tensor.dtype, tensor.layout)) not in tried:
-            tried.add(kind)
-            try:
-                safetensors.torch.save({"": torch.empty(1, dtype=tensor.dtype, layout=tensor.layout)})
-            except (KeyError, ValueError, RuntimeError, SafetensorError):
-                what = tensor.dtype if tensor.layout == torch.strided else tensor.layout
-                raise InputError(
-                    f"{name.partition('#')[0]} is a tensor of {what}, which a checkpoint cannot store. Keep it as a "
-                    "dense tensor of another type, such as through torch.view_as_real, or out of the state_dict."
-                ) from None
+        pack(value, name, tensors)
+    checked = set()
+    for name, tensor in tensors.items():
+        kind = (tensor.dtype, tensor.layout)
+        if kind not in checked:
+            _check_tensor_kind(name.partition("#")[0], tensor.dtype, tensor.layout)
+            checked.add(kind)
+
+
+def _check_tensor_kind(name: str, dtype: torch.dtype, layout: torch.layout) -> None:
+    try:
+        safetensors.torch.save({"": torch.empty(1, dtype=dtype, layout=layout)})
+    except (KeyError, ValueError, RuntimeError, SafetensorError):
+        kind = dtype if layout == torch.strided else layout
+        raise InputError(
+            f"{name} is a tensor of {kind}, which a checkpoint cannot store. Keep it as a "
+            "dense tensor of another type, such as through torch.view_as_real, or out of the state_dict."
+        ) from None

@@ -4,13 +4,14 @@ A run that goes back, or that loses its newest checkpoints, makes the same steps
 attempt a checkpoint is of. Each one lists the launches that led to it, and those tell.
 """
 
-import json
 import zlib
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from runner.checkpoint.manifest import VALUES, Damaged
+from runner.checkpoint.migrate import CURVE_STATE, read_values
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,7 @@ class Score:
 
 @dataclass(frozen=True)
 class CurveMark:
-    """How long metrics.jsonl was at a checkpoint, and its checksum. Format 1 has no checksum."""
+    """How long metrics.jsonl was at a checkpoint, and its checksum if that is known."""
 
     length: int
     crc32: int | None
@@ -45,7 +46,9 @@ class CurveMark:
 
     def is_in(self, curve: bytes) -> bool:
         """Return whether a curve begins as the marked one did."""
-        return len(curve) >= self.length and self.crc32 in (None, zlib.crc32(memoryview(curve)[: self.length]))
+        if len(curve) < self.length:
+            return False
+        return self.crc32 is None or self.crc32 == zlib.crc32(memoryview(curve)[: self.length])
 
 
 @dataclass(frozen=True)
@@ -53,14 +56,14 @@ class Lineage:
     """What a checkpoint records of the way to it."""
 
     step: int
-    launches: list[Launch]  # oldest first. Earlier releases recorded none
+    launches: list[Launch]  # oldest first. It is empty if they were not recorded
     ranking: list[Score]  # best first
     curve: CurveMark
     config: dict[str, Any]
 
     @classmethod
     def of(cls, checkpoint: Path) -> "Lineage":
-        """Read it from a checkpoint, or raise `Damaged`."""
+        """Read the lineage of a checkpoint, or raise `Damaged`."""
         try:
             return cls.parse((checkpoint / VALUES).read_bytes())
         except (FileNotFoundError, NotADirectoryError):
@@ -68,41 +71,48 @@ class Lineage:
 
     @classmethod
     def parse(cls, text: bytes) -> "Lineage":
-        """Read it from the text of a checkpoint's values, or raise `Damaged`."""
+        """Read a lineage from the text of a checkpoint's values.json, or raise `Damaged`."""
         try:
-            values = json.loads(text)
-            curve = values.get("state/callbacks/MetricsFile", {})
+            values = read_values(text)
+            curve = values.get(CURVE_STATE, {"length": 0, "crc32": None})
             return cls(
                 step=values["state/progress"]["step"],
                 launches=launches_in(values["about"]),
                 ranking=[Score(*entry["value"]) for entry in values["state/validation"]["ranking"]],
-                curve=CurveMark(curve.get("length", 0), curve.get("crc32")),
+                curve=CurveMark(curve["length"], curve["crc32"]),
                 config=values["about"]["config"],
             )
         except (ValueError, LookupError, TypeError, AttributeError):
             raise Damaged(f"{VALUES} is unreadable") from None
 
     def ranked_steps(self) -> list[int]:
+        """Return the steps that were evaluated, best first."""
         return [score.step for score in self.ranking]
 
     def best_steps(self) -> list[int]:
         """Return the steps that the run kept as its best at this checkpoint."""
         keep_best = self.config["checkpoint"]["keep_best"]
-        return self.ranked_steps()[: keep_best if isinstance(keep_best, int) else 1]  # or a variable's name
+        if not isinstance(keep_best, int):  # it is the name of an environment variable
+            keep_best = 1
+        return self.ranked_steps()[:keep_best]
 
     def leads_to(self, later: "Lineage") -> bool:
         """Return whether the run was in this checkpoint's state on its way to `later`."""
         if self.step > later.step or self.launches_before(self.step) != later.launches_before(self.step):
             return False
-        # Among checkpoints of earlier releases, only the scores tell two attempts apart.
+        if self.launches:
+            return True
+        # Without launches, only the scores tell two attempts apart.
         scores = {score.step: score for score in self.ranking}
-        return bool(self.launches) or all(scores.get(score.step, score) == score for score in later.ranking)
+        return all(scores[score.step] == score for score in later.ranking if score.step in scores)
 
     def launches_before(self, step: int) -> list[Launch]:
         """Return the launches that made the steps up to `step`."""
         return [launch for launch in self.launches if launch.step < step]
 
 
-def launches_in(about: dict[str, Any]) -> list[Launch]:
-    """Return the launches that a checkpoint's `about` lists."""
-    return [Launch(**launch) for launch in about.get("launches", [])]
+def launches_in(about: Mapping[str, Any]) -> list[Launch]:
+    """Return the launches that a checkpoint's `about` lists. A new run's `about` is empty, and has none."""
+    if not about:
+        return []
+    return [Launch(**launch) for launch in about["launches"]]

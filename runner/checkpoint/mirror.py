@@ -6,30 +6,32 @@ What the run has given up is set aside there, as it is in the folder.
 
 import threading
 from contextlib import suppress
+from pathlib import Path
+from typing import Any
 
 from runner.checkpoint import manifest
 from runner.checkpoint.attempts import curve_name, rewinds_in
 from runner.checkpoint.lineage import CurveMark, Lineage
 from runner.checkpoint.manifest import MANIFEST, Damaged
-from runner.checkpoint.remote import Listing, RemoteRun, step_name, told
-from runner.checkpoint.restore import identity_in, merged_history, not_given_up
+from runner.checkpoint.remote import Listing, RemoteRun, describe_error
+from runner.checkpoint.restore import merged_history, not_given_up, read_mirrored_identity
 from runner.checkpoint.store import KEEP, added_files, surplus
 from runner.config.schema import CheckpointSection
 from runner.runtime import console
 from runner.runtime.errors import RunError
-from runner.runtime.run_folder import RunFolder, read_object, to_json
+from runner.runtime.run_folder import RunFolder, step_name, to_json
 
 _FIRST_RETRY_SECONDS = 2
 _LAST_RETRY_SECONDS = 120
 
 
 class Mirror:
-    """The copy of one run. A thread brings it up to date after each save, and tries again after an outage.
+    """The backup of one run. A thread brings it up to date after each save, and tries again after an outage.
 
     Args:
-        remote: Where it is.
-        name: The run's.
-        settings: The config's `checkpoint`.
+        remote: Where the backup is.
+        name: The run's name.
+        settings: The config's `checkpoint` section.
         folder: The run folder.
     """
 
@@ -38,18 +40,24 @@ class Mirror:
         self._name = name
         self._settings = settings
         self._folder = folder
+        self.damaged: set[str] = set()  # the names of the mirror's checkpoints that are to be written again
+
         self._thread = threading.Thread(target=self._keep_up, name="lockstep-mirror", daemon=True)
         self._woken = threading.Event()
-        self._is_ending = self._is_given_up = self._is_current = False
+        self._is_ending = False
+        self._is_abandoned = False
+        self._is_current = False
         self._error: str | None = None  # of the outage that is going on
-        self._uploading: int | None = None
-        self._newest: int | None = None  # the step that the mirror is known to have
-        self.damaged: set[str] = set()  # the names of its checkpoints that are to be written again
-        # What this launch has learned of the mirror. All but the last are forgotten at an outage.
+        self._uploading: int | None = None  # the step that is being copied
+        self._newest: int | None = None  # the newest step that the mirror is known to have
+
+        # What this launch has learned of the mirror. An outage drops the listing, and all of it is then read again.
         self._listing: Listing | None = None
         self._curve: CurveMark | None = None  # the part of its curve that its checkpoints need
-        self._earlier_history = b""
+        self._history = b""
         self._settled: set[int] = set()  # the steps whose copies are equal to the folder's, and will stay so
+
+    # Called by the run
 
     def wake(self) -> None:
         """Have the mirror brought up to date. The launch must have been accepted."""
@@ -58,16 +66,16 @@ class Mirror:
             self._thread.start()
 
     def in_use(self) -> list[int]:
-        """The step that is being copied. Pruning it would keep a slow mirror from ever getting a whole one."""
+        """Return the step that is being copied. If that were pruned, a slow mirror would never get a whole one."""
         step = self._uploading
         return [] if step is None else [step]
 
     def note_outage(self, error: Exception) -> None:
+        """Warn of an outage once, and have the next attempt start afresh with a new connection."""
+        cause = describe_error(error)
         if not (self._error or self._is_ending):
-            console.warn(
-                f"The mirror {self._remote.url} is behind: {told(error)}. Training goes on, and it will catch up."
-            )
-        self._error = told(error)
+            console.warn(f"The mirror {self._remote.url} is behind: {cause}. Training goes on, and it will catch up.")
+        self._error = cause
         self._listing = None
         self._remote.reconnect()
 
@@ -87,66 +95,85 @@ class Mirror:
 
     def abandon(self) -> None:
         """End the thread, without waiting for it."""
-        self._is_given_up = True
+        self._is_abandoned = True
         self._woken.set()
 
+    # The thread
+
     def _keep_up(self) -> None:
-        delay: float | None = None
+        retry_seconds: float | None = None  # None while there is no outage
         while True:
-            self._woken.wait(delay)
+            self._woken.wait(retry_seconds)
             self._woken.clear()
-            if self._is_given_up:
+            if self._is_abandoned:
                 return
             is_last = self._is_ending
-            self._is_current = False
             if is_last:  # success is reported only of what is really there
                 self._listing = None
-            try:
-                self._is_current = self._update()
-            except Exception as error:
-                self.note_outage(error)
-                delay = min(2 * delay, _LAST_RETRY_SECONDS) if delay else _FIRST_RETRY_SECONDS
+            if self._try_update():
+                retry_seconds = None
+            elif retry_seconds is None:
+                retry_seconds = _FIRST_RETRY_SECONDS
             else:
-                if self._error:
-                    console.say(f"The mirror {self._remote.url} can be written again.")
-                delay = self._error = None
-            finally:
-                self._uploading = None
+                retry_seconds = min(2 * retry_seconds, _LAST_RETRY_SECONDS)
             if is_last and not self._woken.is_set():
                 return
 
+    def _try_update(self) -> bool:
+        """Update the mirror, and return whether that went without an error."""
+        self._is_current = False
+        try:
+            self._is_current = self._update()
+        except Exception as error:
+            self.note_outage(error)
+            return False
+        finally:
+            self._uploading = None
+        if self._error:
+            console.say(f"The mirror {self._remote.url} can be written again.")
+        self._error = None
+        return True
+
     def _update(self) -> bool:
-        """Return whether the mirror has all now. It stops early if there is a newer checkpoint, which comes first."""
+        """Copy what the mirror lacks, and return whether it has everything now.
+
+        It stops early if the run has saved meanwhile, since the newest checkpoint comes first.
+        """
         folder = self._folder
-        ours = read_object(folder.identity) | {"name": self._name}
-        theirs = identity_in(self._remote, folder)
-        if theirs.get("run_id", ours["run_id"]) != ours["run_id"]:
-            raise RunError(f"another run, {theirs.get('name')}, has taken it")
+        local_identity = folder.read_identity() | {"name": self._name}
+        mirrored_identity = read_mirrored_identity(self._remote, folder)
+        run_id = local_identity["run_id"]
+        if mirrored_identity and mirrored_identity["run_id"] != run_id:
+            raise RunError(f"another run, {mirrored_identity.get('name')}, has taken it")
         steps = folder.checkpoint_steps()
-        if not steps and ours.get("has_saved"):
+        if not steps and local_identity.get("has_saved"):
             raise RunError("the run's own checkpoints are gone")
         if not steps:  # the launch may yet be refused
             return True
+
         head = Lineage.of(folder.checkpoint(steps[-1]))
-        if self._listing is None or not theirs:
-            self._listing = self._reconcile(head, ours, theirs)
+        if self._listing is None or not mirrored_identity:
+            self._listing = self._reconcile(head, local_identity, mirrored_identity)
         listing = self._listing
-        if ours != theirs:
-            self._remote.write(folder.identity.name, to_json(ours, indent=2).encode())
+        if local_identity != mirrored_identity:
+            self._remote.write(folder.identity.name, to_json(local_identity, indent=2).encode())
         self._send_small_files(head)  # first, so that the curve covers every checkpoint
+
         for step in reversed(steps):
             if step in self._settled:
                 continue
-            if self._upload(step, listing, must_be_whole=step == head.step) and step == head.step:
+            is_newest = step == head.step
+            is_copied = self._send_checkpoint(step, listing, is_newest)
+            if is_copied and is_newest:
                 self._newest = step
                 self._prune(listing, head)
-            if self._woken.is_set() or self._is_given_up:
+            if self._woken.is_set() or self._is_abandoned:
                 return False
         self._prune(listing, head)
         return self._newest == head.step
 
-    def _reconcile(self, head: Lineage, ours: dict[str, object], theirs: dict[str, object]) -> Listing:
-        """Find out what the mirror holds, and set aside what did not lead to the folder's newest checkpoint."""
+    def _reconcile(self, head: Lineage, local_identity: dict[str, Any], mirrored_identity: dict[str, Any]) -> Listing:
+        """Find out what the mirror holds, and set aside what did not lead to the folder's newest checkpoint, `head`."""
         remote = self._remote
         listing = remote.listing()
         self._settled.clear()
@@ -155,91 +182,114 @@ class Mirror:
             listing.files[name].discard(MANIFEST)
         self.damaged.clear()
 
-        whole = listing.whole_steps()
-        current = not_given_up(whole, theirs, ours)
-        self._newest = max(current, default=None)
-        has_gone_back = any(rewind not in rewinds_in(ours) for rewind in rewinds_in(theirs))
-        if has_gone_back or (self._newest or 0) > head.step:
+        whole_steps = listing.whole_steps()
+        self._newest = max(not_given_up(whole_steps, mirrored_identity, local_identity), default=None)
+        known_rewinds = rewinds_in(local_identity)
+        has_gone_back = any(rewind not in known_rewinds for rewind in rewinds_in(mirrored_identity))
+        is_ahead = self._newest is not None and self._newest > head.step
+        if has_gone_back or is_ahead:
             raise RunError("it has a later checkpoint than this folder, and is left as it is")
 
-        lineages = {step: remote.lineage_of(step_name(step)) for step in whole}
-        newest = lineages[whole[-1]] if whole else None
-        self._curve = newest.curve if newest else None
-        self._earlier_history = remote.read(self._folder.history.name) or b""
+        lineages = {step: remote.lineage_of(step_name(step)) for step in whole_steps}
+        mirrored_head = lineages[whole_steps[-1]] if whole_steps else None
+        self._curve = mirrored_head.curve if mirrored_head else None
+        self._history = remote.read(self._folder.history.name) or b""
         for step, lineage in reversed(lineages.items()):
             if lineage and not lineage.leads_to(head):
                 remote.set_aside(step_name(step), listing)
-        if newest and not newest.leads_to(head):  # that attempt's best is not beaten by this one's
-            for name in map(step_name, set(newest.best_steps()).intersection(listing.whole_steps())):
-                remote.pin(name)
-                listing.files[name].add(KEEP)
+        if mirrored_head and not mirrored_head.leads_to(head):  # that attempt's best is not beaten by this one's
+            for step in set(mirrored_head.best_steps()).intersection(listing.whole_steps()):
+                remote.pin(step_name(step), listing)
         self._newest = max(listing.whole_steps(), default=None)
         return listing
 
     def _send_small_files(self, head: Lineage) -> None:
         folder = self._folder
-        remote = self._remote
         with suppress(FileNotFoundError):
-            curve = folder.metrics.read_bytes()
-            if self._curve and not self._curve.is_in(curve) and (earlier := remote.read(folder.metrics.name)):
-                remote.write(f"checkpoints/{curve_name(earlier)}", earlier)
-            remote.write(folder.metrics.name, curve)
-            self._curve = CurveMark.of(curve[: head.curve.length])
+            self._send_curve(head)
         with suppress(FileNotFoundError):
-            self._earlier_history = merged_history(self._earlier_history, folder.history.read_bytes())
-            remote.write(folder.history.name, self._earlier_history)
-        for path in filter(lambda path: path.exists(), (folder.config, folder.summary)):
-            remote.write(path.name, path.read_bytes())
+            self._history = merged_history(self._history, folder.history.read_bytes())
+            self._remote.write(folder.history.name, self._history)
+        for path in (folder.config, folder.summary):
+            if path.exists():
+                self._remote.write(path.name, path.read_bytes())
 
-    def _upload(self, step: int, listing: Listing, must_be_whole: bool) -> bool:
-        """Make the mirror's copy of a checkpoint equal to the folder's, and return whether it is."""
-        remote = self._remote
+    def _send_curve(self, head: Lineage) -> None:
+        """Copy metrics.jsonl. The mirror's is set aside first if its checkpoints need lines that the new one lacks."""
+        name = self._folder.metrics.name
+        curve = self._folder.metrics.read_bytes()
+        if self._curve and not self._curve.is_in(curve):
+            earlier = self._remote.read(name)
+            if earlier:
+                self._remote.write(f"checkpoints/{curve_name(earlier)}", earlier)
+        self._remote.write(name, curve)
+        self._curve = CurveMark.of(curve[: head.curve.length])
+
+    def _send_checkpoint(self, step: int, listing: Listing, is_newest: bool) -> bool:
+        """Make the mirror's copy of a checkpoint equal to the folder's, and return whether it is.
+
+        One that is damaged or has just been pruned is passed over, unless it is the newest.
+        """
         self._uploading = step
         path = self._folder.checkpoint(step)
-        name = path.name
         try:
             manifest.verify_sizes(path)
-            is_kept = bool(added_files(path))
-            replaced = None
-            if MANIFEST in listing.files.get(name, ()) and remote.manifest_of(name) != (path / MANIFEST).read_bytes():
-                replaced = remote.set_aside(name, listing)  # saved before this step's validation, and now after it
-            files = listing.files.setdefault(name, set())
-            if is_kept and KEEP not in files:
-                remote.pin(name)
-                files.add(KEEP)
-            if not files >= {MANIFEST, *manifest.listed_files(path)}:
-                present = set(files)
-                files.update(manifest.listed_files(path))
-                files.discard(MANIFEST)
-                if not remote.upload(path, present, lambda: not self._is_given_up):
-                    return False
-                files.add(MANIFEST)
-            if replaced and all(file == KEEP or manifest.is_format_file(file) for file in listing.files[replaced]):
-                remote.remove(replaced, listing.files.pop(replaced))
+            is_pinned = bool(added_files(path))
+            if not self._upload(path, listing, is_pinned):
+                return False
         except (FileNotFoundError, Damaged):
-            if must_be_whole or not manifest.fault(path, manifest.verify_sizes):
+            if is_newest or manifest.looks_whole(path):
                 raise
             return False
-        if is_kept and not must_be_whole:  # only the newest is ever saved again, and only a pin is ever added
+        if is_pinned and not is_newest:  # only the newest is ever saved again, and only a pin is ever added
             self._settled.add(step)
+        return True
+
+    def _upload(self, path: Path, listing: Listing, is_pinned: bool) -> bool:
+        remote = self._remote
+        name = path.name
+        replaced = None
+        if MANIFEST in listing.files.get(name, ()) and remote.manifest_of(name) != (path / MANIFEST).read_bytes():
+            replaced = remote.set_aside(name, listing)  # saved before this step's validation, and now after it
+
+        files = listing.files.setdefault(name, set())
+        if is_pinned and KEEP not in files:
+            remote.pin(name, listing)
+        wanted = manifest.listed_files(path)
+        if MANIFEST not in files or not files.issuperset(wanted):
+            present = set(files)
+            # If the upload is cut short, the listing must name all that may be there, and not call it whole.
+            files.update(wanted)
+            files.discard(MANIFEST)
+            if not remote.upload(path, present, is_wanted=lambda: not self._is_abandoned):
+                return False
+            files.add(MANIFEST)
+
+        if replaced and all(file == KEEP or manifest.is_format_file(file) for file in listing.files[replaced]):
+            remote.remove(replaced, listing.files.pop(replaced))
         return True
 
     def _prune(self, listing: Listing, head: Lineage) -> None:
         """Prune by the run's rules, and not by what its folder has left: a purge of scratch must not reach here."""
-        whole = listing.whole_steps()
-        ranked = head.ranked_steps()
-        unwanted = surplus(whole, self._settings.keep, ranked, self._settings.keep_best)
-        for step in unwanted.union(set(listing.steps()) - set(whole)) - self._settled:
+        whole_steps = listing.whole_steps()
+        ranked_steps = head.ranked_steps()
+        unwanted = surplus(whole_steps, self._settings.keep, ranked_steps, self._settings.keep_best)
+        half_copied = set(listing.steps()) - set(whole_steps)
+        for step in (unwanted | half_copied) - self._settled:
             name = step_name(step)
-            if self._folder.checkpoint(step).exists() or not all(map(manifest.is_format_file, listing.files[name])):
+            files = listing.files[name]
+            is_pinned = not all(manifest.is_format_file(file) for file in files)
+            if is_pinned or self._folder.checkpoint(step).exists():
                 continue
-            if MANIFEST in listing.files[name] and step not in ranked and self._was_among_the_best(name):
-                self._remote.pin(name)
-                listing.files[name].add(KEEP)
+            if MANIFEST in files and step not in ranked_steps and self._was_among_the_best(name):
+                self._remote.pin(name, listing)
             else:
                 self._remote.remove(name, listing.files.pop(name))
 
     def _was_among_the_best(self, name: str) -> bool:
-        """A run drops a score whose checkpoint it has lost. Such a checkpoint has not been beaten."""
+        """Return whether a checkpoint was among the best when it was saved.
+
+        A run drops the score of a checkpoint that it has lost. Such a checkpoint is unranked, but has not been beaten.
+        """
         lineage = self._remote.lineage_of(name)
         return lineage is not None and lineage.step in lineage.best_steps()

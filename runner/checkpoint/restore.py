@@ -1,30 +1,33 @@
 """From the mirror to the run folder: going on from a mirror that is ahead, and fetching what the folder has lost."""
 
+import functools
 import shutil
 from collections.abc import Mapping
 from contextlib import suppress
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 from runner.checkpoint import manifest
-from runner.checkpoint.attempts import Attempts, rewinds_in, step_in_name
+from runner.checkpoint.attempts import Attempts, newest_lineage, rewinds_in, step_in_name
 from runner.checkpoint.lineage import Lineage
 from runner.checkpoint.manifest import Damaged, Verify
-from runner.checkpoint.remote import Listing, RemoteRun, step_name, told
+from runner.checkpoint.remote import Listing, RemoteRun, describe_error
 from runner.checkpoint.store import FETCHED, CheckpointStore, choose
 from runner.runtime import console
 from runner.runtime.errors import InputError, RunError
+from runner.runtime.migrate import migrate_identity
 from runner.runtime.privacy import copy_mode
-from runner.runtime.run_folder import RunFolder, parse_line, read_object, write_atomically
+from runner.runtime.run_folder import RunFolder, parse_line, step_name, write_atomically
 
 
 class Restore:
-    """What one launch takes from its mirror. Until `apply`, it changes nothing there, and here only a hidden folder.
+    """Takes from the mirror what one launch needs.
+
+    It never writes to the mirror. Until `apply`, it changes nothing in the run folder but a hidden download.
 
     Args:
         remote: The mirror.
-        name: The run's. A run whose folder is gone has nothing else to be known by.
+        name: The run's name. A run whose folder is gone has nothing else to be known by.
         folder: The run folder.
     """
 
@@ -34,39 +37,46 @@ class Restore:
         self._folder = folder
         self._store = CheckpointStore(folder)
         self._attempts = Attempts(folder)
-        self._listing = Listing({}, [])
-        self._small_files: dict[Path, bytes | None] = {}
         self._given_up: list[int] = []  # this folder's steps that the mirror has since gone back behind
-        self._fetched: Path | None = None
-        self.identity: dict[str, Any] = {}  # the mirror's. It is empty if there is nothing there yet
-        self.damaged: set[str] = set()  # the names of the mirror's checkpoints that have proved so
+        self._fetched: Path | None = None  # the hidden download
+        self.damaged: set[str] = set()  # the names of the mirror's checkpoints that have proved to be damaged
+
+        # What `look` finds in the mirror. All of it is empty if there is nothing there yet.
+        self.identity: dict[str, Any] = {}
+        self._listing = Listing({}, [])
+        self._history = b""
+        self._summary = b""
 
     def look(self) -> None:
-        """Read what the mirror holds, and refuse another run's. It raises whatever the client does."""
-        identity = identity_in(self._remote, self._folder)
-        if identity:
-            self._check_same_run(identity)
-            self._listing = self._remote.listing()
-            paths = self._folder.history, self._folder.summary
-            self._small_files = {path: self._remote.read(path.name) for path in paths}
-            self.identity = identity
+        """Read what the mirror holds, and refuse it if it is another run's. It raises whatever the client does."""
+        identity = read_mirrored_identity(self._remote, self._folder)
+        if not identity:
+            return
+        self._check_same_run(identity)
+        self._listing = self._remote.listing()
+        self._history = self._remote.read(self._folder.history.name) or b""
+        self._summary = self._remote.read(self._folder.summary.name) or b""
+        self.identity = identity
 
     def has_checkpoints(self) -> bool:
+        """Return whether the mirror has a whole checkpoint."""
         return bool(self._listing.whole_steps())
 
-    def _check_same_run(self, theirs: dict[str, Any]) -> None:
+    def _check_same_run(self, mirrored: dict[str, Any]) -> None:
         folder = self._folder
-        ours = read_object(folder.identity)
-        original = RunFolder(Path(theirs.get("path", "")))
-        if "run_id" in ours and (ours.get("has_saved") or folder.checkpoint_steps()):
-            is_same = ours["run_id"] == theirs["run_id"] and not folder.is_copy()
+        local = folder.read_identity()
+        original = RunFolder(Path(mirrored.get("path", "")))
+        if "run_id" in local and (local.get("has_saved") or folder.checkpoint_steps()):
+            is_same = local["run_id"] == mirrored["run_id"] and not folder.is_copy()
         else:
-            is_elsewhere = read_object(original.identity).get("run_id") == theirs["run_id"] and not folder.is_at(theirs)
-            is_same = theirs.get("name") == self._name and not is_elsewhere
+            # This folder is new, and may stand in for one that was lost, but not for one that is still there.
+            original_exists = original.read_identity().get("run_id") == mirrored["run_id"]
+            is_elsewhere = original_exists and not folder.is_at(mirrored)
+            is_same = mirrored.get("name") == self._name and not is_elsewhere
         if not is_same:
             raise InputError(
-                f"{self._remote.url} is the mirror of another run: {theirs.get('name')}, which was in {original.path}. "
-                "Give this one a checkpoint.mirror of its own."
+                f"{self._remote.url} is the mirror of another run: {mirrored.get('name')}, which was in "
+                f"{original.path}. Give this one a checkpoint.mirror of its own."
             )
 
     # Choosing the checkpoint to go on from
@@ -74,24 +84,32 @@ class Restore:
     def newest(self, verify: Verify) -> Path | None:
         """Return the checkpoint to go on from, if the mirror has a say in that: a later one, or one it went back to."""
         folder = self._folder
-        ours = read_object(folder.identity)
-        local = not_given_up(folder.checkpoint_steps(), ours, self.identity)
-        mirrored = not_given_up(self._listing.whole_steps(), self.identity, ours)
-        self._given_up = sorted(set(folder.checkpoint_steps()) - set(local))
-        if not self._given_up and not mirrored:
+        local_identity = folder.read_identity()
+        local_steps = not_given_up(folder.checkpoint_steps(), local_identity, self.identity)
+        mirrored_steps = not_given_up(self._listing.whole_steps(), self.identity, local_identity)
+        self._given_up = sorted(set(folder.checkpoint_steps()) - set(local_steps))
+        if not self._given_up and not mirrored_steps:
             return None
-        whole = next((step for step in reversed(local) if not manifest.fault(folder.checkpoint(step), verify)), -1)
-        ahead = [step for step in mirrored if step > whole]
+
+        newest_local = self._newest_whole(local_steps, verify)
+        ahead = [step for step in mirrored_steps if newest_local is None or step > newest_local]
         for step in reversed(ahead):
-            if fetched := self.fetch_unseen(step_name(step)):
+            fetched = self.fetch_hidden(step_name(step))
+            if fetched:
                 return fetched
-        if whole < 0 and (ahead or self._given_up):
+        if newest_local is None:
             raise RunError(
                 f"No checkpoint in {self._remote.url} is whole. To start over, give a new run_dir and mirror."
             )
-        return folder.checkpoint(whole) if whole >= 0 else None
+        return folder.checkpoint(newest_local)
 
-    def fetch_unseen(self, name: str) -> Path | None:
+    def _newest_whole(self, steps: list[int], verify: Verify) -> int | None:
+        for step in reversed(steps):
+            if not manifest.fault(self._folder.checkpoint(step), verify):
+                return step
+        return None
+
+    def fetch_hidden(self, name: str) -> Path | None:
         """Download a checkpoint into a hidden folder, and return that, or None if the mirror has no whole one."""
         if name not in self._listing.files:
             return None
@@ -99,7 +117,12 @@ class Restore:
         self._folder.checkpoints.mkdir(exist_ok=True)
         shutil.rmtree(self._fetched, ignore_errors=True)
         self._fetched.mkdir(mode=0o700)
-        if not self._download(name, self._fetched):
+        console.say(f"Fetching step {step_in_name(name)} from the mirror {self._remote.url}.")
+        try:
+            self._remote.download(name, self._fetched)
+        except Damaged as error:
+            console.warn(f"Step {step_in_name(name)} in the mirror is damaged: {error}. Passing over it.")
+            self.damaged.add(name)
             self.discard()
         return self._fetched
 
@@ -111,49 +134,51 @@ class Restore:
                 self._folder.checkpoints.rmdir()
         self._fetched = None
 
-    def _download(self, name: str, target: Path) -> bool:
-        console.say(f"Fetching step {step_in_name(name)} from the mirror {self._remote.url}.")
-        try:
-            self._remote.download(name, target)
-        except Damaged as error:
-            console.warn(f"Step {step_in_name(name)} in the mirror is damaged: {error}. Passing over it.")
-            self.damaged.add(name)
-            return False
-        return True
-
     # Once the launch is accepted
 
-    def apply(self, checkpoint: Path | None) -> Path | None:
-        """Bring the folder in line with the mirror, and return where `checkpoint` is now.
+    def apply(self, checkpoint: Path | None) -> None:
+        """Bring the folder in line with the mirror. If `checkpoint` is the hidden download, it gets its step's name.
 
         The newest checkpoint comes last, so that a launch which is killed here is still behind, and does it all again.
         """
-        folder = self._folder
         if not self.identity:
-            return checkpoint
+            return
         self._attempts.set_aside(self._given_up)
-        ours = read_object(folder.identity)
-        rewinds = rewinds_in(self.identity)
-        rewinds += [rewind for rewind in rewinds_in(ours) if rewind not in rewinds]
-        merged = self.identity | ours | folder.place() | {"run_id": self.identity["run_id"], "rewinds": rewinds}
-        merged.pop("name", None)  # only the mirror needs it
-        if merged != {"rewinds": []} | ours:
-            folder.update_identity(**merged)
-        history = folder.history.read_bytes() if folder.history.exists() else b""
-        whole_history = merged_history(self._small_files[folder.history] or b"", history)
-        if whole_history != history:
-            write_atomically(folder.history, whole_history)
-        if checkpoint is None or checkpoint != self._fetched:
-            return checkpoint
+        self._merge_identity()
+        self._merge_history()
+        if checkpoint is not None and checkpoint == self._fetched:
+            self._commit_fetched(checkpoint)
 
+    def _merge_identity(self) -> None:
+        folder = self._folder
+        local = folder.read_identity()
+        rewinds = rewinds_in(self.identity)
+        rewinds += [rewind for rewind in rewinds_in(local) if rewind not in rewinds]
+        merged = self.identity | local | folder.place()
+        merged["run_id"] = self.identity["run_id"]
+        merged["rewinds"] = rewinds
+        merged.pop("name", None)  # only the mirror needs it
+        local.setdefault("rewinds", [])  # an empty list is no reason to write the file
+        if merged != local:
+            folder.update_identity(**merged)
+
+    def _merge_history(self) -> None:
+        path = self._folder.history
+        local = path.read_bytes() if path.exists() else b""
+        merged = merged_history(self._history, local)
+        if merged != local:
+            write_atomically(path, merged)
+
+    def _commit_fetched(self, checkpoint: Path) -> None:
         head = Lineage.of(checkpoint)
         self._attempts.set_aside_others(head)
-        if summary := parse_line(self._small_files[folder.summary] or b""):
-            folder.write_summary(summary | {"status": "interrupted"})  # if finished, its weights must be written again
-        copy_mode(folder.checkpoints, checkpoint)
+        summary = parse_line(self._summary)
+        if summary:
+            # Even a run that had finished must be launched, to write its weights again.
+            self._folder.write_summary(summary | {"status": "interrupted"})
+        copy_mode(self._folder.checkpoints, checkpoint)
         self._fetched = None
         self._store.commit(head.step, checkpoint)
-        return folder.checkpoint(head.step)
 
     def fetch_lost(self, head: Lineage, keep_best: int) -> None:
         """Fetch the curve and the best checkpoints that led to `head`, where the folder lacks them."""
@@ -164,33 +189,37 @@ class Restore:
                 found += 1
 
     def fetch(self, step: int, head: Lineage) -> bool:
-        """See to it that the folder has the checkpoint of `step` that led to `head`. Return whether it has."""
-        if not manifest.fault(self._folder.checkpoint(step), manifest.verify_sizes):
+        """Fetch the checkpoint of `step` that led to `head`, if the folder lacks it. Return whether it has it now."""
+        if manifest.looks_whole(self._folder.checkpoint(step)):
             return True
         for name in self._listing.whole_of(step):
             lineage = self._remote.lineage_of(name)
-            if lineage and lineage.leads_to(head):
-                console.say(f"Fetching step {step} from the mirror {self._remote.url}.")
-                try:
-                    self._store.add(step, partial(self._remote.download, name))
-                    return True
-                except Damaged as error:
-                    console.warn(f"Step {step} in the mirror is damaged: {error}. Passing over it.")
+            if not lineage or not lineage.leads_to(head):
+                continue
+            console.say(f"Fetching step {step} from the mirror {self._remote.url}.")
+            try:
+                self._store.add(step, functools.partial(self._remote.download, name))
+            except Damaged as error:
+                console.warn(f"Step {step} in the mirror is damaged: {error}. Passing over it.")
+            else:
+                return True
         return False
 
     def _fetch_curve(self, head: Lineage) -> None:
         folder = self._folder
         if not self.identity or head.curve.is_in(folder.read_curve()):
             return
-        names = [folder.metrics.name, *(f"checkpoints/{name}" for name in self._listing.curves)]
-        curves = (self._remote.read(name) or b"" for name in names)
-        curve = next(filter(head.curve.is_in, curves), None)
-        if curve is not None:
-            write_atomically(folder.metrics, curve[: head.curve.length])
-        elif not folder.metrics.exists():  # the mirror is behind, and has the earlier part
-            write_atomically(folder.metrics, self._curve_up_to_mirrors_part_of(head))
+        set_aside = [f"checkpoints/{name}" for name in self._listing.curves]
+        for name in (folder.metrics.name, *set_aside):
+            curve = self._remote.read(name) or b""
+            if head.curve.is_in(curve):
+                write_atomically(folder.metrics, curve[: head.curve.length])
+                return
+        if not folder.metrics.exists():  # the mirror is behind, and has only the earlier part
+            write_atomically(folder.metrics, self._shared_curve(head))
 
-    def _curve_up_to_mirrors_part_of(self, head: Lineage) -> bytes:
+    def _shared_curve(self, head: Lineage) -> bytes:
+        """Return the mirror's curve up to its newest checkpoint that led to `head`."""
         curve = self._remote.read(self._folder.metrics.name) or b""
         for step in reversed(self._listing.whole_steps()):
             lineage = self._remote.lineage_of(step_name(step))
@@ -201,54 +230,70 @@ class Restore:
 
 def choose_or_fetch(folder: RunFolder, which: str, verify: Verify = manifest.verify) -> Path:
     """Return the checkpoint that a user means. The best, or a step, is fetched if only the run's mirror has it."""
-    url = read_object(folder.identity).get("mirror")
-    newest = next((step for step in reversed(folder.checkpoint_steps()) if not _is_lacking(folder, step)), None)
-    if url and newest is not None and (which == "best" or which.isdecimal()):
+    url = folder.read_identity().get("mirror")
+    if url and (which == "best" or which.isdecimal()):
         with suppress(Damaged):
-            head = Lineage.of(folder.checkpoint(newest))
-            wanted = head.ranked_steps()[:1] if which == "best" else [int(which)]
-            if wanted and _is_lacking(folder, wanted[0]):
-                _fetch_one(RemoteRun(url, folder.config), folder, wanted[0], head)
+            _fetch_if_lost(url, folder, which)
     return choose(folder, which, verify)
 
 
-def _fetch_one(remote: RemoteRun, folder: RunFolder, step: int, head: Lineage) -> None:
-    restore = Restore(remote, str(head.config["name"]), folder)
+def _fetch_if_lost(url: str, folder: RunFolder, which: str) -> None:
+    head = newest_lineage(folder)
+    if head is None:
+        return
+    if which != "best":
+        step = int(which)
+    elif head.ranking:
+        step = head.ranking[0].step
+    else:
+        return
+    if manifest.looks_whole(folder.checkpoint(step)):
+        return
+    restore = Restore(RemoteRun(url, folder.config), str(head.config["name"]), folder)
     try:
         restore.look()
         restore.fetch(step, head)
     except Exception as error:
-        console.warn(f"Step {step} cannot be fetched from the mirror {remote.url}: {told(error)}.")
+        console.warn(f"Step {step} cannot be fetched from the mirror {url}: {describe_error(error)}.")
 
 
-def _is_lacking(folder: RunFolder, step: int) -> bool:
-    return manifest.fault(folder.checkpoint(step), manifest.verify_sizes) is not None
-
-
-def identity_in(remote: RemoteRun, folder: RunFolder) -> dict[str, Any]:
-    """Return the identity of the run in a mirror, which is empty if there is nothing there yet."""
+def read_mirrored_identity(remote: RemoteRun, folder: RunFolder) -> dict[str, Any]:
+    """Return the identity of the run in a mirror. It is empty if there is nothing there yet."""
     identity = parse_line(remote.read(folder.identity.name) or b"") or {}
     if "run_id" in identity:
-        return identity
-    paths = folder.identity, folder.config, folder.metrics, folder.history, folder.summary
-    if remote.listing().files or any(remote.read(path.name) is not None for path in paths):
+        return migrate_identity(identity)
+    small_files = (folder.identity, folder.config, folder.metrics, folder.history, folder.summary)
+    if remote.listing().files or any(remote.read(path.name) is not None for path in small_files):
         raise InputError(f"{remote.url} holds files that this run did not write. Give another checkpoint.mirror.")
     return {}
 
 
-def not_given_up(steps: list[int], identity: Mapping[str, Any], other: Mapping[str, Any]) -> list[int]:
-    """Return those of one side's steps that the other side has not given up since, by going back behind them."""
+def not_given_up(steps: list[int], identity: Mapping[str, Any], other_identity: Mapping[str, Any]) -> list[int]:
+    """Return the steps of one side, the folder or the mirror, that the other side has not gone back behind since.
+
+    Args:
+        steps: The steps of the one side's checkpoints.
+        identity: That side's identity.
+        other_identity: The other side's identity.
+    """
     known = rewinds_in(identity)
-    unknown = [rewind["step"] for rewind in rewinds_in(other) if rewind not in known]
-    return [step for step in steps if step <= min(unknown, default=step)]
+    went_back_to = [rewind["step"] for rewind in rewinds_in(other_identity) if rewind not in known]
+    if not went_back_to:
+        return list(steps)
+    return [step for step in steps if step <= min(went_back_to)]
 
 
 def merged_history(mirrored: bytes, local: bytes) -> bytes:
     """Return the folder's history.jsonl with the lines that only the mirror has, in the order of their times."""
-    lines = local.splitlines(keepends=True)
-    present = set(lines)
-    lost = [line for line in mirrored.splitlines(keepends=True) if line not in present and parse_line(line)]
-    if not lost:
+    local_lines = local.splitlines(keepends=True)
+    present = set(local_lines)
+    lost_lines = [line for line in mirrored.splitlines(keepends=True) if line not in present and parse_line(line)]
+    if not lost_lines:
         return local
-    whole = filter(parse_line, [*lost, *lines])
-    return b"".join(sorted(whole, key=lambda line: (parse_line(line) or {}).get("time", 0)))
+    whole_lines = lost_lines + [line for line in local_lines if parse_line(line)]
+    return b"".join(sorted(whole_lines, key=_time_of))
+
+
+def _time_of(line: bytes) -> float:
+    event = parse_line(line) or {}
+    return float(event.get("time", 0))

@@ -1,7 +1,7 @@
 """Tensors that several ranks hold, write and read in parts.
 
 Every part is a range of the flattened tensor, and two numbers say which rank has which. So the index of a checkpoint
-does not grow with the ranks, and each of them works it out alone.
+does not grow with the ranks, and each rank works it out alone.
 """
 
 import functools
@@ -10,7 +10,7 @@ import json
 import math
 import os
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -23,48 +23,52 @@ _MOST_HEADERS = 2048  # that a reader remembers: one tensor may lie in as many f
 
 
 class Cut(NamedTuple):
-    """Element `i` of a flattened tensor is with rank `(offset + i) // width`."""
+    """How a flattened tensor is divided among ranks: element `i` is with rank `(offset + i) // width`."""
 
     width: int
     offset: int = 0
 
     def part(self, rank: int, elements: int) -> slice:
-        """What this rank has of a tensor with so many elements. It may be empty."""
+        """Return the range that `rank` has of a tensor with so many elements. It may be empty."""
         start = rank * self.width - self.offset
-        return slice(min(max(start, 0), elements), min(max(start + self.width, 0), elements))
+        stop = start + self.width
+        return slice(min(max(start, 0), elements), min(max(stop, 0), elements))
 
     def ranks(self, start: int, stop: int) -> range:
-        """Those that have some of these elements."""
+        """Return the ranks that have some of the elements from `start` to `stop`."""
         if start >= stop:
             return range(0)
-        return range((self.offset + start) // self.width, (self.offset + stop - 1) // self.width + 1)
+        first = (self.offset + start) // self.width
+        last = (self.offset + stop - 1) // self.width
+        return range(first, last + 1)
 
 
 class Shard(NamedTuple):
     """This rank's part of a tensor. Each group of `group_size` ranks in a row has all of the tensor between them."""
 
     local: Tensor  # it may be padded at its end
-    shape: torch.Size
+    shape: torch.Size  # of the whole tensor
     cut: Cut  # by the ranks' places in their group
     group_size: int
 
     @classmethod
     def whole(cls, tensor: Tensor) -> "Shard":
-        """A tensor of which every rank has an equal copy."""
+        """Return the shard for a tensor of which every rank has an equal copy."""
         return cls(tensor, tensor.shape, Cut(tensor.numel()), 1)
 
     @property
     def whole_bytes(self) -> int:
+        """The size of the whole tensor."""
         return self.shape.numel() * self.local.itemsize
 
     @property
     def most_bytes(self) -> int:
-        """Of any one rank's part."""
+        """The largest size that any one rank's part can have."""
         return min(self.shape.numel(), self.cut.width) * self.local.itemsize
 
 
-class Placement(NamedTuple):
-    """Where a tensor lies in a checkpoint: its line in the index."""
+class IndexEntry(NamedTuple):
+    """Where a tensor lies in a checkpoint: its line in shards.json. The fields' names are part of the format."""
 
     dtype: str
     shape: list[int]
@@ -77,32 +81,62 @@ class Placement(NamedTuple):
         return Cut(self.width, self.offset)
 
 
-def place(shards: Mapping[str, Shard], ranks: int, file_bytes: int) -> dict[str, Placement]:
-    """Decide who writes what, and into which file. Where several groups have a tensor, the least busy writes it."""
-    loads: dict[int, list[tuple[int, int]]] = {}  # for each size of group, a heap of its groups' bytes and first ranks
-    offsets = {}
-    for name, shard in sorted(shards.items(), key=lambda item: -item[1].most_bytes):
-        if shard.group_size not in loads:
-            loads[shard.group_size] = [(0, first) for first in range(0, ranks, shard.group_size)]
-        load, first = loads[shard.group_size][0]
-        heapq.heapreplace(loads[shard.group_size], (load + shard.most_bytes, first))
-        offsets[name] = shard.cut.offset + first * shard.cut.width
-    filled, index = Counter[int](), {}
+# Writing
+
+
+def make_index(shards: Mapping[str, Shard], ranks: int, file_bytes: int) -> dict[str, IndexEntry]:
+    """Decide which ranks write each tensor, and into which of their files."""
+    writers = _choose_writers(shards, ranks)
+    filled: Counter[int] = Counter()  # the bytes so far, by the first rank that has a part
+    index = {}
     for name, shard in shards.items():
-        first, dtype = offsets[name] // max(shard.cut.width, 1), str(shard.local.dtype).removeprefix("torch.")
-        index[name] = Placement(
-            dtype, list(shard.shape), shard.cut.width, offsets[name], filled[first] // file_bytes + 1
+        width = shard.cut.width
+        offset = shard.cut.offset + writers[name] * width
+        first_rank = offset // max(width, 1)
+        index[name] = IndexEntry(
+            dtype=str(shard.local.dtype).removeprefix("torch."),
+            shape=list(shard.shape),
+            width=width,
+            offset=offset,
+            file=filled[first_rank] // file_bytes + 1,
         )
-        filled[first] += shard.most_bytes
+        filled[first_rank] += shard.most_bytes
     return index
 
 
-def own_parts(shards: Mapping[str, Shard], index: Mapping[str, Placement], rank: int) -> Iterator[tuple[str, Tensor]]:
-    """What this rank is to write, each as a flat tensor."""
+def _choose_writers(shards: Mapping[str, Shard], ranks: int) -> dict[str, int]:
+    """Return the first rank of the group that writes each tensor. From the largest down, the least busy group does."""
+    heaps: dict[int, list[tuple[int, int]]] = {}  # for each size of group: every group's bytes and first rank
+    writers = {}
+    for name in sorted(shards, key=lambda name: -shards[name].most_bytes):
+        shard = shards[name]
+        if shard.group_size not in heaps:
+            heaps[shard.group_size] = [(0, first_rank) for first_rank in range(0, ranks, shard.group_size)]
+        heap = heaps[shard.group_size]
+        load, first_rank = heap[0]
+        heapq.heapreplace(heap, (load + shard.most_bytes, first_rank))
+        writers[name] = first_rank
+    return writers
+
+
+def parts_to_write(
+    shards: Mapping[str, Shard], index: Mapping[str, IndexEntry], rank: int
+) -> Iterator[tuple[str, Tensor]]:
+    """Yield the parts that the index gives this rank to write, each as a flat tensor without padding."""
     for name, shard in shards.items():
         part = index[name].cut.part(rank, shard.shape.numel())
-        if part.stop > part.start:
-            yield name, shard.local.detach().reshape(-1)[: part.stop - part.start]
+        length = part.stop - part.start
+        if length > 0:
+            yield name, shard.local.detach().reshape(-1)[:length]
+
+
+def index_text(index: Mapping[str, IndexEntry]) -> str:
+    """Return the text of shards.json, with a line for each tensor."""
+    lines = [f"{json.dumps(name)}: {json.dumps(entry._asdict())}" for name, entry in index.items()]
+    return "{\n" + ",\n".join(lines) + "\n}\n"
+
+
+# Reading
 
 
 class StoredTensor(Tensor):
@@ -112,23 +146,27 @@ class StoredTensor(Tensor):
 
 
 def fill(target: Tensor, saved: Tensor, start: int = 0) -> Tensor:
-    """Give `target` the elements of the flattened `saved` from `start` on, as far as there are any. Returns it."""
-    count = max(0, min(target.numel(), saved.numel() - start))
+    """Copy the elements of the flattened `saved` from `start` on into `target`, as far as there are any. Return it."""
     if not target.is_contiguous():
-        return target.copy_(fill(torch.zeros(target.shape, dtype=saved.dtype), saved, start))
+        contiguous = torch.zeros(target.shape, dtype=saved.dtype)
+        return target.copy_(fill(contiguous, saved, start))
+    count = max(0, min(target.numel(), saved.numel() - start))
     flat = target.view(-1)[:count]
     if not isinstance(saved, StoredTensor):
         flat.copy_(saved.reshape(-1)[start : start + count])
     elif flat.is_cpu and flat.dtype == saved.dtype:
         saved.read_into(flat, start)
     else:
-        flat.copy_(fill(torch.empty(count, dtype=saved.dtype), saved, start))
+        on_cpu = torch.empty(count, dtype=saved.dtype)
+        flat.copy_(fill(on_cpu, saved, start))
     return target
 
 
 def read_whole(value: Any) -> Any:
-    """All of a `StoredTensor`, on the CPU. Any other value is returned as it is."""
-    return fill(torch.empty(value.shape, dtype=value.dtype), value) if isinstance(value, StoredTensor) else value
+    """Return all of a `StoredTensor`, on the CPU. Any other value is returned as it is."""
+    if not isinstance(value, StoredTensor):
+        return value
+    return fill(torch.empty(value.shape, dtype=value.dtype), value)
 
 
 class ShardFiles:
@@ -136,40 +174,42 @@ class ShardFiles:
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self.index = {
-            name: Placement(**each) for name, each in json.loads((folder / manifest.INDEX).read_bytes()).items()
-        }
-        self._starts = functools.lru_cache(_MOST_HEADERS)(_starts_in)
+        entries = json.loads((folder / manifest.INDEX).read_bytes())
+        self.index = {name: IndexEntry(**entry) for name, entry in entries.items()}
+        self._tensor_offsets = functools.lru_cache(_MOST_HEADERS)(_read_tensor_offsets)
 
     def stored(self, name: str) -> StoredTensor:
-        placement = self.index[name]
-        tensor = torch.empty(placement.shape, dtype=getattr(torch, placement.dtype), device="meta")
+        """Return the tensor of this name, unread."""
+        entry = self.index[name]
+        tensor = torch.empty(entry.shape, dtype=getattr(torch, entry.dtype), device="meta")
         stored = tensor.as_subclass(StoredTensor)
         stored.read_into = functools.partial(self._read_into, name)
         return stored
 
     def _read_into(self, name: str, flat: Tensor, start: int) -> None:
-        placement, stop = self.index[name], start + len(flat)
-        for rank in placement.cut.ranks(start, stop):
-            held = placement.cut.part(rank, math.prod(placement.shape))
-            first, last = max(start, held.start), min(stop, held.stop)
-            path = self._folder / manifest.shard_file(rank, placement.file)
-            room = flat[first - start : last - start].view(torch.uint8).numpy()
+        """Fill `flat` with a tensor's elements from `start` on, from the files of the ranks that wrote them."""
+        entry = self.index[name]
+        stop = start + len(flat)
+        for rank in entry.cut.ranks(start, stop):
+            held = entry.cut.part(rank, math.prod(entry.shape))
+            piece_start = max(start, held.start)
+            piece_stop = min(stop, held.stop)
+            destination = flat[piece_start - start : piece_stop - start].view(torch.uint8).numpy()
+            path = self._folder / manifest.shard_file(rank, entry.file)
             with path.open("rb") as file:
-                file.seek(self._starts(path)[name] + (first - held.start) * flat.itemsize)
-                if file.readinto(room.data) != len(room):
+                file.seek(self._tensor_offsets(path)[name] + (piece_start - held.start) * flat.itemsize)
+                if file.readinto(destination.data) != len(destination):
                     raise manifest.Damaged(f"{path.name} is cut short")
 
 
-def index_text(index: Mapping[str, Placement]) -> str:
-    """The index as its file has it, with a line for each tensor."""
-    lines: Iterable[str] = (f"{json.dumps(name)}: {json.dumps(each._asdict())}" for name, each in index.items())
-    return "{\n" + ",\n".join(lines) + "\n}\n"
+def _read_tensor_offsets(path: Path) -> dict[str, int]:
+    """Return the byte at which each tensor of a safetensors file starts.
 
-
-def _starts_in(path: Path) -> dict[str, int]:
-    """The byte at which each tensor of a safetensors file starts. Its own reader cannot fill a tensor that exists."""
+    The library's own reader is of no use here, since it cannot fill a tensor that exists.
+    """
     with path.open("rb", buffering=0) as file:
-        length = int.from_bytes(file.read(8), "little")
-        header = json.loads(os.pread(file.fileno(), length, 8))
-    return {name: 8 + length + each["data_offsets"][0] for name, each in header.items() if name != "__metadata__"}
+        header_bytes = int.from_bytes(file.read(8), "little")
+        header = json.loads(os.pread(file.fileno(), header_bytes, 8))
+    header.pop("__metadata__", None)
+    data_start = 8 + header_bytes
+    return {name: data_start + entry["data_offsets"][0] for name, entry in header.items()}

@@ -11,14 +11,15 @@ from torch import Tensor
 
 from runner.runtime.run_folder import sync
 
-_MOST_MAPPED_BYTES = 2**24
+_MOST_MAPPED_BYTES = 2**24  # that are read before the open files are closed
 
 
 class LazyEntries(Mapping[str, Any]):
-    """A mapping with these `names`, whose values are `read` when they are asked for."""
+    """A mapping with these `names`, which calls `read` for a value each time that it is asked for."""
 
     def __init__(self, names: Iterable[str], read: Callable[[str], Any]) -> None:
-        self._names, self._read = dict.fromkeys(names), read
+        self._names = dict.fromkeys(names)
+        self._read = read
 
     def __getitem__(self, name: str) -> Any:
         return self._read(name)
@@ -33,24 +34,31 @@ class LazyEntries(Mapping[str, Any]):
         return len(self._names)
 
 
-def within(whole: Mapping[str, Any], *prefixes: str) -> LazyEntries:
-    """The entries whose names start with one of some prefixes, without it. An earlier prefix wins."""
-    full = {
-        name.removeprefix(prefix): name for prefix in reversed(prefixes) for name in whole if name.startswith(prefix)
-    }
-    return LazyEntries(full, lambda name: whole[full[name]])
+def within(entries: Mapping[str, Any], *prefixes: str) -> LazyEntries:
+    """Return the entries whose names start with one of the prefixes, under the rest of their names.
+
+    Where two prefixes have the same rest, the earlier prefix wins.
+    """
+    full_names = {}
+    for prefix in reversed(prefixes):
+        for name in entries:
+            if name.startswith(prefix):
+                full_names[name.removeprefix(prefix)] = name
+    return LazyEntries(full_names, lambda name: entries[full_names[name]])
 
 
 def write_file(tensors: Mapping[str, Tensor], path: Path) -> None:
-    """Write and sync one file."""
-    apart, storages = {}, set()
+    """Write and sync one safetensors file."""
+    separate = {}
+    storages = set()
     for name, tensor in tensors.items():
         tensor = tensor.detach().cpu().contiguous()
-        # safetensors refuses tensors that share memory.
-        apart[name] = tensor.clone() if tensor.untyped_storage().data_ptr() in storages else tensor
-        storages.add(apart[name].untyped_storage().data_ptr())
+        if tensor.untyped_storage().data_ptr() in storages:  # safetensors refuses tensors that share memory
+            tensor = tensor.clone()
+        separate[name] = tensor
+        storages.add(tensor.untyped_storage().data_ptr())
     try:
-        save_file(apart, path, metadata={"format": "pt"})
+        save_file(separate, path, metadata={"format": "pt"})
     except SafetensorError as error:
         raise OSError(str(error)) from None
     with suppress(OSError):  # some mounts have no modes
@@ -59,26 +67,32 @@ def write_file(tensors: Mapping[str, Tensor], path: Path) -> None:
 
 
 def write_tensors(
-    tensors: Iterable[tuple[str, Tensor]], path_of: Callable[[int], Path], shard_bytes: int
+    tensors: Iterable[tuple[str, Tensor]], path_of: Callable[[int], Path], file_bytes: int
 ) -> dict[Path, list[str]]:
-    """Write and sync the files, and return the names in each. At most one file's tensors are held at a time."""
-    written: dict[Path, list[str]] = {}
-    shard: dict[str, Tensor] = {}
-    size = 0
+    """Write and sync a series of files, and return the names in each. At most one file's tensors are held at a time.
 
-    def flush() -> None:
+    Args:
+        tensors: The tensors with their names.
+        path_of: Gives a file's path for its number, from 1.
+        file_bytes: The size that a file stays within, unless one tensor alone is larger.
+    """
+    written: dict[Path, list[str]] = {}
+    pending: dict[str, Tensor] = {}
+    pending_bytes = 0
+
+    def write_pending() -> None:
         path = path_of(len(written) + 1)
-        write_file(shard, path)
-        written[path] = list(shard)
-        shard.clear()
+        write_file(pending, path)
+        written[path] = list(pending)
+        pending.clear()
 
     for name, tensor in tensors:
-        if shard and size + tensor.nbytes > shard_bytes:
-            flush()
-            size = 0
-        shard[name] = tensor.detach().cpu()
-        size += tensor.nbytes
-    flush()
+        if pending and pending_bytes + tensor.nbytes > file_bytes:
+            write_pending()
+            pending_bytes = 0
+        pending[name] = tensor.detach().cpu()
+        pending_bytes += tensor.nbytes
+    write_pending()
     return written
 
 
@@ -86,24 +100,25 @@ class TensorFiles(LazyEntries):
     """The tensors in some safetensors files. Reading all of them takes little more memory than the largest."""
 
     def __init__(self, paths: Iterable[Path]) -> None:
-        self._homes: dict[str, Path] = {}
+        self._paths: dict[str, Path] = {}  # by the names of the tensors
         for path in paths:
             with safe_open(path, "pt") as file:
-                self._homes.update(dict.fromkeys(file.keys(), path))
-        super().__init__(self._homes, self._tensor)
-        self.release()
+                self._paths.update(dict.fromkeys(file.keys(), path))
+        self._open_files: dict[Path, Any] = {}
+        self._bytes_read = 0  # from the files that are open
+        super().__init__(self._paths, self._read_tensor)
 
     def release(self) -> None:
         """Close the files that are open."""
-        self._open: dict[Path, Any] = {}
+        self._open_files = {}
         self._bytes_read = 0
 
-    def _tensor(self, name: str) -> Any:
+    def _read_tensor(self, name: str) -> Any:
         # Opening a file parses its whole header, so it stays open. Its pages are resident until it is closed.
-        path = self._homes[name]
-        if path not in self._open:
-            self._open[path] = safe_open(path, "pt")
-        tensor = self._open[path].get_tensor(name)
+        path = self._paths[name]
+        if path not in self._open_files:
+            self._open_files[path] = safe_open(path, "pt")
+        tensor = self._open_files[path].get_tensor(name)
         self._bytes_read += tensor.nbytes
         if self._bytes_read > _MOST_MAPPED_BYTES:
             self.release()

@@ -1,4 +1,7 @@
-"""Python values as JSON plus tensors, and back, without pickle."""
+"""Python values as JSON plus tensors, and back, without pickle.
+
+A value that JSON has no form for becomes `{"$": kind, "value": ...}`. The kinds are part of the checkpoint format.
+"""
 
 import base64
 import math
@@ -13,12 +16,12 @@ from torch import Tensor
 
 from runner.runtime.errors import InputError
 
-_SEQUENCES: dict[str, type] = {"tuple": tuple, "set": set, "frozenset": frozenset}
-_MAPPINGS: dict[str, type] = {"counter": Counter, "ordered": OrderedDict, "dict": dict}
+_SEQUENCES: dict[str, type[Any]] = {"tuple": tuple, "set": set, "frozenset": frozenset}
+_MAPPINGS: dict[str, type[Any]] = {"counter": Counter, "ordered": OrderedDict, "dict": dict}  # subclasses first
 
 
 def pack(value: Any, name: str, tensors: dict[str, Tensor]) -> Any:
-    """JSON for `value`. Its tensors are added to `tensors`, under names that start with `name`."""
+    """Return JSON for `value`. Its tensors are added to `tensors`, under names that start with `name`."""
     if isinstance(value, np.generic):
         value = value.item()
     if isinstance(value, float) and not math.isfinite(value):
@@ -26,37 +29,52 @@ def pack(value: Any, name: str, tensors: dict[str, Tensor]) -> Any:
     if value is None or isinstance(value, str | int | float):
         return value
     if isinstance(value, Tensor):
-        key = f"{name}#{len(tensors)}"
-        tensors[key] = value
-        if value.is_cpu:
-            return {"$": "tensor", "value": key}
-        return {"$": "tensor", "value": key, "device": value.device.type}
+        return _pack_tensor(value, name, tensors)
     if isinstance(value, np.ndarray) and value.dtype.kind in "biufc":
-        return {"$": "array", "value": pack(torch.from_numpy(value.copy()), name, tensors)}
+        return {"$": "array", "value": _pack_tensor(torch.from_numpy(value.copy()), name, tensors)}
     if isinstance(value, bytes):
         return {"$": "bytes", "value": base64.b64encode(value).decode()}
     if isinstance(value, PurePath):
         return str(value)
     if isinstance(value, Mapping):
-        kind = next((key for key, each in _MAPPINGS.items() if isinstance(value, each)), "dict")
-        if kind == "dict" and "$" not in value and all(isinstance(key, str) for key in value):
-            return {key: pack(item, f"{name}/{key}", tensors) for key, item in value.items()}
-        return {"$": kind, "value": pack([list(pair) for pair in value.items()], name, tensors)}
+        return _pack_mapping(value, name, tensors)
     if isinstance(value, list):
         return [pack(item, name, tensors) for item in value]
     if isinstance(value, deque):
         return {"$": "deque", "value": pack([list(value), value.maxlen], name, tensors)}
-    for kind, each in _SEQUENCES.items():
-        if isinstance(value, each):
-            return {"$": kind, "value": pack(list(value), name, tensors)}  # type: ignore[call-overload]
+    for kind, sequence_type in _SEQUENCES.items():
+        if isinstance(value, sequence_type):
+            return {"$": kind, "value": pack(list(value), name, tensors)}
     raise InputError(
         f"{name} holds a {type(value).__name__}, which a checkpoint cannot store without pickle. "
         "Return numbers, text, bytes, tensors, arrays and containers of them from state_dict."
     )
 
 
+def _pack_tensor(tensor: Tensor, name: str, tensors: dict[str, Tensor]) -> dict[str, str]:
+    key = f"{name}#{len(tensors)}"
+    tensors[key] = tensor
+    packed = {"$": "tensor", "value": key}
+    if not tensor.is_cpu:
+        packed["device"] = tensor.device.type
+    return packed
+
+
+def _pack_mapping(mapping: Mapping[Any, Any], name: str, tensors: dict[str, Tensor]) -> dict[str, Any]:
+    """Pack a plain dict with text for keys as a JSON object, and any other mapping as a list of pairs."""
+    kind = "dict"
+    for candidate, mapping_type in _MAPPINGS.items():
+        if isinstance(mapping, mapping_type):
+            kind = candidate
+            break
+    if kind == "dict" and "$" not in mapping and all(isinstance(key, str) for key in mapping):
+        return {key: pack(item, f"{name}/{key}", tensors) for key, item in mapping.items()}
+    pairs = [[key, item] for key, item in mapping.items()]
+    return {"$": kind, "value": pack(pairs, name, tensors)}
+
+
 def unpack(packed: Any, read_tensor: Callable[[str], Tensor], device: torch.device) -> Any:
-    """The value that `pack` made this JSON of. Tensors that were on a GPU go on `device`, and the others on the CPU."""
+    """Return the value that `pack` made this JSON of. A tensor that was on a GPU goes on `device`."""
     if isinstance(packed, list):
         return [unpack(item, read_tensor, device) for item in packed]
     if not isinstance(packed, dict):
@@ -67,13 +85,15 @@ def unpack(packed: Any, read_tensor: Callable[[str], Tensor], device: torch.devi
     value = unpack(packed["value"], read_tensor, device)
     if kind == "tensor":
         return read_tensor(value).to(device if "device" in packed else "cpu", copy=True)
+    if kind == "float":
+        return float(value)
+    if kind == "array":
+        return value.numpy()
+    if kind == "bytes":
+        return base64.b64decode(value)
+    if kind == "deque":
+        items, maxlen = value
+        return deque(items, maxlen)
     if kind in _MAPPINGS:
         return _MAPPINGS[kind](dict(value))
-    readers: dict[str, Callable[[Any], Any]] = {
-        "float": float,
-        "array": Tensor.numpy,
-        "bytes": base64.b64decode,
-        "deque": lambda parts: deque(*parts),
-        **_SEQUENCES,
-    }
-    return readers[kind](value)
+    return _SEQUENCES[kind](value)

@@ -19,20 +19,22 @@ _CLOCK_TICK_NS = 2 * 10**9  # the coarsest that a file system has
 
 
 def digest_of(value: object) -> str:
-    """A digest of a value's `repr`."""
+    """Return a digest of a value's `repr`."""
     return hashlib.sha256(repr(value).encode()).hexdigest()[:32]
 
 
 def content_digest(files: Sequence[Path], note: Path) -> str:
-    """A digest of all of the files' bytes. `note` keeps it, so they are read again only once one has been touched.
+    """Return a digest of all of the files' bytes.
 
-    A copy can keep a file's size and its time of modification, but not the time at which its status changed.
+    The file `note` keeps it, so the files are read again only once one has been touched. A copy can keep a file's size
+    and its time of modification, but not the time at which its status changed.
     """
     statuses = [path.stat() for path in files]
     stamp = digest_of([(status.st_size, status.st_mtime_ns, status.st_ctime_ns) for status in statuses])
     noted = read_object(note)
     if noted.get("stamp") == stamp:
         return str(noted["digest"])
+    # A file that has only just changed could change again within the same tick, and keep its stamp.
     may_change_unseen = any(abs(time.time_ns() - status.st_ctime_ns) < _CLOCK_TICK_NS for status in statuses)
     with ThreadPoolExecutor(usable_cores()) as threads:
         digest = digest_of(list(threads.map(_file_digest, files)))
@@ -45,15 +47,18 @@ def content_digest(files: Sequence[Path], note: Path) -> str:
 
 @functools.cache
 def code_digest(*sources: Path) -> str:
-    """A digest of Python files, and of those in folders."""
+    """Return a digest of these Python files, and of those in these folders."""
     files: list[Path] = []
     for source in sources:
-        files += sorted(source.rglob("*.py")) if source.is_dir() else [source]
+        if source.is_dir():
+            files += sorted(source.rglob("*.py"))
+        else:
+            files.append(source)
     return digest_of([_file_digest(path) for path in files])
 
 
 def tokenizer_digest(tokenizer: Any) -> str:
-    """A digest of how a loaded tokenizer makes tokens, whichever files it came from."""
+    """Return a digest of how a loaded tokenizer makes tokens, whichever files it came from."""
     if tokenizer.is_fast:
         rules = json.loads(tokenizer.backend_tokenizer.to_str())
         rules |= {"truncation": None, "padding": None}  # which each call sets anew

@@ -10,45 +10,39 @@ from runner.datasets.lines import suffix_of
 from runner.datasets.tables import is_table, read_table
 from runner.runtime.errors import InputError, suggest
 
-_PARQUET = (".parquet", ".pq")
-_PARQUET_ROWS = 128  # at a time
+_PARQUET_ROWS = 128  # that are read at a time
 
 
-class Record(NamedTuple):
-    """One record of a file."""
+class FileRecord(NamedTuple):
+    """One record of a file, and where it is."""
 
-    number: int  # its line or, in an array or in Parquet, its place. From 1
+    number: int  # its line or, in an array or in Parquet, its position. From 1
     value: Any
-    span: tuple[int, int] | None = None  # its offset and bytes, if it is a line of JSON that can be read again there
+    span: tuple[int, int] | None = None  # its offset and size, if it is a line of JSON that can be read again there
 
 
 def has_records_suffix(path: Path) -> bool:
-    """Whether a file is named as files of records are."""
-    return suffix_of(path) == ".json" or is_table(path) or has_only_records(path)
+    """Return whether a file is named as files of records are."""
+    return suffix_of(path) in (".json", *json_files.LINES_SUFFIXES) or is_table(path) or is_parquet(path)
 
 
-def has_only_records(path: Path) -> bool:
-    """Whether its name rules out that a file is meant as plain text."""
-    return suffix_of(path) in (*json_files.LINES_SUFFIXES, *_PARQUET)
+def is_parquet(path: Path) -> bool:
+    """Return whether a file is named as a Parquet file is."""
+    return suffix_of(path) in (".parquet", ".pq")
 
 
 def place(path: Path, number: int) -> str:
-    """Where a record is, for a message."""
-    if suffix_of(path) in _PARQUET or (not is_table(path) and json_files.is_array(path)):
+    """Return where a record is, for a message: by its line if the format has lines, and else by its position."""
+    if is_parquet(path) or (not is_table(path) and json_files.is_array(path)):
         return f"{path}, record {number}"
     return f"{path}:{number}"
 
 
-def opens_as_json(path: Path) -> bool:
-    """Whether a file begins as an object or an array does."""
-    return lines.head(path, 4096)[:1] in (b"{", b"[")
-
-
-def read_records(file: BinaryIO, fields: Sequence[str] = ()) -> Generator[Record, None, None]:
-    """The records of an open file, each of which must have a value in these fields."""
+def read_records(file: BinaryIO, fields: Sequence[str] = ()) -> Generator[FileRecord, None, None]:
+    """Yield the records of an open file. Raise at one that lacks a value in any of these fields."""
     path = Path(file.name)
     has_cells = is_table(path)
-    for record in _records(file, path):
+    for record in _read_any_format(file, path):
         try:
             check_fields(record.value, fields, has_cells)
         except InputError as error:
@@ -64,37 +58,41 @@ def check_fields(record: Any, fields: Iterable[str], has_cells: bool) -> None:
         if field not in record:
             raise InputError(f"there is no field {field}. {suggest(field, record)}")
         value = record[field]
-        if value is None or (isinstance(value, float) and math.isnan(value)) or (has_cells and not value.strip()):
+        is_nan = isinstance(value, float) and math.isnan(value)
+        if value is None or is_nan or (has_cells and not value.strip()):
             raise InputError(f"the field {field} is empty. Give it a value, or remove the record.")
 
 
-def _records(file: BinaryIO, path: Path) -> Iterator[Record]:
-    if suffix_of(path) in _PARQUET:
-        return _parquet(file, path)
-    if is_table(path):
-        return (Record(number, row) for number, row in read_table(file))
-    if json_files.is_array(path):
-        return (Record(number, value) for number, value in json_files.read_array(file))
-    if lines.is_compressed(path):
-        return (Record(number, value) for number, value, _ in json_files.read_json_lines(file))
-    return (Record(*line) for line in json_files.read_json_lines(file))
+def _read_any_format(file: BinaryIO, path: Path) -> Iterator[FileRecord]:
+    if is_parquet(path):
+        yield from _read_parquet(file, path)
+    elif is_table(path):
+        for number, row in read_table(file):
+            yield FileRecord(number, row)
+    elif json_files.is_array(path):
+        for number, value in json_files.read_array(file):
+            yield FileRecord(number, value)
+    else:
+        can_read_again = not lines.is_compressed(path)
+        for number, value, span in json_files.read_json_lines(file):
+            yield FileRecord(number, value, span if can_read_again else None)
 
 
-def _parquet(file: BinaryIO, path: Path) -> Iterator[Record]:
+def _read_parquet(file: BinaryIO, path: Path) -> Iterator[FileRecord]:
     import pyarrow.parquet
 
     number = 1
     try:
         table = pyarrow.parquet.ParquetFile(file, buffer_size=lines.PIECE_BYTES, pre_buffer=False)
-        may_be_deep = any(column.path.count(".") >= json_files.MOST_DEPTH for column in table.schema)
-        for batch in table.iter_batches(_PARQUET_ROWS, use_threads=False):
-            if batch.nbytes > lines.MOST_BYTES:
-                for row in range(len(batch)):
-                    lines.check_size(batch.slice(row, 1).nbytes, place(path, number + row))
-            for value in batch.to_pylist():
-                if may_be_deep and json_files.is_too_deep(value):
+        may_be_too_deep = any(column.path.count(".") >= json_files.MOST_DEPTH for column in table.schema)
+        for rows in table.iter_batches(_PARQUET_ROWS, use_threads=False):
+            if rows.nbytes > lines.MOST_BYTES:
+                for offset in range(len(rows)):
+                    lines.check_size(rows.slice(offset, 1).nbytes, place(path, number + offset))
+            for value in rows.to_pylist():
+                if may_be_too_deep and json_files.is_too_deep(value):
                     raise json_files.too_deep(place(path, number))
-                yield Record(number, value)
+                yield FileRecord(number, value)
                 number += 1
     except (pyarrow.ArrowException, OSError, UnicodeDecodeError) as error:
         raise InputError(f"{path} cannot be read as Parquet: {error} Fetch it again, or leave it out.") from None

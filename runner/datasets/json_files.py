@@ -18,12 +18,12 @@ _MARGIN = 16  # characters. This near the end of what has been read, a number or
 
 
 def too_deep(place: str) -> InputError:
-    """The error for a record that is past the limit of nesting."""
+    """Return the error for a record that is past the limit of nesting."""
     return InputError(f"{place}: this record is nested more than {MOST_DEPTH} deep. Flatten it, or remove it.")
 
 
 def is_too_deep(value: Any) -> bool:
-    """Whether a value's lists and objects are past the limit of nesting."""
+    """Return whether a value's lists and objects are past the limit of nesting."""
     level = [value]
     for _ in range(MOST_DEPTH + 1):
         containers = [item for item in level if isinstance(item, list | dict)]
@@ -36,16 +36,18 @@ def is_too_deep(value: Any) -> bool:
 
 
 def is_array(path: Path) -> bool:
-    """Whether a file is one JSON array. JSON Lines may begin with a bracket too, where each record is a list."""
+    """Return whether a file is one JSON array. JSON Lines begin with a bracket too if each record is a list."""
     head = lines.head(path, lines.PIECE_BYTES)
     if not head.startswith(b"["):
         return False
-    first, _, rest = head.partition(b"\n")
+    first_line, _, rest = head.partition(b"\n")
     is_named_lines = lines.suffix_of(path) in LINES_SUFFIXES
     try:
-        json.loads(first)
+        json.loads(first_line)
     except (ValueError, RecursionError):
-        return not is_named_lines or first.strip() == b"["
+        # The array goes on in the next line, or else this is a bad line of JSON Lines.
+        return not is_named_lines or first_line.strip() == b"["
+    # An array on one line is also JSON Lines with one record, so the suffix decides.
     return not rest.strip() and not is_named_lines
 
 
@@ -67,6 +69,7 @@ def read_json_lines(file: BinaryIO) -> Iterator[tuple[int, Any, tuple[int, int]]
 
 
 def _fault_of_line(line: str, error: ValueError) -> str:
+    """Return why a line is not JSON, and what to do about it."""
     if line.strip() == "{":
         return "this object spans several lines. Give one record a line, or an array."
     if "\r" in line.strip():
@@ -75,25 +78,26 @@ def _fault_of_line(line: str, error: ValueError) -> str:
 
 
 def _has_many_brackets(text: str, start: int, end: int) -> bool:
+    """Return whether a record could be too deep. Counting is much faster than `is_too_deep`."""
     return text.count("[", start, end) + text.count("{", start, end) > MOST_DEPTH
 
 
 def read_array(file: BinaryIO) -> Iterator[tuple[int, Any]]:
-    """Yield each record's place in the array, from 1, and its value."""
-    array = _Array(file)
+    """Yield each record's position in the array, from 1, and its value."""
+    array = _ArrayReader(file)
     array.take("[")
     while array.peek() != "]":
         if array.number > 1:
             array.take(",")
-        yield array.number, array.value()
+        yield array.number, array.read_value()
         array.number += 1
     array.take("]")
     if array.peek():
         raise array.fault("there is more after its end")
 
 
-class _Array:
-    """A window on an array's text, which grows to hold one record.
+class _ArrayReader:
+    """Reads a JSON array through a window on its text, which grows to hold one record.
 
     A streaming parser would do without the window, but it takes quadratic time or memory for a record past the limits.
     """
@@ -107,19 +111,23 @@ class _Array:
 
     def peek(self) -> str:
         """Move to the next character that is no space, and return it. It is empty at the file's end."""
-        while not (found := _NOT_SPACE.search(self._text, self._position)):
+        while True:
+            found = _NOT_SPACE.search(self._text, self._position)
+            if found:
+                self._position = found.start()
+                return found.group()
             self._position = len(self._text)
             if not self._read_more():
                 return ""
-        self._position = found.start()
-        return found.group()
 
     def take(self, character: str) -> None:
+        """Move past the next character that is no space, which must be this one."""
         if self.peek() != character:
             raise self.fault(f"Expecting {character!r}")
         self._position += 1
 
-    def value(self) -> Any:
+    def read_value(self) -> Any:
+        """Return the next record, and move past it."""
         self.peek()
         value, end = self._decode()
         lines.check_size(end - self._position, self._place())
@@ -129,12 +137,14 @@ class _Array:
         return value
 
     def fault(self, cause: str) -> InputError:
+        """Return the error for a fault at the current record."""
         return InputError(f"{self._place()}: this is not an array of JSON ({cause}). Correct the file there.")
 
     def _place(self) -> str:
         return f"{self._name}, record {self.number}"
 
     def _decode(self) -> tuple[Any, int]:
+        """Return the next value and where in the window it ends, after reading as much more as it needs."""
         while True:
             try:
                 value, end = _DECODER.raw_decode(self._text, self._position)

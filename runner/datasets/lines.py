@@ -2,8 +2,8 @@
 
 import codecs
 import io
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Generator, Iterator
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
@@ -15,12 +15,12 @@ _CODECS = {".gz": "gzip", ".zst": "zstd", ".zstd": "zstd", ".bz2": "bz2"}
 
 
 def is_compressed(path: Path) -> bool:
-    """Whether a file is named as compressed files are."""
+    """Return whether a file is named as compressed files are."""
     return path.suffix.lower() in _CODECS
 
 
 def suffix_of(path: Path) -> str:
-    """The suffix that tells a file's format, also under that of a compression."""
+    """Return the suffix that tells a file's format, such as `.jsonl` for `a.JSONL.gz`."""
     if is_compressed(path):
         path = path.with_suffix("")
     return path.suffix.lower()
@@ -33,53 +33,61 @@ def check_size(size: int, place: str, kind: str = "record") -> None:
 
 
 def head(path: Path, size: int) -> bytes:
-    """The first bytes of a file, without a byte-order mark or leading spaces."""
-    with path.open("rb") as file, _decompressed(file) as stream:
-        return stream.read(size).removeprefix(codecs.BOM_UTF8).lstrip()
+    """Return up to `size` bytes from the start of a file's text, without leading spaces."""
+    with path.open("rb") as file, closing(_read_pieces(file, size, by_line=False)) as pieces:
+        piece, _ = next(pieces, (b"", 0))
+        return piece.lstrip()
 
 
 def read_text(file: BinaryIO) -> Iterator[str]:
     """Yield a file's text with every line ending as LF. It comes line by line, and a long line in pieces."""
-    decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder("utf-8-sig")(), translate=True)
+    decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder("utf-8")(), translate=True)
     number = 1
-    with _decompressed(file) as stream:
-        try:
-            while piece := stream.readline(PIECE_BYTES):
-                text = decoder.decode(piece)
-                if "\0" in text:
-                    raise _has_nul(file, number)
-                yield text
-                number += text.count("\n")
-            if rest := decoder.decode(b"", final=True):
-                yield rest
-        except UnicodeDecodeError:
-            raise _not_utf8(file, number) from None
+    try:
+        for piece, _ in _read_pieces(file, PIECE_BYTES, by_line=True):
+            text = decoder.decode(piece)
+            if "\0" in text:
+                raise _has_nul(file, number)
+            yield text
+            number += text.count("\n")
+        rest = decoder.decode(b"", final=True)
+    except UnicodeDecodeError:
+        raise _not_utf8(file, number) from None
+    if rest:
+        yield rest
 
 
 def read_lines(file: BinaryIO) -> Iterator[tuple[int, int, str]]:
-    """Yield each whole line's number, its size in bytes and its text."""
+    """Yield each whole line's number, the bytes that it takes in the file, and its text."""
+    for number, (line, size) in enumerate(_read_pieces(file, MOST_BYTES + 1, by_line=True), 1):
+        if size > MOST_BYTES:  # so that the place is not formatted for every line
+            check_size(size, f"{file.name}:{number}", "line")
+        try:
+            text = line.decode()
+        except UnicodeDecodeError:
+            raise _not_utf8(file, number) from None
+        if "\0" in text:
+            raise _has_nul(file, number)
+        yield number, size, text
+
+
+def _read_pieces(file: BinaryIO, most_bytes: int, by_line: bool) -> Generator[tuple[bytes, int], None, None]:
+    """Yield a file's bytes in pieces, decompressed and without a byte-order mark. All text is read through this.
+
+    Each piece comes with the number of bytes that were read for it. That counts the mark, so the sum is an offset.
+
+    Args:
+        file: It is open in binary mode.
+        most_bytes: The size of a piece.
+        by_line: Whether a piece also ends at the end of a line.
+    """
     with _decompressed(file) as stream:
-        for number, line in enumerate(iter(lambda: stream.readline(MOST_BYTES + 1), b""), 1):
-            if len(line) > MOST_BYTES:
-                check_size(len(line), f"{file.name}:{number}", "line")
-            try:
-                text = line.decode("utf-8-sig" if number == 1 else "utf-8")
-            except UnicodeDecodeError:
-                raise _not_utf8(file, number) from None
-            if "\0" in text:
-                raise _has_nul(file, number)
-            yield number, len(line), text
-
-
-def _not_utf8(file: BinaryIO, line: int) -> InputError:
-    return InputError(f"{file.name}:{line}: this is not UTF-8. Save the file as UTF-8, or leave it out.")
-
-
-def _has_nul(file: BinaryIO, line: int) -> InputError:
-    return InputError(
-        f"{file.name}:{line}: this is not UTF-8 text, since it has NUL bytes, as UTF-16 and binary files do. "
-        "Save the file as UTF-8 without them, or leave it out."
-    )
+        read = stream.readline if by_line else stream.read
+        first = read(most_bytes)
+        if first:
+            yield first.removeprefix(codecs.BOM_UTF8), len(first)
+        while piece := read(most_bytes):
+            yield piece, len(piece)
 
 
 @contextmanager
@@ -94,3 +102,14 @@ def _decompressed(file: BinaryIO) -> Iterator[BinaryIO]:
         yield io.BufferedReader(pyarrow.CompressedInputStream(file, codec))
     except OSError as error:
         raise InputError(f"{file.name} cannot be read as {codec}: {error}. Fetch it again, or rename it.") from None
+
+
+def _not_utf8(file: BinaryIO, line: int) -> InputError:
+    return InputError(f"{file.name}:{line}: this is not UTF-8. Save the file as UTF-8, or leave it out.")
+
+
+def _has_nul(file: BinaryIO, line: int) -> InputError:
+    return InputError(
+        f"{file.name}:{line}: this is not UTF-8 text, since it has NUL bytes, as UTF-16 and binary files do. "
+        "Save the file as UTF-8 without them, or leave it out."
+    )

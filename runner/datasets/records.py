@@ -17,7 +17,8 @@ from runner.datasets.tables import is_table
 from runner.runtime.errors import InputError
 
 # A line of JSON is read again where it is, so the cache has only its span. Other records are kept there, as JSON.
-_SPAN, _IN_PLACE = struct.Struct("<cQQ"), b"@"
+_IN_PLACE = b"@"  # begins an entry that is a span, as no JSON does
+_SPAN = struct.Struct("<cQQ")  # that mark, the offset and the size
 _BYTES = "\0bytes"  # the key of an object that stands for Parquet's binary values
 Check = Callable[[Any, bool], None]
 
@@ -34,7 +35,8 @@ class Records(Dataset[Any]):
     def __init__(self, path: Paths, fields: Sequence[str] = (), pattern: str | None = None) -> None:
         fields = as_list(fields)
         self._files = list_files(path, pattern or has_records_suffix)
-        self._prepared = Prepared(self._files, Recipe(("records", fields), lambda file: _entries(file, fields)))
+        recipe = Recipe(key=("records", fields), read=lambda file: _read_entries(file, fields))
+        self._prepared = Prepared(self._files, recipe)
 
     @property
     def files(self) -> list[Path]:
@@ -47,12 +49,12 @@ class Records(Dataset[Any]):
     def __getitem__(self, index: int) -> Any:
         file, _, entry = self._prepared[index]
         if not entry.startswith(_IN_PLACE):
-            return json.loads(entry, object_hook=_from_json)
+            return _decode(entry)
         _, offset, size = _SPAN.unpack(entry)
         return json.loads(read_at(self._files[file], self._prepared.version, offset, size))
 
     def source_of(self, index: int) -> str:
-        """The file, and the line or record, of the sample at `index`."""
+        """Return the file, and the line or record, of the sample at `index`."""
         file, number, _ = self._prepared[index]
         return place(self._files[file], number)
 
@@ -65,7 +67,7 @@ class Records(Dataset[Any]):
             indices: The records to check. Default: all.
         """
         if indices is None:
-            Prepared(self._files, Recipe(("check", key), lambda file: _check_file(file, check)))
+            Prepared(self._files, Recipe(key=("check", key), read=lambda file: _check_file(file, check)))
             return
         has_cells = [is_table(path) for path in self._files]
         for index in indices:
@@ -75,22 +77,10 @@ class Records(Dataset[Any]):
                 raise InputError(f"{self.source_of(index)}: {error}") from None
 
 
-class JsonLines(Records):
-    """`Records` that takes only the `.jsonl` files of a folder.
-
-    Args:
-        path: A file, a folder, a glob, or a list of them.
-        fields: The fields that every line must have.
-        pattern: Which files of a folder to read.
-    """
-
-    def __init__(self, path: Paths, fields: Sequence[str] = (), pattern: str = "**/*.jsonl") -> None:
-        super().__init__(path, fields, pattern)
-
-
-def _entries(file: BinaryIO, fields: Sequence[str]) -> Iterator[tuple[int, int, bytes]]:
+def _read_entries(file: BinaryIO, fields: Sequence[str]) -> Iterator[tuple[int, int, bytes]]:
+    """Yield each record's number, and the size and the bytes of its entry in the cache."""
     for number, value, span in read_records(file, fields):
-        entry = _SPAN.pack(_IN_PLACE, *span) if span else json.dumps(value, default=_to_json).encode()
+        entry = _SPAN.pack(_IN_PLACE, *span) if span else _encode(value)
         yield number, len(entry), entry
 
 
@@ -100,7 +90,7 @@ def _check_file(file: BinaryIO, check: Check) -> Iterator[tuple[int, int, bytes]
     has_cells = is_table(path)
     for number, value, span in read_records(file):
         if not (span or has_cells):  # as the cache gives it, with dates and decimals as text
-            value = json.loads(json.dumps(value, default=_to_json), object_hook=_from_json)
+            value = _decode(_encode(value))
         try:
             check(value, has_cells)
         except InputError as error:
@@ -108,10 +98,22 @@ def _check_file(file: BinaryIO, check: Check) -> Iterator[tuple[int, int, bytes]
     return iter(())
 
 
+def _encode(record: Any) -> bytes:
+    return json.dumps(record, default=_to_json).encode()
+
+
+def _decode(entry: bytes) -> Any:
+    return json.loads(entry, object_hook=_from_json)
+
+
 def _to_json(value: Any) -> Any:
-    """Dates and decimals become their usual text."""
-    return {_BYTES: base64.b64encode(value).decode()} if isinstance(value, bytes) else str(value)
+    """Return JSON for a value of Parquet's that has no such form. Dates and decimals become their usual text."""
+    if isinstance(value, bytes):
+        return {_BYTES: base64.b64encode(value).decode()}
+    return str(value)
 
 
 def _from_json(value: dict[str, Any]) -> Any:
-    return base64.b64decode(value[_BYTES]) if _BYTES in value else value
+    if _BYTES in value:
+        return base64.b64decode(value[_BYTES])
+    return value

@@ -3,7 +3,6 @@
 import csv
 import fcntl
 import json
-import math
 import os
 import re
 import shutil
@@ -14,9 +13,10 @@ from typing import Any
 from runner.runtime.errors import InputError
 from runner.runtime.own_files import sampled_digest
 from runner.runtime.privacy import keep_as_private
-from runner.runtime.run_folder import read_object, sync, write_atomically
+from runner.runtime.run_folder import finite_or_none, read_object, sync, write_atomically
 
 Row = dict[str, Any]
+_NOTE = "note.json"  # in the hidden folder: how many rows are on disk, and what they depend on
 _PARQUET_BYTES = 2**24  # of JSON, in one row group
 # Where a formula could begin. A spreadsheet that separates by semicolons or tabs ignores the quotes of all cells but a
 # row's first, so for it a cell also begins after each of those, and after a line break.
@@ -24,11 +24,13 @@ _BEFORE_FORMULA = re.compile(r'^(?= *[=+\-@\t\r])|(?<=[;\t\r\n])(?=[ "]*[=+\-@])
 
 
 def check_output(path: Path) -> None:
-    """Raise unless rows can be written there, or a writer that was killed at its very end has done so."""
+    """Raise unless rows can be written to `path`, or a writer that was killed at its very end has done so."""
     if path.suffix.lower() not in (".jsonl", ".csv", ".parquet"):
         raise InputError(f"{path} does not end in .jsonl, .csv or .parquet. Give it one of those suffixes.")
-    published = read_object(_work_folder(path) / "note.json").get("published")
-    if os.path.lexists(path) and not (published and path.is_file() and sampled_digest(path) == published):
+    if not os.path.lexists(path):
+        return
+    published = read_object(_work_folder(path) / _NOTE).get("published")
+    if not (published and path.is_file() and sampled_digest(path) == published):
         raise _is_there(path)
 
 
@@ -41,13 +43,18 @@ def _work_folder(path: Path) -> Path:
 
 
 class RowWriter:
-    """The rows go to a hidden folder as JSON Lines, and `path` appears only when it is whole.
+    """Writes rows to a file that appears only when it is whole. Until then they are in a hidden folder, as JSON Lines.
 
     Args:
-        path: Its suffix gives the format.
+        path: The file. Its suffix gives the format.
         inputs: Returns what the rows so far depend on, as JSON values.
-        accepts: Whether the rows that an earlier writer left, with these inputs, can be kept.
+        accepts: Is given the inputs of an earlier writer, and returns whether the rows that it left can be kept.
         sources: The files that the rows are to be as private as.
+
+    Attributes:
+        rows: How many rows there are so far, with those that were kept.
+        place: The place in the data after those rows.
+        is_published: Whether an earlier writer got as far as making the file.
     """
 
     def __init__(
@@ -59,38 +66,49 @@ class RowWriter:
         self._sources = sources
         self._folder = _work_folder(path)
         self._spool = self._folder / "rows.jsonl"
-        self._note = self._folder / "note.json"
+        self._note = self._folder / _NOTE
         self._converted = self._folder / "converted"
         self._folder.mkdir(parents=True, exist_ok=True)
         keep_as_private(self._folder, sources)
         self._file = self._spool.open("ab")
+        self._lock()
+
+        self.is_published = path.exists()
+        kept = self._earlier_note(accepts)
+        self.rows: int = kept.get("rows", 0)
+        self.place: int = kept.get("place", 0)
+        if not self.is_published:
+            self._file.truncate(kept.get("bytes", 0))
+
+    def _lock(self) -> None:
         try:
             fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             self._file.close()
-            raise InputError(f"Another process is writing {path}. Wait for it, or give another file.") from None
+            raise InputError(f"Another process is writing {self._path}. Wait for it, or give another file.") from None
         except OSError:  # a file system without locks
             pass
-        noted = read_object(self._note)
-        self.is_published = path.exists()
-        is_whole = self.is_published or noted.get("bytes", 0) <= self._spool.stat().st_size
-        if not (noted and is_whole and accepts(noted["inputs"])):
-            if self.is_published:
-                self._file.close()
-                raise _is_there(path)
-            self._note.unlink(missing_ok=True)  # or it would count the new rows as its own after a kill
-            noted = {}
-        self.rows: int = noted.get("rows", 0)
-        self.place: int = noted.get("place", 0)  # in the data, after those rows
-        if not self.is_published:
-            self._file.truncate(noted.get("bytes", 0))
+
+    def _earlier_note(self, accepts: Callable[[Any], bool]) -> dict[str, Any]:
+        """Return an earlier writer's note if its rows can be kept, and else an empty one."""
+        note = read_object(self._note)
+        has_all_rows = self.is_published or note.get("bytes", 0) <= self._spool.stat().st_size
+        if note and has_all_rows and accepts(note["inputs"]):
+            return note
+        if self.is_published:
+            self._file.close()
+            raise _is_there(self._path)
+        self._note.unlink(missing_ok=True)  # or it would count the new rows as its own after a kill
+        return {}
 
     def close(self) -> None:
         self._file.close()
 
     def add(self, rows: Iterable[Row], place: int) -> None:
+        """Append rows, after which the data has been read up to `place`."""
         for row in rows:
-            self._file.write(json.dumps(_finite(row), ensure_ascii=False).encode(errors="backslashreplace") + b"\n")
+            line = json.dumps(finite_or_none(row), ensure_ascii=False) + "\n"
+            self._file.write(line.encode(errors="backslashreplace"))
             self.rows += 1
         self.place = place
 
@@ -98,16 +116,17 @@ class RowWriter:
         """Make the rows so far outlast a kill. `published` is the digest of the file that is about to appear."""
         self._file.flush()
         sync(self._spool)
-        facts = {
+        note = {
             "inputs": self._inputs(),
             "rows": self.rows,
             "place": self.place,
             "bytes": os.fstat(self._file.fileno()).st_size,
             "published": published,
         }
-        write_atomically(self._note, json.dumps(facts))
+        write_atomically(self._note, json.dumps(note))
 
     def finish(self) -> None:
+        """Make the file appear, and remove the hidden folder."""
         if not self.is_published:
             self._publish()
         self.close()  # NFS cannot remove the folder of an open file
@@ -115,58 +134,61 @@ class RowWriter:
 
     def _publish(self) -> None:
         self.commit()
-        whole = self._converted
-        if self._path.suffix.lower() == ".csv":
-            self._write_csv()
-        elif self._path.suffix.lower() == ".parquet":
-            self._write_parquet()
-        else:
-            whole = self._spool
-        keep_as_private(whole, self._sources)
-        sync(whole)
-        self.commit(sampled_digest(whole))
+        finished = self._convert()
+        keep_as_private(finished, self._sources)
+        sync(finished)
+        self.commit(sampled_digest(finished))
         if os.path.lexists(self._path):
             raise InputError(
                 f"{self._path} has appeared meanwhile. Move it away and run this again: the rows are kept."
             )
-        whole.rename(self._path)
+        finished.rename(self._path)
         sync(self._path.parent)
 
-    def _groups(self) -> Iterator[list[Row]]:
+    def _convert(self) -> Path:
+        """Return a hidden file with all rows in the format that is wanted."""
+        suffix = self._path.suffix.lower()
+        if suffix == ".jsonl":
+            return self._spool
+        if suffix == ".csv":
+            self._write_csv()
+        else:
+            self._write_parquet()
+        return self._converted
+
+    def _read_groups(self) -> Iterator[list[Row]]:
+        """Yield all rows, in lists of the size of a Parquet row group."""
         with self._spool.open("rb") as file:
             while lines := file.readlines(_PARQUET_BYTES):
                 yield [json.loads(line) for line in lines]
 
+    def _read_rows(self) -> Iterator[Row]:
+        for group in self._read_groups():
+            yield from group
+
     def _write_csv(self) -> None:
-        names = list(dict.fromkeys(name for group in self._groups() for row in group for name in row))
+        names = list(dict.fromkeys(name for row in self._read_rows() for name in row))
+        # Excel reads a CSV as UTF-8 only if it has a byte-order mark.
         with self._converted.open("w", encoding="utf-8-sig", errors="backslashreplace", newline="") as file:
-            rows = ([row.get(name) for name in names] for group in self._groups() for row in group)
             writer = csv.writer(file, quoting=csv.QUOTE_NONNUMERIC)
-            writer.writerow(map(_cell, names))
-            writer.writerows(map(_cell, row) for row in rows)
+            writer.writerow([_cell(name) for name in names])
+            for row in self._read_rows():
+                writer.writerow([_cell(row.get(name)) for name in names])
 
     def _write_parquet(self) -> None:
-        """A column's type is known only after all rows, since its first values may be whole numbers or missing."""
         import pyarrow.parquet
 
         try:
-            schemas = {pyarrow.schema(pyarrow.array(group).type) for group in self._groups()}
+            # A column's type is known only after all rows, since its first values may be whole numbers or missing.
+            schemas = {pyarrow.schema(pyarrow.array(group).type) for group in self._read_groups()}
             schema = pyarrow.unify_schemas(list(schemas), promote_options="permissive")
             with pyarrow.parquet.ParquetWriter(self._converted, schema) as writer:
-                for group in self._groups():
+                for group in self._read_groups():
                     writer.write_table(pyarrow.Table.from_pylist(group, schema))
         except pyarrow.ArrowException as error:
             raise InputError(
                 f"The rows do not fit a Parquet table: {error}. They are kept in {self._spool}, as JSON Lines."
             ) from None
-
-
-def _finite(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _finite(each) for key, each in value.items()}
-    if isinstance(value, list):
-        return [_finite(each) for each in value]
-    return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
 def _cell(value: Any) -> Any:

@@ -18,11 +18,12 @@ from runner.datasets.files import Paths, list_files, read_at
 from runner.datasets.lines import is_compressed
 from runner.runtime.errors import InputError
 
-_LLM_C, _LLM_C_HEADER = {(20240520, 1): "<u2", (20240801, 7): "<u4"}, 1024  # by its magic number and version
 _DTYPES = {"uint8": "u1", "uint16": "<u2", "uint32": "<u4"}
+_LLM_C_DTYPES = {(20240520, 1): "<u2", (20240801, 7): "<u4"}  # by the magic number and the version in its header
+_LLM_C_HEADER_BYTES = 1024
 
 
-def _dtype(name: str) -> np.dtype[np.unsignedinteger]:
+def _numpy_dtype(name: str) -> np.dtype[np.unsignedinteger]:
     if name not in _DTYPES:
         raise InputError(f"A token file's dtype cannot be {name}. Choose from: {', '.join(_DTYPES)}.")
     return np.dtype(_DTYPES[name])
@@ -36,26 +37,32 @@ def write_tokens(documents: Iterable[Sequence[int]], path: str | os.PathLike[str
         path: The file to write.
         dtype: `uint8`, `uint16` or `uint32`.
     """
-    kind, count = _dtype(dtype), 0
+    numpy_dtype = _numpy_dtype(dtype)
+    largest = np.iinfo(numpy_dtype).max
+    count = 0
     with Path(path).open("wb") as file:
         for document in documents:
-            tokens = (
-                np.frombuffer(document, np.uint8) if isinstance(document, bytes) else np.asarray(document, np.int64)
-            )
-            if tokens.size and not 0 <= tokens.min() <= tokens.max() <= np.iinfo(kind).max:
+            tokens = _as_array(document)
+            if tokens.size and (tokens.min() < 0 or tokens.max() > largest):
                 raise InputError(f"{path}: the tokens {tokens.min()} to {tokens.max()} do not fit {dtype}. Use uint32.")
-            file.write(tokens.astype(kind).tobytes())
+            file.write(tokens.astype(numpy_dtype).tobytes())
             count += tokens.size
     return count
 
 
+def _as_array(document: Sequence[int]) -> NDArray[Any]:
+    if isinstance(document, bytes):
+        return np.frombuffer(document, np.uint8)
+    return np.asarray(document, np.int64)
+
+
 def has_tokens_suffix(path: Path) -> bool:
-    """Whether a file is named as token files are."""
+    """Return whether a file is named as token files are."""
     return path.suffix.lower() in (".bin", ".npy")
 
 
 class _Shard:
-    """One token file."""
+    """One token file. `dtype` is the type of its tokens, unless it has a header that tells."""
 
     _dtype: np.dtype[Any]
 
@@ -63,30 +70,40 @@ class _Shard:
         if is_compressed(path):
             raise InputError(f"{path} is compressed, and windows are read from all over it. Unpack it first.")
         size = path.stat().st_size
+        given_dtype = _numpy_dtype(dtype)
         with path.open("rb") as file:
-            self._dtype, self._offset, self.count = _header(file) or (_dtype(dtype), 0, size // _dtype(dtype).itemsize)
+            header = _read_header(file)
+        if header:
+            self._dtype, self._offset, self.count = header
+        else:
+            self._dtype = given_dtype
+            self._offset = 0
+            self.count = size // given_dtype.itemsize
+
         if self._dtype.kind not in "iu" or self._offset + self.count * self._dtype.itemsize != size:
+            kind = "integer" if header else dtype
             raise InputError(
-                f"{path} is not a whole file of {dtype if not self._offset else 'integer'} tokens. "
-                "Make one with runner.datasets.write_tokens."
+                f"{path} is not a whole file of {kind} tokens. Make one with runner.datasets.write_tokens."
             )
-        if dtype != "uint16" and _dtype(dtype) != self._dtype:
+        if dtype != "uint16" and given_dtype != self._dtype:  # uint16 is the default, so it says nothing
             raise InputError(f"{path} says that its tokens are {self._dtype}, and dtype is {dtype}. Remove dtype.")
-        self.path, self._version = path, path.stat().st_ino  # which no other file can get while this one is open
+        self.path = path
+        self._version = path.stat().st_ino  # which no other file can get while this one is open
 
     def read(self, start: int, stop: int) -> NDArray[Any]:
+        """Return the tokens from `start` to `stop`."""
         # A read, not a map: that would keep every page that was ever used among the process's own.
         size = self._dtype.itemsize
         data = read_at(self.path, self._version, self._offset + start * size, (stop - start) * size)
         return np.frombuffer(data, self._dtype)
 
 
-def _header(file: BinaryIO) -> tuple[np.dtype[Any], int, int] | None:
-    """The tokens' type, offset and count, if the file begins by saying them."""
+def _read_header(file: BinaryIO) -> tuple[np.dtype[Any], int, int] | None:
+    """Return the tokens' type, offset and count if the file is llm.c's or NumPy's, and else None."""
     head = file.read(12).ljust(12, b"\0")
     magic, version, count = struct.unpack("<3i", head)
-    if (magic, version) in _LLM_C:
-        return np.dtype(_LLM_C[magic, version]), _LLM_C_HEADER, count
+    if (magic, version) in _LLM_C_DTYPES:
+        return np.dtype(_LLM_C_DTYPES[magic, version]), _LLM_C_HEADER_BYTES, count
     if not head.startswith(np.lib.format.MAGIC_PREFIX):
         return None
     try:
@@ -125,9 +142,12 @@ class TokenFile(Dataset[dict[str, torch.Tensor]]):
         if length < 2:
             raise InputError(f"A window of {length} tokens has nothing to predict. Give a length of 2 or more.")
         self._shards = [_Shard(file, dtype) for file in list_files(path, pattern or has_tokens_suffix)]
-        self._starts = [0, *itertools.accumulate(shard.count for shard in self._shards)]
-        self._length, self._first = length, int(self._starts[-1] * start)
-        self._count = max(0, (int(self._starts[-1] * end) - self._first - 1) // (length - 1))
+        self._starts = [0, *itertools.accumulate(shard.count for shard in self._shards)]  # and the last one's end
+        total = self._starts[-1]
+        self._length = length
+        self._first = int(total * start)
+        predicted = int(total * end) - self._first - 1  # all tokens but the first
+        self._count = max(0, predicted // (length - 1))
 
     @property
     def files(self) -> list[Path]:
@@ -141,19 +161,26 @@ class TokenFile(Dataset[dict[str, torch.Tensor]]):
         return {"input_ids": torch.from_numpy(self._read(self._start_of(index), self._length))}
 
     def source_of(self, index: int) -> str:
-        """The file in which the window at `index` begins, and its place there."""
-        number = bisect.bisect(self._starts, start := self._start_of(index)) - 1
-        start -= self._starts[number]
-        return f"{self._shards[number].path}, tokens {start} to {start + self._length - 1}"
+        """Return the file in which the window at `index` begins, and its place there."""
+        shard, start = self._locate(self._start_of(index))
+        return f"{shard.path}, tokens {start} to {start + self._length - 1}"
 
     def _start_of(self, index: int) -> int:
-        return self._first + range(self._count)[index] * (self._length - 1)
+        """Return the position of a window's first token, among the tokens of all files."""
+        index = range(self._count)[index]  # as a list does, it counts back from the end, and raises past it
+        return self._first + index * (self._length - 1)
+
+    def _locate(self, position: int) -> tuple[_Shard, int]:
+        """Return the file that has the token at this position, and the token's position in that file."""
+        number = bisect.bisect(self._starts, position) - 1
+        return self._shards[number], position - self._starts[number]
 
     def _read(self, start: int, count: int) -> NDArray[np.int64]:
-        tokens, done = np.empty(count, np.int64), 0
+        """Return `count` tokens from `start` on. They may lie in several files."""
+        tokens = np.empty(count, np.int64)
+        done = 0
         while done < count:
-            number = bisect.bisect(self._starts, start + done) - 1
-            shard, first = self._shards[number], start + done - self._starts[number]
+            shard, first = self._locate(start + done)
             part = shard.read(first, min(shard.count, first + count - done))
             tokens[done : done + len(part)] = part
             done += len(part)

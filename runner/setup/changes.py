@@ -132,7 +132,7 @@ def accept_changes(
         console.say(f"{key} changes from {old.get(key)} to {new.get(key)}." if key in old | new else f"{key} changes.")
     besides: dict[str, str] = {key: inputs[key] for key in ("data.val", "data.test") if key in inputs}
     besides |= _changed_besides(about, provenance, run)
-    if "init_from" in about.get("provenance", {}):  # only the first launch read those weights
+    if "init_from" in about["provenance"]:  # only the first launch read those weights
         provenance["init_from"] = about["provenance"]["init_from"]
     stale = [text for key, text in besides.items() if not compare.under(key, config.train.allow_changes)]
     return Changes(list(found), allowed, "data.val" in inputs, stale)
@@ -156,9 +156,9 @@ def _with_start(about: dict[str, Any], definition: dict[str, Any]) -> dict[str, 
 
 def _changed_inputs(about: dict[str, Any], now: dict[str, Any], run: Path) -> dict[str, str]:
     """Return a sentence for each set of data that has other content, and each object that was handed in otherwise."""
-    earlier = about.get("provenance", {})
+    earlier = about["provenance"]
     found = {}
-    if "content" in earlier:
+    if earlier["content"] is not None:
         for key, parts in now["content"].items():
             if key not in earlier["content"]:
                 found[key] = f"{run} was started without {key}."
@@ -167,11 +167,11 @@ def _changed_inputs(about: dict[str, Any], now: dict[str, Any], run: Path) -> di
                 found[key] = f"The content of {key} is not that which {run} was started with{where}."
             else:  # as the data was before it had filled any cache
                 now["content"][key] = earlier["content"][key]
-    else:  # an earlier release has one digest, which may also differ for the same data
-        for key in differing(earlier.get("data", {}), now["data"]):
+    else:  # the checkpoint has only one digest, which may also differ for the same data
+        for key in differing(earlier["data"], now["data"]):
             console.warn(f"The content of {key} may have changed since the checkpoint.")
     for key, arguments in now["arguments"].items():
-        before = earlier.get("arguments", {}).get(key, {})
+        before = earlier["arguments"].get(key, {})
         if names := differing(before, arguments):
             found[key] = (
                 f"The {key} that was handed in has {names[0]}={arguments[names[0]]}, "
@@ -182,10 +182,10 @@ def _changed_inputs(about: dict[str, Any], now: dict[str, Any], run: Path) -> di
 
 def _changed_besides(about: dict[str, Any], now: dict[str, Any], run: Path) -> dict[str, str]:
     """Return the same for what may change under a run that goes on, but not under one that has finished."""
-    earlier = about.get("provenance", {})
+    earlier = about["provenance"]
     found = {}
-    if earlier.get("versions", {}).get("python") == now["versions"]["python"]:
-        for method in differing(earlier.get("methods", {}), now["methods"]):
+    if earlier["versions"].get("python") == now["versions"]["python"]:
+        for method in differing(earlier["methods"], now["methods"]):
             found["task"] = f"The task's {method} has other code than {run} was trained with."
     if differing(earlier.get("init_from", {}), now.get("init_from", {})):
         found["train.init_from"] = f"train.init_from holds other weights than those which {run} began with."

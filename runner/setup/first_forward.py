@@ -60,4 +60,4 @@ class LateBuffers:
 def shape_like(task: nn.Module, checkpoint: Checkpoint, device: torch.device) -> None:
     """Make a task fit a checkpoint without calling it. A buffer that is new goes on `device`."""
     saved = within(checkpoint.unread, "model/")
-    state_dict.materialise(task, saved, checkpoint["about"].get("late_buffers", ()), device)
+    state_dict.materialise(task, saved, checkpoint["about"]["late_buffers"], device)

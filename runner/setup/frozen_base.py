@@ -28,7 +28,7 @@ def base_samples(task: nn.Module) -> dict[str, list[float]]:
 
 def check_same_base(task: nn.Module, checkpoint: Checkpoint) -> None:
     """Raise unless the weights that a checkpoint lacks are, in this task, those that it was trained with."""
-    recorded = checkpoint["about"].get("base", {})
+    recorded = checkpoint["about"]["base"]
     for name, weight in task.named_parameters():
         name = plain_name(name)
         is_left_out = name in recorded and f"model/{name}" not in checkpoint

@@ -20,7 +20,6 @@ from runner.callbacks.trackers.media import Media
 from runner.callbacks.trackers.tensorboard import TensorBoard
 from runner.callbacks.trackers.tracker import Tracker, Trackers
 from runner.callbacks.trackers.wandb import Wandb
-from runner.checkpoint.format import Checkpoint
 from runner.config.targets import build
 from runner.hf.packing import check_separation, is_packed
 from runner.hf.tasks import CausalLM
@@ -149,17 +148,15 @@ def _attach(parts: "Parts", callback: Any, kept: Counter[str], draws: bool) -> N
             "For a plain function, use runner.on(event, function)."
         )
     # Also on a process that leaves the callback out, so that all give the later ones the same names.
-    name = _state_name(parts.checkpoint, type(callback).__name__, kept) if hasattr(callback, "state_dict") else None
+    name = _state_name(type(callback).__name__, kept) if hasattr(callback, "state_dict") else None
     if parts.world.is_main or not callback.main_only:
         parts.events.attach(callback, draws)
         if name:
             parts.state.keep(name, cast(Stateful, callback))
 
 
-def _state_name(checkpoint: Checkpoint | None, class_name: str, kept: Counter[str]) -> str:
+def _state_name(class_name: str, kept: Counter[str]) -> str:
     """The class's name, with a number from the second callback of that name that has state."""
-    name, saved = f"callbacks/{class_name}", checkpoint or ()
+    name = f"callbacks/{class_name}"
     kept[name] += 1
-    # Older checkpoints gave the first number to a built-in callback of the same name.
-    number = kept[name] + (f"state/{name}-2" in saved and f"state/{name}" not in saved)
-    return name if number == 1 else f"{name}-{number}"
+    return name if kept[name] == 1 else f"{name}-{kept[name]}"

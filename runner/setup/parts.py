@@ -160,7 +160,7 @@ class Parts:
         check_length(self.config, self._changes, step, self.total_steps, is_mixture)
         self.world.on_main(lambda: check_same_base(self.task, checkpoint))
         if self.world.is_main:
-            warn_of_changes(self._earlier.get("provenance", {}), self._provenance)
+            warn_of_changes(self._earlier["provenance"], self._provenance)
 
     def _launches(self) -> list[Launch]:
         """Those that led to the checkpoint, and this one."""
@@ -300,7 +300,7 @@ class Parts:
         if self.checkpoint:
             state.restore_tensors(self.checkpoint)
             self.checkpointer.mark_saved()
-            self.fingerprints.latest, self.fingerprints.step = self._earlier.get("fingerprint"), progress.step
+            self.fingerprints.latest, self.fingerprints.step = self._earlier["fingerprint"], progress.step
         self.schedules.start(progress, self.total_steps or self.config.train.tokens)
 
     # What the parts call

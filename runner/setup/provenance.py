@@ -128,12 +128,12 @@ def differing(earlier: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
 
 def warn_of_changes(earlier: Mapping[str, Any], now: Mapping[str, Any]) -> None:
     """Warn of other code, libraries and hardware than in the checkpoint's provenance."""
-    if modules := differing(earlier.get("code", {}), now["code"]):
+    if modules := differing(earlier["code"], now["code"]):
         console.warn(f"The code has changed since the checkpoint, in {_listed(modules)}.")
     moves = [
         f"{name} from {earlier[kind][name]} to {now[kind][name]}"
         for kind in ("versions", "hardware")
-        for name in differing(earlier.get(kind, {}), now[kind])
+        for name in differing(earlier[kind], now[kind])
     ]
     if moves:
         console.warn(f"Changed since the checkpoint, so round-off may differ from an unbroken run's: {_listed(moves)}.")

@@ -17,38 +17,54 @@ from runner.runtime.run_folder import RunFolder
 
 
 def average(sources: Sequence[Path], output: Path) -> None:
-    """Write the mean of what `train.init_from` would take from each source. A whole number is the last source's."""
+    """Write the mean of the weights that `train.init_from` would take from each source.
+
+    A tensor of whole numbers, such as a counter, is taken from the last source.
+    """
     if len(sources) < 2:
         raise InputError("An average needs two or more checkpoints, such as runs/gpt/checkpoints/step-*.")
     if output.is_file() or RunFolder(output).is_run() or (output / MANIFEST).exists():
         raise InputError(f"The average cannot go to {output}. Give a folder of its own.")
     paths = [checkpoint_at(source) or source for source in sources]
-    weights = [_open(path) for path in paths]
-    shapes = [{name: each[name].shape for name in each if isinstance(each[name], Tensor)} for each in weights]
-    for path, other in zip(paths, shapes, strict=True):
-        _check_alike(paths[0], shapes[0], path, other)
+    models = [_open_weights(path) for path in paths]
+    expected = _shapes_of(models[0])
+    for path, weights in zip(paths[1:], models[1:], strict=True):
+        _check_same_shapes(paths[0], expected, path, _shapes_of(weights))
     console.say(f"Averaging {', '.join(map(str, paths))}.")
+
     # The same command may write its output again, and no other may.
-    with own_files.publishing(output, owner=" ".join(str(each.resolve()) for each in sources)) as staging:
-        save_weights(((name, _mean(name, weights)) for name in shapes[0]), staging)
+    owner = " ".join(str(source.resolve()) for source in sources)
+    with own_files.publishing(output, owner) as staging:
+        means = ((name, _mean(name, models)) for name in expected)
+        save_weights(means, staging)
 
 
-def _open(path: Path) -> Mapping[str, Any]:
-    return under_every_key(Checkpoint(path)) if (path / MANIFEST).exists() else open_weight_files(path)
+def _open_weights(path: Path) -> Mapping[str, Any]:
+    if (path / MANIFEST).exists():
+        return under_every_key(Checkpoint(path))
+    return open_weight_files(path)
 
 
-def _check_alike(first: Path, expected: dict[str, torch.Size], path: Path, shapes: dict[str, torch.Size]) -> None:
+def _shapes_of(weights: Mapping[str, Any]) -> dict[str, list[int]]:
+    return {name: list(value.shape) for name, value in weights.items() if isinstance(value, Tensor)}
+
+
+def _check_same_shapes(first: Path, expected: dict[str, list[int]], other: Path, shapes: dict[str, list[int]]) -> None:
     for name in expected | shapes:
-        if expected.get(name) != shapes.get(name):
-            one, other = (list(each[name]) if name in each else "missing" for each in (expected, shapes))
-            raise InputError(f"{name} is {one} in {first}, and {other} in {path}. Give checkpoints of one model.")
+        in_first = expected.get(name, "missing")
+        in_other = shapes.get(name, "missing")
+        if in_first != in_other:
+            raise InputError(
+                f"{name} is {in_first} in {first}, and {in_other} in {other}. Give checkpoints of one model."
+            )
 
 
-def _mean(name: str, weights: Sequence[Mapping[str, Any]]) -> Tensor:
-    last: Tensor = read_whole(weights[-1][name])
+def _mean(name: str, models: Sequence[Mapping[str, Any]]) -> Tensor:
+    """Return the mean of one weight, summed in double precision."""
+    last: Tensor = read_whole(models[-1][name])
     if not (last.is_floating_point() or last.is_complex()):
         return last.clone()
     total = last.to(torch.complex128 if last.is_complex() else torch.float64, copy=True)
-    for each in weights[:-1]:
-        total += read_whole(each[name]).to(total.dtype)
-    return total.div_(len(weights)).to(last.dtype)
+    for weights in models[:-1]:
+        total += read_whole(weights[name]).to(total.dtype)
+    return total.div_(len(models)).to(last.dtype)

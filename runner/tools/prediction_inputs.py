@@ -32,7 +32,7 @@ class PredictionInputs:
     def __init__(self, run: TrainedRun, length: int | None, given_task: str) -> None:
         config = run.config
         objects = run.objects
-        weights = [run.checkpoint["about"].get("fingerprint"), sampled_digest(run.checkpoint.folder / MANIFEST)]
+        weights = [run.checkpoint["about"]["fingerprint"], sampled_digest(run.checkpoint.folder / MANIFEST)]
         task = [config.task, given_task, config.seed, config.train.precision, code_digest(bundled.PACKAGE)]
         data = [config.data.predict or named_nodes(config.data.test), config.data.collate, length]
         content = [

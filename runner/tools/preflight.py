@@ -25,7 +25,7 @@ from runner.config.load import run_dir_of
 from runner.config.problems import job_processes, urls
 from runner.config.schema import Config
 from runner.config.targets import arguments_of, build, in_project, locate
-from runner.datasets import JsonLines, Records, Text, TokenFile
+from runner.datasets import Records, Text, TokenFile
 from runner.datasets.files import list_files
 from runner.distributed.build import refusals
 from runner.distributed.model.blocks import ReplacedForwards, checkpoint_activations
@@ -106,7 +106,7 @@ class Preflight:
         for key, node in _targets(config.data.model_dump(include={"train", "val", "test"}), ("data",)):
             with suppress(InputError, TypeError):  # `check_code` reports a wrong target or argument
                 kind = locate(node["_target_"])
-                if kind in (JsonLines, Records, Text, TokenFile, Chat):
+                if kind in (Records, Text, TokenFile, Chat):
                     call = inspect.signature(kind).bind(*node.get("_args_", ()), **arguments_of(node))
                     call.apply_defaults()
                     yield from self._check_dataset(config, (*key, "path"), call.arguments)

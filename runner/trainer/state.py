@@ -125,5 +125,5 @@ class GatheredProgress:
 
 
 def lacks_initial_weights(checkpoint: Checkpoint, task: nn.Module, init_from: Path) -> bool:
-    """Whether frozen weights must come from `init_from` again, since an earlier release left them out."""
-    return "provenance" not in checkpoint["about"] and not members_of(task).save_frozen and init_from.exists()
+    """Whether frozen weights must come from `init_from` again, since the checkpoint leaves them out."""
+    return checkpoint["about"]["omits_initial_weights"] and not members_of(task).save_frozen and init_from.exists()

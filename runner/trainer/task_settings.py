@@ -168,7 +168,7 @@ def load_task_settings(task: nn.Module, checkpoint: Checkpoint) -> None:
     """Give a task that is to be used, and not trained, what a checkpoint has of it besides tensors."""
     _load_epoch_settings(task, checkpoint)
     if isinstance(task, Pretrained | Supervised):
-        vars(task.data_notes).update(checkpoint["about"].get("data_notes", {}))
+        vars(task.data_notes).update(checkpoint["about"]["data_notes"])
     if isinstance(task, Lightning) and f"state/{KEPT_AS}" in checkpoint:
         task.host.load_state_dict(checkpoint[f"state/{KEPT_AS}"])
 

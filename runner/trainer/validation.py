@@ -58,7 +58,7 @@ class Validation:
         self._most_ranked = config.checkpoint.keep_best + _RANKED
         data = config.recorded()["data"]
         self.record = Record([self.monitor, settings.mode, data["val"], data["limit_val"]])
-        # Format 2 has the values themselves, with their secrets.
+        # A checkpoint may have the value itself where the config has since come to take it from the environment.
         self._judged_by_value = [self.monitor, settings.mode, config.data.val, config.data.limit_val]
         self.is_under_way = False  # it stays so if a validation raises
         self.started_afresh = False  # whether this launch has dropped the scores of the earlier ones

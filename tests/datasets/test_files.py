@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import runner
-from runner.datasets import JsonLines, Text, TokenFile, write_tokens
+from runner.datasets import Records, Text, TokenFile, write_tokens
 from tests.support import toys
 
 
@@ -47,7 +47,7 @@ def test_one_file_holds_out_its_end():
 def test_json_lines_by_index_over_several_files():
     Path("a.jsonl").write_bytes(b'\xef\xbb\xbf{"n": 0}\r\n\r\n{"n": "\xc3\xa9"}\r\n')
     Path("b.jsonl").write_text('{"n": 2}')
-    assert list(JsonLines(".")) == [{"n": 0}, {"n": "é"}, {"n": 2}]
+    assert list(Records(".")) == [{"n": 0}, {"n": "é"}, {"n": 2}]
 
 
 @pytest.mark.parametrize(
@@ -56,7 +56,7 @@ def test_json_lines_by_index_over_several_files():
 )
 def test_a_bad_line_is_named(line, message):
     Path("bad.jsonl").write_bytes(b'{"text": "a"}\n\n' + line)
-    for make in (lambda: JsonLines("bad.jsonl", ["text"]), lambda: Text("bad.jsonl", 2)):
+    for make in (lambda: Records("bad.jsonl", ["text"]), lambda: Text("bad.jsonl", 2)):
         with pytest.raises(runner.InputError, match=f"bad.jsonl:3: {message}"):
             make()
 

@@ -72,7 +72,10 @@ def test_records_come_back_as_they_were_written(rows, name, packer, encoding):
     if is_table:
         rows = [row | {"text": row["text"].replace("\r\n", "\n").replace("\r", "\n")} for row in rows]
     assert list(Records(path)) == rows
-    if is_table and not all(row["text"].strip() for row in rows):
+    if name == "lines.txt":
+        with pytest.raises(runner.InputError, match=r"lines\.txt.* begins with a JSON record.*\.jsonl"):
+            Text(path, 2)
+    elif is_table and not all(row["text"].strip() for row in rows):
         with pytest.raises(runner.InputError, match="the field text is empty"):
             Text(path, 2)
     else:

@@ -154,7 +154,7 @@ def test_parquet_has_the_same_limits(monkeypatch):
             Records("a.parquet")
 
 
-def test_records_are_not_learned_as_plain_text(capsys):
+def test_records_are_not_learned_as_plain_text():
     raw = json.dumps([{"content": "Café"}])
     written("corpus/part.json", raw)
     written("corpus/README.md", "A corpus.")
@@ -163,9 +163,20 @@ def test_records_are_not_learned_as_plain_text(capsys):
     assert text_of("corpus", field="content") == "A corpus.\nCafé"
     assert text_of("corpus", field=None) == f"A corpus.\n{raw}"
     written("corpus/main.py", "print(1)\n" * 100)
-    for _ in range(2):  # a corpus of code has some JSON
+    with pytest.raises(runner.InputError, match=r"part\.json"):  # however small a part of the corpus it is
         Text("corpus", 2)
-        assert "1 of the files look like records" in "".join(capsys.readouterr())
-    written("corpus/more.jsonl", '{"text": "a"}')
-    with pytest.raises(runner.InputError, match=r"part\.json"):
-        Text("corpus", 2)
+
+
+@pytest.mark.parametrize("content", ['{"text": "a"}\n{"text": "b"}\n', '{"content": "a"}\n', '[\n{"text": "a"}\n]\n'])
+@pytest.mark.parametrize("name", ["a.txt", "part-00000"])
+def test_records_under_another_suffix_are_refused_and_each_way_out_works(name, content):
+    with pytest.raises(runner.InputError, match=rf"{name} begins with a JSON record.*\.jsonl.*field to null"):
+        Text(written(name, content), 2)
+    assert text_of(name, field=None) == content
+    Path("link.json").symlink_to(name)
+    assert text_of("link.json", field="text" if "text" in content else "content").startswith("a")
+
+
+@pytest.mark.parametrize("content", ["[1] A footnote.\n", "{\\rtf1 Words}\n", "[1, 2]\n[3, 4]\n"])
+def test_text_may_begin_with_a_bracket(content):
+    assert text_of(written("a.txt", content)) == content

@@ -80,7 +80,7 @@ def pretrained(kind):
     return toys.bare(
         task={"_target_": f"runner.hf.{kind}", "model": "model"},
         data={
-            "train": {"_target_": "runner.datasets.JsonLines", "path": "data.jsonl"},
+            "train": {"_target_": "runner.datasets.Records", "path": "data.jsonl"},
             "collate": {"_target_": "runner.hf.Collator", "tokenizer": "model", **FIELDS[kind]},
             **{"batch_size": 7, "micro_batch_size": 2, "shuffle": False},
         },

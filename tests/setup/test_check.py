@@ -55,7 +55,7 @@ def submit(*words):
         (["train.init_from=nowhere", "slurm.setup=[module load cuda, source env/bin/activate]"], "no weights"),
         (["run_dir=s3://bucket/run"], "run_dir is a URL"),
         (["train.init_from=hf://a/b", "slurm.python=python3"], "train.init_from is a URL"),
-        (["data.val={_target_: runner.datasets.JsonLines, path: notes}"], r"data.val.path: No file .* \*\*/\*.jsonl"),
+        (["data.val={_target_: runner.datasets.Records, path: notes, pattern: a.csv}"], "val.path: No file .* a.csv"),
         (["data.test.a={_target_: runner.datasets.Text, _args_: [[notes, b.txt], 8]}"], "data.test.a.path: .*b.txt"),
         (["data.train={_target_: runner.datasets.TokenFile, path: a.bin, length: 8}"], "no file or folder .*a.bin"),
         (["train.strategy=zero3", "train.compile=true"], "train.compile does not work under zero3"),

@@ -12,7 +12,7 @@ import torch
 from torch.utils.data import ConcatDataset, DataLoader, DistributedSampler, SubsetRandomSampler, TensorDataset
 
 import runner
-from runner.datasets import JsonLines, Text
+from runner.datasets import Records, Text
 from runner.setup.content import fingerprint
 from tests.support import toys
 from tests.support.toys import interrupt_at
@@ -70,7 +70,7 @@ KINDS = {
     "a mapped array": lambda folder, n: Holder(mapped(folder, n)),
     "a list of files": lambda folder, n: Holder([(str(in_file(folder, f"{i}.png", "x" * n)), i) for i in range(3)]),
     "text": lambda folder, n: Text(in_file(folder, "t.txt", f"hello {n} " * 99), 9),
-    "json lines": lambda folder, n: JsonLines(in_file(folder, "t.jsonl", f'{{"a": {n}}}\n')),
+    "json lines": lambda folder, n: Records(in_file(folder, "t.jsonl", f'{{"a": {n}}}\n')),
     "a datasets table": lambda _, n: __import__("datasets").Dataset.from_dict({"a": [n, 2]}),
 }
 

@@ -8,13 +8,13 @@ import torch
 from torch.utils.data import Subset
 
 import runner
-from runner.datasets import JsonLines, Text, text
+from runner.datasets import Records, Text, text
 from runner.tools.samples import list_samples
 from tests.support import toys
 
 
 def odd_records():
-    return Subset(JsonLines("records"), range(1, 20, 2))
+    return Subset(Records("records"), range(1, 20, 2))
 
 
 class Mean(runner.Task):
