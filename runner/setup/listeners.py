@@ -59,7 +59,7 @@ def attach_listeners(built: BuiltRun, given: Sequence[Any], debug: bool, undo: E
     for callback in builtin:
         if hasattr(callback, "close"):
             undo.enter_context(closing(callback))
-        _attach(built, callback, state_names, is_builtin=True)
+        _attach(trainer, callback, state_names, is_builtin=True)
     _add_builtin_handlers(trainer)
     _attach_users(built, run, listeners, state_names)
     if trainer.logger.throughput.peak and not members_of(trainer.state.task).update:
@@ -160,30 +160,27 @@ def _attach_users(built: BuiltRun, run: Run, listeners: Sequence[Any], state_nam
         if isinstance(listener, Handler):
             trainer.events.add(listener)
         else:
-            _attach(built, listener, state_names, is_builtin=False)
+            _attach(trainer, listener, state_names, is_builtin=False)
 
 
-def _attach(built: BuiltRun, callback: Any, state_names: Counter[str], is_builtin: bool) -> None:
+def _attach(trainer: Trainer, callback: Any, state_names: Counter[str], is_builtin: bool) -> None:
     if not isinstance(callback, Callback):
         raise InputError(
             f"callbacks: {callback!r} is not a runner.Callback or a runner.Tracker. "
             "For a plain function, use runner.on(event, function)."
         )
-    trainer = built.trainer
     name = None
     if hasattr(callback, "state_dict"):  # also on a process that leaves it out, so that all number the later ones alike
-        name = _state_name(built, type(callback).__name__, state_names)
+        name = _state_name(type(callback).__name__, state_names)
     if trainer.world.is_main or not callback.main_only:
         trainer.events.attach(callback, is_builtin)
         if name:
             trainer.state.keep(name, cast(Stateful, callback))
 
 
-def _state_name(built: BuiltRun, class_name: str, state_names: Counter[str]) -> str:
+def _state_name(class_name: str, state_names: Counter[str]) -> str:
     """Return the name of a callback's state: its class's, with a number from the second callback of that class on."""
     name = f"callbacks/{class_name}"
     state_names[name] += 1
-    saved = built.checkpoint or ()
-    # Older checkpoints gave the first number to a built-in callback of the same name.
-    number = state_names[name] + (f"state/{name}-2" in saved and f"state/{name}" not in saved)
+    number = state_names[name]
     return name if number == 1 else f"{name}-{number}"

@@ -54,7 +54,7 @@ def check_resume(
     check_length(config, changes, step, total_steps, is_mixture=isinstance(data.train.sampler, MixtureSampler))
     world.on_main(lambda: check_same_base(data.objects.task, checkpoint))
     if world.is_main:
-        warn_of_changes(earlier.get("provenance", {}), inputs.provenance)
+        warn_of_changes(earlier["provenance"], inputs.provenance)
     return changes
 
 
@@ -112,5 +112,5 @@ def start_new_run(trainer: Trainer, optimizer_state: Mapping[str, Any] | None) -
 
 
 def _lacks_initial_weights(checkpoint: Checkpoint, task: nn.Module, init_from: Path) -> bool:
-    """Return whether frozen weights must come from `init_from` again, since an earlier release left them out."""
-    return "provenance" not in checkpoint["about"] and not members_of(task).save_frozen and init_from.exists()
+    """Return whether frozen weights must come from `init_from` again, since the checkpoint leaves them out."""
+    return checkpoint["about"]["omits_initial_weights"] and not members_of(task).save_frozen and init_from.exists()

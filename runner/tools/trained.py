@@ -126,6 +126,6 @@ def _load_settings(task: nn.Module, checkpoint: Checkpoint) -> None:
     """Give a task what a checkpoint has of it besides tensors."""
     load_epoch_settings(task, checkpoint)
     if isinstance(task, Pretrained | Supervised):
-        vars(task.data_notes).update(checkpoint["about"].get("data_notes", {}))
+        vars(task.data_notes).update(checkpoint["about"]["data_notes"])
     if isinstance(task, Lightning) and f"state/{KEPT_AS}" in checkpoint:
         task.host.load_state_dict(checkpoint[f"state/{KEPT_AS}"])

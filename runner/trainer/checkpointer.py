@@ -59,7 +59,7 @@ class Checkpointer:
         self._finish_save(must_succeed=False)
         self.state.load(checkpoint, has_new_rates)
         self._saved_position = self._position()
-        self.fingerprints.latest = checkpoint["about"].get("fingerprint")
+        self.fingerprints.latest = checkpoint["about"]["fingerprint"]
         self.fingerprints.step = self._progress.step
 
     def save_if_due(self) -> None:

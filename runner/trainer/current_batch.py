@@ -4,8 +4,8 @@ from dataclasses import replace
 from typing import Any
 
 from runner.data.batch import Batch, SyncedBatch
-from runner.data.loader import TrainLoader
 from runner.data.nested import moved
+from runner.data.train_loader import TrainLoader
 from runner.distributed.engine import Engine
 from runner.runtime.events import Event, Events
 from runner.tasks.task import members_of

@@ -1,6 +1,6 @@
 """How many steps a run has. Under a token budget, that is only known as the batches come."""
 
-from runner.data.loader import TrainLoader
+from runner.data.train_loader import TrainLoader
 from runner.optim.schedules import Schedules
 from runner.runtime.progress import Progress
 

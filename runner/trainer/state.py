@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from runner.checkpoint.format import Checkpoint
 from runner.checkpoint.tensor_files import within
 from runner.checkpoint.weight_files import weights_in
-from runner.data.loader import TrainLoader
 from runner.data.shards import ShardSampler
+from runner.data.train_loader import TrainLoader
 from runner.distributed.engine import Engine
 from runner.distributed.model.late_shapes import LateBuffers, shape_like
 from runner.distributed.model.state_dict import tied_keys

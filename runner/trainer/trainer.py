@@ -5,7 +5,7 @@ from contextlib import closing, suppress
 from dataclasses import dataclass, field
 
 from runner.config.schema import Config
-from runner.data.loader import TrainLoader
+from runner.data.train_loader import TrainLoader
 from runner.distributed.world import World
 from runner.runtime.clock import Clock
 from runner.runtime.events import Event, Events

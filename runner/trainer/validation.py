@@ -66,7 +66,7 @@ class Validation:
 
         data = config.recorded()["data"]
         self.scores = Scores([self.monitor, config.eval.mode, data["val"], data["limit_val"]])
-        # Format 2 has the values themselves, with their secrets.
+        # A checkpoint may have the value itself where the config has since come to take it from the environment.
         self._judged_by_value = [self.monitor, config.eval.mode, config.data.val, config.data.limit_val]
         self.is_under_way = False  # it stays true if a validation raises
         self.started_afresh = False  # whether this launch has dropped the scores of the earlier ones

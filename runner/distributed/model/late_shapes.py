@@ -33,7 +33,7 @@ def shape_like(task: nn.Module, checkpoint: Checkpoint, device: torch.device) ->
             value.materialize(saved[plain_name(key)].shape)
 
     paths = {plain_name(f"{path}.").rstrip("."): path for path, _ in task.named_modules()}
-    for name in checkpoint["about"].get("late_buffers", ()):
+    for name in checkpoint["about"]["late_buffers"]:
         owner, _, key = name.rpartition(".")
         if name not in saved or owner not in paths:
             continue
