@@ -1,5 +1,4 @@
-"""accelerate launch [its flags] runner/train.py [--config FILE] [--debug] [key=value ...]
-srun [its flags] python -m runner.train [--config FILE] [key=value ...]"""
+"""The script that each process of a run starts with, under `lockstep`, accelerate, torchrun or srun."""
 
 import sys
 
@@ -20,45 +19,68 @@ from runner.runtime.errors import InputError
 from runner.runtime.launcher_folder import LauncherFolder
 from runner.runtime.stopping import catching_signals, signal_when_parent_dies
 
+_USAGE = """accelerate launch [its flags] runner/train.py [--config FILE] [--debug] [key=value ...]
+srun [its flags] python -m runner.train [--config FILE] [key=value ...]"""
+
 
 def main(arguments: list[str] | None = None) -> None:
     """Train or evaluate as the command line says, and exit."""
-    parser = argparse.ArgumentParser(usage=__doc__, allow_abbrev=False)
-    parser.add_argument("--config", help="a YAML file, or a bundled name")
-    parser.add_argument("--debug", action="store_true", help="a few steps on one device, in a temporary folder")
-    parser.add_argument("--evaluate", help=argparse.SUPPRESS)  # `lockstep eval` gives a checkpoint here
-    parser.add_argument("--predict-to", type=Path, help=argparse.SUPPRESS)  # and `lockstep predict` a file, too
-    parser.add_argument("--replay", type=int, help=argparse.SUPPRESS)  # `lockstep replay` gives a step here
-    parser.add_argument("--local_rank", help=argparse.SUPPRESS)  # from DeepSpeed's own launcher
-    options, overrides = parser.parse_known_args(arguments)
-    if options.debug:
+    options, overrides = _parser().parse_known_args(arguments)
+    if options.debug:  # which runs in one process, however many were started
         if environment.rank() > 0:
             return
         os.environ.pop("WORLD_SIZE", None)
-    if launcher := LauncherFolder.inherited():
-        if environment.restart_count() and (outcome := launcher.outcome()) and outcome.final:
+
+    launcher = LauncherFolder.inherited()
+    if launcher:
+        if _is_needless_restart(launcher):
             return
         signal_when_parent_dies(signal.SIGHUP)
-    # Before torch is imported, so that an early stop request is not lost.
-    with nullcontext() if options.debug else catching_signals():
+
+    # Signals are caught before torch is imported, so that an early stop request is not lost.
+    signals = nullcontext() if options.debug else catching_signals()
+    with signals:
         if not options.debug and srun.is_one_of_several():
-            _join_tasks(options.config, overrides)
+            _join_srun_tasks(options.config, overrides)
         with fast_imports():
             from runner.launched import do_as_asked, run_and_exit
             from runner.runtime.torch_internals import import_compiler
 
             import_compiler()
 
-        asked = options.debug, options.evaluate, options.replay, options.predict_to
-        run_and_exit(lambda: do_as_asked(options.config, overrides, *asked))
+        run_and_exit(
+            lambda: do_as_asked(
+                options.config, overrides, options.debug, options.evaluate, options.replay, options.predict_to
+            )
+        )
 
 
-def _join_tasks(source: str | None, overrides: list[str]) -> None:
-    """Become one run with srun's other tasks, unless each has a run folder of its own."""
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(usage=_USAGE, allow_abbrev=False)
+    parser.add_argument("--config", help="a YAML file, or a bundled name")
+    parser.add_argument("--debug", action="store_true", help="a few steps on one device, in a temporary folder")
+    parser.add_argument("--evaluate", help=argparse.SUPPRESS)  # `lockstep eval` gives a checkpoint here
+    parser.add_argument("--predict-to", type=Path, help=argparse.SUPPRESS)  # `lockstep predict` gives a file too
+    parser.add_argument("--replay", type=int, help=argparse.SUPPRESS)  # `lockstep replay` gives a step here
+    parser.add_argument("--local_rank", help=argparse.SUPPRESS)  # DeepSpeed's own launcher passes this
+    return parser
+
+
+def _is_needless_restart(launcher: LauncherFolder) -> bool:
+    """Return whether torch elastic has restarted this process after an outcome that a restart cannot change."""
+    if not environment.restart_count():
+        return False
+    outcome = launcher.outcome()
+    return outcome is not None and outcome.final
+
+
+def _join_srun_tasks(source: str | None, overrides: list[str]) -> None:
+    """Become one run with srun's other tasks, unless each has a run folder of its own. Collective."""
     from runner.config.load import load_config, run_dir_of
 
     try:
-        run_dir = str(run_dir_of(load_config(source or "gpt", overrides)))
+        config = load_config(source or "gpt", overrides)
+        run_dir = str(run_dir_of(config))
     except (InputError, OSError):  # reported later, together with the config's other mistakes
         run_dir = ""
     try:

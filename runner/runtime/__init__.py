@@ -1,1 +1,1 @@
-"""What every other folder stands on: the run folder, its lock, stop requests, errors, seeds and the console."""
+"""The basics that every other folder uses: the run folder, its lock, stop requests, errors, seeds and the console."""

@@ -1,4 +1,4 @@
-"""Files that ship with Lockstep: inside the package in a wheel, beside it in a checkout."""
+"""Files that ship with Lockstep. They are inside the package in a wheel, and beside it in a checkout."""
 
 from pathlib import Path
 from typing import Literal
@@ -7,5 +7,8 @@ PACKAGE = Path(__file__).resolve().parents[1]
 
 
 def folder(name: Literal["configs", "launch", "slurm"]) -> Path:
-    """The folder of the bundled configs, accelerate's launch files or the SLURM scripts."""
-    return PACKAGE / name if (PACKAGE / name).is_dir() else PACKAGE.parent / name
+    """Return the folder of the bundled configs, of accelerate's launch files, or of the SLURM scripts."""
+    in_wheel = PACKAGE / name
+    if in_wheel.is_dir():
+        return in_wheel
+    return PACKAGE.parent / name

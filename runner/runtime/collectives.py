@@ -1,5 +1,9 @@
-"""Finding out that a user's layer or optimizer communicates by itself, before any process waits for another."""
+"""Detect that a user's layer or optimizer calls a collective, before any process waits for another.
 
+Nothing of torch is patched. The check is a torch function mode, which holds for one thread and may be nested.
+"""
+
+import inspect
 import traceback
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -8,23 +12,41 @@ from typing import Any
 import torch.distributed as dist
 from torch.overrides import TorchFunctionMode
 
+_LOCKSTEP_PACKAGES = ("runner.distributed.", "runner.runtime.")
+
 
 def collectives_refused(error: Callable[[str], Exception]) -> AbstractContextManager[Any]:
-    """Within it, a collective that is neither Lockstep's nor FSDP's raises. `error` is told who called which."""
-    return _Watch(error)
+    """Return a context in which a collective raises, unless Lockstep or FSDP calls it.
+
+    Args:
+        error: Makes the exception from a text such as "my_model calls all_reduce".
+    """
+    return _RefuseCollectives(error)
 
 
-class _Watch(TorchFunctionMode):
+class _RefuseCollectives(TorchFunctionMode):
     def __init__(self, error: Callable[[str], Exception]) -> None:
         super().__init__()
         self._error = error
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if getattr(func, "__module__", None) == dist.all_reduce.__module__:
-            modules = [frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(None)]
-            caller = next(name for name in modules if name != __name__ and not name.startswith("torch."))
-            if not caller.startswith(("runner.distributed.", "runner.runtime.")) and not any(
-                name.startswith("torch.distributed.fsdp") for name in modules[: modules.index(caller)]
-            ):
+        is_collective = getattr(func, "__module__", None) == dist.all_reduce.__module__
+        if is_collective:
+            caller = _foreign_caller()
+            if caller is not None:
                 raise self._error(f"{caller} calls {func.__name__}")
         return func(*args, **(kwargs or {}))
+
+
+def _foreign_caller() -> str | None:
+    """Return the name of the module that called into torch, or None if that was Lockstep or the call is FSDP's."""
+    for frame, _ in traceback.walk_stack(inspect.currentframe()):
+        module: str = frame.f_globals.get("__name__", "")
+        if module.startswith("torch.distributed.fsdp"):
+            return None
+        if module == __name__ or module.startswith("torch."):
+            continue
+        if module.startswith(_LOCKSTEP_PACKAGES):
+            return None
+        return module
+    return None

@@ -1,10 +1,12 @@
-"""Errors that are shown as one message, and the exit codes that go with them."""
+"""Errors that are shown as one message with no traceback, and the exit codes that go with them."""
 
 import difflib
 import importlib
 from collections.abc import Iterable
 from enum import IntEnum
 from types import ModuleType
+
+_MOST_CHOICES_SHOWN = 30
 
 
 class Exit(IntEnum):
@@ -29,20 +31,31 @@ class InputError(RunError):
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:
-    """A sentence that names the nearest choice, or all of them when none is near."""
-    by_lower = {choice.lower(): choice for choice in choices}
-    nearest = difflib.get_close_matches(word.lower(), by_lower, n=1)
+    """Return a sentence that names the choice nearest to a mistyped word, or lists the choices if none is near."""
+    by_lower_case = {choice.lower(): choice for choice in choices}
+    nearest = difflib.get_close_matches(word.lower(), by_lower_case, n=1)
     if nearest:
-        return f"Did you mean {by_lower[nearest[0]]}?"
-    names = sorted(by_lower.values())
-    return f"Choose from: {', '.join(names[:30]) or 'nothing'}{', ...' if len(names) > 30 else '.'}"
+        return f"Did you mean {by_lower_case[nearest[0]]}?"
+
+    names = sorted(by_lower_case.values())
+    listing = ", ".join(names[:_MOST_CHOICES_SHOWN]) or "nothing"
+    if len(names) > _MOST_CHOICES_SHOWN:
+        return f"Choose from: {listing}, ..."
+    return f"Choose from: {listing}."
 
 
 def require(module: str, feature: str, install: str) -> ModuleType:
-    """Import an optional dependency, or say how to get it."""
+    """Import an optional dependency, or raise an error that says how to install it.
+
+    Args:
+        module: The module to import.
+        feature: What needs the module, as the subject of the message.
+        install: What to give to `pip install`.
+    """
     try:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:
-        if (error.name or "").partition(".")[0] != module.partition(".")[0]:
+        missing_package = (error.name or "").partition(".")[0]
+        if missing_package != module.partition(".")[0]:  # it is installed, and one of its own imports failed
             raise
         raise InputError(f"{feature} needs {module}, which is not installed. Run: pip install {install}") from None

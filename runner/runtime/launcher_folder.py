@@ -1,7 +1,7 @@
-"""How `lockstep` and the processes that it starts talk to each other.
+"""The folder through which `lockstep` and the processes that it starts talk to each other.
 
 `accelerate launch` exits with 1 whatever its processes did, and a refused launch has no run folder to write in.
-So the launcher names a folder of its own in the environment.
+So the launcher makes a folder of its own, and names it in the environment.
 """
 
 import json
@@ -17,7 +17,7 @@ FOLDER_VARIABLE = "LOCKSTEP_CHANNEL"
 
 
 class Outcome(NamedTuple):
-    """How one process ended. Of several, the greatest is the one to show."""
+    """How one process ended. The fields are in such an order that the greatest outcome is the one to show."""
 
     attempt: int
     final: bool  # whether a restart would end the same way
@@ -26,7 +26,7 @@ class Outcome(NamedTuple):
 
 
 class LauncherFolder:
-    """The launcher puts its stop request in this folder, and each process its outcome."""
+    """The launcher puts its stop request in this folder, and each process puts its outcome there."""
 
     def __init__(self, folder: Path) -> None:
         self.stop = folder / "stop"
@@ -34,12 +34,20 @@ class LauncherFolder:
 
     @classmethod
     def inherited(cls) -> "LauncherFolder | None":
-        return cls(Path(os.environ[FOLDER_VARIABLE])) if FOLDER_VARIABLE in os.environ else None
+        """Return the folder of the launcher that started this process, or None if `lockstep` did not start it."""
+        if FOLDER_VARIABLE not in os.environ:
+            return None
+        return cls(Path(os.environ[FOLDER_VARIABLE]))
 
     def report(self, code: Exit, message: str = "", final: bool = True, attempt: int | None = None) -> None:
+        """Write this process's outcome for the launcher to read."""
         outcome = Outcome(attempt or restart_count(), final, message, code)
         write_atomically(self._folder / f"outcome-{os.getpid()}", json.dumps(outcome), durable=False)
 
     def outcome(self) -> Outcome | None:
-        """The most telling report of the last attempt."""
-        return max((Outcome(*json.loads(path.read_text())) for path in self._folder.glob("outcome-*")), default=None)
+        """Return the most informative outcome of the last attempt, or None if no process has reported."""
+        outcomes = []
+        for path in self._folder.glob("outcome-*"):
+            fields = json.loads(path.read_text())
+            outcomes.append(Outcome(*fields))
+        return max(outcomes, default=None)

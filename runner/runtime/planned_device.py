@@ -1,23 +1,28 @@
-"""Which kind of device a computation is tuned for. `lockstep plan` traces a GPU's step with CPU tensors."""
+"""The kind of device that a computation is tuned for.
+
+That is the tensors' own device, except under `lockstep plan`, which traces a GPU's step with CPU tensors.
+"""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from torch import Tensor
 
-_planned: list[str] = []
+_planned_kinds: list[str] = []
 
 
 def device_kind(tensor: Tensor) -> str:
     """Return the type of the tensor's device, or of the device that it stands in for."""
-    return _planned[-1] if _planned else tensor.device.type
+    if _planned_kinds:
+        return _planned_kinds[-1]
+    return tensor.device.type
 
 
 @contextmanager
 def planning_for(kind: str) -> Iterator[None]:
-    """Within it, all tensors stand in for those of this type of device."""
-    _planned.append(kind)
+    """Make `device_kind` return `kind` for every tensor, within a `with` block."""
+    _planned_kinds.append(kind)
     try:
         yield
     finally:
-        _planned.pop()
+        _planned_kinds.pop()

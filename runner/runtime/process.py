@@ -12,41 +12,54 @@ import psutil
 
 
 def available_memory(groups: Path = Path("/proc/self/cgroup"), root: Path = Path("/sys/fs/cgroup")) -> int:
-    """What the machine has free, or what is left under a control group's limit, such as a SLURM job's."""
-    left: list[int] = [psutil.virtual_memory().available]
-    for limit in _limit_files(groups, root):
-        with suppress(OSError, ValueError, KeyError):  # no limit here
-            stats = dict(row.split() for row in limit.with_name("memory.stat").read_text().splitlines())
-            left.append(int(limit.read_text()) - int(stats.get("total_rss") or stats["anon"]))
-    return min(left)
+    """Return the bytes that are free on the machine, or fewer under a control group's limit, such as a SLURM job's.
+
+    Args:
+        groups: The file that lists this process's control groups.
+        root: The folder in which the control groups are mounted.
+    """
+    available: int = psutil.virtual_memory().available
+    for limit_file in _memory_limit_files(groups, root):
+        with suppress(OSError, ValueError, KeyError):  # this group has no limit
+            lines = limit_file.with_name("memory.stat").read_text().splitlines()
+            statistics = dict(line.split() for line in lines)
+            used = int(statistics.get("total_rss") or statistics["anon"])  # its names in cgroups v1 and v2
+            available = min(available, int(limit_file.read_text()) - used)
+    return available
 
 
-def _limit_files(groups: Path, root: Path) -> Iterator[Path]:
-    """Those of this process's groups and of all above them, in either version of cgroups."""
-    for line in groups.read_text().splitlines() if groups.exists() else ():
-        _, controllers, own = line.split(":", 2)
-        for group in (Path(own.lstrip("/")), *Path(own.lstrip("/")).parents):
-            if not controllers:
+def _memory_limit_files(groups: Path, root: Path) -> Iterator[Path]:
+    """Yield the files with the memory limits of this process's control groups, and of all groups above them."""
+    if not groups.exists():
+        return
+    for line in groups.read_text().splitlines():
+        _, controllers, name = line.split(":", 2)
+        innermost = Path(name.lstrip("/"))
+        for group in (innermost, *innermost.parents):
+            if not controllers:  # cgroups v2
                 yield root / group / "memory.max"
-            elif "memory" in controllers.split(","):
+            elif "memory" in controllers.split(","):  # cgroups v1
                 yield root / "memory" / group / "memory.limit_in_bytes"
 
 
 def usable_cores() -> int:
-    """Those that this process may run on, which under SLURM are the job's."""
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    """Return the number of cores that this process may run on. Under SLURM those are the job's."""
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
 
 
 def peak_memory() -> int:
-    """The most bytes that this process has had resident."""
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    """Return the most bytes that this process has had resident."""
+    bytes_per_unit = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * bytes_per_unit
 
 
 @contextmanager
 def fast_imports() -> Iterator[None]:
     """Pause the garbage collector, which would walk a large library's objects again and again as it is imported.
 
-    All that exists at its end is never collected. So it is only for processes that Lockstep itself starts.
+    No object that exists at the end of the block is ever collected. So use it only in processes that Lockstep starts.
     """
     gc.disable()
     try:

@@ -1,4 +1,4 @@
-"""How far a run has come. Counters count what is complete."""
+"""How far a run has come. Every counter counts what is complete."""
 
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -29,21 +29,32 @@ class Progress:
     @property
     def between_epochs(self) -> bool:
         """Whether the next step begins an epoch."""
-        return self.epoch_done or not self.step_in_epoch
+        return self.epoch_done or self.step_in_epoch == 0
 
     def begin_epoch(self) -> None:
+        """Move on to the next epoch, if the current one is done."""
         if self.epoch_done:
-            self.epoch, self.step_in_epoch, self.epoch_done = self.epoch + 1, 0, False
+            self.epoch += 1
+            self.step_in_epoch = 0
+            self.epoch_done = False
 
     def advance(self, samples: int, weight: float, cursor: Cursor, ends_epoch: bool) -> None:
+        """Count one step, whose batch had these `samples` and this `weight`, and ended at `cursor`."""
         self.step += 1
         self.step_in_epoch += 1
         self.samples += samples
         self.weight += weight
-        self.cursor, self.epoch_done, self.settled = cursor, ends_epoch, False
+        self.cursor = cursor
+        self.epoch_done = ends_epoch
+        self.settled = False
 
     def state_dict(self) -> dict[str, Any]:
-        return {**vars(self), "cursor": tuple(self.cursor)}
+        """Return the counters as plain values, for a checkpoint."""
+        state = dict(vars(self))
+        state["cursor"] = tuple(self.cursor)
+        return state
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, cursor=Cursor(*state["cursor"]))
+        """Set the counters to those that `state_dict` returned."""
+        vars(self).update(state)
+        self.cursor = Cursor(*state["cursor"])

@@ -29,7 +29,7 @@ class Purpose(IntEnum):
 
 
 def mix(key: int, number: int) -> int:
-    """One step of SplitMix64: 64 well-stirred bits from a key and a number."""
+    """Return 64 well-mixed bits from a key and a number. This is one step of SplitMix64."""
     value = (key + (number + 1) * 0x9E3779B97F4A7C15) & _MASK
     value = ((value ^ (value >> 30)) * 0xBF58476D1CE4E5B9) & _MASK
     value = ((value ^ (value >> 27)) * 0x94D049BB133111EB) & _MASK
@@ -37,24 +37,33 @@ def mix(key: int, number: int) -> int:
 
 
 def derive(key: int, *numbers: int) -> int:
-    """The seed for one place in a run, which `numbers` describe."""
+    """Return the seed for one place in a run, which `numbers` describe, such as a purpose and a step."""
     for number in numbers:
         key = mix(key, number)
     return key
 
 
 class HostGenerator(NamedTuple):
-    """One of the global generators: how to seed it, and how to draw from it."""
+    """A random generator on the CPU: a function that seeds it, and one that draws a number from it."""
 
     seed: Callable[[int], object]
     draw: Callable[[], float]
 
 
-# torch takes the low half of a seed and NumPy gets the high one: with the same half their streams would be twins.
+def _draw_from_torch() -> float:
+    return float(torch.rand((), dtype=torch.float64).numpy())
+
+
+def _seed_numpy(seed: int) -> None:
+    # torch takes the low half of a seed, so NumPy gets the high one. With the same half, they would draw the same bits.
+    np.random.seed(seed >> 32)
+
+
+# The global generators of torch, NumPy and Python.
 GENERATORS = (
-    HostGenerator(torch.default_generator.manual_seed, lambda: float(torch.rand((), dtype=torch.float64).numpy())),
-    HostGenerator(lambda seed: np.random.seed(seed >> 32), np.random.random),
-    HostGenerator(random.seed, random.random),
+    HostGenerator(seed=torch.default_generator.manual_seed, draw=_draw_from_torch),
+    HostGenerator(seed=_seed_numpy, draw=np.random.random),
+    HostGenerator(seed=random.seed, draw=random.random),
 )
 
 
@@ -72,7 +81,7 @@ def seed_host_and_device(seed: int, device: torch.device) -> None:
 
 
 def seed_everything(seed: int) -> None:
-    """Before building a task or a dataset, so that it is the one that a plain script with this seed would get."""
+    """Seed all generators as a plain script would, so that a task or dataset built next equals that script's."""
     torch.manual_seed(seed)
     np.random.seed(seed)
     random.seed(seed)
@@ -80,13 +89,17 @@ def seed_everything(seed: int) -> None:
 
 @contextmanager
 def generators_restored() -> Iterator[None]:
-    """Leave the caller's random numbers as they were."""
-    states = torch.get_rng_state(), np.random.get_state(), random.getstate()
-    on_gpus = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
+    """Put the global generators back in their present state at the end of a `with` block."""
+    torch_state = torch.get_rng_state()
+    numpy_state = np.random.get_state()
+    python_state = random.getstate()
+    cuda_states = []
+    if torch.cuda.is_initialized():
+        cuda_states = torch.cuda.get_rng_state_all()
     try:
         yield
     finally:
-        torch.cuda.set_rng_state_all(on_gpus)
-        torch.set_rng_state(states[0])
-        np.random.set_state(states[1])
-        random.setstate(states[2])
+        torch.cuda.set_rng_state_all(cuda_states)
+        torch.set_rng_state(torch_state)
+        np.random.set_state(numpy_state)
+        random.setstate(python_state)

@@ -1,14 +1,22 @@
-"""Every use of a name that torch does not document. pyproject.toml bounds torch's version for this file."""
+"""Every use of a name that torch does not document. pyproject.toml bounds torch's version for this file.
+
+Nothing here replaces a method of one of torch's classes: `FsdpGroup` changes only the object that it is given. Four
+functions change the whole process, since torch has no narrower way:
+
+- `kernels_replaced`, `more_recompiles` and `recompiles_or_failure` undo their change at the end of a `with` block,
+  and may be nested.
+- `join_fake_group` sets the default process group, and torch refuses it while there is one.
+"""
 
 import inspect
 import warnings
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
-from functools import partial
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import register_multi_grad_hook
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.dropout import _DropoutNd
 from torch.nn.parallel import DistributedDataParallel
@@ -21,25 +29,57 @@ BatchNorm = _BatchNorm
 Dropout = _DropoutNd
 DispatchMode = TorchDispatchMode
 
-# One kernel for a whole list of tensors.
-foreach_copy_, foreach_div_, foreach_lerp_ = torch._foreach_copy_, torch._foreach_div_, torch._foreach_lerp_
-foreach_add_, foreach_norm, foreach_zero_ = torch._foreach_add_, torch._foreach_norm, torch._foreach_zero_
+# Operations that use one kernel for a whole list of tensors.
+foreach_add_ = torch._foreach_add_
+foreach_copy_ = torch._foreach_copy_
+foreach_div_ = torch._foreach_div_
+foreach_lerp_ = torch._foreach_lerp_
+foreach_norm = torch._foreach_norm
+foreach_zero_ = torch._foreach_zero_
+
+_MEAN_REDUCTION = 1  # how an autograd node stores reduction="mean"
+
+
+# Operators and their kernels.
 
 
 def fused_adam_kernel(decoupled_weight_decay: bool) -> Callable[..., None]:
-    """The kernel that a fused `AdamW` or `Adam` calls in its `step`."""
-    return torch._fused_adamw_ if decoupled_weight_decay else torch._fused_adam_
+    """Return the kernel that a fused `AdamW` or `Adam` calls in its `step`."""
+    if decoupled_weight_decay:
+        return torch._fused_adamw_
+    return torch._fused_adam_
 
 
 def operator_named(name: str) -> Any:
     """Return one overload of an aten operator, such as `sum` or `sum.dim_IntList`."""
-    operator, _, overload = name.partition(".")
-    return getattr(getattr(torch.ops.aten, operator), overload or "default")
+    operator_name, _, overload_name = name.partition(".")
+    overloads = getattr(torch.ops.aten, operator_name)
+    return getattr(overloads, overload_name or "default")
+
+
+def signature_of(operator: Any) -> tuple[list[str], bool]:
+    """Return the names of an operator's arguments, and whether the operator returns anything."""
+    schema = operator._schema
+    return [argument.name for argument in schema.arguments], bool(schema.returns)
+
+
+def flop_formula(operator: Any) -> Callable[..., int] | None:
+    """Return torch's formula for an operator's FLOPs. It takes the arguments, and the result as `out_val`."""
+    from torch.utils.flop_counter import flop_registry
+
+    return flop_registry.get(operator)
 
 
 @contextmanager
 def kernels_replaced(dispatch_key: str, kernels: Mapping[str, Callable[..., Any]]) -> Iterator[None]:
-    """Within it, torch calls these functions for the aten operators of these names, under one dispatch key."""
+    """Replace the kernels of aten operators in the whole process, within a `with` block.
+
+    When blocks are nested the innermost kernel is used, and the one before it comes back at that block's end.
+
+    Args:
+        dispatch_key: The key under which they are replaced, such as `CUDA` or `AutocastCPU`.
+        kernels: The functions that torch is to call, by the operators' names.
+    """
     with torch.library._scoped_library("aten", "IMPL") as library:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
@@ -48,235 +88,289 @@ def kernels_replaced(dispatch_key: str, kernels: Mapping[str, Callable[..., Any]
         yield
 
 
-def has_step_hooks(optimizer: Optimizer) -> bool:
-    """Whether something has asked to be called before or after this optimizer's `step`."""
-    return bool(optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks)
+# Tensors, modules and optimizers.
 
 
 def base_of(tensor: Tensor) -> Tensor:
-    """The tensor that this one is a view of, or else itself."""
+    """Return the tensor that this one is a view of, or the tensor itself if it is no view."""
     return tensor if tensor._base is None else tensor._base
 
 
+def version_of(tensor: Tensor) -> int:
+    """Return a count that grows whenever the tensor is changed in place."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
 def share_gradient_hooks(source: Tensor, target: Tensor, after_accumulation: bool = False) -> None:
-    """Have `target` call what `source` has from `register_hook`, or from `register_post_accumulate_grad_hook`."""
-    key = "_post_accumulate_grad_hooks" if after_accumulation else "_backward_hooks"
-    if (hooks := getattr(source, key)) and hooks is not getattr(target, key):
-        setattr(target, key, hooks)
+    """Make `target` call the gradient hooks of `source`.
+
+    Those are the hooks of `register_hook`, or with `after_accumulation` those of `register_post_accumulate_grad_hook`.
+    """
+    attribute = "_post_accumulate_grad_hooks" if after_accumulation else "_backward_hooks"
+    hooks = getattr(source, attribute)
+    if hooks and hooks is not getattr(target, attribute):
+        setattr(target, attribute, hooks)
+
+
+def registries(module: nn.Module) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any]]:
+    """Return the dicts in which a module holds its own parameters, buffers and children, in torch's order."""
+    return module._parameters, module._buffers, module._modules
+
+
+def unsaved_buffers(module: nn.Module) -> set[str]:
+    """Return the names of a module's own buffers that are not in its `state_dict`. It is the live set, and no copy."""
+    return module._non_persistent_buffers_set
+
+
+def has_step_hooks(optimizer: Optimizer) -> bool:
+    """Return whether the optimizer has a hook to call before or after its `step`."""
+    return bool(optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks)
+
+
+# The autograd graph.
 
 
 def in_func_transform() -> bool:
-    """Whether this is within `vmap` or another transform of `torch.func`."""
+    """Return whether the caller runs within `vmap` or another transform of `torch.func`."""
     return torch._C._are_functorch_transforms_active()
 
 
+def will_run(node: Any) -> bool:
+    """Return whether the backward pass that is under way reaches this node of the autograd graph."""
+    return torch._C._will_engine_execute_node(node)
+
+
+def takes_mean(node: Any) -> bool:
+    """Return whether a node of the autograd graph is a mean, or one of torch's losses with `reduction="mean"`."""
+    if node.name().startswith("MeanBackward"):
+        return True
+    return getattr(node, "_saved_reduction", None) == _MEAN_REDUCTION
+
+
+def is_compiled_node(node: Any) -> bool:
+    """Return whether a node of the autograd graph is the backward pass of compiled code."""
+    return bool(node.name() == "CompiledFunctionBackward")
+
+
+# torch.compile.
+
+
 def plain_name(name: str) -> str:
-    """A parameter's name, less what `torch.compile` puts into it."""
+    """Return a parameter's name without what `torch.compile` puts into it."""
     return name.replace("_orig_mod.", "")
 
 
 def is_compile_wrapper(module: nn.Module) -> bool:
-    """Return whether this is what `torch.compile` puts around a module."""
+    """Return whether a module is the wrapper that `torch.compile` puts around another."""
     return "_orig_mod" in module._modules
 
 
 def import_compiler() -> None:
-    """Import now what the first optimizer would import later."""
+    """Import torch's compiler, which the first optimizer would otherwise import later."""
     import torch._dynamo  # noqa: F401
 
 
 def compile_options(mode: str) -> dict[str, Any]:
-    """The inductor options that one of `torch.compile`'s modes stands for."""
+    """Return the inductor options that one of `torch.compile`'s modes stands for."""
     from torch._inductor import list_mode_options
 
     return dict(list_mode_options(mode))
 
 
-def more_recompiles(factor: int) -> AbstractContextManager[Any]:
-    """Within it, a function may be compiled `factor` times as often before it is left to run eagerly."""
-    return torch._dynamo.config.patch(recompile_limit=torch._dynamo.config.recompile_limit * factor)  # type: ignore[no-any-return]
+@contextmanager
+def more_recompiles(factor: int) -> Iterator[None]:
+    """Let a function be compiled `factor` times as often before it is left to run eagerly, within a `with` block."""
+    limit = torch._dynamo.config.recompile_limit
+    with torch._dynamo.config.patch(recompile_limit=limit * factor):
+        yield
 
 
-def is_compiled_node(node: Any) -> bool:
-    """Whether a node of the autograd graph is the backward pass of compiled code."""
-    return bool(node.name() == "CompiledFunctionBackward")
+@contextmanager
+def recompiles_or_failure(limit: int) -> Iterator[None]:
+    """Make a function raise after `limit` compilations, in place of running eagerly, within a `with` block."""
+    with torch._dynamo.config.patch(
+        recompile_limit=limit,
+        accumulated_recompile_limit=16 * limit,
+        fail_on_recompile_limit_hit=True,
+    ):
+        yield
 
 
-def recompiles_or_failure(limit: int) -> AbstractContextManager[Any]:
-    """Within it, a function that has been compiled `limit` times raises, and is not left to run eagerly."""
-    limits = {"recompile_limit": limit, "accumulated_recompile_limit": 16 * limit}
-    return torch._dynamo.config.patch(limits | {"fail_on_recompile_limit_hit": True})  # type: ignore[no-any-return]
-
-
-def will_run(node: Any) -> bool:
-    """Whether the backward pass that is under way reaches this node of the autograd graph."""
-    return torch._C._will_engine_execute_node(node)
-
-
-def flop_formula(operator: Any) -> Callable[..., int] | None:
-    """What torch's FLOP counter calls with an operator's arguments, and its result as `out_val`."""
-    from torch.utils.flop_counter import flop_registry
-
-    return flop_registry.get(operator)
-
-
-def without_buffer_broadcast() -> dict[str, Any]:
-    """The argument of DDP that leaves the buffers alone. It was renamed after torch 2.11."""
-    renamed = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters
-    return {"forward_sync_buffers" if renamed else "broadcast_buffers": False}
-
-
-def remove_ddp_hooks(ddp: DistributedDataParallel) -> None:
-    """Have DDP let go of the parameters now, and not when it is collected."""
-    ddp._remove_autograd_hooks()
-
-
-def registries(module: nn.Module) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any]]:
-    """The dicts in which a module holds its own parameters, buffers and children, in the order that torch goes by."""
-    return module._parameters, module._buffers, module._modules
-
-
-def unsaved_buffers(module: nn.Module) -> set[str]:
-    """The names of a module's own buffers that are not in its `state_dict`. The set follows the module."""
-    return module._non_persistent_buffers_set
-
-
-def takes_mean(node: Any) -> bool:
-    """Whether a node of the autograd graph is a mean, or one of torch's losses with `reduction="mean"`."""
-    return bool(node.name().startswith("MeanBackward") or getattr(node, "_saved_reduction", None) == 1)
+# Fake tensors and processes, for `lockstep plan`.
 
 
 def fake_tensors() -> Any:
-    """A mode whose new tensors have a shape, a type and a device, and no values. They may be mixed with real ones."""
+    """Return a mode whose new tensors have a shape, a type and a device, but no values. They mix with real tensors."""
     from torch._subclasses import FakeTensorMode
 
     return FakeTensorMode(allow_non_fake_inputs=True)
 
 
 def is_fake(value: Any) -> bool:
-    """Whether a tensor is one of those."""
+    """Return whether a value is a fake tensor."""
     return isinstance(value, torch._subclasses.FakeTensor)
 
 
 def in_fake_mode() -> bool:
-    """Whether any such mode is on."""
+    """Return whether new tensors are fake."""
     return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
 
 
 def join_fake_group(processes: int) -> None:
-    """Become rank zero of a process group whose other members do not exist, and whose collectives do nothing."""
+    """Become rank zero of a process group whose other members do not exist, and whose collectives do nothing.
+
+    The caller ends it with `destroy_process_group`.
+    """
     from torch.testing._internal.distributed.fake_pg import FakeStore
 
     torch.distributed.init_process_group("fake", store=FakeStore(), rank=0, world_size=processes)
 
 
-def signature_of(operator: Any) -> tuple[list[str], bool]:
-    """The names of an operator's arguments, and whether it returns anything."""
-    return [each.name for each in operator._schema.arguments], bool(operator._schema.returns)
+# DDP and FSDP.
+
+
+def without_buffer_broadcast() -> dict[str, Any]:
+    """Return the keyword argument that makes DDP leave the buffers alone. It was renamed after torch 2.11."""
+    if "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters:
+        return {"forward_sync_buffers": False}
+    return {"broadcast_buffers": False}
+
+
+def remove_ddp_hooks(ddp: DistributedDataParallel) -> None:
+    """Remove DDP's hooks from the parameters at once. DDP itself does that only when it is garbage collected."""
+    ddp._remove_autograd_hooks()
 
 
 class FsdpGroup:
-    """The parameters that FSDP gathers and reduces together, and the two collectives that it makes for them."""
+    """The parameters that FSDP gathers and reduces together, and the two collectives that it makes for them.
+
+    Args:
+        group: FSDP's own `FSDPParamGroup`.
+    """
 
     def __init__(self, group: Any) -> None:
-        self._group, self._reduce = group, group.post_backward
-        self._forget_calls: Callable[[], None] = lambda: None
+        self._group = group
+        self._reduce = group.post_backward  # FSDP's own method, which `watch` wraps
+        self._open_calls: set[object] = set()  # forward calls whose backward pass has not ended yet
 
     @classmethod
     def of(cls, unit: Any) -> list["FsdpGroup"]:
+        """Return the groups of a module that `fully_shard` was applied to."""
         state = unit._get_fsdp_state()
+        # Some versions of torch have one group for a module, and others have several.
         groups = state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else [state._fsdp_param_group]
         return [cls(group) for group in groups if group]
 
     def parameters(self) -> list[tuple[nn.Parameter, nn.Parameter]]:
-        """Each one as it is sharded, and as it is gathered. The group must have been gathered once."""
-        return [(each.sharded_param, each._unsharded_param) for each in self._group.fsdp_params]
+        """Return each parameter as a pair of its sharded and its gathered form. It must have been gathered once."""
+        return [(parameter.sharded_param, parameter._unsharded_param) for parameter in self._group.fsdp_params]
 
     def watch(
         self, before_gather: Callable[[], None], before_free: Callable[[], None], before_reduce: Callable[[], None]
     ) -> None:
-        """`before_reduce` is also called where there is no gradient, and so no collective."""
-        group, gather, free = self._group, self._group.unshard, self._group.reshard
+        """Have FSDP call these functions before it gathers the parameters, frees them, and reduces their gradients.
+
+        `before_reduce` is also called where there is no gradient, and so no collective.
+        """
+        group = self._group
+        fsdp_unshard = group.unshard
+        fsdp_reshard = group.reshard
 
         def unshard(*args: Any, **kwargs: Any) -> None:
             if group._all_gather_result is None and not group.is_unsharded:
                 before_gather()
-            gather(*args, **kwargs)
+            fsdp_unshard(*args, **kwargs)
 
         def reshard() -> None:
             if group.is_unsharded:
                 before_free()
-            free()
+            fsdp_reshard()
 
         def post_backward(*_: Any) -> None:
             before_reduce()
             self._reduce()
 
-        group.unshard, group.reshard, group.post_backward = unshard, reshard, torch.compiler.disable(post_backward)
+        group.unshard = unshard
+        group.reshard = reshard
+        group.post_backward = torch.compiler.disable(post_backward)
 
     def leave_graph_alone(self) -> None:
         """Learn from hooks when the backward pass is done with the group, and not from a node that FSDP adds.
 
         That node sums the gradients of an input's uses within the block, which changes the order of additions.
         """
-        group, calls = self._group, set[object]()
+        group = self._group
+        open_calls = self._open_calls
 
-        def register(args: Any, kwargs: Any) -> tuple[Any, Any]:
-            inputs = [each for each in tree_leaves((args, kwargs)) if isinstance(each, Tensor) and each.requires_grad]
-            if not (torch.is_grad_enabled() and inputs):
+        def register_hooks(args: Any, kwargs: Any) -> tuple[Any, Any]:
+            leaves = tree_leaves((args, kwargs))
+            inputs = [leaf for leaf in leaves if isinstance(leaf, Tensor) and leaf.requires_grad]
+            if not torch.is_grad_enabled() or not inputs:
                 return args, kwargs
-            call, engine = object(), torch.autograd.Variable._execution_engine
-            if torch._C._current_graph_task_id() != -1:  # a checkpoint runs it again, for a pass that is nested or none
-                on_first_gradient(inputs, lambda _: engine.queue_callback(group.post_backward))
-            else:  # nodes run latest first, so those of the block come before the node that made any of its inputs
-                calls.add(call)
-                on_first_gradient([each for each in inputs if not each.is_leaf], lambda _: end(call))
+
+            is_within_backward = torch._C._current_graph_task_id() != -1
+            if is_within_backward:
+                # An activation checkpoint is running the block again. A nested backward pass follows, or none does.
+                engine = torch.autograd.Variable._execution_engine
+                register_multi_grad_hook(inputs, lambda _: engine.queue_callback(group.post_backward), mode="any")
+            else:
+                # Nodes run latest first, so those of the block come before the node that made any of its inputs.
+                call = object()
+                open_calls.add(call)
+                computed_inputs = [tensor for tensor in inputs if not tensor.is_leaf]
+                register_multi_grad_hook(computed_inputs, lambda _: end_call(call), mode="any")
             return args, kwargs
 
-        def end(call: object) -> None:
-            calls.discard(call)
-            if not calls:
+        def end_call(call: object) -> None:
+            open_calls.discard(call)
+            if not open_calls:
                 group.post_backward()
 
-        on_first_gradient = partial(torch.autograd.graph.register_multi_grad_hook, mode="any")
-        group._register_post_backward_hook, self._forget_calls = register, calls.clear
+        group._register_post_backward_hook = register_hooks
 
     def send_shards(self) -> None:
-        """Take part in a gather, and keep nothing of it."""
-        group, processes = self._group, self._group._all_gather_process_group
-        shards = [
-            each._sharded_param_data.detach().to(each.param_dtype or each.orig_dtype) for each in group.fsdp_params
-        ]
-        is_mixed = len({each.dtype for each in shards}) > 1
-        own = torch.cat([each.view(torch.uint8) if is_mixed else each for each in shards])
-        group._all_gather_comm(own.new_empty(len(own) * processes.size()), own, processes, async_op=False)
+        """Take part in the other processes' gather of this group, and discard the result. Collective."""
+        group = self._group
+        process_group = group._all_gather_process_group
+        shards = []
+        for parameter in group.fsdp_params:
+            dtype = parameter.param_dtype or parameter.orig_dtype
+            shards.append(parameter._sharded_param_data.detach().to(dtype))
+        if len({shard.dtype for shard in shards}) > 1:  # FSDP sends mixed types as bytes
+            shards = [shard.view(torch.uint8) for shard in shards]
+
+        sent = torch.cat(shards)
+        received = sent.new_empty(len(sent) * process_group.size())
+        group._all_gather_comm(received, sent, process_group, async_op=False)
 
     def reduce_now(self) -> None:
-        """Reduce the gradients that there are, and leave the group where it is in its pass."""
+        """Reduce the gradients that there are, and leave the group where it is in its pass. Collective."""
         group = self._group
-        earlier, group.reshard_after_backward = (group._training_state, group.reshard_after_backward), False
+        training_state = group._training_state
+        reshard_after_backward = group.reshard_after_backward
+        group.reshard_after_backward = False
         self._reduce()
         group._wait_for_post_backward()
-        group._training_state, group.reshard_after_backward = earlier
+        group._training_state = training_state
+        group.reshard_after_backward = reshard_after_backward
 
     def awaits_all_reduce(self) -> bool:
-        """Whether, on a mesh with replicas, it holds gradients that have been added only within its own."""
+        """Return whether the group holds gradients that are summed within this replica, but not yet across replicas."""
         return self._group._partial_reduce_output is not None
 
     def finish_backward(self) -> None:
-        """FSDP overlooks a group that a reentrant checkpoint gathers again after its gradients were reduced."""
-        self._forget_calls()
-        if (group := self._group).is_unsharded:
-            state = group._training_state
+        """End the group's backward pass, if FSDP has left it gathered.
+
+        FSDP overlooks a group that a reentrant checkpoint gathers again after its gradients were reduced.
+        """
+        self._open_calls.clear()
+        group = self._group
+        if group.is_unsharded:
+            training_state = group._training_state
             group.post_backward()
             group._wait_for_post_backward()
-            group._training_state = state
+            group._training_state = training_state
 
     def note_trainable(self) -> None:
-        """FSDP takes the gradients' types from the parameters that were trainable at its first call."""
+        """Tell FSDP that other parameters are trainable. It takes the gradients' types from those of its first call."""
         self._group._init_mp_dtypes()
-
-
-def version_of(tensor: torch.Tensor) -> int:
-    """A count that grows with each change in place."""
-    return 0 if tensor.is_inference() else tensor._version

@@ -1,3 +1,4 @@
+import codecs
 import io
 import sys
 from pathlib import Path
@@ -11,6 +12,11 @@ def test_a_message_survives_an_ascii_terminal(monkeypatch):
     monkeypatch.setattr(sys, "stdout", terminal := io.TextIOWrapper(io.BytesIO(), encoding="ascii"))
     console.say("Zoë")
     assert terminal.buffer.getvalue() == b"Zo\\xeb\n"
+
+
+def test_a_stream_that_cannot_encode_a_message_does_not_end_a_run(monkeypatch):
+    monkeypatch.setattr(sys, "stdout", codecs.getwriter("ascii")(io.BytesIO()))
+    console.say("Zoë")
 
 
 def test_a_log_on_a_full_disk_does_not_end_a_run(monkeypatch):
