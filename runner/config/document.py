@@ -1,9 +1,8 @@
-"""A config as YAML or JSON text: read within limits, with the place of every key, and written back.
+"""A config as YAML or JSON text: read it within limits, noting the place of every key, and write it back.
 
-Scalars are read as people mean them. In YAML 1.1, `1e-3` is text, `no` is false, `12:00:00` is 43200 and `010` is 8.
+PyYAML only gives the tree of nodes. `literals.py` says what the values in it mean.
 """
 
-import json
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -12,74 +11,38 @@ from typing import Any
 
 import yaml
 
+from runner.config.literals import DECIMAL_COMMA, INTEGER, Reference, Thousands, Word, unquoted
 from runner.runtime.errors import InputError
 from runner.runtime.redaction import SECRET, redact_override, redact_text
 
-UNTAGGED = "!untagged"
-TEXT_TAG = "tag:yaml.org,2002:str"
-INTEGER = re.compile(r"[-+]?[0-9]{1,100}(_[0-9]{1,100}){0,20}")
-DECIMAL_COMMA = re.compile(r"[-+]?[0-9]+,[0-9]+([eE][-+]?[0-9]+)?")
-_REAL = re.compile(r"[-+]?([0-9]+(_[0-9]+)*(\.([0-9]+(_[0-9]+)*)?)?|\.[0-9]+)([eE][-+]?[0-9]+)?")
-_THOUSANDS = re.compile(r"[-+]?[1-9][0-9]{0,2}\.000")
-TRUTH = {"yes": True, "on": True, "no": False, "off": False}
-_CONSTANTS = {"": None, "~": None, "null": None, "true": True, "false": False}
-_CONSTANTS_REAL = {".inf": "inf", "+.inf": "inf", "-.inf": "-inf", ".nan": "nan"}
+MAX_BYTES = 256 * 1024
+MAX_DEPTH = 40
+MAX_VALUES = 100_000  # with aliases expanded
 
-KeyPath = tuple[str | int, ...]
-Problems = Iterator[tuple[KeyPath, str]]  # what is wrong, each with the key at fault
+KeyPath = tuple[str | int, ...]  # such as ("optimizer", "betas", 0)
+Problems = Iterator[tuple[KeyPath, str]]  # messages about what is wrong, each with the key at fault
 
+_UNTAGGED = "!untagged"
+_TEXT_TAG = "tag:yaml.org,2002:str"
+_BOOL_TAG = "tag:yaml.org,2002:bool"
+_FLOAT_TAG = "tag:yaml.org,2002:float"
 
-class Word(str):
-    """An unquoted yes, no, on, off or None: what it stands for or text, whichever its key calls for."""
-
-    __slots__ = ()
-
-    @property
-    def meaning(self) -> bool | None:
-        return (TRUTH | _CONSTANTS).get(self.lower())
-
-
-class Reference(str):
-    """A text that has yet to be filled in, such as `${DATA}/train`."""
-
-    __slots__ = ()
-
-
-class Thousands(float):
-    """A number such as 2.000, which is two to some people and two thousand to others. No count can be that."""
-
-    __slots__ = ()
-
-    @property
-    def advice(self) -> str:
-        return f"write {self:.0f}000 or {self:.0f}, since {self:.3f} could mean either"
-
-
-def as_reference(text: str, path: KeyPath) -> str:
-    """Return a text as a `Reference` if it has something to fill in. What is under `slurm` is for the job's shell."""
-    has_gap = "${" in text or text.lstrip("\\") == "???"
-    return Reference(text) if has_gap and path[:1] != ("slurm",) else text
-
-
-def unquoted(text: str) -> Any:
-    """What `text` means when it stands without quotes."""
-    lower = text.lower()
-    if lower in _CONSTANTS:
-        return _CONSTANTS[lower]
-    if lower in TRUTH or text == "None":
-        return Word(text)
-    if INTEGER.fullmatch(text):
-        return int(text)
-    if _THOUSANDS.fullmatch(text):
-        return Thousands(text)
-    if _REAL.fullmatch(text) or lower in _CONSTANTS_REAL:
-        return float(_CONSTANTS_REAL.get(lower, text))
-    return text
+_BARE_VARIABLE = re.compile(r"\$([A-Za-z_]\w*)")
+_STARTS_AS_PATH = re.compile(r"~/|\$\{\w+\}|\$[A-Za-z_]\w*/")
+_PATH_KEY = re.compile(r"(^|_)(path|dir|file|folder|root)s?$|^(resume|init_from|deepspeed)$")
 
 
 @dataclass
 class Document:
-    """Parsed data, and for each key where it stood and how it was spelled."""
+    """A parsed config, with what is needed to point at its mistakes.
+
+    Attributes:
+        data: The config as nested dicts and lists.
+        places: Where each key was given, such as `gpt.yaml:14`.
+        spellings: How each unquoted value was typed.
+        problems: The messages about its mistakes so far.
+        files: The files that it was read from.
+    """
 
     data: Any = None
     places: dict[KeyPath, str] = field(default_factory=dict)
@@ -88,98 +51,145 @@ class Document:
     files: list[Path] = field(default_factory=list)
 
     def place(self, path: KeyPath) -> str:
+        """Return where a key was given, or else the nearest section above it."""
         while path and path not in self.places:
             path = path[:-1]
         return self.places.get(path, "config")
 
     def report(self) -> str:
-        """The problems, each once, in the order of their files' lines."""
+        """Return the problems as one text. Each comes once, in the order of their files and lines."""
+        distinct = dict.fromkeys(self.problems)
+        return "\n".join(sorted(distinct, key=_file_and_line))
 
-        def where(problem: str) -> tuple[str, int]:
-            match = re.match(r"(.*?):(\d+): ", problem)
-            return (match[1], int(match[2])) if match else ("", 0)
 
-        return "\n".join(sorted(dict.fromkeys(self.problems), key=where))
+def _file_and_line(problem: str) -> tuple[str, int]:
+    match = re.match(r"(.*?):(\d+): ", problem)
+    if match is None:
+        return "", 0
+    return match[1], int(match[2])
 
 
 def dotted(path: KeyPath) -> str:
-    """A key's path as users write it, such as `train.steps`."""
-    return ".".join(map(str, path))
+    """Return a key's path as users write it, such as `train.steps`."""
+    return ".".join(str(part) for part in path)
 
 
-MAX_BYTES = 256 * 1024
-MAX_DEPTH = 40
-MAX_VALUES = 100_000  # with aliases expanded
+def is_for_shell(path: KeyPath) -> bool:
+    """Return whether a key is under `slurm`, where variables are left for the job's shell to fill in."""
+    return path[:1] == ("slurm",)
 
 
-_BARE_VARIABLE = re.compile(r"\$([A-Za-z_]\w*)")
-_STARTS_AS_PATH = re.compile(r"~/|\$\{\w+\}|\$[A-Za-z_]\w*/")
-_PATH_KEY = re.compile(r"(^|_)(path|dir|file|folder|root)s?$|^(resume|init_from|deepspeed)$")
+def as_reference(text: str, path: KeyPath) -> str:
+    """Return a text as a `Reference` if it has something to fill in, and else unchanged."""
+    has_gap = "${" in text or text.lstrip("\\") == "???"
+    if has_gap and not is_for_shell(path):
+        return Reference(text)
+    return text
 
 
 def read_file(path: Path, shown_as: str) -> Document:
-    """Read a YAML or JSON file, which messages call `shown_as`."""
+    """Read a YAML or JSON file. Messages call it `shown_as`."""
     try:
         with path.open("rb") as file:
-            raw = file.read(MAX_BYTES + 1)
+            content = file.read(MAX_BYTES + 1)
     except OSError as error:
         raise InputError(f"{shown_as}: cannot be read: {error.strerror}.") from None
-    if len(raw) > MAX_BYTES:
+    if len(content) > MAX_BYTES:
         raise InputError(f"{shown_as}: a config may have {MAX_BYTES // 1024} KiB. Keep data in a file of its own.")
     try:
-        text = raw.decode(json.detect_encoding(raw))
-    except UnicodeDecodeError as error:
-        line = raw.count(b"\n", 0, error.start) + 1
-        raise InputError(f"{shown_as}:{line}: this is neither UTF-8 nor UTF-16. Save the file as UTF-8.") from None
-    document = parse(text, shown_as)
+        document = parse(content, shown_as)
+    except yaml.reader.ReaderError as error:
+        line = content.count(b"\n", 0, error.position) + 1
+        raise InputError(
+            f"{shown_as}:{line}: this is neither UTF-8 nor UTF-16 with a byte-order mark. Save the file as UTF-8."
+        ) from None
     document.files.append(path.absolute())
     return document
 
 
-def parse(text: str, source: str, at: KeyPath = (), numbered: bool = True) -> Document:
-    """Parse the YAML or JSON `text` as the value of the key `at`."""
-    if text.lstrip().startswith("{"):
-        text = re.sub(r"(?m)^\t+|(?<=\":)\t", " ", text)  # JSON may be laid out with tabs
-    reader = _Reader(source, numbered)
+def parse(content: str | bytes, source: str, at: KeyPath = (), numbered: bool = True) -> Document:
+    """Parse YAML or JSON.
+
+    Args:
+        content: The text, or a file's bytes. PyYAML decodes those, and raises its `ReaderError` if it cannot.
+        source: What messages call the text, such as a file's name.
+        at: The key whose value the text is.
+        numbered: Whether messages give a line number.
+    """
+    builder = _DocumentBuilder(source, numbered)
     try:
-        nodes = [node for node in yaml.compose_all(text, _Loader) if node.value != ""]
-    except yaml.YAMLError as error:
-        raise InputError(reader.explain(error, text)) from None
+        nodes = [node for node in yaml.compose_all(content, _Loader) if node.value != ""]
+    except yaml.MarkedYAMLError as error:
+        line, problem = _explain_syntax_error(error)
+        raise InputError(f"{builder.place_of_line(line)}: {problem}.") from None
+    except _ControlCharacterError as error:
+        raise InputError(f"{builder.place_of_line(error.line)}: {error}.") from None
     except (ValueError, OverflowError) as error:  # an escape beyond Unicode
         raise InputError(f"{source}: {error}. Put text with backslashes in single quotes.") from None
     if len(nodes) > 1:
-        raise InputError(f"{reader.place(nodes[1])}: a second document begins here. Remove the --- before it.")
-    reader.document.places[at] = source
-    reader.document.data = reader.value(nodes[0], at, len(at)) if nodes else None
-    return reader.document
+        raise InputError(f"{builder.place(nodes[1])}: a second document begins here. Remove the --- before it.")
+
+    document = builder.document
+    document.places[at] = source
+    if nodes:
+        document.data = builder.value(nodes[0], at, depth=len(at))
+    return document
 
 
 def parse_scalar(text: str, source: str, at: KeyPath) -> Document:
-    """Read `text` as one unquoted value, in which `#` and `:` mean nothing."""
-    reader = _Reader(source, numbered=False)
-    reader.document.places[at] = source
-    reader.document.data = reader.value(yaml.ScalarNode(UNTAGGED, text), at)
-    return reader.document
+    """Parse `text` as one unquoted value of the key `at`. In it, `#` and `:` mean nothing."""
+    builder = _DocumentBuilder(source, numbered=False)
+    document = builder.document
+    document.places[at] = source
+    document.data = builder.value(yaml.ScalarNode(_UNTAGGED, text), at)
+    return document
 
 
-def _slip_in_braces(key: yaml.ScalarNode, item: yaml.Node) -> str | None:
-    """What to write for `{lr:0.1}`, `{lr=0.1}` or `{lr: 0,1}`, which are all valid YAML."""
-    if key.style or not isinstance(item, yaml.ScalarNode) or item.value or item.style:
-        return None
-    after_key = str(key.end_mark.buffer)[key.end_mark.index : item.start_mark.index]
-    if key.value[:1].isdigit() and ":" not in after_key:
-        return "Write a number with a point, and no comma between thousands."
-    return "Write key: value, with a colon and a space." if re.search(r"[:=\s]", key.value) else None
+def _explain_syntax_error(error: yaml.MarkedYAMLError) -> tuple[int, str]:
+    """Return the line of a syntax error, from 0, and a message that names its likely cause."""
+    mark = error.problem_mark
+    assert mark is not None and mark.buffer is not None
+    text_so_far = mark.buffer[: mark.index + 1]
+    if text_so_far.endswith("\t"):
+        return mark.line, "a tab, which YAML does not allow here. Use spaces"
+    if "\xa0" in text_so_far:
+        line = text_so_far.count("\n", 0, text_so_far.index("\xa0"))
+        return line, "a no-break space, as copied from a web page. Type a plain one"
+    if text_so_far.endswith("${"):
+        return mark.line, "within braces or brackets, a value with ${...} needs double quotes. Add them"
+    return mark.line, f"{error.problem}. Check the indentation, quotes and brackets up to here"
 
 
-def _joined_surrogates(text: str) -> str:
-    """JSON escapes a character such as an emoji as two halves, which PyYAML leaves apart."""
-    return text.encode("utf-16", "surrogatepass").decode("utf-16", "surrogatepass")
+class _ControlCharacterError(Exception):
+    """The text has a character that YAML forbids. PyYAML's own error for that has no line."""
+
+    def __init__(self, line: int, problem: str) -> None:
+        super().__init__(problem)
+        self.line = line
 
 
 class _Loader(yaml.SafeLoader):
+    """A loader that gives no type to any value, limits the nesting, and takes JSON that is laid out with tabs."""
+
+    def __init__(self, content: str | bytes) -> None:
+        super().__init__(content)
+        text = self.buffer.removeprefix("\N{BYTE ORDER MARK}")  # by now the buffer has all of the decoded text
+        if text.lstrip().startswith("{"):
+            self.buffer = re.sub(r"(?m)^\t+|(?<=\":)\t", " ", text)
+
+    def check_printable(self, data: str) -> None:
+        match = self.NON_PRINTABLE.search(data)
+        if match is None:
+            return
+        line = data.count("\n", 0, match.start())
+        if match[0] == "\0":
+            raise _ControlCharacterError(
+                line, "a NUL character, as in UTF-32, or in UTF-16 with no byte-order mark. Save the file as UTF-8"
+            )
+        raise _ControlCharacterError(line, "a control character. Remove it")
+
     def resolve(self, kind: Any, value: Any, implicit: Any) -> Any:
-        return UNTAGGED
+        return _UNTAGGED
 
     def fetch_more_tokens(self) -> None:
         if self.flow_level + len(self.indents) > MAX_DEPTH:
@@ -187,137 +197,212 @@ class _Loader(yaml.SafeLoader):
         super().fetch_more_tokens()
 
 
-class _Reader:
+class _DocumentBuilder:
+    """Turns PyYAML's nodes into plain values, and notes their places and problems in a `Document`."""
+
     def __init__(self, source: str, numbered: bool) -> None:
         self.document = Document()
-        self._source, self._numbered = source, numbered
-        self._budget = MAX_VALUES
-        self._characters = 0
+        self._source = source
+        self._numbered = numbered
+        self._value_count = 0
+        self._character_count = 0
+
+    def place_of_line(self, line: int) -> str:
+        """Return how a message names a line, which is counted from 0."""
+        if self._numbered:
+            return f"{self._source}:{line + 1}"
+        return self._source
 
     def place(self, node: yaml.Node) -> str:
-        return f"{self._source}:{node.start_mark.line + 1}" if self._numbered else self._source
-
-    def explain(self, error: yaml.YAMLError, text: str) -> str:
-        mark = getattr(error, "problem_mark", None)
-        if mark is None:
-            line, problem = text.count("\n", 0, getattr(error, "position", 0)), "a control character. Remove it"
-        elif text[mark.index : mark.index + 1] == "\t":
-            line, problem = mark.line, "a tab, which YAML does not allow here. Use spaces"
-        elif (index := text.find("\xa0", 0, mark.index + 1)) >= 0:
-            line, problem = text.count("\n", 0, index), "a no-break space, as copied from a web page. Type a plain one"
-        elif text[max(0, mark.index - 1) : mark.index + 1] == "${":
-            line, problem = mark.line, "within braces or brackets, a value with ${...} needs double quotes. Add them"
-        else:
-            line = mark.line
-            problem = f"{getattr(error, 'problem', error)}. Check the indentation, quotes and brackets up to here"
-        return f"{self._source}:{line + 1}: {problem}." if self._numbered else f"{self._source}: {problem}."
+        if not self._numbered:  # the node may not have come from the parser, and then has no mark
+            return self._source
+        return self.place_of_line(node.start_mark.line)
 
     def value(self, node: yaml.Node, path: KeyPath, depth: int = 0) -> Any:
-        self._budget -= 1
+        """Return the value of the node that stands at `path`."""
+        self._check_limits(node, depth)
+        if node.tag not in (_UNTAGGED, _TEXT_TAG):
+            self._note_problem(node, f"the tag {node.tag} is not supported. Use a _target_ to build an object.")
+        if isinstance(node, yaml.MappingNode):
+            return self._mapping(node, path, depth)
+        if isinstance(node, yaml.SequenceNode):
+            return self._sequence(node, path, depth)
+        assert isinstance(node, yaml.ScalarNode)
+        return self._scalar(node, path)
+
+    def _check_limits(self, node: yaml.Node, depth: int) -> None:
+        """Count a node against the limits. Through aliases, a small file can stand for a huge config."""
+        self._value_count += 1
         if isinstance(node, yaml.ScalarNode):
-            self._characters += len(node.value)
-        if self._budget < 0 or depth > MAX_DEPTH or self._characters > MAX_BYTES:
+            self._character_count += len(node.value)
+        if self._value_count > MAX_VALUES or depth > MAX_DEPTH or self._character_count > MAX_BYTES:
             raise InputError(
                 f"{self.place(node)}: with its aliases expanded, a config may have {MAX_VALUES:,} values "
                 f"in {MAX_DEPTH} levels and {MAX_BYTES // 1024} KiB. Look for an alias that repeats or contains itself."
             )
-        if node.tag not in (UNTAGGED, TEXT_TAG):
-            self._problem(node, f"the tag {node.tag} is not supported. Use a _target_ to build an object.")
-        if isinstance(node, yaml.MappingNode):
-            return self._mapping(node, path, depth)
-        if isinstance(node, yaml.SequenceNode):
-            self.document.places.update({(*path, index): self.place(item) for index, item in enumerate(node.value)})
-            return [self.value(item, (*path, index), depth + 1) for index, item in enumerate(node.value)]
-        assert isinstance(node, yaml.ScalarNode)
-        return self._scalar(node, path)
+
+    def _sequence(self, node: yaml.SequenceNode, path: KeyPath, depth: int) -> list[Any]:
+        items = []
+        for index, item_node in enumerate(node.value):
+            item_path = (*path, index)
+            self.document.places[item_path] = self.place(item_node)
+            items.append(self.value(item_node, item_path, depth + 1))
+        return items
 
     def _mapping(self, node: yaml.MappingNode, path: KeyPath, depth: int) -> dict[Any, Any]:
+        # Merges are read first, so that the mapping's own keys override their values and their places.
         merged: dict[Any, Any] = {}
-        own: dict[Any, Any] = {}
-        for key_node, item in sorted(
-            node.value, key=lambda pair: (pair[0].value, getattr(pair[0], "style", None)) != ("<<", None)
-        ):
+        for key_node, value_node in node.value:
+            if _is_merge_key(key_node):
+                merged.update(self._merge(key_node, value_node, path, depth))
+
+        given: dict[Any, Any] = {}
+        for key_node, value_node in node.value:
+            if _is_merge_key(key_node):
+                continue
             if not isinstance(key_node, yaml.ScalarNode):
-                self._problem(key_node, "a key must be a plain name.")
-            elif key_node.value == "<<" and not key_node.style:
-                for base in reversed(item.value) if isinstance(item, yaml.SequenceNode) else [item]:
-                    if isinstance(values := self.value(base, path, depth + 1), dict):
-                        merged.update(values)
-                    else:
-                        self._problem(key_node, "<< merges mappings only. Give it the alias of one.")
-            elif node.flow_style and (way_out := _slip_in_braces(key_node, item)):
+                self._note_problem(key_node, "a key must be a plain name.")
+                continue
+            advice = _advice_for_typo_in_braces(key_node, value_node) if node.flow_style else None
+            if advice:
                 typed = redact_text(key_node.value, is_config=True)
-                self._problem(key_node, f"{typed} is read as a key with no value. {way_out}")
+                self._note_problem(key_node, f"{typed} is read as a key with no value. {advice}")
+                continue
+
+            key = _key_of(key_node)
+            key_path = (*path, key)
+            if key in given:
+                first = self.document.places[key_path]
+                self._note_problem(key_node, f"{dotted(key_path)} is given twice, first at {first}. Remove one.")
+            self.document.places[key_path] = self.place(key_node)
+            given[key] = self.value(value_node, key_path, depth + 1)
+        return merged | given
+
+    def _merge(self, key_node: yaml.Node, value_node: yaml.Node, path: KeyPath, depth: int) -> dict[Any, Any]:
+        """Return the keys that a `<<` brings in. Of several mappings, the first has precedence."""
+        base_nodes = value_node.value if isinstance(value_node, yaml.SequenceNode) else [value_node]
+        merged: dict[Any, Any] = {}
+        for base_node in reversed(base_nodes):
+            base = self.value(base_node, path, depth + 1)
+            if isinstance(base, dict):
+                merged.update(base)
             else:
-                is_number = not key_node.style and INTEGER.fullmatch(key_node.value)
-                key = int(key_node.value) if is_number else _joined_surrogates(key_node.value)
-                if key in own:
-                    first = self.document.places[(*path, key)]
-                    self._problem(key_node, f"{dotted((*path, key))} is given twice, first at {first}. Remove one.")
-                self.document.places[(*path, key)] = self.place(key_node)
-                own[key] = self.value(item, (*path, key), depth + 1)
-        return merged | own
+                self._note_problem(key_node, "<< merges mappings only. Give it the alias of one.")
+        return merged
 
     def _scalar(self, node: yaml.ScalarNode, path: KeyPath) -> Any:
-        text = _joined_surrogates(node.value)
-        if node.tag == TEXT_TAG or node.style not in (None, '"'):
-            return text
-        if node.style is None:
+        text = _with_surrogates_joined(node.value)
+        is_unquoted = node.style is None
+        is_double_quoted = node.style == '"'
+        if node.tag == _TEXT_TAG or not (is_unquoted or is_double_quoted):
+            return text  # in single quotes and in blocks, nothing is filled in
+
+        if is_unquoted:
             self.document.spellings[path] = text
             if DECIMAL_COMMA.fullmatch(text) and redact_override(dotted(path), text) != SECRET:
-                self._problem(
+                with_point = text.replace(",", ".")
+                self._note_problem(
                     node,
-                    f"{dotted(path)} is {text}. For a number, write {text.replace(',', '.')} with a point, "
+                    f"{dotted(path)} is {text}. For a number, write {with_point} with a point, "
                     "and no comma between thousands. For text, put it in quotes.",
                 )
-                return float(text.replace(",", "."))
-            if (value := unquoted(text)) is not text:
+                return float(with_point)
+            value = unquoted(text)
+            if value is not text:
                 return value
-        return as_reference(self._with_paths_expanded(text, path), path)
+        return as_reference(_with_path_expanded(text, path), path)
 
-    def _with_paths_expanded(self, text: str, path: KeyPath) -> str:
-        """In a path, `~/` is the home folder, and `$NAME` is short for `${NAME}`."""
-        key = next((part for part in reversed(path) if isinstance(part, str)), "")
-        if path[:1] == ("slurm",) or not (_STARTS_AS_PATH.match(text) or _PATH_KEY.search(key)):
-            return text
-        text = _BARE_VARIABLE.sub(r"${\1}", text)
-        return f"{Path.home()}{text[1:]}" if text.startswith("~/") else text
-
-    def _problem(self, node: yaml.Node, message: str) -> None:
+    def _note_problem(self, node: yaml.Node, message: str) -> None:
         self.document.problems.append(f"{self.place(node)}: {message}")
 
 
+def _is_merge_key(node: yaml.Node) -> bool:
+    return isinstance(node, yaml.ScalarNode) and node.value == "<<" and not node.style
+
+
+def _key_of(node: yaml.ScalarNode) -> str | int:
+    if not node.style and INTEGER.fullmatch(node.value):
+        return int(node.value)
+    return _with_surrogates_joined(node.value)
+
+
+def _advice_for_typo_in_braces(key: yaml.ScalarNode, value: yaml.Node) -> str | None:
+    """Return what to write in place of `{lr:0.1}`, `{lr=0.1}` or `{lr: 0,1}`, or None for any other entry.
+
+    All three are valid YAML, in which a key has no value.
+    """
+    has_no_value = isinstance(value, yaml.ScalarNode) and not value.value and not value.style
+    if key.style or not has_no_value:
+        return None
+    after_key = str(key.end_mark.buffer)[key.end_mark.index : value.start_mark.index]
+    if key.value[:1].isdigit() and ":" not in after_key:
+        return "Write a number with a point, and no comma between thousands."
+    if re.search(r"[:=\s]", key.value):
+        return "Write key: value, with a colon and a space."
+    return None
+
+
+def _with_surrogates_joined(text: str) -> str:
+    """Join the two halves as which JSON escapes a character such as an emoji. PyYAML leaves them apart."""
+    return text.encode("utf-16", "surrogatepass").decode("utf-16", "surrogatepass")
+
+
+def _with_path_expanded(text: str, path: KeyPath) -> str:
+    """If a text or its key looks like a file's path, turn `~/` into the home folder and `$NAME` into `${NAME}`."""
+    names = [part for part in path if isinstance(part, str)]
+    key = names[-1] if names else ""
+    is_file_path = _STARTS_AS_PATH.match(text) or _PATH_KEY.search(key)
+    if is_for_shell(path) or not is_file_path:
+        return text
+    text = _BARE_VARIABLE.sub(r"${\1}", text)
+    if text.startswith("~/"):
+        return f"{Path.home()}{text[1:]}"
+    return text
+
+
 def dump(data: Any) -> str:
-    """YAML that reads back as `data`, here and in any other YAML reader."""
+    """Return YAML that reads back as `data`, here and in any other YAML reader."""
     return yaml.dump(data, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=2**31)
 
 
 class _Dumper(yaml.SafeDumper):
+    """A dumper that quotes each text which `parse` would otherwise take for something else."""
+
     def ignore_aliases(self, data: Any) -> bool:
         return True
 
     def represent_text(self, text: str) -> yaml.Node:
-        if isinstance(text, Word):
-            return self.represent_scalar(TEXT_TAG if text.meaning is None else "tag:yaml.org,2002:bool", str(text))
-        if isinstance(text, Reference):
-            is_plain = self.analyze_scalar(text).allow_block_plain
-            return self.represent_scalar(UNTAGGED, text, style=None if is_plain else '"')
+        if isinstance(text, Word):  # the tag is the one under which PyYAML writes it without quotes
+            tag = _TEXT_TAG if text.meaning is None else _BOOL_TAG
+            return self.represent_scalar(tag, str(text))
+        if isinstance(text, Reference):  # it would not be filled in within single quotes
+            style = None if self.analyze_scalar(text).allow_block_plain else '"'
+            return self.represent_scalar(_UNTAGGED, text, style=style)
         if not text.isprintable():
-            return self.represent_scalar(TEXT_TAG, text, style='"')
-        literal = unquoted(text) is not text or DECIMAL_COMMA.fullmatch(text) or "$" in text or text[0] in "~<"
-        literal = literal or text.endswith("???")
-        return self.represent_scalar(TEXT_TAG, text, style="'" if literal else None)
+            return self.represent_scalar(_TEXT_TAG, text, style='"')
+        if _needs_single_quotes(text):
+            return self.represent_scalar(_TEXT_TAG, text, style="'")
+        return self.represent_scalar(_TEXT_TAG, text)
 
     def represent_thousands(self, number: Thousands) -> yaml.Node:
-        return self.represent_scalar("tag:yaml.org,2002:float", f"{number:.3f}")
+        return self.represent_scalar(_FLOAT_TAG, f"{number:.3f}")
 
     def resolve(self, kind: Any, value: Any, implicit: Any) -> Any:
+        """Return the tag that a value gets if none is written. PyYAML writes a node's tag only if it is another."""
         if isinstance(value, Reference):
-            return UNTAGGED
-        # Variables are expanded inside double quotes, so text that needs those quotes is tagged as text.
-        if kind is yaml.ScalarNode and not value.isprintable() and ("$" in value or value.startswith("~")):
-            return UNTAGGED
+            return _UNTAGGED
+        # Variables are expanded inside double quotes, so text that needs those quotes must be tagged as text.
+        needs_double_quotes = kind is yaml.ScalarNode and not value.isprintable()
+        if needs_double_quotes and ("$" in value or value.startswith("~")):
+            return _UNTAGGED
         return yaml.SafeDumper.resolve(self, kind, value, implicit)
+
+
+def _needs_single_quotes(text: str) -> bool:
+    """Return whether a text without quotes could be read as a number, a flag, a path, a merge or a reference."""
+    if unquoted(text) is not text or DECIMAL_COMMA.fullmatch(text):
+        return True
+    return "$" in text or text.startswith(("~", "<")) or text.endswith("???")
 
 
 _Dumper.add_multi_representer(str, _Dumper.represent_text)

@@ -1,10 +1,11 @@
-"""One config out of several layers: the files that it extends, the file itself, and the command line."""
+"""Merge a config's layers: the files that it extends, the file itself, and the command line."""
 
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from runner.config.document import MAX_DEPTH, Document, KeyPath, Reference, dotted, parse, parse_scalar, read_file
+from runner.config.document import MAX_DEPTH, Document, KeyPath, dotted, parse, parse_scalar, read_file
+from runner.config.literals import Reference
 from runner.config.references import resolve_now
 from runner.runtime import bundled
 from runner.runtime.errors import InputError, suggest
@@ -13,83 +14,123 @@ from runner.runtime.run_folder import RunFolder
 
 
 def find(name: str, folder: Path, place: str = "") -> Path:
-    """The config file that `name` means: a path from `folder`, or a bundled name."""
-    known = {path.stem: path for path in bundled.folder("configs").glob("*.yaml")}
+    """Return the config file that `name` means.
+
+    Args:
+        name: A path, or the name of a bundled config.
+        folder: The folder that a relative path starts from.
+        place: The start of the message if there is no such file.
+    """
     try:
         path = folder / Path(name).expanduser()
         if path.is_file():
             return path
     except (OSError, RuntimeError):  # a name that no file can have
         pass
-    if name in known:
-        return known[name]
-    raise InputError(f"{place}{name} is neither a file nor a bundled config. {suggest(name, known)}")
+    bundled_configs = {path.stem: path for path in bundled.folder("configs").glob("*.yaml")}
+    if name in bundled_configs:
+        return bundled_configs[name]
+    raise InputError(f"{place}{name} is neither a file nor a bundled config. {suggest(name, bundled_configs)}")
 
 
 def read_layers(path: Path, chain: tuple[Path, ...] = ()) -> tuple[Document, list[Path]]:
-    """The file merged over those it extends, and the folders of them all."""
-    document, folder = read_file(path, str(path)), RunFolder(path.absolute().parent)
+    """Read a file and merge it over the files that it extends. Return the result, and the folders of all those files.
+
+    Args:
+        path: The config file.
+        chain: The files whose `extends` led here, by which a cycle is found.
+    """
+    document = read_file(path, str(path))
+    folder = RunFolder(path.absolute().parent)
     if path.absolute() in (folder.config, folder.submitted) and folder.is_run():
-        _follow_folder(document, folder, path)
+        _point_at_run_folder(document, folder, path)
     return extend(document, path.parent, (*chain, path.resolve()))
 
 
-def _follow_folder(document: Document, folder: RunFolder, path: Path) -> None:
-    """A run's own config means the folder that it is in, wherever that has been moved or copied to."""
+def _point_at_run_folder(document: Document, folder: RunFolder, path: Path) -> None:
+    """Make a run's own config mean the folder that it is in, wherever that has been moved or copied to."""
     data = document.data
-    if not (isinstance(data, dict) and data.get("work_dir") and data.get("import_paths")):  # which are written last
+    if not (isinstance(data, dict) and data.get("work_dir") and data.get("import_paths")):  # these are written last
         raise InputError(
             f"{path} has been cut short. To write it again, run the config that this run was started with, "
             f"with run_dir={folder.path}."
         )
-    first, work_dir = Path(str(data.get("run_dir"))), Path(str(data["work_dir"]))
+    old_run_dir = Path(str(data.get("run_dir")))
+    old_work_dir = Path(str(data["work_dir"]))
     data["run_dir"] = str(folder.path)
-    if not work_dir.exists() and first.is_relative_to(work_dir):  # the whole project may have moved with it
-        inside = first.relative_to(work_dir).parts
-        if inside and folder.path.parts[-len(inside) :] == inside:
-            moved = data["work_dir"] = str(folder.path.parents[len(inside) - 1])
-            paths = [Path(str(each)) for each in data["import_paths"]]
-            data["import_paths"] = [
-                str(moved / each.relative_to(work_dir) if each.is_relative_to(work_dir) else each) for each in paths
-            ]
+
+    new_work_dir = _moved_work_dir(old_work_dir, old_run_dir, folder.path)
+    if new_work_dir is None:
+        return
+    import_paths = []
+    for entry in data["import_paths"]:
+        import_path = Path(str(entry))
+        if import_path.is_relative_to(old_work_dir):
+            import_path = new_work_dir / import_path.relative_to(old_work_dir)
+        import_paths.append(str(import_path))
+    data["work_dir"] = str(new_work_dir)
+    data["import_paths"] = import_paths
+
+
+def _moved_work_dir(old_work_dir: Path, old_run_dir: Path, run_dir: Path) -> Path | None:
+    """Return the new working folder if the whole project seems to have moved, with the run folder in it."""
+    if old_work_dir.exists() or not old_run_dir.is_relative_to(old_work_dir):
+        return None
+    inside = old_run_dir.relative_to(old_work_dir).parts
+    if not inside or run_dir.parts[-len(inside) :] != inside:
+        return None
+    return run_dir.parents[len(inside) - 1]
 
 
 def extend(document: Document, folder: Path, chain: tuple[Path, ...] = ()) -> tuple[Document, list[Path]]:
-    """The document merged over those it extends, which are looked for from `folder`, and their folders."""
-    document.data = {} if document.data is None else document.data
+    """Merge a document over the files that it extends. Return the result, and `folder` with those files' folders.
+
+    Args:
+        document: A config, which may have the key `extends`.
+        folder: The folder that a relative `extends` starts from.
+        chain: The files whose `extends` led here, by which a cycle is found.
+    """
+    if document.data is None:
+        document.data = {}
     if not isinstance(document.data, dict):
         raise InputError(f"{document.place(())}: a config is a mapping, with lines such as `seed: 0`.")
-    name, place = document.data.pop("extends", None), document.place(("extends",))
+    name = document.data.pop("extends", None)
     if name is None:
         return document, [folder]
+
+    place = document.place(("extends",))
     if not isinstance(name, str):
         raise InputError(f"{place}: extends takes one path or bundled name, not {name!r}.")
     if isinstance(name, Reference):
-        named = Document({"extends": name}, document.places)
-        resolve_now(named)
-        name = named.data["extends"]
+        only_extends = Document({"extends": name}, document.places)
+        resolve_now(only_extends)
+        name = only_extends.data["extends"]
     path = find(name, folder, f"{place}: ")
     if path.resolve() in chain or len(chain) > MAX_DEPTH:
-        circle = " -> ".join(each.name for each in (*chain, path))
-        raise InputError(f"{place}: extends goes in a cycle: {circle}. Remove one of these extends.")
-    base, folders = read_layers(path, chain)
-    if document.data.get("optimizers"):
+        cycle = " -> ".join(file.name for file in (*chain, path))
+        raise InputError(f"{place}: extends goes in a cycle: {cycle}. Remove one of these extends.")
+
+    base, base_folders = read_layers(path, chain)
+    if document.data.get("optimizers"):  # several optimizers replace the single one
         base.data.pop("optimizer", None)
     base.data = _merged(base.data, document.data, ())
-    _take_notes(base, document)
-    return base, [folder, *folders]
+    _merge_notes(base, document)
+    return base, [folder, *base_folders]
 
 
 def split_overrides(words: Sequence[str]) -> list[tuple[str, str]]:
-    """Pairs of key and text from `key=value`, `--key=value` and `--key value`."""
+    """Return the pairs of key and text in words of the forms `key=value`, `--key=value` and `--key value`."""
     pairs = []
     remaining = iter(words)
     for word in remaining:
         key, equals, text = word.removeprefix("--").partition("=")
-        if not equals and word.startswith("--"):
-            text = next(remaining, "--")
-            equals = "" if text.startswith("--") else "="
-        if not equals or not key:
+        has_value = bool(equals)
+        if not has_value and word.startswith("--"):
+            following = next(remaining, None)
+            if following is not None and not following.startswith("--"):
+                text = following
+                has_value = True
+        if not key or not has_value:
             typed = redact_text(word, is_config=True)
             raise InputError(f"command line: {typed} has no value. Write key=value, as in train.steps=100.")
         pairs.append((key, text))
@@ -98,59 +139,95 @@ def split_overrides(words: Sequence[str]) -> list[tuple[str, str]]:
 
 def override(document: Document, words: Sequence[str]) -> None:
     """Apply the command line's `words` to the document."""
-    # A new kind clears its section, so it goes before the keys that are meant for it.
-    pairs = sorted(split_overrides(words), key=lambda pair: not pair[0].endswith(("_target_", "schedule.name")))
-    for key, text in pairs:
-        parts = key.replace("[", ".").replace("]", "").split(".")
-        if len(parts) > MAX_DEPTH or not all(parts):
-            raise InputError(f"command line: {key} is not a key. Join its parts with single dots.")
-        path = tuple(int(part) if part.isdecimal() and len(part) < 10 else part for part in parts)
+    # A new target or schedule clears its section, so it goes before the keys that are meant for it.
+    kinds = []
+    others = []
+    for key, text in split_overrides(words):
+        if key.endswith(("_target_", "schedule.name")):
+            kinds.append((key, text))
+        else:
+            others.append((key, text))
+
+    for key, text in kinds + others:
+        path = _parse_key(key)
         if text.startswith(("[", "{", "'", '"')):
             layer = parse(text, "command line", path, numbered=False)
         else:
             layer = parse_scalar(text, "command line", path)
-        document.data = _set(document.data, path, layer.data, ())
+        document.data = _with_value(document.data, path, layer.data, ())
         for length in range(1, len(path)):
             document.places.setdefault(path[:length], "command line")
-        _take_notes(document, layer)
+        _merge_notes(document, layer)
 
 
-def _take_notes(document: Document, layer: Document) -> None:
+def _parse_key(key: str) -> KeyPath:
+    """Return the path that a key such as `optimizer.betas.0` or `callbacks[0].name` stands for."""
+    parts = key.replace("[", ".").replace("]", "").split(".")
+    if len(parts) > MAX_DEPTH or "" in parts:
+        raise InputError(f"command line: {key} is not a key. Join its parts with single dots.")
+    path: list[str | int] = []
+    for part in parts:
+        is_position = part.isdecimal() and len(part) < 10
+        path.append(int(part) if is_position else part)
+    return tuple(path)
+
+
+def _merge_notes(document: Document, layer: Document) -> None:
+    """Add a layer's places, spellings, problems and files to those of the document below it."""
     document.places.update(layer.places)
-    document.spellings = {path: text for path, text in document.spellings.items() if path not in layer.places}
+    for path in layer.places:
+        document.spellings.pop(path, None)
     document.spellings.update(layer.spellings)
     document.problems += layer.problems
     document.files += layer.files
 
 
-def _set(node: Any, path: KeyPath, value: Any, at: KeyPath) -> Any:
+def _with_value(node: Any, path: KeyPath, value: Any, at: KeyPath) -> Any:
+    """Return a copy of `node`, which stands at the key `at`, with `value` merged in at `path` below it."""
     if not path:
         return _merged(node, value, at)
-    key, here = path[0], (*at, path[0])
+    key = path[0]
+    rest = path[1:]
+
     if isinstance(node, list) or (node is None and key == 0):
         items = list(node or [])
         if not isinstance(key, int) or key > len(items):
             raise InputError(
                 f"command line: {dotted(at)} is a list. Give a position from 0 to {len(items)}, not {key}."
             )
-        items[key : key + 1] = [_set(items[key] if key < len(items) else None, path[1:], value, here)]
+        if key == len(items):
+            items.append(None)
+        items[key] = _with_value(items[key], rest, value, (*at, key))
         return items
+
     section = node if isinstance(node, dict) else {}
-    item = _set(section.get(key), path[1:], value, here)
-    return {key: item} if _changes_kind(section, {key: item}, at) else {**section, key: item}
+    change = {key: _with_value(section.get(key), rest, value, (*at, key))}
+    if _changes_kind(section, change, at):
+        return change
+    return section | change
 
 
 def _merged(base: Any, top: Any, path: KeyPath) -> Any:
-    if top is None and len(path) == 1 and isinstance(base, dict) and path != ("task",):
+    """Return `top` merged over `base`. Sections are merged key by key, and any other value is replaced."""
+    is_top_level_section = len(path) == 1 and isinstance(base, dict) and path != ("task",)
+    if top is None and is_top_level_section:
         return base  # an empty section changes nothing
     if not isinstance(base, dict) or not isinstance(top, dict) or _changes_kind(base, top, path):
         return top
-    return base | {key: _merged(base.get(key), value, (*path, key)) for key, value in top.items()}
+    merged = dict(base)
+    for key, value in top.items():
+        merged[key] = _merged(base.get(key), value, (*path, key))
+    return merged
 
 
 def _changes_kind(base: dict[Any, Any], top: dict[Any, Any], path: KeyPath) -> bool:
-    """Whether `top` names another target or schedule, for which the keys in `base` were not meant."""
-    if path[-1:] == ("schedule",) and (kind := top.get("_target_", top.get("name"))):
-        return str(kind).lower() != str(base.get("_target_", base.get("name", "one_cycle"))).lower()
-    # A base with no target has arguments that were waiting for one.
-    return "_target_" in top and top["_target_"] != base.get("_target_", top["_target_"])
+    """Return whether `top` names another target or schedule, for which the keys in `base` were not meant."""
+    if path[-1:] == ("schedule",):
+        new_kind = top.get("_target_", top.get("name"))
+        if new_kind:
+            old_kind = base.get("_target_", base.get("name", "one_cycle"))
+            return str(new_kind).lower() != str(old_kind).lower()
+    # A base with no target has arguments that were waiting for one, so those are kept.
+    if "_target_" not in top or "_target_" not in base:
+        return False
+    return bool(top["_target_"] != base["_target_"])

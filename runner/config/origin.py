@@ -1,20 +1,27 @@
-"""Where a config's values came from, which decides how it is written down, and how private that is."""
+"""Where a config's values came from. That decides how the config is written down, and how private that file is."""
 
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
-from runner.config.document import KeyPath, Reference
+from runner.config.document import KeyPath, is_for_shell
+from runner.config.literals import Reference
 from runner.config.references import escaped, expand, map_scalars, scalars
 
 HANDOVER_VARIABLE = "LOCKSTEP_HANDOVER"
 
 
 class Resolved(NamedTuple):
-    """A reference, the value that it gave, and that value less its variables that have a secret's name."""
+    """A reference that has been filled in.
+
+    Attributes:
+        reference: What the config says, such as `${DATA}/train`.
+        value: The value that it gave.
+        public: That value, with `SECRET` in the place of each variable that has a secret's name.
+    """
 
     reference: Reference
     value: Any
@@ -22,13 +29,16 @@ class Resolved(NamedTuple):
 
     @classmethod
     def of(cls, reference: Reference, value: Any) -> Self:
-        public = expand(reference, hide_secrets=True)
-        return cls(reference, value, value if public == expand(reference) else public)
+        """Pair a reference with its value, and work out the public form from the environment."""
+        without_secrets = expand(reference, hide_secrets=True)
+        if without_secrets == expand(reference):
+            return cls(reference, value, public=value)
+        return cls(reference, value, public=without_secrets)
 
 
 @dataclass(frozen=True)
 class Origin:
-    """A config's files and references. They play no part in whether two configs are equal."""
+    """The files and the references that a config came from. They play no part in whether two configs are equal."""
 
     files: tuple[Path, ...] = field(default=(), compare=False)
     references: Mapping[KeyPath, Resolved] = field(default_factory=dict, compare=False)
@@ -38,41 +48,50 @@ class Origin:
         return Origin((*self.files, *other.files), {**self.references, **other.references})
 
     def with_references(self, plain: dict[str, Any]) -> dict[str, Any]:
-        """Return a config's values, with its reference in the place of each that came from the environment."""
-        references = self._still_used(plain)
+        """Return a config's values, with a reference in the place of each value that came from the environment."""
+        unchanged = self._unchanged_references(plain)
 
-        def written(path: KeyPath, value: Any) -> Any:
-            if path in references:
-                return references[path].reference
-            if not isinstance(value, str) or path[0] == "slurm":
+        def as_written(path: KeyPath, value: Any) -> Any:
+            if path in unchanged:
+                return unchanged[path].reference
+            if not isinstance(value, str) or is_for_shell(path):
                 return value
+            # A path may have been extended since it was filled in, as the mirror of a sweep's run is.
             resolved = self.references.get(path)
-            if resolved and isinstance(resolved.value, str) and value.startswith(resolved.value.rstrip("/") + "/"):
-                below = value.removeprefix(resolved.value.rstrip("/"))  # as the mirror of a sweep's run is
-                return Reference(resolved.reference.rstrip("/") + escaped(below))
+            if resolved and isinstance(resolved.value, str):
+                folder = resolved.value.rstrip("/")
+                if value.startswith(f"{folder}/"):
+                    return Reference(resolved.reference.rstrip("/") + escaped(value.removeprefix(folder)))
             return escaped(value)
 
-        return dict(map_scalars(written, plain))
+        return dict(map_scalars(as_written, plain))
 
     def without_secret_variables(self, plain: dict[str, Any]) -> dict[str, Any]:
-        """Return a config's values, less what came from a variable that has a secret's name."""
-        references = self._still_used(plain)
-        return dict(map_scalars(lambda path, value: references[path].public if path in references else value, plain))
+        """Return a config's values, without what came from a variable that has a secret's name."""
+        unchanged = self._unchanged_references(plain)
 
-    def _still_used(self, plain: dict[str, Any]) -> dict[KeyPath, Resolved]:
+        def public(path: KeyPath, value: Any) -> Any:
+            if path in unchanged:
+                return unchanged[path].public
+            return value
+
+        return dict(map_scalars(public, plain))
+
+    def _unchanged_references(self, plain: dict[str, Any]) -> dict[KeyPath, Resolved]:
+        """Return the references whose keys still have the values that those references gave."""
         values = dict(scalars(plain))
-        return {
-            path: resolved
-            for path, resolved in self.references.items()
-            if path in values and values[path] == resolved.value
-        }
+        unchanged = {}
+        for path, resolved in self.references.items():
+            if path in values and values[path] == resolved.value:
+                unchanged[path] = resolved
+        return unchanged
 
 
 class Handover(NamedTuple):
-    """What a launcher tells its processes through the environment, since the config that it writes does not.
+    """What a launcher tells its processes through the environment, since the config that it writes leaves it out.
 
     Attributes:
-        secrets: Those that were typed in, by dotted key.
+        secrets: The secrets that were typed into the config or the command line, by dotted key.
         files: For a config in a temporary file, the files that it came from.
     """
 
@@ -81,7 +100,18 @@ class Handover(NamedTuple):
 
     @classmethod
     def inherited(cls) -> Self:
-        return cls(*json.loads(os.environ.get(HANDOVER_VARIABLE, "[{}, {}]")))
+        """Return what this process's launcher handed over. It is empty if there is none."""
+        secrets, files = json.loads(os.environ.get(HANDOVER_VARIABLE, "[{}, {}]"))
+        return cls(secrets, files)
 
     def variables(self) -> dict[str, str]:
+        """Return the environment variables that hand this over to a child process."""
         return {HANDOVER_VARIABLE: json.dumps(self)}
+
+    def original_files(self, files: Iterable[Path]) -> list[Path]:
+        """Return `files`, with a launcher's temporary config replaced by the files that it came from."""
+        originals = []
+        for file in files:
+            names = self.files.get(str(file), [str(file)])
+            originals += [Path(name) for name in names]
+        return originals

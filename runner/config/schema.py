@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, Self, TypeVar, get_args
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, PrivateAttr, model_validator
 from pydantic.fields import FieldInfo
 
-from runner.config.document import Word
+from runner.config.literals import Word
 from runner.config.origin import Origin
 from runner.config.values import (
     Amount,
@@ -38,16 +38,16 @@ class Effect(Enum):
 
 
 _Value = TypeVar("_Value")
-Learned = Annotated[_Value, Effect.LEARNED]  # on a section, for all that is in it
+Learned = Annotated[_Value, Effect.LEARNED]  # on a section, it holds for all keys in that section
 Length = Annotated[_Value, Effect.LENGTH]
 Free = Annotated[_Value, Effect.FREE]
 
-Target = dict[str, Any]
-Sets = Annotated[Target, AfterValidator(without_null_target)]
+Target = dict[str, Any]  # a `_target_` and its arguments
+Sets = Annotated[Target, AfterValidator(without_null_target)]  # one set's target, or several under their names
 HELD_OUT = (("data", "val"), ("data", "test"))
-WANDB_TEXT_KEYS = ("project", "entity", "name", "group", "notes", "job_type", "id")  # even when typed as numbers
+WANDB_TEXT_KEYS = ("project", "entity", "name", "group", "notes", "job_type", "id")  # text even if typed as numbers
 
-# Only for their spelling: any class that torch has is accepted.
+# These lists only correct a name's letter case. Any class that torch has is accepted.
 _OPTIMIZERS = "ASGD Adadelta Adafactor Adagrad Adam AdamW Adamax LBFGS Muon NAdam RAdam RMSprop Rprop SGD SparseAdam"
 _SCHEDULES = (
     "one_cycle cosine linear wsd constant ConstantLR CosineAnnealingLR CosineAnnealingWarmRestarts CyclicLR "
@@ -63,17 +63,28 @@ class Section(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _empty_means_defaults(cls, value: Any) -> Any:
+        """Give an empty section, list or dict its default, and read an unquoted None as null."""
+        if value is None:
+            return {}
         if not isinstance(value, dict):
-            return {} if value is None else value
-        value = {key: None if _means_null(item, cls.model_fields.get(key)) else item for key, item in value.items()}
-        containers = {name for name, field in cls.model_fields.items() if field.default_factory is not None}
-        return {key: item for key, item in value.items() if item is not None or key not in containers}
+            return value
+        given = {}
+        for key, item in value.items():
+            field = cls.model_fields.get(key)
+            if _means_null(item, field):
+                item = None
+            is_container = field is not None and field.default_factory is not None
+            if item is None and is_container:
+                continue
+            given[key] = item
+        return given
 
 
 def _means_null(item: Any, field: FieldInfo | None) -> bool:
-    """Return whether this is Python's None, typed for a key that may be unset."""
-    takes_null = field is None or field.default_factory is not None or field.default is None
-    return isinstance(item, Word) and item.meaning is None and takes_null
+    """Return whether a value is the word None, typed for a key that may be unset."""
+    if not isinstance(item, Word) or item.meaning is not None:
+        return False
+    return field is None or field.default_factory is not None or field.default is None
 
 
 class OpenSection(Section):
@@ -83,7 +94,9 @@ class OpenSection(Section):
 
     @property
     def arguments(self) -> dict[str, Any]:
-        return {key: value for key, value in (self.model_extra or {}).items() if value is not None}
+        """The keys that are passed on, without those that are null."""
+        extra = self.model_extra or {}
+        return {key: value for key, value in extra.items() if value is not None}
 
 
 class DataSection(Section):
@@ -424,7 +437,7 @@ class Config(Section):
         self._origin = origin
 
     def with_origin(self, origin: Origin) -> Self:
-        """A copy that came from `origin`."""
+        """Return a copy of the config that has this `origin`."""
         copy = self.model_copy()
         copy.origin = origin
         return copy
@@ -433,34 +446,42 @@ class Config(Section):
         yield from self.recorded().items()
 
     def recorded(self) -> dict[str, Any]:
-        """The config as it is written down and shown: with references for the environment's values, and no secret."""
+        """Return the config as it is written down: with references for the environment's values, and no secret."""
         return dict(redact(self.origin.with_references(self.plain())))
 
     def plain(self) -> dict[str, Any]:
-        """The config as nested dicts, lists and scalars, secrets included."""
+        """Return the config as nested dicts, lists and scalars, secrets included."""
         plain = self.model_dump(by_alias=True, warnings=False)
-        named = plain["optimizers"].values()
-        for section in (plain["optimizer"], plain["schedule"], *named, *(each["schedule"] for each in named)):
-            if section:
-                del section["_target_" if section["_target_"] is None else "name"]
+        sections = [plain["optimizer"], plain["schedule"]]
+        for optimizer in plain["optimizers"].values():
+            sections.append(optimizer)
+            if optimizer["schedule"]:
+                sections.append(optimizer["schedule"])
+        for section in sections:  # each has a name or a target, and only the one that counts is kept
+            if section["_target_"] is None:
+                del section["_target_"]
+            else:
+                del section["name"]
         return plain
 
     def replacing(self, values: dict[str, Any]) -> Self:
-        """A copy with other `values`, each given under its dotted key, such as `train.steps`."""
+        """Return a copy with other `values`, each given under its dotted key, such as `train.steps`."""
         plain = self.plain()
         for key, value in values.items():
-            *parents, last = key.split(".")
+            *parents, name = key.split(".")
             section = plain
             for parent in parents:
                 section = section[parent]
-            section[last] = value
+            section[name] = value
         return self.model_validate(plain).with_origin(self.origin)
 
 
 def effects(section: type[Section] = Config, prefix: str = "") -> Iterator[tuple[str, Effect | None]]:
-    """Each dotted key with its mark. A section that is marked as a whole stands for its keys."""
+    """Yield each dotted key with its mark. A section that is marked as learned is yielded in place of its keys."""
     for name, field in section.model_fields.items():
-        effect, kind = next((each for each in field.metadata if isinstance(each, Effect)), None), field.annotation
+        marks = [mark for mark in field.metadata if isinstance(mark, Effect)]
+        effect = marks[0] if marks else None
+        kind = field.annotation
         if effect is not Effect.LEARNED and not get_args(kind) and isinstance(kind, type) and issubclass(kind, Section):
             yield from effects(kind, f"{prefix}{name}.")
         else:
@@ -468,5 +489,5 @@ def effects(section: type[Section] = Config, prefix: str = "") -> Iterator[tuple
 
 
 def keys_marked(effect: Effect) -> tuple[str, ...]:
-    """The dotted keys that have this mark."""
-    return tuple(key for key, each in effects() if each is effect)
+    """Return the dotted keys that have this mark."""
+    return tuple(key for key, mark in effects() if mark is effect)

@@ -26,7 +26,8 @@ WITH_ANCHORS = CLEAN.replace("train: {", "train: &train {").replace(
         *(CLEAN.replace("0.001", spelling) for spelling in ("1e-3", "1E-3", ".001", "+1.0e-03")),
         *(CLEAN.replace("10000", spelling) for spelling in ("10_000", "1e4", "010000", "'10000'")),
         *(CLEAN.replace("false", spelling) for spelling in ("no", "off", "False", "NO")),
-        *(CLEAN.encode(encoding) for encoding in ("utf-8-sig", "utf-16", "utf-16-le")),
+        *(CLEAN.encode(encoding) for encoding in ("utf-8-sig", "utf-16")),
+        f"\N{BYTE ORDER MARK}{CLEAN}".encode("utf-16-be"),
         CLEAN.replace("\n", "\r\n"),
         CLEAN.replace("\n", "  # 学习率, скорость, 🙂\n"),
         CLEAN.replace("bf16", "BF16"),
@@ -35,6 +36,7 @@ WITH_ANCHORS = CLEAN.replace("train: {", "train: &train {").replace(
         f"---\n{CLEAN}...\n",
         f"{CLEAN}eval:\ncallbacks:\nlog:\n  wandb:\nslurm:\n  # nodes: 2\n",
         json.dumps(yaml.safe_load(CLEAN), indent="\t"),
+        *(json.dumps(yaml.safe_load(CLEAN), indent="\t").encode(encoding) for encoding in ("utf-8-sig", "utf-16")),
     ],
 )
 def test_other_spellings_give_the_same_config(variant):

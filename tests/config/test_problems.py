@@ -56,6 +56,12 @@ from tests.support.configs import CLEAN, load
         (CLEAN + "log: {wandb: {projet: x}}\n", "takes no argument projet. Did you mean project?"),
         (CLEAN + "seed: !!python/object:os.system x\n", "is not supported"),
         (CLEAN.encode() + "# é\n".encode("latin-1"), "my.yaml:11: this is neither UTF-8 nor UTF-16"),
+        *(
+            (CLEAN.encode(encoding), "my.yaml:1: a NUL character, as in UTF-32, or in UTF-16 with no byte-order mark")
+            for encoding in ("utf-16-le", "utf-16-be", "utf-32")
+        ),
+        (f"# {'é' * 200}\n{CLEAN}name: a\x07\n", "my.yaml:12: a control character"),
+        (CLEAN.replace("  lr", "\tlr").encode("utf-16"), "my.yaml:10: a tab"),
     ],
 )
 def test_a_mistake_is_named_with_its_place(content, message):

@@ -1,1 +1,1 @@
-"""What accelerate's flags and a DeepSpeed JSON ask for, in the config's terms."""
+"""Translate accelerate's flags and a DeepSpeed JSON into the config's keys."""

@@ -1,4 +1,7 @@
-"""Settings from outside are honoured where the config is silent, and refused where it differs."""
+"""Merge the settings of accelerate and of a DeepSpeed JSON into the config.
+
+Such a setting is adopted where the config is silent, and refused where the config differs.
+"""
 
 import math
 
@@ -14,42 +17,68 @@ _OFFLOADS_UNDER = {"optimizer": ("zero1", "zero2", "zero3"), "all": ("zero3",)}
 
 
 def reconcile(config: Config, processes: int | None) -> Config:
-    """The config with no `auto` left in its strategy and precision. `processes` is None ahead of a launch."""
+    """Return the config with the external settings in it, and with no `auto` left in its strategy and precision.
+
+    Args:
+        config: A config that has been loaded.
+        processes: The number of processes, or None ahead of a launch.
+    """
     json = deepspeed_json(config)
-    external = accelerate.settings() + (json.external if json else [])
-    for each in external:
-        if each.key != ACCUMULATION:
-            config = _adopt(config, each)
-    if processes and (accumulation := [each for each in external if each.key == ACCUMULATION]):
-        config = _adopt_accumulation(config, accumulation[-1], processes)
+    settings = accelerate.settings()
+    if json:
+        settings += json.external
+
+    accumulation = None
+    for setting in settings:
+        if setting.key == ACCUMULATION:
+            accumulation = setting  # it is adopted last, since it depends on the batch sizes
+        else:
+            config = _adopt(config, setting)
+    if accumulation and processes:
+        config = _adopt_accumulation(config, accumulation, processes)
     if json:
         _check_offload(config.train.offload, json)
         config = config.with_origin(config.origin.joined(json.origin))
 
-    asked_by = json.source if json else "accelerate" if accelerate.uses_deepspeed() else None
-    if any(each[:2] == ("train.strategy", "ddp") for each in external):  # stage 0, which needs no DeepSpeed
-        json = asked_by = None
+    deepspeed_asked_by = None
+    deepspeed_settings = None
+    is_stage_zero = any(setting.key == "train.strategy" and setting.value == "ddp" for setting in settings)
+    if not is_stage_zero:  # that stage needs no DeepSpeed
+        if json:
+            deepspeed_asked_by = json.source
+            deepspeed_settings = json.rest
+        elif accelerate.uses_deepspeed():
+            deepspeed_asked_by = "accelerate"
+
+    precision = "fp32" if config.train.precision == "auto" else config.train.precision
     return config.replacing(
         {
-            "train.strategy": _strategy(config, asked_by),
-            "train.precision": "fp32" if config.train.precision == "auto" else config.train.precision,
-            "train.deepspeed": json.rest if json else None,
+            "train.strategy": _strategy(config, deepspeed_asked_by),
+            "train.precision": precision,
+            "train.deepspeed": deepspeed_settings,
         }
     )
 
 
 def deepspeed_json(config: Config) -> DeepSpeedJson | None:
-    """The one that the config names, or that accelerate was given."""
-    own, file = config.train.deepspeed, accelerate.deepspeed_file()
-    if own is not None and file:
-        raise InputError(f"The config has train.deepspeed, and accelerate was given {file}. Drop one of them.")
-    given = file or own
-    return None if given is None else read_json(given)
+    """Return the DeepSpeed JSON that the config has or that accelerate was given, if any."""
+    from_config = config.train.deepspeed
+    from_accelerate = accelerate.deepspeed_file()
+    if from_config is not None and from_accelerate:
+        raise InputError(
+            f"The config has train.deepspeed, and accelerate was given {from_accelerate}. Drop one of them."
+        )
+    if from_accelerate:
+        return read_json(from_accelerate)
+    if from_config is not None:
+        return read_json(from_config)
+    return None
 
 
 def _check_offload(offload: str, json: DeepSpeedJson) -> None:
-    if any(each.key == "train.offload" for each in json.external):  # the choice is the JSON's own, or agrees with it
-        return
+    """Raise if the config asks to offload something that the JSON expressly keeps on the device."""
+    if any(setting.key == "train.offload" for setting in json.external):
+        return  # the choice is the JSON's own, or `_adopt` has found that it agrees
     for section in OFFLOAD_SECTIONS[offload]:
         if offload_device(json.rest, section, json.source) == "none":
             raise InputError(
@@ -59,7 +88,9 @@ def _check_offload(offload: str, json: DeepSpeedJson) -> None:
 
 
 def _strategy(config: Config, deepspeed_asked_by: str | None) -> str:
-    strategy, offload = config.train.strategy, config.train.offload
+    """Return the strategy that the run uses, and raise if another setting does not work under it."""
+    strategy = config.train.strategy
+    offload = config.train.offload
     if strategy == "auto":
         strategy = "zero2" if deepspeed_asked_by else "ddp"
     if deepspeed_asked_by and not strategy.startswith("zero"):
@@ -74,29 +105,37 @@ def _strategy(config: Config, deepspeed_asked_by: str | None) -> str:
     return strategy
 
 
-def _adopt(config: Config, external: ExternalSetting) -> Config:
-    section, key = external.key.split(".")
+def _adopt(config: Config, setting: ExternalSetting) -> Config:
+    """Return the config with an external setting in it, or raise if the config has another value."""
+    section, key = setting.key.split(".")
     current = getattr(getattr(config, section), key)
     if current in _UNSET:
-        return config.replacing({external.key: external.value})
-    if current == external.value or (current, external.value) == ("tf32", "fp32") or external.value is True:
+        return config.replacing({setting.key: setting.value})
+    # The config may be more specific: tf32 is a kind of fp32, and any mode of compiling is compiling.
+    is_more_specific = (current == "tf32" and setting.value == "fp32") or setting.value is True
+    if current == setting.value or is_more_specific:
         return config
     raise InputError(
-        f"The config has {external.key}={current}, but {external.source} means {external.value}. "
+        f"The config has {setting.key}={current}, but {setting.source} means {setting.value}. "
         "Make them agree, or drop one."
     )
 
 
-def _adopt_accumulation(config: Config, external: ExternalSetting, processes: int) -> Config:
-    batch_size, micro_batch_size = config.data.batch_size, config.data.micro_batch_size
+def _adopt_accumulation(config: Config, setting: ExternalSetting, processes: int) -> Config:
+    """Return the config with the micro-batch size that gives this accumulation, or raise if it has another."""
+    batch_size = config.data.batch_size
+    micro_batch_size = config.data.micro_batch_size
     if batch_size is None:
         return config
     if micro_batch_size is None:
-        return config.replacing({"data.micro_batch_size": math.ceil(batch_size / processes / external.value)})
-    if (ours := math.ceil(math.ceil(batch_size / micro_batch_size) / processes)) != external.value:
+        return config.replacing({"data.micro_batch_size": math.ceil(batch_size / processes / setting.value)})
+
+    micro_batches = math.ceil(batch_size / micro_batch_size)
+    accumulation = math.ceil(micro_batches / processes)
+    if accumulation != setting.value:
         raise InputError(
             f"The config has data.batch_size={batch_size} and data.micro_batch_size={micro_batch_size}, which is "
-            f"{counted(ours, 'micro-batch')} per step on {counted(processes, 'process')}, but {external.source} is "
-            f"{external.value}. Set that to auto."
+            f"{counted(accumulation, 'micro-batch')} per step on {counted(processes, 'process')}, "
+            f"but {setting.source} is {setting.value}. Set that to auto."
         )
     return config

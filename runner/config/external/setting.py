@@ -5,8 +5,10 @@ from typing import Any, NamedTuple
 from runner.runtime.errors import InputError
 
 PRECISIONS = {"bf16": "bf16", "bfloat16": "bf16", "fp16": "fp16", "float16": "fp16"}
+# The sections of a DeepSpeed JSON that each value of `train.offload` turns on.
 OFFLOAD_SECTIONS = {"none": (), "optimizer": ("offload_optimizer",), "all": ("offload_optimizer", "offload_param")}
-ACCUMULATION = "accumulation"  # micro-batches per step and process. No key holds it: it follows from the batch sizes
+# The micro-batches per step and process. The config has no key for that, since it follows from the batch sizes.
+ACCUMULATION = "accumulation"
 
 
 class ExternalSetting(NamedTuple):
@@ -18,16 +20,19 @@ class ExternalSetting(NamedTuple):
 
 
 def stage_setting(stage: int, source: str) -> ExternalSetting:
-    """The strategy that a ZeRO stage stands for."""
-    # Stage 0 is DDP, less the skipping of non-finite updates.
-    return ExternalSetting("train.strategy", f"zero{stage}" if stage else "ddp", source)
+    """Return the `train.strategy` that a ZeRO stage stands for."""
+    if stage == 0:  # it does what DDP does, but would not skip non-finite updates
+        return ExternalSetting("train.strategy", "ddp", source)
+    return ExternalSetting("train.strategy", f"zero{stage}", source)
 
 
 def offload_settings(optimizer_device: str | None, parameter_device: str | None, source: str) -> list[ExternalSetting]:
-    """The `train.offload` that DeepSpeed's two offload devices stand for, if any."""
+    """Return the `train.offload` that DeepSpeed's two offload devices stand for, if any."""
     for device in (optimizer_device, parameter_device):
         if device not in (None, "auto", "none", "cpu"):
             raise InputError(f"{source} cannot be {device!r}. Only cpu and none are supported.")
     if parameter_device == "cpu":
         return [ExternalSetting("train.offload", "all", source)]
-    return [ExternalSetting("train.offload", "optimizer", source)] if optimizer_device == "cpu" else []
+    if optimizer_device == "cpu":
+        return [ExternalSetting("train.offload", "optimizer", source)]
+    return []
