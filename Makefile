@@ -3,7 +3,7 @@ BIN := .venv/bin
 FOLDER ?= runs/gpu-check
 SIMULATED := SIMULATED_GPUS=2 PYTHONPATH=$(CURDIR):$(CURDIR)/tests/support/simulated_gpu/autoload
 
-.PHONY: setup demo test test-device test-cluster test-ecosystem lint docs bench gpu-check
+.PHONY: setup demo test-quick test test-slow test-device test-cluster test-ecosystem lint docs bench gpu-check
 
 setup: .venv/installed
 
@@ -16,7 +16,10 @@ demo: setup
 	$(BIN)/lockstep run gpt train.exact=true data.micro_batch_size=8 --processes 2 $(ARGS)
 
 test: setup
-	$(BIN)/pytest --numprocesses 2 --dist loadfile -m 'not cluster and not ecosystem' $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadfile -m 'not slow and not cluster and not ecosystem' $(ARGS)
+
+test-slow: setup
+	$(BIN)/pytest --numprocesses 2 --dist loadfile -m slow $(ARGS)
 
 test-device: setup
 	$(SIMULATED) $(BIN)/pytest --numprocesses 2 --dist loadfile tests/gpu $(ARGS)

@@ -29,7 +29,7 @@ from runner.tools.export import export
 from tests.support import toys
 from tests.support.runs import contents, in_child, json_lines, saved_steps
 
-pytestmark = pytest.mark.cluster
+pytestmark = pytest.mark.slow
 
 STEPS, MILESTONE = 24, 4
 WEIGHT = "model.0.weight"

@@ -22,7 +22,7 @@ from runner.tools.export import export
 from tests.support import toys
 from tests.support.runs import assert_close, contents, in_child, json_lines, lines, saved_steps, summary, weights
 
-pytestmark = pytest.mark.cluster
+pytestmark = pytest.mark.slow
 
 ACTIONS = st.sampled_from(["stop", "kill", "fill", "move", "copy", "branch", "go back", "rewind", "cut", "cut"])
 CHOICES = st.integers(0, 10**6)

@@ -48,6 +48,6 @@ def test_under_accelerate_a_message_comes_once_and_a_traceback_last():
     assert "Connection" not in output
 
 
-@pytest.mark.cluster
+@pytest.mark.slow
 def test_the_main_job_compiled_by_inductor_follows_the_eager_run():
     tuned_job.assert_compiled_runs_follow_the_eager_one("train.device=cpu", [(2, "ddp"), (2, "fsdp")])

@@ -170,7 +170,7 @@ def test_one_rank_with_a_full_disk_is_named_and_loses_nothing(on, capsys):
     assert saved_steps("runs/run") == [4]
 
 
-@pytest.mark.cluster
+@pytest.mark.slow
 @pytest.mark.parametrize("rank", [0, 1])
 def test_a_rank_that_dies_in_a_save_hangs_nobody(rank):
     config = written(

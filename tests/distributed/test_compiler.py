@@ -35,7 +35,7 @@ def test_compile_is_applied_once(monkeypatch):
     assert_close(weights(compiled.run_dir), weights(plain.run_dir))
 
 
-@pytest.mark.cluster
+@pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("g++"), reason="inductor needs a C++ compiler")
 def test_inductor_keeps_the_dropout_masks_and_resumes_exactly():
     def fit(*overrides, stop=99):

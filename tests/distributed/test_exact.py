@@ -15,7 +15,7 @@ from tests.support import toys
 from tests.support.exact import TRAITS, Mixed, assert_same_bits, bits, mixed, through
 from tests.support.runs import assert_close, curve, weights
 
-pytestmark = pytest.mark.cluster
+pytestmark = pytest.mark.slow
 
 ALONE = [(1, "ddp")]
 LAYOUTS = list(itertools.product((1, 2, 3), ("ddp", "fsdp", "zero1", "zero2")))

@@ -89,7 +89,7 @@ def assert_as_plain_torch(run_dir):
     assert_close({name: read_whole(each) for name, each in saved.items()}, average)
 
 
-@pytest.mark.cluster
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("processes", "strategy", "begins_frozen"),
     [

@@ -12,7 +12,7 @@ from tests.support.language_models import causal_lm, token_rows
 from tests.support.memory import allocated_bytes
 from tests.support.runs import assert_close, assert_same_run, curve, weights
 
-pytestmark = pytest.mark.cluster
+pytestmark = pytest.mark.slow
 
 WIDTH, DEPTH = 512, 24
 BF16 = {"data": {"batch_size": 2, "micro_batch_size": 1}, "optimizer": {"name": "SGD", "lr": 0.1}}

@@ -12,7 +12,7 @@ from tests.support.exact import assert_same_bits, mixed
 from tests.support.runs import assert_close, assert_same_run, curve, history, weights
 from tests.support.toys import interrupt_at
 
-pytestmark = pytest.mark.cluster
+pytestmark = pytest.mark.slow
 
 HYBRID = "train.strategy=fsdp", "train.shard_size=2"
 MATRICES = ["up.weight", "down.weight"]

@@ -11,7 +11,7 @@ from runner.distributed.world import World
 from tests.support import toys
 from tests.support.runs import assert_close, assert_same_run, weights
 
-pytestmark = pytest.mark.cluster
+pytestmark = pytest.mark.slow
 
 ADAMW = {"lr": 0.02, "weight_decay": 0.5, "eps": 1e-4}
 CONFIG = toys.bare(

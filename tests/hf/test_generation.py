@@ -44,7 +44,7 @@ def answers(folder):
         yield tokenizer.decode(output[0, tokens.shape[1] :], skip_special_tokens=True).strip()
 
 
-@pytest.mark.cluster
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", ["ddp", "fsdp", "zero3", "fsdp train.exact=true"])
 def test_generation_metrics_pick_the_best_checkpoint(fit_on, layout):
     generate = {"max_new_tokens": 6, "metrics": ["exact_match", "chrf"], "samples": 2, "prompts": ["<b>hi"]}

@@ -135,3 +135,17 @@ def test_a_folder_in_which_transformers_has_renamed_the_weights():
     (saved := causal_lm("Mixtral", num_local_experts=2, initializer_range=0.1).model).save_pretrained("moe")
     task = started_from("moe", causal_lm("Mixtral", num_local_experts=2), data=token_rows(4))
     assert_close(task.model.state_dict(), saved.state_dict(), tolerance=0)
+
+
+@pytest.mark.parametrize(
+    "source", ["runs/first", "runs/first/model.safetensors", "runs/first/checkpoints/step-00000012"]
+)
+def test_init_from_starts_a_new_run_from_other_weights(fit_on, source):
+    first = runner.fit(toys.language(name="first"))
+    result = fit_on(
+        2, toys.language(), f"train.init_from={source}", "optimizer.lr=0", "train.steps=1", "train.strategy=zero3"
+    )
+    assert result.step == 1
+    assert_close(weights(result.run_dir), weights(first.run_dir), 0)
+    with pytest.raises(runner.InputError, match=r"embedding.weight is \[11, 7\] in .* and \[11, 8\] here"):
+        runner.fit(toys.language(name="wider"), overrides=[f"train.init_from={source}", "task.width=8"])

@@ -170,7 +170,7 @@ def test_several_processes_and_resumes_give_lightnings_weights_and_metrics(fit_o
     assert [row["prediction"] for row in json_lines("a.jsonl")] == expected.tolist()
 
 
-@pytest.mark.cluster
+@pytest.mark.slow
 def test_the_same_bits_on_any_layout(on):
     settings = config(dropout=0.3, exact=True)
     moved = through(on, "moved", settings, [(2, "ddp"), (3, "fsdp"), (2, "zero1")], every=5)

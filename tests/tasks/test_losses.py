@@ -66,7 +66,7 @@ def test_fp16_does_not_overflow_where_the_whole_logits_would_not(monkeypatch):
     assert loss_and_gradients(function, [head.weight], torch.float16)[1][0].tolist() == [[-150], [150]]
 
 
-@pytest.mark.cluster
+@pytest.mark.slow
 @pytest.mark.parametrize(("model", "precision"), [("gpt", "fp32"), ("gpt", "bf16"), ("llama", "bf16")])
 def test_4096_tokens_over_65536_words_add_less_than_their_logits(model, precision):
     if model == "gpt":

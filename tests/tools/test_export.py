@@ -32,7 +32,7 @@ def rows():
     return torch.utils.data.TensorDataset(*torch.ones(2, 4, 1024))
 
 
-@pytest.mark.cluster
+@pytest.mark.slow
 def test_a_sharded_model_is_exported_and_evaluated_without_being_held_whole(on, fit_on):
     config = toys.bare(
         task={"_target_": "runner.tasks.Supervised", "model": {"_target_": f"{__name__}.wide"}, "loss": "mse"},

@@ -134,3 +134,14 @@ def test_several_labels_get_a_score_each_and_plain_text_is_all_prompt():
         {"input_ids": rows[0]["input_ids"][None]},
     )
     assert task.predict_batch(batch | {"labels": batch["input_ids"]}) == task.predict_batch(batch)
+
+
+@pytest.mark.parametrize("is_exact", [False, True])
+def test_a_handler_can_predict_within_a_run(is_exact):
+    def predict(run):
+        runner.predict(run.run_dir, "rows.jsonl", checkpoint="last", data=toys.points(16), task=toys.supervised())
+
+    config = toys.bare(data={"batch_size": 8, "micro_batch_size": 4}, train={"steps": 2, "exact": is_exact})
+    callbacks = [runner.on("after_run", predict)]
+    assert runner.fit(config, task=toys.supervised(), train=toys.points(16), callbacks=callbacks).status == "finished"
+    assert len(Path("rows.jsonl").read_text().splitlines()) == 16

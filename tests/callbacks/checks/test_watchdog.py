@@ -18,7 +18,7 @@ from tests.support.runs import (
     written,
 )
 
-pytestmark = pytest.mark.cluster
+pytestmark = pytest.mark.slow
 
 
 def test_a_long_first_step_validation_or_save_is_no_hang():

@@ -17,7 +17,7 @@ from tests.support.commands import lockstep
 from tests.support.runs import json_lines, written
 from tests.support.wandb_server import KEY, SUMMARY, WandbServer
 
-pytestmark = pytest.mark.cluster
+pytestmark = pytest.mark.slow
 
 RUN = Path("run")
 

@@ -27,7 +27,7 @@ def in_started_processes(fit_on, monkeypatch):
     monkeypatch.setattr(trial, "launch_config", launch)
 
 
-@pytest.mark.cluster
+@pytest.mark.slow
 def test_verify_passes_a_sound_task():
     output = lockstep("verify", written(toys.noisy()))
     assert output.splitlines() == [

@@ -23,7 +23,7 @@ from tests.support.runs import (
     written,
 )
 
-pytestmark = pytest.mark.cluster
+pytestmark = pytest.mark.slow
 
 
 def steps_logged():

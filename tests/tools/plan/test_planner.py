@@ -50,7 +50,7 @@ def planned(config, processes, *overrides):
         return planner.estimate({})
 
 
-@pytest.mark.cluster
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("strategy", "extra"), [("ddp", "seed=0"), ("fsdp", "seed=0"), ("fsdp", "train.activation_checkpointing=Block")]
 )
