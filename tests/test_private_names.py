@@ -21,7 +21,7 @@ PRIVATE_STRING = re.compile(r"_[a-zA-Z][\w.]*")
 OUR_OBJECTS = ("self", "super()", "world", "sys", "os")
 NAMED_TUPLE_API = ("_replace", "_asdict", "_fields")
 
-# Private names in strings that have yet to move into one of those files.
+# Private names that other files may look up by a string, because they do no harm if they go.
 ALLOWED_STRINGS = {
     "_attn_implementation",  # of a transformers config
     "_modules",  # of nn.Module

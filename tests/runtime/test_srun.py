@@ -17,7 +17,7 @@ from runner.runtime.errors import InputError
 from tests.support import toys
 from tests.support.runs import history, written
 
-pytestmark = pytest.mark.cluster
+pytestmark = pytest.mark.slow
 
 JOIN = """
 import json, os, sys
