@@ -1,16 +1,21 @@
-"""The loaders, optimizers and schedulers that a LightningModule has for what the config leaves out."""
+"""Setting a LightningModule up, and taking its loaders, optimizers and schedulers where the config has none."""
 
 from collections.abc import Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any
 
+from torch import nn
 from torch.optim import Optimizer, lr_scheduler
 from torch.utils.data import DataLoader, IterableDataset
 
 from runner.config.schema import Config, DataSection
+from runner.distributed.world import World
 from runner.optim.schedules import Schedule
 from runner.runtime import console
 from runner.runtime.errors import InputError, suggest
+from runner.runtime.seeds import seed_everything
+from runner.setup.splits import Goal, Splits
+from runner.tasks import Lightning
 from runner.tasks.lightning.host import Host
 from runner.tasks.lightning.names import STEPS, overrides
 
@@ -19,7 +24,57 @@ _SCHEDULER_KEYS = ("scheduler", "interval", "frequency", "monitor", "reduce_on_p
 _OPTIMIZER_KEYS = ("optimizer", "lr_scheduler", "monitor")
 
 
-def has_loader(host: Host, split: str) -> bool:
+def builds_late(task: nn.Module) -> bool:
+    """Return whether the task is a LightningModule that may make its layers in a hook."""
+    if not isinstance(task, Lightning):
+        return False
+    return overrides(task.model, "setup") or overrides(task.model, "configure_model")
+
+
+def set_up_module(task: Lightning, config: Config, world: World, purpose: Goal) -> None:
+    """Call the hooks with which the module and its DataModule prepare their data and make their layers."""
+    host = task.host
+    host.attach(config, world.device)
+    if world.is_main:
+        host.prepare_data()
+    if purpose != "predict" or builds_late(task):
+        seed_everything(config.seed)
+        host.set_up("fit")
+
+
+def with_module_data(task: Lightning, splits: Splits, collate: Any, config: Config, purpose: Goal) -> Splits:
+    """Return the run's splits, with the module's loaders in place of those that the run lacks."""
+    host = task.host
+    module_name = type(task.model).__name__
+
+    def module_sets(split: str) -> dict[str, Any]:
+        if not _has_loader(host, split):
+            return {}
+        seed_everything(config.seed)
+        if split in ("train", "val"):
+            datamodule = host.datamodule  # `set_up_module` has set it up for these
+        else:
+            datamodule = host.set_up(split, apart=purpose == "train")
+        return _sets_of(host, datamodule, split, config.data, collate)
+
+    if purpose == "predict":
+        samples = splits.test or module_sets("predict") or module_sets("test")
+        return Splits(splits.train, splits.val, samples)
+
+    train = splits.train
+    if purpose == "train" and train is None:
+        train = module_sets("train").get("")
+        if train is None:
+            raise InputError(f"data.train is not set, and {module_name} has no train_dataloader. Give one.")
+    for split, sets in (("val", splits.val), ("test", splits.test)):
+        if sets and not overrides(task.model, STEPS[split]):
+            raise InputError(f"data.{split} is set, and {module_name} has no {STEPS[split]}. Remove one of them.")
+    val = splits.val or module_sets("val")
+    test = splits.test or module_sets("test")
+    return Splits(train, val, test)
+
+
+def _has_loader(host: Host, split: str) -> bool:
     """Return whether the module or its DataModule has data for that split, and the module has a step for it."""
     if split != "predict" and not overrides(host.module, STEPS[split]):  # Lightning has a default predict_step
         return False
@@ -27,7 +82,7 @@ def has_loader(host: Host, split: str) -> bool:
     return overrides(host.datamodule, hook) or overrides(host.module, hook)
 
 
-def sets_of(host: Host, datamodule: Any, split: str, settings: DataSection, collate: Any) -> dict[str, Any]:
+def _sets_of(host: Host, datamodule: Any, split: str, settings: DataSection, collate: Any) -> dict[str, Any]:
     """Return that split's sets by name. A single set has the empty name, and several are named by their numbers."""
     hook = f"{split}_dataloader"
     owner = datamodule if overrides(datamodule, hook) else host.module

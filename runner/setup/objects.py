@@ -1,11 +1,11 @@
-"""The user's own objects: handed in, or built from the config."""
+"""The user's task, data and collate function, which are either handed to `fit` or built from the config."""
 
 import inspect
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass, replace
+from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 from torch import nn
 from torch.utils.data import DataLoader
@@ -21,11 +21,9 @@ from runner.hf import Collator
 from runner.hf.pairing import check_records, default_collate_for, pair
 from runner.runtime.errors import InputError
 from runner.runtime.seeds import seed_everything
-from runner.setup.lightning import has_loader, sets_of
+from runner.setup.lightning import set_up_module, with_module_data
+from runner.setup.splits import Goal, Splits
 from runner.tasks import Lightning
-from runner.tasks.lightning.names import STEPS, overrides
-
-Purpose = Literal["train", "evaluate", "predict"]
 
 
 @dataclass(frozen=True)
@@ -42,16 +40,23 @@ class GivenObjects:
     callbacks: Sequence[Any] = ()
 
     def can_be_built_again(self) -> bool:
-        """Whether the run could start over in this process. Training changes a task, and uses a stream up."""
+        """Return whether the run could start over in this process. Training changes a task, and uses a stream up."""
         return self.task is None and self.train is None
 
     def taken_out_of(self, config: Config) -> Config:
-        """The config without the entries that these objects stand in for."""
-        keys = {"task": self.task} | {f"data.{key}": getattr(self, key) for key in ("train", "val", "test", "collate")}
-        replaced: dict[str, Any] = {key: None for key, value in keys.items() if value is not None}
-        replaced |= {"optimizer": {}, "optimizers": {}} if self.optimizer is not None else {}
-        replaced |= {"schedule": {}} if self.scheduler is not None else {}
-        return config.replacing(replaced)
+        """Return the config without the entries that these objects stand in for."""
+        cleared: dict[str, Any] = {}
+        if self.task is not None:
+            cleared["task"] = None
+        for key in ("train", "val", "test", "collate"):
+            if getattr(self, key) is not None:
+                cleared[f"data.{key}"] = None
+        if self.optimizer is not None:
+            cleared["optimizer"] = {}
+            cleared["optimizers"] = {}
+        if self.scheduler is not None:
+            cleared["schedule"] = {}
+        return config.replacing(cleared)
 
 
 @dataclass(frozen=True)
@@ -60,51 +65,105 @@ class UserObjects:
 
     task: nn.Module
     train: Any
-    val: dict[str, Any]  # by name; a single set's is ""
+    val: dict[str, Any]  # by name; a single set has the empty name
     test: dict[str, Any]
     collate: Any
-    loader_has_collate: bool = False  # whether the training data was made with it
+    loader_has_collate: bool = False  # whether the training data is a loader that was made with `collate`
 
 
-def build_objects(config: Config, given: GivenObjects, world: World, purpose: Purpose = "train") -> UserObjects:
-    """Build whatever was not handed in, each from the run's seed. To predict, the test set is the data. Collective."""
+def build_objects(config: Config, given: GivenObjects, world: World, purpose: Goal = "train") -> UserObjects:
+    """Return the task and the data, after building whatever was not handed in. Collective.
 
-    def data(key: str) -> Any:
-        seed_everything(config.seed)
-        own = getattr(given, key, None)
-        return build(getattr(config.data, key)) if own is None else own
-
-    def sets(key: str) -> dict[str, Any]:
-        built = data(key)
-        if "_target_" in (getattr(config.data, key) or ()):  # one set, even if that is a mapping
-            return {"": built}
-        if isinstance(built, Mapping):
-            return {str(name): each for name, each in built.items()}
-        return {} if built is None else {"": built}
-
+    The task and each split are built from the run's seed. To predict, the samples are returned as the one test set.
+    """
     with _rank_zero_first(world):
-        train = data("train") if purpose == "train" else None
-        val = {} if purpose == "predict" else sets("val")
-        test = sets("predict" if purpose == "predict" and config.data.predict and given.test is None else "test")
+        run_splits = _build_splits(config, given, purpose)
         collate = given.collate or build(collate_node(config.data.collate))
-        task = build_task(config, world) if given.task is None else given.task
-        objects = UserObjects(task, train, val, test, collate)
-        objects = _with_modules_data(task, objects, config, world, purpose) if isinstance(task, Lightning) else objects
-        every = [objects.train, *objects.val.values(), *objects.test.values()]
-        collate = objects.collate or default_collate_for(every)
+        task = given.task
+        if task is None:
+            task = build_task(config, world)
+
+        splits = run_splits
+        if isinstance(task, Lightning):
+            set_up_module(task, config, world, purpose)
+            splits = with_module_data(task, run_splits, collate, config, purpose)
+        sets = splits.all_sets()
+        collate = collate or default_collate_for(sets)
+
+    # The task, the data and the collate function must fit each other.
     if not isinstance(task, nn.Module):
         raise InputError(f"The task is a {type(task).__name__}. It must be a runner.Task or another nn.Module.")
-    pair(task, every, collate, world.size > 1 and traits_of(config.train.strategy).shards_weights)
-    if purpose != "predict":
-        _check_records(every, collate, world)
-        return replace(objects, collate=collate)
-    if len(objects.test) != 1:
-        found = f"data.test has {len(objects.test)} sets" if objects.test else "there is no data.test"
+    is_sharded = world.size > 1 and traits_of(config.train.strategy).shards_weights
+    pair(task, sets, collate, is_sharded)
+    if purpose == "predict":
+        return _for_prediction(task, splits.test, collate, world)
+    _check_records(sets, collate, world)
+
+    is_modules_loader = splits.train is not run_splits.train
+    return UserObjects(task, splits.train, splits.val, splits.test, collate, loader_has_collate=is_modules_loader)
+
+
+@contextmanager
+def _rank_zero_first(world: World) -> Iterator[None]:
+    """Run the block on rank zero first, so that a download happens once and the others find its cache. Collective."""
+    if not world.is_main:
+        world.barrier()
+    yield
+    if world.is_main:
+        world.barrier()
+
+
+# The data
+
+
+def _build_splits(config: Config, given: GivenObjects, purpose: Goal) -> Splits:
+    """Return the splits that this purpose needs, as far as they were handed in or the config names them."""
+    if purpose == "predict":
+        if config.data.predict and given.test is None:
+            samples = _build_sets(config.data.predict, None, config.seed)
+        else:
+            samples = _build_sets(config.data.test, given.test, config.seed)
+        return Splits(train=None, val={}, test=samples)
+
+    train = None
+    if purpose == "train":
+        train = _build_data(config.data.train, given.train, config.seed)
+    val = _build_sets(config.data.val, given.val, config.seed)
+    test = _build_sets(config.data.test, given.test, config.seed)
+    return Splits(train, val, test)
+
+
+def _build_data(node: dict[str, Any] | None, handed_in: Any, seed: int) -> Any:
+    """Seed the generators, and return the data that was handed in, or else that which the config's node builds."""
+    seed_everything(seed)
+    if handed_in is not None:
+        return handed_in
+    return build(node)
+
+
+def _build_sets(node: dict[str, Any] | None, handed_in: Any, seed: int) -> dict[str, Any]:
+    """Return a split's sets by name. A single set has the empty name."""
+    data = _build_data(node, handed_in, seed)
+    if node and "_target_" in node:  # one set, even if that is a mapping
+        return {"": data}
+    if isinstance(data, Mapping):
+        return {str(name): dataset for name, dataset in data.items()}
+    if data is None:
+        return {}
+    return {"": data}
+
+
+def _for_prediction(task: nn.Module, sets: dict[str, Any], collate: Any, world: World) -> UserObjects:
+    """Return the task with the one set to predict on, and a collate function that needs no labels. Collective."""
+    if len(sets) != 1:
+        found = f"data.test has {len(sets)} sets" if sets else "there is no data.test"
         raise InputError(f"data.predict is not set, and {found}. Give the samples, as in data.predict._target_=...")
-    collate = collate.without_labels() if isinstance(collate, Collator) else collate
-    if not isinstance(every[-1], DataLoader):  # whose own collator would ask for labels
-        _check_records(every[-1:], collate, world)
-    return replace(objects, test={"": next(iter(objects.test.values()))}, collate=collate)
+    (samples,) = sets.values()
+    if isinstance(collate, Collator):
+        collate = collate.without_labels()
+    if not isinstance(samples, DataLoader):  # whose own collator would ask for labels
+        _check_records([samples], collate, world)
+    return UserObjects(task, train=None, val={}, test={"": samples}, collate=collate)
 
 
 def _check_records(sets: list[Any], collate: Any, world: World) -> None:
@@ -114,91 +173,58 @@ def _check_records(sets: list[Any], collate: Any, world: World) -> None:
         for data in sets:
             check_records(data, collate)
 
-    if any(isinstance(part, Records) for data in sets for part in wrapped(data)):
+    has_records = any(isinstance(part, Records) for data in sets for part in wrapped(data))
+    if has_records:
         world.on_main(check)
 
 
-def _with_modules_data(
-    task: Lightning, own: UserObjects, config: Config, world: World, purpose: Purpose
-) -> UserObjects:
-    """Set a LightningModule up, and take its loaders where the run has no data of its `own`."""
-    host = task.host
-    host.attach(config, world.device)
-    if world.is_main:
-        host.prepare_data()
-    if purpose != "predict" or builds_late(task):
-        seed_everything(config.seed)
-        host.set_up("fit")
-
-    def sets(split: str) -> dict[str, Any]:
-        if not has_loader(host, split):
-            return {}
-        seed_everything(config.seed)
-        datamodule = host.datamodule if split in ("train", "val") else host.set_up(split, apart=purpose == "train")
-        return sets_of(host, datamodule, split, config.data, own.collate)
-
-    if purpose == "predict":
-        return replace(own, test=own.test or sets("predict") or sets("test"))
-    train = own.train if own.train is not None or purpose != "train" else sets("train").get("")
-    if train is None and purpose == "train":
-        raise InputError(f"data.train is not set, and {type(task.model).__name__} has no train_dataloader. Give one.")
-    for split in ("val", "test"):
-        if getattr(own, split) and not overrides(task.model, step := STEPS[split]):
-            raise InputError(f"data.{split} is set, and {type(task.model).__name__} has no {step}. Remove one of them.")
-    val, test = own.val or sets("val"), own.test or sets("test")
-    return UserObjects(task, train, val, test, own.collate, loader_has_collate=train is not own.train)
-
-
-def builds_late(task: nn.Module) -> bool:
-    """Whether it is a LightningModule that may make its layers in a hook."""
-    return isinstance(task, Lightning) and any(overrides(task.model, each) for each in ("setup", "configure_model"))
-
-
-def build_task(config: Config, world: World | None = None, spill_to: Path | None = None) -> nn.Module:
-    """The config's task. For a `world` that shards it, large weights are built in a file in `spill_to` or $TMPDIR."""
-    if config.task is None:
-        raise InputError(
-            f"The task of {config.run_dir} was handed to runner.fit. Use runner.load_task(..., task=task)."
-        )
-    budget = config.train.init_memory_mb
-    sparing: AbstractContextManager[None] = nullcontext()
-    if world and budget is not None and traits_of(config.train.strategy).shards_weights:
-        sparing = weights_outside_memory(budget * 2**20, keep_values=world.is_main, folder=spill_to)
-    seed_everything(config.seed)
-    try:
-        with sparing:
-            return build(config.task)  # type: ignore[no-any-return]
-    except OSError as error:
-        if not isinstance(sparing, nullcontext):
-            error.add_note(
-                f"Large weights are built in a file under {spill_to or '$TMPDIR'}. See train.init_memory_mb."
-            )
-        raise
-
-
 def named_nodes(node: dict[str, Any] | None) -> dict[str, Any]:
-    """The entries of `data.val` or `data.test` by name. A single one's is empty."""
-    return {"": node} if node and "_target_" in node else node or {}
+    """Return the config's entries under `data.val` or `data.test` by name. A single entry has the empty name."""
+    if not node:
+        return {}
+    if "_target_" in node:
+        return {"": node}
+    return node
 
 
 def collate_node(node: dict[str, Any] | str | None) -> dict[str, Any] | None:
-    """A collate function is passed on, not called. A class or a factory is called to give one."""
+    """Return `data.collate` as a node that builds the collate function.
+
+    A class or a factory is called to give that function. A function that still lacks its first argument is the collate
+    function itself, and so is not called.
+    """
     if node is None:
         return None
-    node = {"_target_": node} if isinstance(node, str) else node
-    function = locate(node.get("_target_"))
-    if inspect.isfunction(function):
-        first = next(iter(inspect.signature(function).parameters.values()), None)
+    if isinstance(node, str):
+        node = {"_target_": node}
+    target = locate(node.get("_target_"))
+    if inspect.isfunction(target):
+        first = next(iter(inspect.signature(target).parameters.values()), None)
         if first and first.default is first.empty and first.name not in node:
             return node | {"_partial_": True}
     return node
 
 
-@contextmanager
-def _rank_zero_first(world: World) -> Iterator[None]:
-    """So that a download or a preparation happens once, and the other processes find its cache."""
-    if not world.is_main:
-        world.barrier()
-    yield
-    if world.is_main:
-        world.barrier()
+# The task
+
+
+def build_task(config: Config, world: World | None = None, spill_to: Path | None = None) -> nn.Module:
+    """Build the config's task from the run's seed.
+
+    Given a `world`, and a strategy that shards the weights, large weights are built in a file in `spill_to` or $TMPDIR.
+    """
+    if config.task is None:
+        raise InputError(
+            f"The task of {config.run_dir} was handed to runner.fit. Use runner.load_task(..., task=task)."
+        )
+    budget_mb = config.train.init_memory_mb
+    seed_everything(config.seed)
+    if world is None or budget_mb is None or not traits_of(config.train.strategy).shards_weights:
+        return build(config.task)  # type: ignore[no-any-return]
+
+    try:
+        with weights_outside_memory(budget_mb * 2**20, keep_values=world.is_main, folder=spill_to):
+            return build(config.task)  # type: ignore[no-any-return]
+    except OSError as error:
+        error.add_note(f"Large weights are built in a file under {spill_to or '$TMPDIR'}. See train.init_memory_mb.")
+        raise

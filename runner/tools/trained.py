@@ -29,8 +29,9 @@ from runner.runtime.seeds import generators_restored, seed_everything
 from runner.runtime.stopping import StopRequests
 from runner.setup.check import check_code
 from runner.setup.frozen_base import check_same_base
+from runner.setup.lightning import builds_late
 from runner.setup.loaders import Loaders
-from runner.setup.objects import GivenObjects, build_objects, build_task, builds_late
+from runner.setup.objects import GivenObjects, build_objects, build_task
 from runner.setup.ranks import align_task
 from runner.setup.session import enter_session
 from runner.tasks import Lightning, Supervised
