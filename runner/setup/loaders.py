@@ -15,7 +15,7 @@ from runner.data.train_loader import TrainLoader
 from runner.distributed.world import World
 from runner.runtime import console
 from runner.runtime.clock import Clock
-from runner.setup.content import fingerprint
+from runner.setup.content import content_digest
 from runner.setup.objects import GivenObjects, UserObjects, build_objects
 from runner.tasks.task import members_of
 
@@ -73,7 +73,7 @@ class Loaders:
 
     def _warn_if_unequal(self, dataset: Any, name: str) -> None:
         # The processes read different samples of a map-style dataset, so they can only compare what it holds.
-        if len(set(self._world.gather(fingerprint(dataset)))) > 1:
+        if len(set(self._world.gather(content_digest(dataset)))) > 1:
             console.warn(
                 f"{name} seems to hold other data on each process. If it is split by rank, remove that: Lockstep "
                 "splits each batch itself, so samples are being lost. If it is made or split at random, seed that."

@@ -14,7 +14,7 @@ from runner.datasets.digests import code_digest, digest_of, tokenizer_digest
 from runner.hf import Chat
 from runner.runtime import bundled
 from runner.runtime.own_files import sampled_digest
-from runner.setup.content import fingerprint
+from runner.setup.content import content_digest
 from runner.setup.objects import named_nodes
 from runner.setup.provenance import provenance_of
 from runner.tools.trained import TrainedRun
@@ -36,7 +36,7 @@ class PredictionInputs:
         task = [config.task, given_task, config.seed, config.train.precision, code_digest(bundled.PACKAGE)]
         data = [config.data.predict or named_nodes(config.data.test), config.data.collate, length]
         content = [
-            fingerprint(objects.test),
+            content_digest(objects.test),
             digest_of_objects([objects.test, objects.collate, members(type(objects.task))]),
         ]
         self._key = digest_of([weights, task, data, content])

@@ -10,7 +10,7 @@ import torch
 from runner.datasets import Records, Text, TokenFile, cache, digests, write_tokens
 from runner.hf import Chat
 from runner.runtime import privacy
-from runner.setup.content import fingerprint
+from runner.setup.content import content_digest
 from tests.support.language_models import CHAT_ML, save_tokenizer
 
 
@@ -77,7 +77,7 @@ def test_all_caches_of_a_file_become_as_private_as_it_is(monkeypatch):
     assert [folder.stat().st_mode & 0o777 for folder in folders()] == [0o700, 0o700]
 
 
-def test_a_fingerprint_is_that_of_earlier_releases_wherever_the_cache_is(monkeypatch):
+def test_a_content_digest_is_that_of_earlier_releases_wherever_the_cache_is(monkeypatch):
     """Checkpoints hold these, and a resume compares them."""
     Path("a.txt").write_text("one\ntwo\n")
     Path("a.csv").write_text('prompt,answer\na,"b\nc"\n')
@@ -88,7 +88,7 @@ def test_a_fingerprint_is_that_of_earlier_releases_wherever_the_cache_is(monkeyp
         monkeypatch.setenv("LOCKSTEP_CACHE", place)
         sets = [Text("a.txt", 2), Text("a.json", 2, tokenizer="tokenizer"), Records(["a.csv", "a.json"])]
         sets += [TokenFile("a.bin", 2), Chat("a.csv", "tokenizer")]
-        assert list(map(fingerprint, sets)) == [
+        assert list(map(content_digest, sets)) == [
             "5e112b5f6dcffc8c",
             "f02f54f75721cbc1",
             "549b2045cd303c4e",

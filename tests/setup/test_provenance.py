@@ -13,7 +13,7 @@ from torch.utils.data import ConcatDataset, DataLoader, DistributedSampler, Subs
 
 import runner
 from runner.datasets import Records, Text
-from runner.setup.content import fingerprint
+from runner.setup.content import content_digest
 from tests.support import toys
 from tests.support.toys import interrupt_at
 
@@ -76,21 +76,21 @@ KINDS = {
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_a_fingerprint_follows_the_content_and_not_its_place(kind):
-    here, there, other = (fingerprint(KINDS[kind](folder, n)) for folder, n in (("a", 1), ("b", 1), ("c", 3)))
+def test_a_content_digest_follows_the_content_and_not_its_place(kind):
+    here, there, other = (content_digest(KINDS[kind](folder, n)) for folder, n in (("a", 1), ("b", 1), ("c", 3)))
     assert here == there != other
 
 
 def test_a_stream_is_not_used_up_and_odd_tensors_do_no_harm():
     stream = iter(range(3))
     odd = [torch.eye(2).to_sparse(), torch.empty(0, 3), torch.empty(2, device="meta"), np.array(None), {1: 2, "a": 3}]
-    assert fingerprint(Holder([stream, *odd, torch.tensor(True), torch.ones(4, 2)[:1, 0]]))
+    assert content_digest(Holder([stream, *odd, torch.tensor(True), torch.ones(4, 2)[:1, 0]]))
     assert list(stream) == [0, 1, 2]
 
 
-def test_a_fingerprint_does_not_follow_the_process_count_or_what_is_imported():
+def test_a_content_digest_does_not_follow_the_process_count_or_what_is_imported():
     data = toys.points(8)
-    assert fingerprint(DataLoader(data, sampler=DistributedSampler(data, 2, 0))) == fingerprint(DataLoader(data))
-    before = fingerprint(Holder(logging.getLogger("data")))
+    assert content_digest(DataLoader(data, sampler=DistributedSampler(data, 2, 0))) == content_digest(DataLoader(data))
+    before = content_digest(Holder(logging.getLogger("data")))
     logging.getLogger("another library")
-    assert fingerprint(Holder(logging.getLogger("data"))) == before
+    assert content_digest(Holder(logging.getLogger("data"))) == before
