@@ -1,4 +1,4 @@
-"""Lockstep from Python."""
+"""The functions that a Python program calls: `fit`, `predict`, `load_task` and `on`."""
 
 import os
 from collections.abc import Callable, Sequence
@@ -44,7 +44,7 @@ def fit(
         task: The module to train, as `Task` describes it.
         train: The training data: a dataset, a stream, a DataLoader or ready-made batches.
         val: The validation data, or a dict of several sets by name.
-        test: The same for a final test of the best checkpoint.
+        test: The data for a final test of the best checkpoint, or a dict of several sets by name.
         collate: Makes a micro-batch of a list of samples.
         optimizer: An optimizer, or a list or a dict of them.
         scheduler: A scheduler or a `Schedule`, or a list of them.
@@ -52,8 +52,18 @@ def fit(
         overrides: `key=value` texts, as on the command line.
         debug: Make only a few steps, in this process, in a temporary folder.
     """
-    given = GivenObjects(task, train, val, test, collate, optimizer, scheduler, callbacks)
-    return launch(load_checked(config, overrides, given), given, debug)
+    given = GivenObjects(
+        task=task,
+        train=train,
+        val=val,
+        test=test,
+        collate=collate,
+        optimizer=optimizer,
+        scheduler=scheduler,
+        callbacks=callbacks,
+    )
+    checked_config = load_checked(config, overrides, given)
+    return launch(checked_config, given, debug)
 
 
 def predict(
@@ -80,15 +90,17 @@ def predict(
         collate: Makes a micro-batch of a list of samples. Default: the config's.
         overrides: `key=value` texts, as on the command line.
     """
-    config, given = RunFolder.existing(Path(run_dir)).config, GivenObjects(task, test=data, collate=collate)
+    folder = RunFolder.existing(Path(run_dir))
+    given = GivenObjects(task=task, test=data, collate=collate)
     with catching_signals():
-        if not prediction.predict(config, checkpoint, Path(output), overrides, given):
+        is_complete = prediction.predict(folder.config, checkpoint, Path(output), overrides, given)
+        if not is_complete:
             raise KeyboardInterrupt
     return Path(output).absolute()
 
 
 def load_task(run_dir: str | os.PathLike[str], checkpoint: str = "last", task: nn.Module | None = None) -> nn.Module:
-    """A run's trained task, on the CPU and in eval mode. The weights are the moving average if the run kept one.
+    """Return a run's trained task, on the CPU and in eval mode. Its weights are the moving average, if one was kept.
 
     Args:
         run_dir: The run folder.
@@ -96,7 +108,9 @@ def load_task(run_dir: str | os.PathLike[str], checkpoint: str = "last", task: n
         task: The module to load the weights into. Default: the one that the run's config names.
     """
     folder = RunFolder.existing(Path(run_dir))
-    return trained_task(load_run_config(folder.config), choose_or_fetch(folder, checkpoint), task)
+    config = load_run_config(folder.config)
+    checkpoint_folder = choose_or_fetch(folder, checkpoint)
+    return trained_task(config, checkpoint_folder, task)
 
 
 def on(
@@ -107,7 +121,7 @@ def on(
     once: int | None = None,
     when: Callable[[Any, int], bool] | None = None,
 ) -> Handler:
-    """A handler for `fit`'s `callbacks`. It listens until its `remove()` is called.
+    """Return a handler for `fit`'s `callbacks`. It listens until its `remove()` is called.
 
     The filters look at the event's own count, from 1, over all of a run's launches.
 

@@ -25,33 +25,45 @@ from runner.setup.objects import GivenObjects
 from runner.tools.evaluate import evaluate
 from runner.tools.predict import predict
 
+_WAIT_FOR_FIRST_SECONDS = 5
+
 
 def do_as_asked(
     source: str | None,
     overrides: Sequence[str],
-    debug: bool,
-    checkpoint: str | None,
-    step: int | None,
-    output: Path | None,
+    *,
+    debug: bool = False,
+    checkpoint: str | None = None,
+    predict_to: Path | None = None,
+    replay_step: int | None = None,
 ) -> Exit:
-    """Train. Or, given a `checkpoint`, evaluate it, or write its predictions to `output`. Or replay a `step`."""
+    """Train, evaluate, predict or replay, as the command line asks, and return the exit code.
+
+    Args:
+        source: A YAML file or a bundled name. To evaluate, predict or replay, it is the run folder's config file.
+        overrides: `key=value` texts.
+        debug: Train for only a few steps, in a temporary folder.
+        checkpoint: Evaluate this checkpoint instead of training.
+        predict_to: Write that checkpoint's predictions to this file instead of evaluating it.
+        replay_step: Replay this step instead of training.
+    """
     if source is None:
         console.say("No --config was given, so this trains the bundled gpt.")
         source = "gpt"
-    if checkpoint is not None and output:
-        return Exit.DONE if predict(Path(source), checkpoint, output, overrides, GivenObjects()) else Exit.INTERRUPTED
+    if checkpoint is not None and predict_to is not None:
+        is_complete = predict(Path(source), checkpoint, predict_to, overrides, GivenObjects())
+        return Exit.DONE if is_complete else Exit.INTERRUPTED
     if checkpoint is not None:
         return evaluate(source, checkpoint, overrides)
-    if step is not None:
+    if replay_step is not None:
         from runner.tools.replay.replay import replay
 
-        return replay(Path(source).parent, step, overrides)
+        return replay(Path(source).parent, replay_step, overrides)
+
     config = load_checked(source, overrides)
-    result = launch(config, GivenObjects(), debug, started_ago=time.time() - psutil.Process().create_time())
+    started_ago = time.time() - psutil.Process().create_time()
+    result = launch(config, GivenObjects(), debug, started_ago=started_ago)
     return Exit.DONE if result.status == "finished" else Exit.INTERRUPTED
-
-
-_WAIT_FOR_FIRST_SECONDS = 5
 
 
 def run_and_exit(function: Callable[[], Exit]) -> NoReturn:
@@ -64,31 +76,39 @@ def run_and_exit(function: Callable[[], Exit]) -> NoReturn:
     except Exception as error:
         _fail(error, launcher)
     flush_output()
-    # Elastic would restart a run that was stopped on purpose.
-    sys.exit(0 if launcher or environment.may_restart() else code)
+    if launcher or environment.may_restart():
+        sys.exit(0)  # with any other code, elastic would restart a run that was stopped on purpose
+    sys.exit(code)
 
 
 def _fail(error: Exception, launcher: LauncherFolder | None) -> NoReturn:
-    is_final = isinstance(error, RunError)  # an OS error may pass, so a restart or a requeue tries again
+    """Report an error and exit. Of several processes that fail, only the first gives its message."""
     code = error.exit_code if isinstance(error, RunError) else Exit.FAILED
-    ours = error if is_final else explain_os_error(error)
-    message = f"error: {ours}" if ours else "".join(traceback.format_exception(error)).rstrip()
-    if process_count() > 1 and not ours:
-        message = f"Rank {environment.rank()} failed:\n{message}"
+    is_final = isinstance(error, RunError)  # an OS error may pass, so a restart or a requeue tries again
+    explanation = error if is_final else explain_os_error(error)
+    if explanation:
+        message = f"error: {explanation}"
+    else:
+        message = "".join(traceback.format_exception(error)).rstrip()
+        if process_count() > 1:
+            message = f"Rank {environment.rank()} failed:\n{message}"
     message = scrub(message)
-    first = first_to_fail()
+
+    is_first = first_to_fail()
     if launcher:
         try:
-            launcher.report(code, message if first else "", final=is_final)
+            launcher.report(code, message if is_first else "", final=is_final)
         except OSError:  # its folder may be on the disk that is full
             launcher = None
-    if launcher is None and first:
-        with suppress(OSError):
-            print(message, file=sys.stderr)
-            _tell_elastic("See the message above." if ours else message)
-    elif launcher is None:  # let elastic end this process, so that it blames the right one
-        signal.signal(signal.SIGTERM, signal.SIG_DFL)
-        time.sleep(_WAIT_FOR_FIRST_SECONDS)
+    if launcher is None:
+        if is_first:
+            with suppress(OSError):
+                print(message, file=sys.stderr)
+                _tell_elastic("See the message above." if explanation else message)
+        else:  # let elastic end this process, so that it blames the right one
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+            time.sleep(_WAIT_FOR_FIRST_SECONDS)
+
     flush_output()
     if process_count() == 1:
         sys.exit(code)
@@ -96,7 +116,12 @@ def _fail(error: Exception, launcher: LauncherFolder | None) -> NoReturn:
 
 
 def _tell_elastic(message: str) -> None:
-    """Elastic's own report comes last, and ends with the error file of the earliest failure, to the second."""
-    if path := os.environ.get("TORCHELASTIC_ERROR_FILE"):
-        details = {"py_callstack": message, "timestamp": str(int(time.time()) - 1)}
-        Path(path).write_text(json.dumps({"message": {"message": message, "extraInfo": details}}))
+    """Write a message to elastic's error file, dated a second back.
+
+    Elastic's own report comes last, and ends with the error file of the earliest failure, to the second.
+    """
+    path = os.environ.get("TORCHELASTIC_ERROR_FILE")
+    if not path:
+        return
+    details = {"py_callstack": message, "timestamp": str(int(time.time()) - 1)}
+    Path(path).write_text(json.dumps({"message": {"message": message, "extraInfo": details}}))

@@ -49,8 +49,16 @@ def main(arguments: list[str] | None = None) -> None:
 
             import_compiler()
 
-        asked = options.debug, options.evaluate, options.replay, options.predict_to
-        run_and_exit(lambda: do_as_asked(options.config, overrides, *asked))
+        run_and_exit(
+            lambda: do_as_asked(
+                options.config,
+                overrides,
+                debug=options.debug,
+                checkpoint=options.evaluate,
+                predict_to=options.predict_to,
+                replay_step=options.replay,
+            )
+        )
 
 
 def _join_tasks(source: str | None, overrides: list[str]) -> None:

@@ -77,7 +77,7 @@ def test_in_a_launched_process_only_the_users_os_error_has_a_traceback(capsys):
 
     def failure(*overrides):
         with pytest.raises(SystemExit, match="1"):
-            launched.run_and_exit(functools.partial(launched.do_as_asked, config, overrides, False, None, None, None))
+            launched.run_and_exit(functools.partial(launched.do_as_asked, config, overrides))
         return capsys.readouterr().err.splitlines()
 
     config = str(written(toys.noisy()))
