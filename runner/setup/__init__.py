@@ -1,1 +1,1 @@
-"""What comes before the first step: checking the config, taking the run folder, and building the user's objects."""
+"""Everything before the first step: checking the config, locking the run folder, and building the trainer."""

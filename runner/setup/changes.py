@@ -1,6 +1,11 @@
-"""What defines a run besides its config, and whether this launch may continue the last one."""
+"""Whether a launch may go on from a checkpoint, given what has changed since that was saved.
+
+A run's definition is a flat dict of config keys, with everything that decides what is learned. Each checkpoint stores
+it, together with the provenance, and a resume compares both with its own.
+"""
 
 import inspect
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -22,8 +27,9 @@ from runner.runtime.run_folder import RunFolder
 from runner.setup.objects import GivenObjects
 from runner.setup.provenance import differing
 
-_LENGTH = keys_marked(Effect.LENGTH)
-_LEARNED_IF_EXACT = ("data.micro_batch_size", "train.threads")  # between two launches that are both exact
+_LENGTH_KEYS = keys_marked(Effect.LENGTH)
+_LEARNED_IF_EXACT = ("data.micro_batch_size", "train.threads")  # compared between two launches that are both exact
+_START_KEYS = ("init_from", "init_skip")  # of the `train` section
 
 
 def define(
@@ -33,18 +39,21 @@ def define(
     length: int | None,
     batch_size: int | None,
 ) -> dict[str, Any]:
-    """Describe the config, the built optimizers and the data as config keys, so that a resume can compare them."""
+    """Return this launch's definition: its config, and facts about the data and the objects that were handed in."""
     facts: dict[str, Any] = {"data.train.length": length, "data.batch_size": batch_size}
-    for key, value in (("task", given.task), ("data.train", given.train)):
-        if value is not None:
-            facts[f"{key}.class"] = type(value).__name__
+    if given.task is not None:
+        facts["task.class"] = type(given.task).__name__
+    if given.train is not None:
+        facts["data.train.class"] = type(given.train).__name__
     if isinstance(given.train, Mixture):
-        facts |= {f"data.train.weights.{name}": weight for name, weight in given.train.weights.items()}
+        for name, weight in given.train.weights.items():
+            facts[f"data.train.weights.{name}"] = weight
     if given.optimizer is not None:
         for name, optimizer in optimizers.by_name.items():
-            facts |= _optimizer_facts(optimizer, f"optimizer.{name}")
+            facts.update(_optimizer_facts(optimizer, f"optimizer.{name}"))
     for index, schedule in enumerate(as_schedules(given.scheduler)):
-        facts |= _schedule_facts(schedule, f"schedule.{index}")
+        facts.update(_schedule_facts(schedule, f"schedule.{index}"))
+
     definition = compare.definition(config, facts)
     if config.train.exact:
         definition["data.micro_batch_size"] = config.data.micro_batch_size
@@ -52,42 +61,45 @@ def define(
     return definition
 
 
-def _compared(definition: dict[str, Any], other: dict[str, Any], step: int) -> dict[str, Any]:
-    """What of a definition must match the `other` at a resume from `step`."""
-    kept = {key: value for key, value in definition.items() if key in other or key not in _LEARNED_IF_EXACT}
-    return kept | {"train.skip_steps": f"[{', '.join(steps_up_to(kept.get('train.skip_steps', []), step))}]"}
-
-
 def _optimizer_facts(optimizer: Optimizer, prefix: str) -> dict[str, str]:
+    """Return an optimizer's class and the settings of its groups, as keys under `prefix`."""
     facts = {f"{prefix}.class": type(optimizer).__name__}
     for index, group in enumerate(optimizer.param_groups):
         # A scheduler may already have moved the rate and the momentum, and then notes where they began.
-        moved = ("lr", "betas", "momentum") if "initial_lr" in group else ()
-        facts |= {
-            f"{prefix}.{index}.{key}": repr(value) for key, value in settings_of(group).items() if key not in moved
-        }
+        has_scheduler = "initial_lr" in group
+        for key, value in settings_of(group).items():
+            if has_scheduler and key in ("lr", "betas", "momentum"):
+                continue
+            facts[f"{prefix}.{index}.{key}"] = repr(value)
     return facts
 
 
 def _schedule_facts(schedule: Schedule, prefix: str) -> dict[str, str]:
-    kind, state = type(schedule.scheduler), schedule.scheduler.state_dict()
-    arguments = {key: state[key] for key in inspect.signature(kind).parameters if key in state}
-    settings = arguments | vars(schedule) | {"scheduler": kind.__name__, "last_epoch": None}
-    return {
-        f"{prefix}.{key}": repr(value) for key, value in settings.items() if isinstance(value, str | int | float | dict)
-    }
+    """Return a scheduler's class, its arguments and when it is stepped, as keys under `prefix`."""
+    scheduler_class = type(schedule.scheduler)
+    state = schedule.scheduler.state_dict()
+    settings = {key: state[key] for key in inspect.signature(scheduler_class).parameters if key in state}
+    settings.update(vars(schedule))
+    settings["scheduler"] = scheduler_class.__name__
+    settings.pop("last_epoch", None)  # an argument, but also the scheduler's count of its steps
+
+    facts = {}
+    for key, value in settings.items():
+        if isinstance(value, str | int | float | dict):
+            facts[f"{prefix}.{key}"] = repr(value)
+    return facts
 
 
 class Changes(NamedTuple):
     """How a launch differs from the checkpoint that it goes on from, in ways that are accepted."""
 
-    keys: list[str]  # of what is learned and of the length
+    keys: list[str]  # the changed keys that decide what is learned, or how long the run is
     allowed: list[str]  # those of them that only train.allow_changes lets pass
     has_other_validation: bool
-    stale_result: list[str]  # for each reason why a finished run's result is not this launch's, a sentence
+    stale_result: list[str]  # a sentence for each reason why a finished run's result is not this launch's
 
 
-NO_CHANGES = Changes([], [], False, [])
+NO_CHANGES = Changes(keys=[], allowed=[], has_other_validation=False, stale_result=[])
 
 
 def accept_changes(
@@ -100,110 +112,171 @@ def accept_changes(
     """Compare a launch with its checkpoint, and raise unless each change to what is learned is allowed.
 
     Args:
-        checkpoint: The one that the launch goes on from.
-        definition: The launch's. It is given the `train.init_from` that the run began with, if it lacks one.
-        provenance: The launch's. It is given the first launch's digests of `train.init_from` and of unchanged data.
-        config: The launch's.
+        checkpoint: The checkpoint that the launch goes on from.
+        definition: The launch's definition. If it lacks the `train.init_from` that the run began with, that is added.
+        provenance: The launch's provenance. Its digests of `train.init_from` and of unchanged data are replaced by
+            those of the run's first launch.
+        config: The launch's config.
         can_stretch: Whether the steps so far would have had the same rates in a run of the new length.
     """
     about = checkpoint["about"]
     step = checkpoint["state/progress"]["step"]
     run = _run_of(checkpoint, config)
-    stored = _with_start(about, definition)
-    new = _compared(definition, stored, step)
-    old = compare.normalised(_compared(stored, definition, step), new, config)
-    found = {
-        key: f"{run} was started with {key}={old.get(key, 'null')}, and now it is {new.get(key, 'null')}."
-        for key in old | new
-        if old.get(key) != new.get(key)
-    }
-    inputs = _changed_inputs(about, provenance, run)
-    # The data follows its own keys and the seed, and a Lightning task may bring it.
-    explaining = ("data.train", "seed", *(["task"] if config.data.train is None else []))
-    is_explained = any(compare.under(key, explaining) for key in found)
-    for key in ("task", "data.train", "data.collate"):
-        if key in inputs and not (key == "data.train" and is_explained):
-            found[key] = inputs[key]
 
-    allowed = [key for key in found if not (can_stretch and key in _LENGTH)]
-    if refused := [key for key in allowed if not compare.under(key, config.train.allow_changes)]:
-        raise InputError(_refusal([found[key] for key in refused], refused, config, checkpoint))
-    for key in found:
-        console.say(f"{key} changes from {old.get(key)} to {new.get(key)}." if key in old | new else f"{key} changes.")
-    besides: dict[str, str] = {key: inputs[key] for key in ("data.val", "data.test") if key in inputs}
-    besides |= _changed_besides(about, provenance, run)
-    if "init_from" in about["provenance"]:  # only the first launch read those weights
-        provenance["init_from"] = about["provenance"]["init_from"]
-    stale = [text for key, text in besides.items() if not compare.under(key, config.train.allow_changes)]
-    return Changes(list(found), allowed, "data.val" in inputs, stale)
+    # Find the keys of the definition that have changed, each with a sentence that says how.
+    stored = _stored_definition(about)
+    _carry_over_start(stored, definition)
+    new = _comparable(definition, stored, step)
+    old = compare.normalised(_comparable(stored, definition, step), new, config)
+    changed = {}
+    for key in old | new:
+        if old.get(key) != new.get(key):
+            changed[key] = f"{run} was started with {key}={old.get(key, 'null')}, and now it is {new.get(key, 'null')}."
+
+    # Add the changes that no key shows: other data, and objects that were handed in with other arguments.
+    earlier = about["provenance"]
+    changed_inputs = _changed_content(earlier, provenance, run) | _changed_arguments(earlier, provenance, run)
+    is_data_explained = _explains_other_data(changed, config)
+    for key in ("task", "data.train", "data.collate"):
+        if key == "data.train" and is_data_explained:
+            continue
+        if key in changed_inputs:
+            changed[key] = changed_inputs[key]
+
+    # Refuse those that are not allowed, and report the others.
+    need_allowing = [key for key in changed if not (can_stretch and key in _LENGTH_KEYS)]
+    refused = {key: changed[key] for key in need_allowing if not _is_allowed(key, config)}
+    if refused:
+        raise InputError(_refusal(refused, config, checkpoint))
+    for key in changed:
+        if key in old or key in new:
+            console.say(f"{key} changes from {old.get(key)} to {new.get(key)}.")
+        else:
+            console.say(f"{key} changes.")
+
+    # Some things may change under a run that goes on, but not under one that has finished.
+    stale: dict[str, str] = {key: changed_inputs[key] for key in ("data.val", "data.test") if key in changed_inputs}
+    stale.update(_changed_code_or_start(earlier, provenance, run))
+    if "init_from" in earlier:  # only the first launch read those weights
+        provenance["init_from"] = earlier["init_from"]
+
+    return Changes(
+        keys=list(changed),
+        allowed=need_allowing,
+        has_other_validation="data.val" in changed_inputs,
+        stale_result=[sentence for key, sentence in stale.items() if not _is_allowed(key, config)],
+    )
+
+
+def _is_allowed(key: str, config: Config) -> bool:
+    """Return whether `train.allow_changes` lets a key change."""
+    return compare.under(key, config.train.allow_changes)
 
 
 def _run_of(checkpoint: Checkpoint, config: Config) -> Path:
     """Return the run that a checkpoint is of, which for a new branch is its parent."""
     folder = RunFolder(checkpoint.folder.parents[1])
-    return folder.path if folder.is_run() else run_dir_of(config)
+    if folder.is_run():
+        return folder.path
+    return run_dir_of(config)
 
 
-def _with_start(about: dict[str, Any], definition: dict[str, Any]) -> dict[str, Any]:
-    """Return the stored definition, with the weights that the run began with. A resume may leave those out."""
+def _stored_definition(about: dict[str, Any]) -> dict[str, Any]:
+    """Return a checkpoint's definition, with the keys that name the weights that the run began with."""
     train = about["config"]["train"]
-    start = {f"train.{key}": train[key] for key in ("init_from", "init_skip") if train.get(key)}
-    stored: dict[str, Any] = start | about["definition"]
-    if "train.init_from" not in definition:
-        definition |= {key: stored[key] for key in ("train.init_from", "train.init_skip") if key in stored}
+    stored = {f"train.{key}": train[key] for key in _START_KEYS if train.get(key)}
+    stored.update(about["definition"])
     return stored
 
 
-def _changed_inputs(about: dict[str, Any], now: dict[str, Any], run: Path) -> dict[str, str]:
-    """Return a sentence for each set of data that has other content, and each object that was handed in otherwise."""
-    earlier = about["provenance"]
-    found = {}
-    if earlier["content"] is not None:
-        for key, parts in now["content"].items():
-            if key not in earlier["content"]:
-                found[key] = f"{run} was started without {key}."
-            elif names := differing(earlier["content"][key], parts):
-                where = f", going by its {names[0].lstrip('.')}" if names[0] else ""
-                found[key] = f"The content of {key} is not that which {run} was started with{where}."
-            else:  # as the data was before it had filled any cache
-                now["content"][key] = earlier["content"][key]
-    else:  # the checkpoint has only one digest, which may also differ for the same data
+def _carry_over_start(stored: dict[str, Any], definition: dict[str, Any]) -> None:
+    """Copy the keys that name the run's first weights into a definition that has none. A resume may leave them out."""
+    if "train.init_from" in definition:
+        return
+    for name in _START_KEYS:
+        key = f"train.{name}"
+        if key in stored:
+            definition[key] = stored[key]
+
+
+def _comparable(definition: dict[str, Any], other: dict[str, Any], step: int) -> dict[str, Any]:
+    """Return the part of a definition that must match the `other` at a resume from `step`."""
+    kept = {key: value for key, value in definition.items() if key in other or key not in _LEARNED_IF_EXACT}
+    skipped_so_far = steps_up_to(kept.get("train.skip_steps", []), step)
+    kept["train.skip_steps"] = f"[{', '.join(skipped_so_far)}]"
+    return kept
+
+
+def _explains_other_data(changed_keys: Iterable[str], config: Config) -> bool:
+    """Return whether the training data follows from one of these keys, so that other content is no further change."""
+    causes = ["data.train", "seed"]
+    if config.data.train is None:  # a Lightning task may bring the data
+        causes.append("task")
+    return any(compare.under(key, causes) for key in changed_keys)
+
+
+def _changed_content(earlier: dict[str, Any], now: dict[str, Any], run: Path) -> dict[str, str]:
+    """Return a sentence for each split with other content, and give the others their earlier digests in `now`."""
+    if earlier["content"] is None:  # the checkpoint has only one digest, which may also differ for the same data
         for key in differing(earlier["data"], now["data"]):
             console.warn(f"The content of {key} may have changed since the checkpoint.")
+        return {}
+
+    changed = {}
+    for key, digests in now["content"].items():
+        if key not in earlier["content"]:
+            changed[key] = f"{run} was started without {key}."
+            continue
+        parts = differing(earlier["content"][key], digests)
+        if parts:
+            where = f", going by its {parts[0].lstrip('.')}" if parts[0] else ""
+            changed[key] = f"The content of {key} is not that which {run} was started with{where}."
+        else:  # keep the digests from before the data had filled any cache
+            now["content"][key] = earlier["content"][key]
+    return changed
+
+
+def _changed_arguments(earlier: dict[str, Any], now: dict[str, Any], run: Path) -> dict[str, str]:
+    """Return a sentence for each object that was handed in with other arguments than before."""
+    changed = {}
     for key, arguments in now["arguments"].items():
-        before = earlier["arguments"].get(key, {})
-        if names := differing(before, arguments):
-            found[key] = (
-                f"The {key} that was handed in has {names[0]}={arguments[names[0]]}, "
-                f"and {run} was started with {before[names[0]]}."
+        earlier_arguments = earlier["arguments"].get(key, {})
+        names = differing(earlier_arguments, arguments)
+        if names:
+            name = names[0]
+            changed[key] = (
+                f"The {key} that was handed in has {name}={arguments[name]}, "
+                f"and {run} was started with {earlier_arguments[name]}."
             )
-    return found
+    return changed
 
 
-def _changed_besides(about: dict[str, Any], now: dict[str, Any], run: Path) -> dict[str, str]:
-    """Return the same for what may change under a run that goes on, but not under one that has finished."""
-    earlier = about["provenance"]
-    found = {}
-    if earlier["versions"].get("python") == now["versions"]["python"]:
-        for method in differing(earlier["methods"], now["methods"]):
-            found["task"] = f"The task's {method} has other code than {run} was trained with."
+def _changed_code_or_start(earlier: dict[str, Any], now: dict[str, Any], run: Path) -> dict[str, str]:
+    """Return a sentence if the task's code has changed, and one if the weights in `train.init_from` have."""
+    changed = {}
+    if earlier["versions"].get("python") == now["versions"]["python"]:  # the digests are of bytecode
+        methods = differing(earlier["methods"], now["methods"])
+        if methods:
+            changed["task"] = f"The task's {methods[-1]} has other code than {run} was trained with."
     if differing(earlier.get("init_from", {}), now.get("init_from", {})):
-        found["train.init_from"] = f"train.init_from holds other weights than those which {run} began with."
-    return found
+        changed["train.init_from"] = f"train.init_from holds other weights than those which {run} began with."
+    return changed
 
 
-def _refusal(sentences: list[str], keys: list[str], config: Config, checkpoint: Checkpoint) -> str:
-    lines = list(sentences)
-    if any(key in _LENGTH for key in keys):
+def _refusal(refused: dict[str, str], config: Config, checkpoint: Checkpoint) -> str:
+    """Return the error message for the refused keys: the sentence about each, and then the ways out."""
+    lines = list(refused.values())
+    if any(key in _LENGTH_KEYS for key in refused):
         run = _run_of(checkpoint, config)
-        weights = run if run.resolve() == run_dir_of(config).resolve() else checkpoint.folder
+        is_this_run = run.resolve() == run_dir_of(config).resolve()
+        weights = run if is_this_run else checkpoint.folder
         lines.append(
             "The schedule depends on the run's length, so the steps already taken would have had other learning "
             f"rates. To train on from these weights, start a new run with train.init_from={weights}."
         )
-    if "train.skip_steps" in keys:
+    if "train.skip_steps" in refused:
         lines.append("Those are the steps already taken. To skip one of them, first go back with `lockstep rewind`.")
-    names = ",".join([*config.train.allow_changes, *keys])
+    names = ",".join([*config.train.allow_changes, *refused])
     lines.append(f"Set it back, give a new name or run_dir, or accept the change with 'train.allow_changes=[{names}]'.")
     return "\n".join(lines)
 
@@ -223,12 +296,17 @@ def check_length(config: Config, changes: Changes, step: int, total: int | None,
 
 
 def keep_earlier_best(checkpoint: Checkpoint, folder: RunFolder, keep_best: int) -> None:
-    """Scores on other validation data, or of another metric, must not prune the checkpoints that were the best."""
+    """Pin the checkpoints that were the best until the validation changed.
+
+    Scores on other validation data, or of another metric, must not prune them.
+    """
     ranking = checkpoint["state/validation"]["ranking"][:keep_best]
-    if kept := [step for _, step, _ in ranking if folder.checkpoint(step).exists()]:
-        for step in kept:
-            pin(folder.checkpoint(step), "This was among the best before the validation changed.")
-        console.warn(
-            "The validation data or the monitored metric has changed, so the best and the patience start afresh. "
-            f"The best until now is kept: {folder.checkpoint(kept[0])}."
-        )
+    kept = [step for _, step, _ in ranking if folder.checkpoint(step).exists()]
+    if not kept:
+        return
+    for step in kept:
+        pin(folder.checkpoint(step), "This was among the best before the validation changed.")
+    console.warn(
+        "The validation data or the monitored metric has changed, so the best and the patience start afresh. "
+        f"The best until now is kept: {folder.checkpoint(kept[0])}."
+    )

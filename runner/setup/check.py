@@ -3,7 +3,6 @@
 import importlib.util
 import inspect
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from typing import Any
 
 import torch
@@ -25,30 +24,36 @@ from runner.tasks import Lightning
 
 
 def load_checked(source: ConfigSource, overrides: Sequence[str] = (), given: GivenObjects | None = None) -> Config:
-    """The config, less the entries that `given` stands in for. All of its mistakes are raised together."""
+    """Return the config without the entries that `given` stands in for. All of its mistakes are raised together."""
     objects = given or GivenObjects()
 
     def check(config: Config) -> Problems:
         yield from urls(config)
-        yield from check_code(objects.taken_out_of(config), given)
+        yield from check_code(objects.taken_out_of(config), objects)
         yield from check_deepspeed(config, console.warn)
         with in_project(config):
-            stated = list(_check_stated_defaults(config, objects))
-        yield from stated
+            stated_defaults = list(_check_stated_defaults(config, objects))
+        yield from stated_defaults
 
     return objects.taken_out_of(load_config(source, overrides, check))
 
 
 def check_code(config: Config, given: GivenObjects | None = None) -> Problems:
-    """The mistakes in a config's targets, optimizers, DeepSpeed JSON and W&B arguments."""
+    """Return the mistakes in a config's targets, optimizers, DeepSpeed JSON, W&B arguments and mirror."""
     with in_project(config):
-        found = [*_check_objects(config, given or GivenObjects()), *check_optimizers(config)]
-        found += [*_check_launch_settings(config), *_check_wandb(config.log.wandb.arguments), *_check_mirror(config)]
-    return iter(found)
+        problems = [
+            *_check_required(config, given or GivenObjects()),
+            *_check_nodes(config),
+            *check_optimizers(config),
+            *_check_launch_settings(config),
+            *_check_wandb(config.log.wandb.arguments),
+            *_check_mirror(config),
+        ]
+    return iter(problems)
 
 
 def check_deepspeed(config: Config, warn: Callable[[str], object]) -> Problems:
-    """What DeepSpeed rejects in the part of a JSON that goes to it."""
+    """Yield what DeepSpeed rejects in its JSON, and `warn` of an optimizer or a scheduler there that is not used."""
     try:
         with in_project(config):
             json = deepspeed_json(config)
@@ -57,56 +62,90 @@ def check_deepspeed(config: Config, warn: Callable[[str], object]) -> Problems:
             train = reconcile(config, processes=None).train
     except InputError:  # `check_code` reports it
         return
-    for ours, kind in json.unused_types.items():
-        section = getattr(config, ours)
-        if kind.lower() != (name := section.target or section.name).lower():
-            warn(f"{kind} in {json.source} is not used. The config's {ours} is, and that is {name}.")
+
+    for key, unused_name in json.unused_types.items():
+        section = getattr(config, key)
+        used_name = section.target or section.name
+        if unused_name.lower() != used_name.lower():
+            warn(f"{unused_name} in {json.source} is not used. The config's {key} is, and that is {used_name}.")
+
     if train.deepspeed and importlib.util.find_spec("deepspeed"):  # debug mode runs without it
-        device = torch.device("cuda" if train.device != "cpu" and torch.cuda.is_available() else "cpu")
+        uses_cuda = train.device != "cpu" and torch.cuda.is_available()
+        device = torch.device("cuda" if uses_cuda else "cpu")
         stand_in = torch.nn.Linear(1, 1, device="meta")  # the sizes that follow from the task may not be 0
-        for reason in deepspeed_internals.rejected(engine_settings(train, device, stand_in), device):
+        settings = engine_settings(train, device, stand_in)
+        for reason in deepspeed_internals.rejected(settings, device):
             yield ("train", "deepspeed"), f"in {json.source}, DeepSpeed rejects {reason}"
 
 
-def _check_objects(config: Config, given: GivenObjects) -> Problems:
+def is_lightning(config: Config, given: GivenObjects) -> bool:
+    """Return whether the task is known to be a `Lightning` task, which may bring its own data, without building it.
+
+    If a function builds the task, only its return annotation can tell.
+    """
+    if given.task is not None:
+        return isinstance(given.task, Lightning)
+    try:
+        target = locate((config.task or {}).get("_target_"))
+    except InputError:
+        return False
+    if isinstance(target, type):
+        return issubclass(target, Lightning)
+    returned = getattr(target, "__annotations__", {}).get("return")
+    if isinstance(returned, type):
+        return issubclass(returned, Lightning)
+    return str(returned).endswith("Lightning")  # an annotation may be a text
+
+
+def _check_required(config: Config, given: GivenObjects) -> Problems:
+    """Yield a problem if nothing gives the task, or the training data."""
+    advice = "Give it a _target_, or pass it to runner.fit."
+    if config.task is None and given.task is None:
+        yield ("task",), f"task is not set. {advice}"
+    if config.data.train is None and given.train is None and not is_lightning(config, given):
+        yield ("data", "train"), f"data.train is not set. {advice}"
+
+
+def _check_nodes(config: Config) -> Problems:
+    """Yield the mistakes in the targets and arguments of the task, the data and the callbacks."""
     data = config.data
-    nodes: dict[Any, Any] = {("task",): config.task, ("data", "train"): data.train}
-    for (path, node), stand_in in zip(nodes.items(), (given.task, given.train), strict=True):
-        if node is None and stand_in is None and not (path != ("task",) and is_lightning(config, given)):
-            yield path, f"{'.'.join(path)} is not set. Give it a _target_, or pass it to runner.fit."
+    nodes: dict[Any, Any] = {("task",): config.task, ("data", "train"): data.train}  # by their path in the config
     for split in ("val", "test"):
         for name, node in named_nodes(getattr(data, split)).items():
-            nodes["data", split, *([name] if name else [])] = node
+            if name:
+                nodes["data", split, name] = node
+            else:
+                nodes["data", split] = node
     nodes["data", "predict"] = data.predict
-    nodes |= {("callbacks", index): node for index, node in enumerate(config.callbacks)}
+    for index, node in enumerate(config.callbacks):
+        nodes["callbacks", index] = node
     try:
         nodes["data", "collate"] = collate_node(data.collate)
     except InputError as error:
         yield ("data", "collate"), str(error)
+
     for path, node in nodes.items():
-        if node is not None and not (isinstance(node, dict) and "_target_" in node):
-            yield path, f"{'.'.join(map(str, path))} has no _target_. Add the import path of a class or a function."
+        has_target = isinstance(node, dict) and "_target_" in node
+        if node is not None and not has_target:
+            key = ".".join(str(part) for part in path)
+            yield path, f"{key} has no _target_. Add the import path of a class or a function."
         yield from check_targets(node, path)
 
 
-def is_lightning(config: Config, given: GivenObjects) -> bool:
-    """Whether the task may bring its own data. What a function returns is not known ahead, unless it says so."""
-    with suppress(InputError):
-        kind = type(given.task) if given.task is not None else locate((config.task or {}).get("_target_"))
-        made = kind if isinstance(kind, type) else getattr(kind, "__annotations__", {}).get("return")
-        return issubclass(made, Lightning) if isinstance(made, type) else str(made).endswith("Lightning")
-    return False
-
-
 def _check_stated_defaults(config: Config, given: GivenObjects) -> Problems:
-    """A saved config has every default, so for a LightningModule a default can only mean the module's own."""
-    for key, more in (("optimizer", "lr: 1e-3"), ("schedule", "pct_start: 0.3")):
+    """Yield a problem if the config of a `Lightning` task names the default optimizer or schedule, and nothing else.
+
+    A saved config has every default filled in, so there a default can only mean that the module's own is used.
+    """
+    for key, example in (("optimizer", "lr: 1e-3"), ("schedule", "pct_start: 0.3")):
         section = getattr(config, key)
-        if section.model_fields_set == {"name"} and section == getattr(Config(), key) and is_lightning(config, given):
-            yield (key,), f"{section.name} alone is the default, which leaves the {key} to the module. Add {more}."
+        names_only_default = section.model_fields_set == {"name"} and section == getattr(Config(), key)
+        if names_only_default and is_lightning(config, given):
+            yield (key,), f"{section.name} alone is the default, which leaves the {key} to the module. Add {example}."
 
 
 def _check_launch_settings(config: Config) -> Problems:
+    """Yield a problem if the config cannot be reconciled with the settings of accelerate and DeepSpeed."""
     try:
         reconcile(config, processes=None)
     except InputError as error:
@@ -114,16 +153,20 @@ def _check_launch_settings(config: Config) -> Problems:
 
 
 def _check_mirror(config: Config) -> Problems:
+    """Yield a problem if there is no client for the place that checkpoints are mirrored to."""
+    if not config.checkpoint.mirror:
+        return
     try:
-        if config.checkpoint.mirror:
-            check_client(config.checkpoint.mirror)
+        check_client(config.checkpoint.mirror)
     except InputError as error:
         yield ("checkpoint", "mirror"), str(error)
 
 
 def _check_wandb(arguments: dict[str, Any]) -> Problems:
+    """Yield the mistakes in the arguments that go to `wandb.init`."""
     if "dir" in arguments:
         yield ("log", "wandb", "dir"), "W&B's files belong to the run folder, where a resume reads them. Remove dir."
-    if not arguments.keys() <= {*WANDB_TEXT_KEYS, "tags"}:  # importing wandb takes a second
+    unfamiliar_keys = arguments.keys() - {*WANDB_TEXT_KEYS, "tags"}
+    if unfamiliar_keys:  # importing wandb takes a second
         init = locate("wandb.init")
         yield from check_arguments(inspect.unwrap(init), arguments, ("log", "wandb"))

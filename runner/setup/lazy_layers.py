@@ -13,27 +13,40 @@ from runner.runtime.errors import InputError
 from runner.runtime.seeds import seed_everything
 
 
-def initialise_lazy(task: nn.Module, loader: Callable[[], Loader], seed: int) -> None:
-    """Call a task that has lazy layers on the run's first micro-batch, which `loader` reads as one process would."""
+def initialise_lazy(task: nn.Module, build_loader: Callable[[], Loader], seed: int) -> None:
+    """Give a task's lazy layers their weights, by calling the task on the run's first micro-batch.
+
+    Args:
+        task: It is left as it is if it has no lazy layers.
+        build_loader: Returns a loader that reads the training data as a single process would.
+        seed: The run's seed, from which the weights are drawn.
+    """
     if not _lazy_names(task):
         return
-    with closing(loader().one_epoch()) as batches:
-        data = next(micro.data for batch in batches for micro in batch.micro_batches)
+    with closing(build_loader().one_epoch()) as batches:
+        data = next(micro_batch.data for batch in batches for micro_batch in batch.micro_batches)
+
     seed_everything(seed)
     modes = {module: module.training for module in task.modules()}
     for training in (False, True):  # a branch may be only for training
-        if _lazy_names(task):
-            device = next(each.device for each in task.parameters())
-            with torch.no_grad():
-                task.train(training)(moved(copied(data), device))
+        if not _lazy_names(task):
+            break
+        device = next(task.parameters()).device
+        with torch.no_grad():
+            task.train(training)
+            task(moved(copied(data), device))
     for module, training in modes.items():
         module.training = training
-    if lazy := _lazy_names(task):
+
+    still_lazy = _lazy_names(task)
+    if still_lazy:
         raise InputError(
-            f"The task's {lazy[0]} is lazy, and the first micro-batch does not reach it. Give that layer its sizes, "
-            "or call it once when the task is built."
+            f"The task's {still_lazy[0]} is lazy, and the first micro-batch does not reach it. "
+            "Give that layer its sizes, or call it once when the task is built."
         )
 
 
 def _lazy_names(task: nn.Module) -> list[str]:
-    return [name for name, each in (*task.named_parameters(), *task.named_buffers()) if is_lazy(each)]
+    """Return the names of the task's parameters and buffers that have no size yet."""
+    tensors = [*task.named_parameters(), *task.named_buffers()]
+    return [name for name, tensor in tensors if is_lazy(tensor)]
