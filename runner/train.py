@@ -50,7 +50,12 @@ def main(arguments: list[str] | None = None) -> None:
 
         run_and_exit(
             lambda: do_as_asked(
-                options.config, overrides, options.debug, options.evaluate, options.replay, options.predict_to
+                options.config,
+                overrides,
+                debug=options.debug,
+                checkpoint=options.evaluate,
+                predict_to=options.predict_to,
+                replay_step=options.replay,
             )
         )
 
