@@ -13,7 +13,7 @@ _BINS = 64
 
 
 class Histograms(Callback, Observer):
-    """Sends them to the trackers once in `every` steps."""
+    """Sends a histogram of each parameter and of its gradient to the trackers, once in `every` steps."""
 
     def __init__(self, every: int, engine: Engine, trackers: Trackers) -> None:
         self._every = every
@@ -25,14 +25,18 @@ class Histograms(Callback, Observer):
         self._engine.observers.append(self)
 
     def gradients_ready(self, loss_scale: Tensor | None) -> None:
-        run = self._run
-        if (run.step + 1) % self._every == 0:
-            for name, value, gradient in self._engine.gradients.gather_gradients():
-                self._log(f"gradients/{name}", gradient if loss_scale is None else gradient / loss_scale, run)
-                self._log(f"parameters/{name}", value, run)
+        step = self._run.step + 1  # the one under way
+        if step % self._every != 0:
+            return
+        for name, parameter, gradient in self._engine.gradients.gather_gradients():  # collective
+            if not self._run.is_main:
+                continue
+            if loss_scale is not None:
+                gradient = gradient / loss_scale
+            self._log(f"gradients/{name}", gradient, step)
+            self._log(f"parameters/{name}", parameter, step)
 
-    def _log(self, name: str, tensor: Tensor, run: Run) -> None:
-        if run.is_main:
-            values = tensor.to_dense().float().flatten().cpu()
-            counts, edges = torch.histogram(values[values.isfinite()], _BINS)
-            self._trackers.log_histogram(name, counts.tolist(), edges.tolist(), run.step + 1)
+    def _log(self, name: str, tensor: Tensor, step: int) -> None:
+        values = tensor.to_dense().float().flatten().cpu()
+        counts, edges = torch.histogram(values[values.isfinite()], _BINS)
+        self._trackers.log_histogram(name, counts.tolist(), edges.tolist(), step)

@@ -25,7 +25,8 @@ class History(Callback):
     main_only = True
 
     def __init__(self, folder: RunFolder, world: World) -> None:
-        self._folder, self._world = folder, world
+        self._folder = folder
+        self._world = world
 
     def before_run(self, run: Run) -> None:
         job = environment.job()
@@ -46,21 +47,32 @@ class History(Callback):
             threads=torch.get_num_threads(),
             host=socket.gethostname(),
             job=os.environ.get("SLURM_JOB_ID"),
-            command=redact_command(shlex.split(os.environ.get("LOCKSTEP_COMMAND", "")) or sys.orig_argv),
+            command=redact_command(_command_line()),
             git=_git_commit(),
             versions=library_versions(),
         )
 
     def after_run(self, run: Run) -> None:
+        self._record_end(run)
+
+    def on_exception(self, run: Run) -> None:
+        self._record_end(run)
+
+    def _record_end(self, run: Run) -> None:
         self._folder.record("end", step=run.step, status=run.status)
 
-    on_exception = after_run
+
+def _command_line() -> list[str]:
+    """Return the command that the user gave to the launcher, or without a launcher this process's own."""
+    launchers_command = shlex.split(os.environ.get("LOCKSTEP_COMMAND", ""))
+    return launchers_command or sys.orig_argv
 
 
 def _git_commit() -> str | None:
-    """The working folder's commit, with `-dirty` when it has changes."""
+    """Return the working folder's commit, with `-dirty` when it has changes, or None if git cannot tell."""
     command = ["git", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
     try:
-        return subprocess.run(command, capture_output=True, text=True, timeout=5, check=True).stdout.strip()
+        result = subprocess.run(command, capture_output=True, text=True, timeout=5, check=True)
     except (OSError, subprocess.SubprocessError):
         return None
+    return result.stdout.strip()

@@ -21,20 +21,26 @@ class Profiler(Callback):
 
     def after_step(self, run: Run) -> None:
         if run.step + 1 not in self._window:
-            self.after_run(run)
+            self._write_trace(run)
 
     def after_run(self, run: Run) -> None:
-        if profile := self._profile:
-            self.close()
-            path = run.run_dir / "profile" / f"step-{self._window.start}-rank-{run.rank}.json"
-            try:
-                path.parent.mkdir(exist_ok=True)
-                profile.export_chrome_trace(str(path))
-                console.say(f"The traces are in {path.parent}.")
-            except OSError as error:
-                console.warn(f"{path} could not be written: {error.strerror}. Training goes on.")
+        self._write_trace(run)
 
     def close(self) -> None:
-        if self._profile:
+        if self._profile is not None:
             self._profile.stop()
             self._profile = None
+
+    def _write_trace(self, run: Run) -> None:
+        """End the trace that is under way, if any, and write it to the run folder."""
+        profile = self._profile
+        if profile is None:
+            return
+        self.close()
+        path = run.run_dir / "profile" / f"step-{self._window.start}-rank-{run.rank}.json"
+        try:
+            path.parent.mkdir(exist_ok=True)
+            profile.export_chrome_trace(str(path))
+            console.say(f"The traces are in {path.parent}.")
+        except OSError as error:
+            console.warn(f"{path} could not be written: {error.strerror}. Training goes on.")

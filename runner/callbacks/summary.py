@@ -14,7 +14,7 @@ _REFRESH_SECONDS = 1.0
 
 
 class Summary(Callback):
-    """Keeps the file about a second fresh, from a thread of its own."""
+    """Rewrites summary.json about once a second, from a thread of its own."""
 
     def __init__(self, trainer: Trainer) -> None:
         self._folder = trainer.folder
@@ -31,8 +31,7 @@ class Summary(Callback):
 
     def before_run(self, run: Run) -> None:
         self._parent = read_object(self._folder.identity).get("parent")
-        starts = sum(line.get("event") == "start" for line in read_lines(self._folder.history))  # with this one's
-        self._restarts = max(starts - 1, self._folder.read_summary().get("restarts", -1) + 1)
+        self._restarts = self._count_restarts()
         self._refresh(run)
         self._flush()
 
@@ -61,11 +60,22 @@ class Summary(Callback):
     def close(self) -> None:
         self._writer.shutdown()
 
+    def _count_restarts(self) -> int:
+        """Return the number of launches before this one, by the history or the last summary, whichever knows more."""
+        starts = [line for line in read_lines(self._folder.history) if line.get("event") == "start"]
+        by_history = len(starts) - 1  # it has this launch's start too
+        by_summary = self._folder.read_summary().get("restarts", -1) + 1
+        return int(max(by_history, by_summary))
+
     def _refresh(self, run: Run) -> None:
+        """Queue a write of the summary, in place of any that has not begun."""
         self._due_at = monotonic() + _REFRESH_SECONDS
-        if run.is_main:
-            self._queued = [write for write in self._queued if not write.cancel() and not write.done()]
-            self._queued.append(self._writer.submit(self._write, self.of(run)))
+        if not run.is_main:
+            return
+        for write in self._queued:
+            write.cancel()
+        self._queued = [write for write in self._queued if not write.done()]
+        self._queued.append(self._writer.submit(self._write, self.of(run)))
 
     def _write(self, summary: dict[str, Any]) -> None:
         with suppress(OSError):  # a full disk is reported by the saves
@@ -75,7 +85,8 @@ class Summary(Callback):
         wait(self._queued)
 
     def of(self, run: Run) -> dict[str, Any]:
-        """The summary as the run now stands."""
+        """Return the summary of the run as it stands."""
+        fingerprint = self._fingerprints.latest
         return {
             "status": run.status,
             "signalled": self._sync.signalled,
@@ -85,8 +96,8 @@ class Summary(Callback):
             "best": self._validation.best(),
             "monitor": self._validation.monitor,
             "metrics": dict(run.metrics),
-            "fingerprint": self._fingerprints.latest,
-            "fingerprint_step": self._fingerprints.latest and self._fingerprints.step,
+            "fingerprint": fingerprint,
+            "fingerprint_step": self._fingerprints.step if fingerprint else None,
             "skipped": self._skips.count,
             "restarts": self._restarts,
             "parent": self._parent,

@@ -1,4 +1,4 @@
-"""What only a running task can show: whether its whole state can be saved, and whether its loss is a mean."""
+"""Checks what only a running task can show: that its whole state can be saved, and that its loss is a mean."""
 
 import math
 from collections.abc import Mapping
@@ -20,7 +20,7 @@ from runner.trainer.run import Run
 from runner.trainer.state import TrainState
 from runner.trainer.task_settings import attributes_restored
 
-_SAMPLES = 2
+_SAMPLES = 2  # that the check of the loss repeats
 _REPEATS = (1, 2, 4)  # a contrastive loss grows with their logarithm, so two points could not tell it from a sum
 
 
@@ -31,7 +31,7 @@ class SelfCheck(Callback, Observer):
         self._state = state
         self._world = state.world
         self._batch = batch
-        self._steps = 0  # of this launch
+        self._steps_done = 0  # in this launch
         self._loss_is_surely_mean: bool | None = None  # going by the graph of this process's first loss
 
     def before_run(self, run: Run) -> None:
@@ -42,38 +42,47 @@ class SelfCheck(Callback, Observer):
             self._loss_is_surely_mean = is_surely_mean(loss)
 
     def before_step(self, run: Run) -> None:
-        if self._steps < 2:  # the optimizers have no state before the first
+        if self._steps_done < 2:  # the optimizers have no state before the first
             self._check_state(run)
-        if self._steps == 1 and not (members_of(run.task).update or members_of(run.task).global_loss):
-            self._check_loss(run.task)
-        self._steps += 1
+        if self._steps_done == 1:
+            members = members_of(run.task)
+            if not members.update and not members.global_loss:
+                self._check_loss(run.task)
+        self._steps_done += 1
 
     def _check_state(self, run: Run) -> None:
-        entries = [(f"The task's {key}", value) for key, value in run.task.state_dict(keep_vars=True).items()]
-        entries = [(name, value) for name, value in entries if getattr(value, "layout", torch.strided) == torch.strided]
+        """Raise if a checkpoint could not hold the state of the task, an optimizer or any other part. Collective."""
+        entries = []
+        for key, value in run.task.state_dict(keep_vars=True).items():
+            if getattr(value, "layout", torch.strided) == torch.strided:
+                entries.append((f"The task's {key}", value))
         for name, optimizer in run.optimizers.items():
-            pieces = (
-                piece for key, state in optimizer.state.items() if isinstance(key, Tensor) for piece in state.items()
-            )
-            entries += [(f"The state {key} of the optimizer {name}", value) for key, value in pieces]
+            for parameter, state in optimizer.state.items():
+                if not isinstance(parameter, Tensor):
+                    continue
+                for key, value in state.items():
+                    entries.append((f"The state {key} of the optimizer {name}", value))
         for name, part in self._state.parts.items():
             with suppress(Exception):  # it may have no state yet
                 entries.append((name, part.state_dict()))
         self._world.on_main(lambda: check_storable(entries))
 
     def _check_loss(self, task: nn.Module) -> None:
-        batch, losses = self._batch.synced, list[float]()
-        if False not in self._world.gather(self._loss_is_surely_mean) or not batch.weight:
+        """Warn if the loss grows in proportion when the same samples are repeated. Collective."""
+        batch = self._batch.synced
+        may_be_sum = False in self._world.gather(self._loss_is_surely_mean)  # None is from a process with no loss yet
+        if not may_be_sum or not batch.weight:
             return
+        losses: list[float] = []
 
         def measure(data: Any) -> None:
             with suppress(Exception), attributes_restored(task):  # not every task takes a batch that was cut
                 for repeats in _REPEATS:
-                    losses.append(float(read_output(task(_repeated(data, count_samples(data), repeats)))["loss"]))
+                    repeated = _repeat_first_samples(data, count_samples(data), repeats)
+                    losses.append(float(read_output(task(repeated))["loss"]))
 
         self._state.engine.dry_run(batch, measure)
-        grows = [math.isclose(loss, n * losses[0], rel_tol=0.1) for n, loss in zip(_REPEATS, losses, strict=False)]
-        if sum(grows) == len(_REPEATS) and losses[0]:
+        if _grows_like_a_sum(losses):
             console.warn(
                 f"The task's loss is a sum over its samples, and not a mean: it is {losses[0]:.4g} for some, and "
                 f"{losses[1]:.4g} for those twice over. So the updates grow with the micro-batch size, "
@@ -81,15 +90,33 @@ class SelfCheck(Callback, Observer):
             )
 
 
-def _repeated(data: Any, samples: int, repeats: int) -> Any:
-    """A micro-batch of the first samples of `data`, several times over."""
+def _grows_like_a_sum(losses: list[float]) -> bool:
+    """Return whether there is a loss for each of `_REPEATS`, and each is about so many times the first."""
+    if len(losses) < len(_REPEATS) or losses[0] == 0:
+        return False
+    for repeats, loss in zip(_REPEATS, losses, strict=False):
+        if not math.isclose(loss, repeats * losses[0], rel_tol=0.1):
+            return False
+    return True
+
+
+def _repeat_first_samples(data: Any, samples: int, repeats: int) -> Any:
+    """Return a micro-batch that holds the first samples of `data`, `repeats` times over.
+
+    `map_leaves` cannot do this, since a list may be either a container or a column with an item for each sample.
+    """
     if isinstance(data, Tensor):
-        return torch.cat([data[:_SAMPLES]] * repeats) if data.ndim and len(data) == samples else data.clone()
+        if data.ndim > 0 and len(data) == samples:
+            return torch.cat([data[:_SAMPLES]] * repeats)
+        return data.clone()
     if isinstance(data, Mapping):
-        return {key: _repeated(item, samples, repeats) for key, item in data.items()}
+        return {key: _repeat_first_samples(item, samples, repeats) for key, item in data.items()}
     if isinstance(data, list | tuple):
-        if len(data) == samples and not any(isinstance(item, Tensor) for item in data):
+        is_column = len(data) == samples and not any(isinstance(item, Tensor) for item in data)
+        if is_column:
             return data[:_SAMPLES] * repeats
-        items = [_repeated(item, samples, repeats) for item in data]
-        return type(data)(*items) if hasattr(data, "_fields") else items
+        items = [_repeat_first_samples(item, samples, repeats) for item in data]
+        if hasattr(data, "_fields"):  # a named tuple
+            return type(data)(*items)
+        return items
     return data

@@ -1,8 +1,8 @@
-"""When a LightningModule's hooks are called."""
+"""Calls a LightningModule's hooks, at the points of a run where Lightning would."""
 
 import math
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -27,32 +27,84 @@ from runner.trainer.state import TrainState
 
 
 def hooks_for(task: nn.Module, engine: Engine, world: World) -> EvaluationHooks:
-    """They do nothing, unless the task is a `Lightning`."""
-    return LightningHooks(task, engine, world) if isinstance(task, Lightning) else EvaluationHooks()
+    """Return the hooks of a task. They do nothing, unless it is a `Lightning`."""
+    if isinstance(task, Lightning):
+        return LightningHooks(task, engine, world)
+    return EvaluationHooks()
 
 
 class LightningHooks(EvaluationHooks):
-    """Every process calls every hook. Those of a training batch come once for each step."""
+    """Calls the hooks of a LightningModule, and passes on what they log.
+
+    Every process calls every hook. Those of a training batch come once for each step.
+    """
 
     def __init__(self, task: Lightning, engine: Engine, world: World) -> None:
-        self._host, self._module, self._engine, self._world = task.host, task.model, engine, world
+        self._host = task.host
+        self._module = task.model
+        self._engine = engine
+        self._world = world
         self._effects = Effects(task.model, world)
         self._host.around_step = self._around_step
-        ends = {split: [f"on_{word}_epoch_end", f"on_{word}_end"] for split, word in WORDS.items()}
-        ends["train"] += [*ends["val"], "on_validation_start", "on_validation_epoch_start"]  # which often report it
-        self._collected = {split for split in ends if any(overrides(self._module, each) for each in ends[split])}
+        self._collected_splits = self._splits_with_end_hooks()
         self._made_by_epoch: list[str] = []  # the attributes that on_train_epoch_start has added
-        self._missed_steps = False  # of this epoch, in an earlier launch
+        self._resumed_within_epoch = False  # so an earlier launch made some of this epoch's steps
 
     def close(self) -> None:
         self._effects.close()
         self._host.close()
 
+    def _splits_with_end_hooks(self) -> set[str]:
+        """Return the splits for which the module has a hook that may read what their steps have collected."""
+        end_hooks = {split: [f"on_{word}_epoch_end", f"on_{word}_end"] for split, word in WORDS.items()}
+        # Validation's hooks often report on training too.
+        end_hooks["train"] += [*end_hooks["val"], "on_validation_start", "on_validation_epoch_start"]
+        return {split for split, hooks in end_hooks.items() if self._overrides_any(*hooks)}
+
     @contextmanager
     def _around_step(self) -> Iterator[float | None]:
-        micro, split = self._engine.current, self._host.split
-        with self._effects.of_step(split, micro.index if micro else None, split in self._collected):
-            yield micro.weight if micro else None
+        """Surround a call of a method such as `training_step`. It yields the micro-batch's weight, if there is one."""
+        micro = self._engine.current
+        split = self._host.split
+        index = micro.index if micro else None
+        weight = micro.weight if micro else None
+        with self._effects.of_step(split, index, split in self._collected_splits):
+            yield weight
+
+    # Checkpoints
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return what `on_save_checkpoint` adds, and the DataModule's state."""
+        host = self._host
+        extras = host.extras({"epoch": host.run.epoch, "global_step": host.run.step})
+        kept = {}
+        left_out = []
+        for key, value in extras.items():
+            try:
+                check_storable([(key, value)])
+            except InputError:
+                left_out.append(key)
+            else:
+                kept[key] = value
+        if left_out:
+            warn_once(
+                f"on_save_checkpoint adds {', '.join(left_out)}, which a checkpoint cannot hold without pickle. "
+                "A resume takes those from the module as it is built."
+            )
+
+        datamodule_state = None
+        if host.datamodule is not None:
+            datamodule_state = host.datamodule.state_dict()
+        return {
+            "checkpoint": kept,
+            "left_out": left_out,
+            "datamodule": datamodule_state,
+            "made_by_epoch": self._made_by_epoch,
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._host.load_state_dict(state)
+        self._made_by_epoch = state["made_by_epoch"]
 
     # Training
 
@@ -61,112 +113,92 @@ class LightningHooks(EvaluationHooks):
         self._host.run = run
         self._logger = logger
         state.keep(KEPT_AS, self)
-        for event in ("before_run", "before_epoch", "before_step", "after_step", "after_epoch", "after_run"):
-            run.on(event, getattr(self, f"_{event}"))
-
-    def state_dict(self) -> dict[str, Any]:
-        """What `on_save_checkpoint` adds, and the DataModule's state."""
-        host, kept = self._host, {}
-        extras = host.extras({"epoch": host.run.epoch, "global_step": host.run.step})
-        for key, value in extras.items():
-            with suppress(InputError):
-                check_storable([(key, value)])
-                kept[key] = value
-        if left_out := [key for key in extras if key not in kept]:
-            warn_once(
-                f"on_save_checkpoint adds {', '.join(left_out)}, which a checkpoint cannot hold without pickle. "
-                "A resume takes those from the module as it is built."
-            )
-        own = None if host.datamodule is None else host.datamodule.state_dict()
-        return {"checkpoint": kept, "left_out": left_out, "datamodule": own, "made_by_epoch": self._made_by_epoch}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._host.load_state_dict(state)
-        self._made_by_epoch = state["made_by_epoch"]
+        run.on("before_run", self._before_run)
+        run.on("before_epoch", self._before_epoch)
+        run.on("before_step", self._before_step)
+        run.on("after_step", self._after_step)
+        run.on("after_epoch", self._after_epoch)
+        run.on("after_run", self._after_run)
 
     def _before_run(self, run: Run) -> None:
+        self._warn_of_hooks_not_called()
+        for module in self._host.in_eval_mode:  # as Lightning leaves them
+            module.training = False
+        self._resumed_within_epoch = run.step_in_epoch > 0 and run.step_in_epoch != run.steps_per_epoch
+        self._call("on_fit_start", "on_train_start")
+        if self._resumed_within_epoch:
+            self._remake_epoch_attributes()
+        self._pass_on_logged(run)
+
+    def _warn_of_hooks_not_called(self) -> None:
         for owner in (self._module, self._host.datamodule):
-            if hooks := hooks_not_called(owner):
+            hooks = hooks_not_called(owner)
+            if hooks:
                 console.warn(
                     f"Lockstep does not call {type(owner).__name__}.{', '.join(hooks)}. If the result depends on "
                     "that, use the config or a callback in its place."
                 )
-        for module in self._host.in_eval_mode:  # as Lightning leaves them
-            module.training = False
-        self._missed_steps = 0 < run.step_in_epoch != run.steps_per_epoch
-        self._call("on_fit_start", "on_train_start")
-        if self._missed_steps and (
-            missing := [each for each in self._made_by_epoch if not hasattr(self._module, each)]
-        ):
+
+    def _remake_epoch_attributes(self) -> None:
+        """Call `on_train_epoch_start` again, if the module lacks an attribute that it made in an earlier launch."""
+        missing = [name for name in self._made_by_epoch if not hasattr(self._module, name)]
+        if missing:
             console.warn(
                 f"on_train_epoch_start is called again for this epoch, since it makes the module's {missing[0]}."
             )
             self._call("on_train_epoch_start")
-        self._hand_over(run)
 
     def _before_epoch(self, run: Run) -> None:
-        self._missed_steps = False
-        before = set(vars(self._module))
+        self._resumed_within_epoch = False
+        names_before = set(vars(self._module))
         self._call("on_train_epoch_start")
-        # Checkpoints have the numbers and texts.
-        self._made_by_epoch += [
-            name for name, each in vars(self._module).items() if name not in before and type(each) not in PLAIN
-        ]
-        self._hand_over(run)
+        for name, value in vars(self._module).items():
+            if name not in names_before and type(value) not in PLAIN:  # checkpoints have the numbers and texts
+                self._made_by_epoch.append(name)
+        self._pass_on_logged(run)
 
     def _before_step(self, run: Run) -> None:
         self._host.batch_number = run.step_in_epoch
-        if overrides(self._module, "on_train_batch_start"):
-            if self._host.call("on_train_batch_start", next(iter(run.batch), None), run.step_in_epoch) == -1:
-                warn_once("on_train_batch_start returned -1, which does not end the epoch here. Use data.limit_train.")
-            self._hand_over(run)
+        if not overrides(self._module, "on_train_batch_start"):
+            return
+        first_micro_batch = next(iter(run.batch), None)
+        answer = self._host.call("on_train_batch_start", first_micro_batch, run.step_in_epoch)
+        if answer == -1:
+            warn_once("on_train_batch_start returned -1, which does not end the epoch here. Use data.limit_train.")
+        self._pass_on_logged(run)
 
     def _after_step(self, run: Run) -> None:
         self._effects.end_batch()
-        if overrides(self._module, "on_train_batch_end"):
-            self._host.call("on_train_batch_end", dict(run.outputs), next(iter(run.batch), None), run.step_in_epoch - 1)
-            self._hand_over(run)
+        if not overrides(self._module, "on_train_batch_end"):
+            return
+        outputs = dict(run.outputs)
+        first_micro_batch = next(iter(run.batch), None)
+        self._host.call("on_train_batch_end", outputs, first_micro_batch, run.step_in_epoch - 1)
+        self._pass_on_logged(run)
 
     def _after_epoch(self, run: Run) -> None:
         self._effects.collect_lists("train")
-        has_lists = overrides(self._module, "on_train_epoch_end") and any(
-            each for each in vars(self._module).values() if type(each) is list
-        )
-        if self._missed_steps and (has_lists or self._host.logged_metrics.get("train")):
+        if self._resumed_within_epoch and self._accumulates_over_epoch():
             console.warn(
                 "The module's own lists and metrics of this training epoch have only the steps since the resume."
             )
         self._host.measured = self._logger.epoch_means()
         self._call("on_train_epoch_end")
         self._compute_metrics("train")
-        self._hand_over(run)
+        self._pass_on_logged(run)
+
+    def _accumulates_over_epoch(self) -> bool:
+        """Return whether the module has logged a torchmetric, or holds a list that `on_train_epoch_end` may read."""
+        if self._host.logged_metrics.get("train"):
+            return True
+        if not overrides(self._module, "on_train_epoch_end"):
+            return False
+        return any(type(value) is list and len(value) > 0 for value in vars(self._module).values())
 
     def _after_run(self, run: Run) -> None:
         if run.status == "finished":
             self._call("on_train_end", "on_fit_end")
-            self._hand_over(run)
-
-    def _hand_over(self, run: Run) -> None:
-        run.log(self._taken())
-
-    def _taken(self) -> dict[str, float]:
-        logged, self._host.logged, self._host.measured = self._host.logged, {}, {}
-        return {name: float(value) for name, value in logged.items()}
-
-    def _call(self, *hooks: str) -> None:
-        for hook in hooks:
-            if overrides(self._module, hook):
-                self._host.call(hook)
-
-    def _compute_metrics(self, split: str) -> None:
-        """Log and reset the torchmetrics that the module has logged, as Lightning does at an epoch's end."""
-        gathered = self._world.gather(self._host.logged_metrics.pop(split, {}))
-        noted = {name: each for own in gathered for name, each in own.items()}
-        metrics: dict[str, Any] = {name: self._module.get_submodule(path) for name, (path, _) in noted.items()}
-        for name, (_, is_logged) in noted.items():
-            self._host.logged |= scalars(f"{split}/{name}", metrics[name].compute()) if is_logged else {}
-        for metric in metrics.values():
-            metric.reset()
+            self._pass_on_logged(run)
 
     # Validation, the test and predictions
 
@@ -177,7 +209,8 @@ class LightningHooks(EvaluationHooks):
             yield
         finally:
             self._host.logged_metrics.pop(split, None)
-            self._host.split, self._host.set_number = "train", None
+            self._host.split = "train"
+            self._host.set_number = None
 
     @contextmanager
     def during(self, split: str, metrics: dict[str, float]) -> Iterator[None]:
@@ -191,20 +224,55 @@ class LightningHooks(EvaluationHooks):
             self._call_with_weights(f"on_{word}_epoch_end")
             self._compute_metrics(split)
             self._call_with_weights(f"on_{word}_end")
-        metrics |= self._taken()
+        metrics.update(self._take_logged())
         if math.isnan(metrics.get("val/loss", 0)) and self._host.config.eval.monitor == "val/loss":
             warn_once("Validation gives no val_loss, or NaN, so no checkpoint is the best. Set eval.monitor.")
 
+    @contextmanager
+    def batch(self, set_number: int | None, number: int) -> Iterator[None]:
+        self._host.set_number = set_number
+        self._host.batch_number = number
+        yield
+        self._effects.end_batch()
+
+    # Calling hooks
+
+    def _overrides_any(self, *hooks: str) -> bool:
+        return any(overrides(self._module, hook) for hook in hooks)
+
+    def _call(self, *hooks: str) -> None:
+        for hook in hooks:
+            if overrides(self._module, hook):
+                self._host.call(hook)
+
     def _call_with_weights(self, *hooks: str) -> None:
-        """These hooks often run the model, to draw samples."""
+        """Call hooks so that they can run the model even if it is sharded, as they often do to draw samples."""
         with torch.no_grad():
-            if self._engine.sharding.shards_weights and any(overrides(self._module, each) for each in hooks):
+            if self._engine.sharding.shards_weights and self._overrides_any(*hooks):
                 self._engine.infer(lambda _: self._call(*hooks), None)
             else:
                 self._call(*hooks)
 
-    @contextmanager
-    def batch(self, set_number: int | None, number: int) -> Iterator[None]:
-        self._host.set_number, self._host.batch_number = set_number, number
-        yield
-        self._effects.end_batch()
+    # What hooks log
+
+    def _pass_on_logged(self, run: Run) -> None:
+        run.log(self._take_logged())
+
+    def _take_logged(self) -> dict[str, float]:
+        """Return the values that hooks have logged since the last call, and forget them."""
+        logged = self._host.logged
+        self._host.logged = {}
+        self._host.measured = {}
+        return {name: float(value) for name, value in logged.items()}
+
+    def _compute_metrics(self, split: str) -> None:
+        """Log and reset the torchmetrics that the module has logged, as Lightning does when epochs end. Collective."""
+        noted: dict[str, tuple[str, bool]] = {}  # by name: the metric's path in the module, and whether to log it
+        for noted_by_rank in self._world.gather(self._host.logged_metrics.pop(split, {})):
+            noted.update(noted_by_rank)
+        metrics: dict[str, Any] = {name: self._module.get_submodule(path) for name, (path, _) in noted.items()}
+        for name, (_, is_logged) in noted.items():
+            if is_logged:
+                self._host.logged.update(scalars(f"{split}/{name}", metrics[name].compute()))
+        for metric in metrics.values():
+            metric.reset()
