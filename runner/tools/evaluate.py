@@ -23,6 +23,6 @@ def evaluate(config_file: str, which: str, overrides: Sequence[str]) -> Exit:
             metrics |= run.evaluator.measure("test", run.loaders.held_out("test"))
         except Interrupted:
             return Exit.INTERRUPTED
-    saved = run.checkpoint
-    console.say(to_json({"checkpoint": str(saved.folder), "step": saved["state/progress"]["step"], **metrics}))
+    step = run.checkpoint["state/progress"]["step"]
+    console.say(to_json({"checkpoint": str(run.checkpoint.folder), "step": step, **metrics}))
     return Exit.DONE

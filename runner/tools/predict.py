@@ -1,6 +1,6 @@
 """`lockstep predict`: a checkpoint's outputs for data without labels, as one row for each sample."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, closing
 from pathlib import Path
 from time import monotonic
@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from runner.data.batch import MicroBatch
+from runner.data.batch import MicroBatch, SyncedBatch
 from runner.data.loader import Loader, Plan
 from runner.datasets.rows import Row, RowWriter, check_output
 from runner.runtime import console
@@ -21,12 +21,12 @@ from runner.tools.prediction_inputs import PredictionInputs, digest_of_objects, 
 from runner.tools.trained import TrainedRun
 from runner.trainer.sync import Interrupted
 
-_COMMIT_SECONDS = 5.0  # which is what a kill can lose
+_COMMIT_SECONDS = 5.0  # between two commits of the rows, which is the work that a kill can lose
 _ADVICE = "It must return a dict of tensors or lists, each with a row for each sample."
 
 
 def predict(config_file: Path, which: str, output: Path, overrides: Sequence[str], given: GivenObjects) -> bool:
-    """Write the predictions of the checkpoint `which`. Returns False if it was asked to stop first. Collective."""
+    """Write the predictions of the checkpoint `which`. Return False if it was asked to stop first. Collective."""
     output = output.absolute()
     given_task = digest_of_objects(given.task)  # before a strategy changes it
     with ExitStack() as stack:
@@ -36,66 +36,99 @@ def predict(config_file: Path, which: str, output: Path, overrides: Sequence[str
             raise InputError(
                 f"The task {type(run.task).__name__} cannot predict. Give it a method predict_batch(batch). {_ADVICE}"
             )
-        loader, writers = run.loaders.for_prediction(), list[RowWriter]()
+        loader = run.loaders.for_prediction()
+        writer: RowWriter | None = None  # only rank zero gets one
 
-        def start() -> tuple[int, bool]:
+        def open_writer() -> tuple[int, bool]:
+            nonlocal writer
             inputs = PredictionInputs(run, loader.sampler.length, given_task)
-            writer = stack.enter_context(closing(RowWriter(output, inputs.noted, inputs.accepts, sources_of(run))))
-            writers.append(writer)
+            writer = RowWriter(output, inputs.noted, inputs.accepts, sources_of(run))
+            stack.callback(writer.close)
             if writer.rows:
                 console.say(f"Going on after the {writer.rows:,} rows that an earlier prediction made.")
             return writer.place, writer.is_published
 
-        place, is_published = run.world.on_main(start)
+        def commit() -> None:
+            assert writer is not None
+            writer.commit()
+
+        def finish() -> None:
+            assert writer is not None
+            writer.finish()
+
+        place, is_published = run.world.on_main(open_writer)
         try:
             if not is_published:
-                _write(run, loader, place, writers[0] if writers else None)
+                _predict_from(place, run, loader, writer)
         except Interrupted:
-            run.world.on_main(lambda: writers[0].commit())
+            run.world.on_main(commit)
             console.say("The prediction was interrupted. Run it again to go on.")
             return False
-        run.world.on_main(lambda: writers[0].finish())
-        if writers:
-            console.say(f"Wrote {writers[0].rows:,} rows of {run.checkpoint.folder.name} to {output}.")
+        run.world.on_main(finish)
+        if writer is not None:
+            console.say(f"Wrote {writer.rows:,} rows of {run.checkpoint.folder.name} to {output}.")
     return True
 
 
-def _write(run: TrainedRun, loader: Loader, place: int, writer: RowWriter | None) -> None:
-    function, committed = members_of(run.task).predict_batch, monotonic()
-    assert function
+def _predict_from(place: int, run: TrainedRun, loader: Loader, writer: RowWriter | None) -> None:
+    """Predict from a place in the data to its end, and give the rows to rank zero's writer. Collective."""
+    predict_batch = members_of(run.task).predict_batch
+    assert predict_batch
+    committed_at = monotonic()
     batches = loader.read(Plan(loader.sampler, Cursor(0, place), once=True))
     with (
         run.evaluator.stage("predict"),
         closing(batches),
-        console.progress("Predicting", loader.sampler.length) as show,
+        console.progress("Predicting", loader.sampler.length) as show_progress,
     ):
         for batch in run.evaluator.synced(batches):
-            own = [(micro.index, list(_rows(micro, outputs))) for micro, outputs in run.evaluator.run(batch, function)]
-            gathered = sorted((each for theirs in run.world.collect(own) for each in theirs), key=lambda each: each[0])
-            if writer:
-                writer.add((row for _, rows in gathered for row in rows), batch.local.cursor.offset)
-                show(writer.place)
-                if monotonic() >= committed + _COMMIT_SECONDS:
-                    writer.commit()
-                    committed = monotonic()
+            rows = _rows_of_batch(run, batch, predict_batch)
+            if writer is None:
+                continue
+            writer.add(rows, batch.local.cursor.offset)
+            show_progress(writer.place)
+            if monotonic() >= committed_at + _COMMIT_SECONDS:
+                writer.commit()
+                committed_at = monotonic()
 
 
-def _rows(micro: MicroBatch, outputs: Any) -> Iterator[Row]:
-    columns = {str(name): _plain(each) for name, each in outputs.items()} if isinstance(outputs, Mapping) else {}
+def _rows_of_batch(run: TrainedRun, batch: SyncedBatch, predict_batch: Callable[[Any], Any]) -> list[Row]:
+    """Predict a batch. On rank zero, return the rows of all processes, in the order of the data. Collective."""
+    local = []
+    for micro, outputs in run.evaluator.run(batch, predict_batch):
+        local.append((micro.index, _rows_of_micro_batch(micro, outputs)))
+    indexed = []
+    for of_rank in run.world.collect(local):
+        indexed.extend(of_rank)
+    rows = []
+    for _, micro_rows in sorted(indexed, key=lambda pair: pair[0]):
+        rows.extend(micro_rows)
+    return rows
+
+
+def _rows_of_micro_batch(micro: MicroBatch, outputs: Any) -> list[Row]:
+    """Return a row for each sample, from the columns that `predict_batch` returned."""
+    columns = {}
+    if isinstance(outputs, Mapping):
+        columns = _as_json(outputs)
     if not columns:
         raise InputError(f"predict_batch returned a {type(outputs).__name__} with no named values. {_ADVICE}")
     for name, values in columns.items():
-        if not isinstance(values, list) or len(values) != micro.weight:
-            found = f"{len(values)} values" if isinstance(values, list) else "one value"
-            raise InputError(f"predict_batch returned {found} as {name}, for {micro.weight:g} samples. {_ADVICE}")
-    return (dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True))
+        if isinstance(values, list) and len(values) == micro.weight:
+            continue
+        found = f"{len(values)} values" if isinstance(values, list) else "one value"
+        raise InputError(f"predict_batch returned {found} as {name}, for {micro.weight:g} samples. {_ADVICE}")
+    return [dict(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True)]
 
 
-def _plain(value: Any) -> Any:
+def _as_json(value: Any) -> Any:
+    """Return a value as dicts, lists, numbers and texts. Unlike `map_leaves`, this keeps no container's own type."""
     if isinstance(value, Tensor | np.ndarray | np.generic):
         return value.tolist()
     if isinstance(value, Mapping):
-        return {str(key): _plain(each) for key, each in value.items()}
+        return {str(key): _as_json(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_plain(each) for each in value]
-    return value if isinstance(value, str | int | float | None) else str(value)
+        return [_as_json(item) for item in value]
+    if isinstance(value, str | int | float | None):
+        return value
+    return str(value)

@@ -35,11 +35,9 @@ class PredictionInputs:
         weights = [run.checkpoint["about"]["fingerprint"], sampled_digest(run.checkpoint.folder / MANIFEST)]
         task = [config.task, given_task, config.seed, config.train.precision, code_digest(bundled.PACKAGE)]
         data = [config.data.predict or named_nodes(config.data.test), config.data.collate, length]
-        content = [
-            fingerprint(objects.test),
-            digest_of_objects([objects.test, objects.collate, members(type(objects.task))]),
-        ]
-        self._key = digest_of([weights, task, data, content])
+        content = fingerprint(objects.test)
+        objects_digest = digest_of_objects([objects.test, objects.collate, members(type(objects.task))])
+        self._key = digest_of([weights, task, data, [content, objects_digest]])
         self._run = run
         self._modules: dict[str, list[str]] = {}  # the user's own, each with its file and that file's digest
         self._versions: dict[str, str] = {}
@@ -55,11 +53,12 @@ class PredictionInputs:
         return {"key": self._key, "modules": self._modules, "versions": self._versions}
 
     def accepts(self, earlier: dict[str, Any]) -> bool:
-        """Whether the inputs that an earlier launch noted are the same. If so, they count as this launch's too."""
+        """Return whether the inputs that an earlier launch noted are the same. If so, add them to this launch's."""
         if earlier["key"] != self._key:
             return False
-        if any(self._versions.get(name, version) != version for name, version in earlier["versions"].items()):
-            return False
+        for library, version in earlier["versions"].items():
+            if library in self._versions and self._versions[library] != version:
+                return False
         for name, (earlier_file, digest) in earlier["modules"].items():
             file = Path(earlier_file)  # this launch may import the module only later, or have another main script
             if name in self._modules and name not in ("__main__", "__mp_main__"):
@@ -72,11 +71,12 @@ class PredictionInputs:
 
 
 def digest_of_objects(objects: Any) -> str:
-    """A digest of the user's objects, which also tells apart those that no config or file describes."""
+    """Return a digest of the user's objects, which also tells apart those that no config or file describes."""
     return state_digest(objects, _stand_in)
 
 
 def _stand_in(value: Any) -> Any:
+    """Return what to digest in place of a value whose own state differs from one launch to the next."""
     if isinstance(value, Prepared):  # the name tells its content, wherever the cache is
         return [value.data.parent.name]
     if library_of(value) == "transformers" and hasattr(type(value), "get_vocab"):
@@ -87,6 +87,9 @@ def _stand_in(value: Any) -> Any:
 
 
 def sources_of(run: TrainedRun) -> list[Path]:
-    """The checkpoint and the data files that the rows are made from."""
-    sets = [data for data in wrapped(run.objects.test[""]) if isinstance(data, Records | TokenFile | Chat)]
-    return [run.checkpoint.folder, *(path for data in sets for path in data.files)]
+    """Return the checkpoint and the data files that the rows are made from."""
+    sources = [run.checkpoint.folder]
+    for dataset in wrapped(run.objects.test[""]):
+        if isinstance(dataset, Records | TokenFile | Chat):
+            sources.extend(dataset.files)
+    return sources

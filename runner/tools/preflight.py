@@ -1,6 +1,6 @@
-"""What `check` and `submit` find before a job waits in a queue, and a launch would find only by building the run.
+"""Finds, before a job waits in a queue, the mistakes that a launch would find only by building the run.
 
-This runs on a login node. It calls none of the user's code, allocates no weights, and reads no data.
+`check` and `submit` run it on a login node. It calls none of the user's code, allocates no weights, and reads no data.
 """
 
 import inspect
@@ -39,6 +39,7 @@ from runner.trainer.stages import Stages
 
 _ONLY_BUILD_MODULES = ("torch.nn.", "runner.tasks.", "runner.recipes.")  # other targets may download, or read files
 _IMPORT_THEIR_LAYERS_LATE = ("runner.hf.", "transformers.")
+# A line of slurm.setup that makes no file.
 _ONLY_SETS_VARIABLES = re.compile(r"(module|ml|export|conda activate|(source|\.) \S*activate)\b[^;&|\n]*")
 
 
@@ -51,41 +52,50 @@ class Preflight:
 
     def __init__(self, warn: Callable[[str], object]) -> None:
         self._warn = warn
-        self._known: dict[str, list[Any]] = {}
+        self._results: dict[str, list[Any]] = {}  # of `_once`
 
     def check(self, config: Config) -> Problems:
-        """The config's mistakes."""
-        found = [*urls(config), *check_code(config)]
+        """Return the config's mistakes."""
+        problems = [*urls(config), *check_code(config)]
         with in_project(config):
-            found += [each for each in self._check_start(config) if each[0] not in dict(found)]
-            found += self._once(self._check_files, config, config.data.train, config.data.val, config.data.test)
-            found += self._once(
-                self._check_deepspeed, config, config.train, config.optimizer.name, config.schedule.name
-            )
-            processes, most = job_processes(config)
-            try:
-                # With one process, the config may be meant for `lockstep run --processes N`.
-                config = reconcile(config, processes if 1 < processes == most else None)
-            except InputError as error:
-                return iter([*found, (("train", "deepspeed"), str(error))])
-            if not any(path[0] == "task" for path, _ in found):
-                found += self._check_task(config)
-        return iter(found)
+            keys_at_fault = {key for key, _ in problems}
+            for key, text in self._check_start(config):
+                if key not in keys_at_fault:
+                    problems.append((key, text))
+            datasets = (config.data.train, config.data.val, config.data.test)
+            problems += self._once(self._check_files, config, depends_on=datasets)
+            deepspeed_inputs = (config.train, config.optimizer.name, config.schedule.name)
+            problems += self._once(self._check_deepspeed, config, depends_on=deepspeed_inputs)
 
-    def _once(self, function: Callable[[Config], Iterable[Any]], config: Config, *inputs: object) -> list[Any]:
-        """What `function` finds, which depends only on these `inputs` of the config."""
-        key = repr((function.__name__, config.work_dir, inputs))
-        if key not in self._known:
-            self._known[key] = list(function(config))
-        return self._known[key]
+            least, most = job_processes(config)
+            # With one process, the config may be meant for `lockstep run --processes N`.
+            is_count_known = least > 1 and least == most
+            try:
+                config = reconcile(config, least if is_count_known else None)
+            except InputError as error:
+                problems.append((("train", "deepspeed"), str(error)))
+                return iter(problems)
+
+            if not any(key[0] == "task" for key, _ in problems):
+                problems += self._check_task(config)
+        return iter(problems)
+
+    def _once(self, function: Callable[[Config], Iterable[Any]], config: Config, depends_on: object) -> list[Any]:
+        """Return what `function` finds in a config. It is called once for each value of `depends_on`."""
+        key = repr((function.__name__, config.work_dir, depends_on))
+        if key not in self._results:
+            self._results[key] = list(function(config))
+        return self._results[key]
 
     def _check_deepspeed(self, config: Config) -> Problems:
         with redirect_stdout(sys.stderr):  # stdout is for the config or the script
-            return iter(list(check_deepspeed(config, self._warn)))
+            problems = list(check_deepspeed(config, self._warn))
+        return iter(problems)
 
     # Paths
 
     def _check_start(self, config: Config) -> list[tuple[KeyPath, str]]:
+        """Check the run folder, and unless it has a checkpoint, what the run is to start from."""
         folder = RunFolder(run_dir_of(config))
         try:
             own_files.check_own(folder)
@@ -93,52 +103,64 @@ class Preflight:
             return [(("run_dir",), str(error))]
         if folder.checkpoint_steps():
             return []
-        return self._once(self._check_source, config, config.train.resume, config.train.init_from)
+        return self._once(self._check_source, config, depends_on=(config.train.resume, config.train.init_from))
 
     def _check_source(self, config: Config) -> Problems:
-        resume, init_from = config.train.resume, config.train.init_from
-        if resume.lower() not in ("auto", "never"):
-            yield from self._check_path(config, ("train", "resume"), resume, _open_checkpoint)
-        elif init_from:
-            yield from self._check_path(config, ("train", "init_from"), init_from, _open_weights)
+        """Check the checkpoint or the weights that a new run starts from."""
+        train = config.train
+        if train.resume.lower() not in ("auto", "never"):
+            yield from self._check_path(config, ("train", "resume"), train.resume, _open_checkpoint)
+        elif train.init_from:
+            yield from self._check_path(config, ("train", "init_from"), train.init_from, _open_weights)
 
     def _check_files(self, config: Config) -> Problems:
-        for key, node in _targets(config.data.model_dump(include={"train", "val", "test"}), ("data",)):
+        """Check that the files of the built-in datasets are there."""
+        datasets = config.data.model_dump(include={"train", "val", "test"})
+        for key, node in _targets(datasets, ("data",)):
             with suppress(InputError, TypeError):  # `check_code` reports a wrong target or argument
-                kind = locate(node["_target_"])
-                if kind in (Records, Text, TokenFile, Chat):
-                    call = inspect.signature(kind).bind(*node.get("_args_", ()), **arguments_of(node))
+                target = locate(node["_target_"])
+                if target in (Records, Text, TokenFile, Chat):
+                    call = inspect.signature(target).bind(*node.get("_args_", ()), **arguments_of(node))
                     call.apply_defaults()
                     yield from self._check_dataset(config, (*key, "path"), call.arguments)
 
     def _check_dataset(self, config: Config, key: KeyPath, arguments: dict[str, Any]) -> Problems:
-        paths = arguments["path"] if isinstance(arguments["path"], list) else [arguments["path"]]
-        if paths and all(isinstance(each, str) for each in paths):  # else a target makes them
-            first = next((each for each in paths if not os.path.exists(each)), paths[0])  # noqa: PTH110
-            yield from self._check_path(config, key, first, lambda _: list_files(paths, arguments["pattern"] or "**/*"))
+        paths = arguments["path"]
+        if not isinstance(paths, list):
+            paths = [paths]
+        if not paths or not all(isinstance(path, str) for path in paths):  # a target makes them
+            return
+        missing = [path for path in paths if not os.path.exists(path)]  # noqa: PTH110
+        suspect = missing[0] if missing else paths[0]
+        yield from self._check_path(config, key, suspect, lambda _: list_files(paths, arguments["pattern"] or "**/*"))
 
     def _check_path(self, config: Config, key: KeyPath, text: str, read: Callable[[Path], object]) -> Problems:
+        """Try to `read` a path. A failure is only a warning if the job may yet find something there."""
         path = Path(text).absolute()
         try:
             read(path)
-        except (InputError, OSError) as error:
-            cause = f"{path}: {error.strerror}. Give another path." if isinstance(error, OSError) else error
-            if excuse := _may_appear(config, path):
-                self._warn(f"{dotted(key)}: {cause} Or leave it, if {excuse}.")
-            else:
-                yield key, f"{dotted(key)}: {cause}"
+        except OSError as error:
+            cause = f"{path}: {error.strerror}. Give another path."
+        except InputError as error:
+            cause = str(error)
+        else:
+            return
+        excuse = _how_it_may_appear(config, path)
+        if excuse:
+            self._warn(f"{dotted(key)}: {cause} Or leave it, if {excuse}.")
+        else:
+            yield key, f"{dotted(key)}: {cause}"
 
     # The task and the strategy
 
     def _check_task(self, config: Config) -> Problems:
-        train, sections = config.train, optimizer_sections(config)
-        patterns = [
-            each.model_dump(include={"no_decay", "groups", "layer_rates", "params"}) for each in sections.values()
-        ]
-        yield from self._once(
-            self._check_modules, config, config.task, train.activation_checkpointing, train.freeze, patterns
-        )
-        kinds = [(each.name, each.target, sorted(each.arguments)) for each in sections.values()]
+        train = config.train
+        sections = optimizer_sections(config).values()
+        patterns = [section.model_dump(include={"no_decay", "groups", "layer_rates", "params"}) for section in sections]
+        module_inputs = (config.task, train.activation_checkpointing, train.freeze, patterns)
+        yield from self._once(self._check_modules, config, depends_on=module_inputs)
+
+        optimizers = [(section.name, section.target, sorted(section.arguments)) for section in sections]
         layout = (
             train.strategy,
             train.compile,
@@ -148,75 +170,104 @@ class Preflight:
             train.offload,
             train.shard_size,
         )
-        yield from self._once(self._check_strategy, config, config.task, layout, kinds)
+        yield from self._once(self._check_strategy, config, depends_on=(config.task, layout, optimizers))
 
     def _check_modules(self, config: Config) -> Problems:
-        key = ("train", "activation_checkpointing")
-        names = [name for name in config.train.activation_checkpointing if name != "SyncBatchNorm"]  # made at launch
-        if (task := self._meta_task(config)) is not None:
-            yield from check_patterns(task, config)
-            try:
-                Stages(task, config.train.freeze).close()
-            except InputError as error:
-                yield ("train", "freeze"), str(error)
-            try:
-                checkpoint_activations(task, names, ReplacedForwards())
-            except InputError as error:
-                yield key, str(error)
-        elif not any(str(node["_target_"]).startswith(_IMPORT_THEIR_LAYERS_LATE) for _, node in _targets(config.task)):
-            known = set(_class_names(nn.Module))
-            for name in names:
-                if name not in known:
-                    self._warn(
-                        f"{dotted(key)}: the task's imports define no {name}, so unless its constructor brings one, "
-                        f"the run will be refused. {suggest(name, known)}"
-                    )
+        """Check the settings that name the task's parameters or the classes of its modules."""
+        # SyncBatchNorm layers are made only at launch.
+        class_names = [name for name in config.train.activation_checkpointing if name != "SyncBatchNorm"]
+        task = self._meta_task(config)
+        if task is None:
+            self._warn_of_unknown_classes(config, class_names)
+            return
+        yield from check_patterns(task, config)
+        try:
+            Stages(task, config.train.freeze).close()
+        except InputError as error:
+            yield ("train", "freeze"), str(error)
+        try:
+            checkpoint_activations(task, class_names, ReplacedForwards())
+        except InputError as error:
+            yield ("train", "activation_checkpointing"), str(error)
+
+    def _warn_of_unknown_classes(self, config: Config, class_names: list[str]) -> None:
+        """Warn of names that no imported module class has, for a task that cannot be built here."""
+        if any(name.startswith(_IMPORT_THEIR_LAYERS_LATE) for name in _target_names(config.task)):
+            return
+        known = set(_class_names(nn.Module))
+        for name in class_names:
+            if name not in known:
+                self._warn(
+                    f"train.activation_checkpointing: the task's imports define no {name}, so unless its constructor "
+                    f"brings one, the run will be refused. {suggest(name, known)}"
+                )
 
     def _check_strategy(self, config: Config) -> Problems:
-        train, sections = config.train, optimizer_sections(config)
+        """Return the reasons for which the strategy would refuse the task or its optimizers."""
         task = self._meta_task(config)
-        optimizers = {name: trial_optimizer(section) for name, section in sections.items()}
-        # GPUs may also be asked for in sbatch_options.
-        has_gpus = config.slurm.gpus_per_node or any(
-            re.match("--(gpus|gres)", each) for each in config.slurm.sbatch_options
-        )
-        device = torch.device("cuda" if has_gpus and train.device != "cpu" else "cpu")
-        return refusals(
-            _stand_in(config) if task is None else task, optimizers, train, job_processes(config)[0], device
-        )
+        optimizers = {name: trial_optimizer(section) for name, section in optimizer_sections(config).items()}
+        if task is None:
+            task = _stand_in(config)
+        processes, _ = job_processes(config)
+        return refusals(task, optimizers, config.train, processes, _job_device(config))
 
     def _meta_task(self, config: Config) -> nn.Module | None:
-        """The task without its weights, where building it is known to be harmless."""
-        return next(iter(self._once(_build_on_meta, config, config.task)), None)
+        """Return the task without its weights, or None unless building it is known to be harmless."""
+        built = self._once(_build_on_meta, config, depends_on=config.task)
+        return built[0] if built else None
+
+
+def _job_device(config: Config) -> torch.device:
+    """Return the type of device that the job would train on."""
+    slurm = config.slurm
+    options_ask_for_gpus = any(option.startswith(("--gpus", "--gres")) for option in slurm.sbatch_options)
+    if (slurm.gpus_per_node or options_ask_for_gpus) and config.train.device != "cpu":
+        return torch.device("cuda")
+    return torch.device("cpu")
 
 
 def _build_on_meta(config: Config) -> list[nn.Module]:
-    task = None
-    if all(str(node["_target_"]).startswith(_ONLY_BUILD_MODULES) for _, node in _targets(config.task)):
-        with suppress(Exception), torch.device("meta"):  # not all that works on a real device works there
-            task = build(config.task)
-    return [task] if isinstance(task, nn.Module) else []
+    """Return a list that holds the task, built on the meta device, or is empty if that is unsafe or fails."""
+    if not all(name.startswith(_ONLY_BUILD_MODULES) for name in _target_names(config.task)):
+        return []
+    with suppress(Exception), torch.device("meta"):  # not all that works on a real device works there
+        task = build(config.task)
+        if isinstance(task, nn.Module):
+            return [task]
+    return []
 
 
 def _stand_in(config: Config) -> nn.Module:
-    """A module with no weights, and with those methods of the task's class that a strategy may refuse."""
-    kind = locate((config.task or {})["_target_"])
-    names = ("forward", "update", "global_loss") if isinstance(kind, type) else ()
-    methods = {name: inspect.getattr_static(kind, name, None) for name in names}
-    return type("StandIn", (nn.Module,), methods)()  # type: ignore[no-any-return]
+    """Return a module with no weights, and with those methods of the task's class that a strategy may refuse."""
+    target = locate((config.task or {})["_target_"])
+    methods = {}
+    if isinstance(target, type):
+        for name in ("forward", "update", "global_loss"):
+            methods[name] = inspect.getattr_static(target, name, None)
+    stand_in_class: type[nn.Module] = type("StandIn", (nn.Module,), methods)
+    return stand_in_class()
 
 
 def _targets(node: Any, key: KeyPath = ()) -> Iterator[tuple[KeyPath, dict[str, Any]]]:
-    if isinstance(node, dict) and "_target_" in node:
-        yield key, node
-    if isinstance(node, dict | list):
-        for part, item in node.items() if isinstance(node, dict) else enumerate(node):
-            yield from _targets(item, (*key, part))
+    """Yield each mapping with a `_target_` in a part of a config, with its key."""
+    if isinstance(node, dict):
+        if "_target_" in node:
+            yield key, node
+        for name, item in node.items():
+            yield from _targets(item, (*key, name))
+    elif isinstance(node, list):
+        for index, item in enumerate(node):
+            yield from _targets(item, (*key, index))
 
 
-def _class_names(kind: type[nn.Module]) -> Iterator[str]:
-    yield kind.__name__
-    for subclass in kind.__subclasses__():
+def _target_names(node: Any) -> list[str]:
+    return [str(target_node["_target_"]) for _, target_node in _targets(node)]
+
+
+def _class_names(base: type[nn.Module]) -> Iterator[str]:
+    """Yield the name of a class, and those of all its subclasses that have been imported."""
+    yield base.__name__
+    for subclass in base.__subclasses__():
         yield from _class_names(subclass)
 
 
@@ -231,23 +282,33 @@ def _open_checkpoint(path: Path) -> None:
 
 
 def _open_weights(path: Path) -> None:
+    """Raise unless `path` is a checkpoint, a run folder that has one, or weight files."""
     if (path / MANIFEST).exists():
         _open_checkpoint(path)
     elif not RunFolder(path).checkpoint_steps():
         open_weight_files(path)
 
 
-def _may_appear(config: Config, path: Path) -> str | None:
-    """How the job could find at `path` what is not there now."""
+def _how_it_may_appear(config: Config, path: Path) -> str | None:
+    """Return how the job could find at `path` what is not there yet, or None if it could not."""
     slurm = config.slurm
     if any(option.startswith("--dep") for option in slurm.sbatch_options):  # sbatch takes abbreviations
         return "the job that this one depends on makes it"
     if not all(_ONLY_SETS_VARIABLES.fullmatch(line.strip()) for line in slurm.setup):
         return "slurm.setup makes it"
-    if not path.is_relative_to(Path.cwd()):
-        nearest = next(each for each in (path, *path.parents) if os.path.isdir(each))  # noqa: PTH112
-        with suppress(OSError):
-            if not (slurm.srun_options or nearest == nearest.parent) and any(nearest.iterdir()):
-                return None
+    if path.is_relative_to(Path.cwd()):
+        return None
+    if slurm.srun_options or not _is_on_mounted_disk(path):  # srun's options may start a container
         return "it is on a disk that only the job has mounted"
     return None
+
+
+def _is_on_mounted_disk(path: Path) -> bool:
+    """Return whether the nearest existing folder on a path has anything in it, as an unused mount point has not."""
+    nearest = next(folder for folder in (path, *path.parents) if os.path.isdir(folder))  # noqa: PTH112
+    if nearest == nearest.parent:  # the root
+        return False
+    try:
+        return any(nearest.iterdir())
+    except OSError:
+        return False

@@ -1,8 +1,8 @@
-"""The samples of one step, found without reading any of them. The task is built only if it brings the data."""
+"""Lists the samples of one step, without reading any of them. The task is built only if it brings the data."""
 
 import bisect
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +12,7 @@ from torch.utils.data import ConcatDataset, Subset
 from runner.checkpoint.format import Checkpoint
 from runner.config.schema import Config
 from runner.config.targets import build, in_project
-from runner.data.batch import Batch, BatchSplitter
+from runner.data.batch import Batch, BatchSplitter, MicroBatch
 from runner.data.shards import ShardSampler
 from runner.data.sources import Source, SourceBuilder, batch_size_of
 from runner.distributed.world import World
@@ -23,62 +23,101 @@ from runner.runtime.run_folder import RunFolder
 from runner.runtime.seeds import seed_everything
 from runner.setup.check import is_lightning
 from runner.setup.objects import GivenObjects, build_objects
-from runner.tools.replay.record import Record
+from runner.tools.replay.record import RecordedStep
+
+_NO_LIMIT = 2**31  # a micro-batch size that splits no batch
 
 
 def list_samples(run_dir: Path, step: int, overrides: Sequence[str]) -> str:
-    """A table with a row for each sample. A stream's have positions in place of indices, and it has to be read."""
-    record = Record(RunFolder.existing(run_dir), step)
-    config, progress, path = record.config(overrides, None), Progress(), record.checkpoint()
-    if (total := record.folder.read_summary().get("total_steps")) and step > total:
-        raise InputError(f"{record.folder.path} has {total} steps. Give a --step up to that.")
-    if path:
-        progress.load_state_dict(Checkpoint(path)["state/progress"])
+    """Return a table with a row for each sample of a step.
+
+    A stream's samples have positions in place of indices, and the stream has to be read up to them.
+    """
+    record = RecordedStep(RunFolder.existing(run_dir), step)
+    config = record.config(overrides, None)
+    checkpoint_path = record.checkpoint()
+    total_steps = record.folder.read_summary().get("total_steps")
+    if total_steps and step > total_steps:
+        raise InputError(f"{record.folder.path} has {total_steps} steps. Give a --step up to that.")
+    progress = Progress()
+    if checkpoint_path:
+        progress.load_state_dict(Checkpoint(checkpoint_path)["state/progress"])
+
     with in_project(config):
-        data = _training_data(config)
-        splitter = BatchSplitter(config.data.micro_batch_size or 2**31)
-        builder = SourceBuilder("data.train", config.data, config.seed, splitter)
-        source = builder.build(data, batch_size_of(data, config.data), None)
-        batch = next(itertools.islice(source.sampler.batches(progress.cursor), step - progress.step - 1, None))
-        kind = "BATCH" if source.sampler.yields == "batches" else "POSITION" if source.dataset is None else "INDEX"
-        rows = [["MICRO-BATCH", kind, "SOURCE"], *_rows(batch, source)]
+        source = _training_source(config)
+        batches = source.sampler.batches(progress.cursor)
+        steps_between = step - progress.step - 1
+        batch = next(itertools.islice(batches, steps_between, None))
+        rows = [["MICRO-BATCH", _index_heading(source), "SOURCE"], *_rows(batch, source)]
     return f"Step {step}, in pass {batch.data_epoch + 1} over the data:\n{console.table(rows)}"
+
+
+def _training_source(config: Config) -> Source:
+    data = _training_data(config)
+    splitter = BatchSplitter(config.data.micro_batch_size or _NO_LIMIT)
+    builder = SourceBuilder("data.train", config.data, config.seed, splitter)
+    return builder.build(data, batch_size_of(data, config.data), None)
 
 
 def _training_data(config: Config) -> Any:
     if config.data.train is not None:
         seed_everything(config.seed)
         return build(config.data.train)
-    if not is_lightning(config, given := GivenObjects(val={}, test={})):
+    given = GivenObjects(val={}, test={})
+    if not is_lightning(config, given):
         raise InputError(
             f"The data of {config.run_dir} was handed to runner.fit. Name it, as in data.train._target_=..."
         )
     return build_objects(config, given, World(torch.device("cpu"))).train
 
 
+def _index_heading(source: Source) -> str:
+    """Return the heading of the column that tells which sample a row is."""
+    if source.sampler.yields == "batches":
+        return "BATCH"
+    if source.dataset is None:
+        return "POSITION"
+    return "INDEX"
+
+
 def _rows(batch: Batch, source: Source) -> Iterator[list[str]]:
-    sampler = source.sampler
     for micro in batch.micro_batches:
-        if source.dataset is not None:
-            places = [(index, source_of(source.dataset, index)) for index in micro.data]
-        else:
-            count = 1 if sampler.yields == "batches" else len(micro.data)
-            places = [(position, "-") for position in range(micro.position, micro.position + count)]
-        if isinstance(sampler, ShardSampler):
-            share = sampler.batch_size // sampler.lanes
-            word = "lane" if sampler.shards.lanes else "shard"
-            places = [(position, f"{word} {position % sampler.batch_size // share}") for position, _ in places]
-        yield from ([str(micro.index), str(index), where] for index, where in places)
+        for index in _indices(micro, source):
+            yield [str(micro.index), str(index), _origin(index, source)]
+
+
+def _indices(micro: MicroBatch, source: Source) -> Iterable[Any]:
+    """Return the indices of a micro-batch's samples in the dataset, or their positions in a stream."""
+    if source.dataset is not None:
+        return list(micro.data)
+    count = 1 if source.sampler.yields == "batches" else len(micro.data)
+    return range(micro.position, micro.position + count)
+
+
+def _origin(index: Any, source: Source) -> str:
+    """Return where the sample with this index or position comes from, or a dash."""
+    sampler = source.sampler
+    if isinstance(sampler, ShardSampler):
+        samples_per_lane = sampler.batch_size // sampler.lanes
+        lane = index % sampler.batch_size // samples_per_lane
+        word = "lane" if sampler.shards.lanes else "shard"
+        return f"{word} {lane}"
+    if source.dataset is None:
+        return "-"
+    return source_of(source.dataset, index)
 
 
 def source_of(dataset: Any, index: Any) -> str:
-    """Where a sample comes from, or a dash."""
+    """Return where a dataset's sample comes from, such as a file and a line, or a dash if that is not known."""
     if isinstance(dataset, Subset):
         return source_of(dataset.dataset, dataset.indices[index])
     if isinstance(dataset, ConcatDataset):
         part = bisect.bisect_right(dataset.cumulative_sizes, index)
-        return source_of(dataset.datasets[part], index - [0, *dataset.cumulative_sizes][part])
+        starts = [0, *dataset.cumulative_sizes]
+        return source_of(dataset.datasets[part], index - starts[part])
     if hasattr(dataset, "source_of"):
         return str(dataset.source_of(int(index)))
     is_image_folder = hasattr(dataset, "samples") and hasattr(dataset, "class_to_idx")
-    return str(dataset.samples[index][0]) if is_image_folder else "-"
+    if is_image_folder:
+        return str(dataset.samples[index][0])
+    return "-"

@@ -33,9 +33,12 @@ FP32_ON_CPU = (
 
 @contextmanager
 def as_on_gpu() -> Iterator[None]:
-    """Within it, the CPU follows the rules of CUDA's autocast, and its kernels keep what CUDA's do."""
-    rules: dict[str, Any] = {name: partial(_in_fp32, operator_named(name)) for name in FP32_ON_CUDA}
-    rules |= dict.fromkeys(FP32_ON_CPU, torch.library.fallthrough_kernel)
+    """Make the CPU follow the rules of CUDA's autocast, and its kernels keep for backward what CUDA's do."""
+    rules: dict[str, Any] = {}
+    for name in FP32_ON_CUDA:
+        rules[name] = partial(_in_fp32, operator_named(name))
+    for name in FP32_ON_CPU:
+        rules[name] = torch.library.fallthrough_kernel
     with kernels_replaced("AutocastCPU", rules), planning_for("cuda"), _FusedKernels():
         yield
 
@@ -46,14 +49,19 @@ def _in_fp32(operator: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 class _FusedKernels(TorchFunctionMode):
-    """The two kernels that keep far more on a CPU. On a GPU, dropout's mask is of bytes, and attention has none."""
+    """Changes the two kernels whose dropout keeps far more for backward on a CPU.
+
+    On a GPU, dropout's mask is of bytes, and attention has none.
+    """
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if func is functional.scaled_dot_product_attention and args[4:]:
-            args = (*args[:4], 0.0, *args[5:])
-        elif func is functional.scaled_dot_product_attention:
-            kwargs |= {"dropout_p": 0.0}
-        if func is functional.dropout and kwargs["training"] and 0 < kwargs["p"] < 1:
-            return torch.native_dropout(args[0], kwargs["p"], True)[0]
+        if func is functional.scaled_dot_product_attention:
+            if len(args) > 4:  # the fifth is dropout_p
+                args = (*args[:4], 0.0, *args[5:])
+            else:
+                kwargs["dropout_p"] = 0.0
+        elif func is functional.dropout and kwargs["training"] and 0 < kwargs["p"] < 1:
+            output, _mask = torch.native_dropout(args[0], kwargs["p"], True)
+            return output
         return func(*args, **kwargs)

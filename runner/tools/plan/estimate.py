@@ -1,13 +1,19 @@
-"""One layout's needs. The run's own strategy makes one micro-batch's passes, as rank zero of a fake process group."""
+"""Estimates the memory and the traffic of one layout.
+
+What does not depend on the data is arithmetic. For the rest, an engine makes one micro-batch's forward and backward
+passes on fake tensors, as rank zero of a fake process group.
+"""
 
 import dataclasses
 import itertools
 from collections import Counter
+from collections.abc import Iterable
 from contextlib import ExitStack, closing, nullcontext, suppress
 from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from runner.config.schema import Config, TrainSection
@@ -36,10 +42,10 @@ _CPU = torch.device("cpu")
 
 
 class OneOfMany(World):
-    """Rank zero of processes that all do just as it does."""
+    """A world without collectives, for a rank zero that takes all other processes to do just as it does."""
 
     def sum(self, values: list[float]) -> list[float]:
-        return [float(each) * self.size for each in values]
+        return [float(value) * self.size for value in values]
 
     def gather(self, value: T) -> list[T]:
         return [value] * self.size
@@ -52,7 +58,7 @@ class OneOfMany(World):
 
 
 class Sizes(NamedTuple):
-    """The whole model's, in bytes."""
+    """The sizes of the whole model, in bytes."""
 
     weights: int
     trainable: int
@@ -69,7 +75,7 @@ class Estimate(NamedTuple):
 
 
 class _BackwardDone(Exception):
-    """The rest of the update would need the gradients' values."""
+    """Ends a trace, since the rest of the update would need the gradients' values."""
 
 
 class _StopAfterBackward(Observer):
@@ -81,41 +87,56 @@ class _StopAfterBackward(Observer):
         raise _BackwardDone
 
 
-def _optimizers(task: nn.Module, config: Config) -> dict[str, Optimizer]:
-    """It freezes what is frozen for good. What is frozen only for a while is trained at the run's peak."""
+def _build_optimizers(task: nn.Module, config: Config) -> dict[str, Optimizer]:
+    """Build the task's optimizers, and freeze what is frozen for good.
+
+    What is frozen only for a while is trained at the run's peak, so it counts as trainable.
+    """
     optimizers = Optimizers(task, config.optimizer, config.optimizers, None).by_name
     Stages(task, config.train.freeze, can_join=False)
     return optimizers
 
 
 def sizes_of(task: nn.Module, config: Config) -> Sizes:
-    """It steps the optimizers on fake weights, to see what they keep."""
+    """Return the sizes of a task that was built `without_weights`."""
     ledger = Ledger()
     task = ledger.fake_copy(task)
     with ledger:
-        optimizers = _optimizers(task, config).values()
-        state = sum(map(_state_bytes, optimizers))
-    weights = sum(each.nbytes for each in task.parameters())
-    trainable = sum(each.nbytes for each in task.parameters() if each.requires_grad)
-    saved = (weights if members_of(task).save_frozen else trainable) + sum(each.nbytes for each in task.buffers())
-    return Sizes(weights, trainable, saved, state)
+        optimizers = _build_optimizers(task, config)
+        state = sum(_state_bytes(optimizer) for optimizer in optimizers.values())
+    weights = _bytes_of(task.parameters())
+    trainable = _bytes_of(parameter for parameter in task.parameters() if parameter.requires_grad)
+    saved_weights = weights if members_of(task).save_frozen else trainable
+    return Sizes(weights, trainable, saved_weights + _bytes_of(task.buffers()), state)
+
+
+def _bytes_of(tensors: Iterable[Tensor]) -> int:
+    return sum(tensor.nbytes for tensor in tensors)
 
 
 def _state_bytes(optimizer: Optimizer) -> int:
-    held = [each for each in parameters_of(optimizer) if each.requires_grad]
-    for parameter in held:
+    """Step an optimizer on its fake weights, and return the bytes of the state that it keeps."""
+    parameters = [parameter for parameter in parameters_of(optimizer) if parameter.requires_grad]
+    for parameter in parameters:
         parameter.grad = torch.empty_like(parameter)
     with suppress(Exception):  # one that reads a value stops there, as a rule after it has made its state
         optimizer.step()
-    kept = [sum(each.nbytes for each in tensors_in(optimizer.state.get(parameter, {}))) for parameter in held]
-    covered = sum(parameter.nbytes for parameter, size in zip(held, kept, strict=True) if size)
-    return sum(kept) * sum(each.nbytes for each in held) // max(covered, 1)
+
+    state_bytes = 0
+    covered_bytes = 0  # of the parameters that have got state
+    for parameter in parameters:
+        size = _bytes_of(tensors_in(optimizer.state.get(parameter, {})))
+        if size:
+            state_bytes += size
+            covered_bytes += parameter.nbytes
+    # If the step stopped early, the other parameters would get state in the same proportion.
+    return state_bytes * _bytes_of(parameters) // max(covered_bytes, 1)
 
 
 def arithmetic(sizes: Sizes, train: TrainSection, processes: int) -> Counter[Kind]:
     """Return the memory that does not depend on the data."""
     traits = traits_of(train.strategy)
-    group = min(train.shard_size or processes, processes) if traits.shards_optimizer else 1
+    group = _shard_group_size(train, processes) if traits.shards_optimizer else 1
     weights_group = group if traits.shards_weights else 1
     memory = Counter[Kind]()
     if train.offload != "all":
@@ -139,7 +160,7 @@ def bytes_sent(sizes: Sizes, train: TrainSection, processes: int, rounds: int) -
     traits = traits_of(train.strategy)
     scatter = sizes.trainable * (1 - 1 / processes)  # of all gradients. An all-reduce is twice that
     if traits.shards_weights:
-        group = min(train.shard_size or processes, processes)
+        group = _shard_group_size(train, processes)
         within_group = 1 - 1 / group
         is_halved = train.precision in ("bf16", "fp16") and not train.exact
         gathered = sizes.weights / 2 if is_halved else sizes.weights
@@ -151,6 +172,11 @@ def bytes_sent(sizes: Sizes, train: TrainSection, processes: int, rounds: int) -
     if train.exact:
         gradients = (rounds + 1) * scatter
     return weights + gradients
+
+
+def _shard_group_size(train: TrainSection, processes: int) -> int:
+    """Return the number of processes that together hold one copy of what is sharded."""
+    return min(train.shard_size or processes, processes)
 
 
 def _is_zero_1_or_2(train: TrainSection) -> bool:
@@ -165,23 +191,28 @@ def _reduces_in_each_pass(train: TrainSection) -> bool:
 
 
 def estimate(objects: UserObjects, sizes: Sizes, config: Config, processes: int) -> Estimate:
-    """Trace a config whose task was built `without_weights`."""
-    train, world = config.train, OneOfMany(_CPU, 0, processes, config.train.exact)
-    batch, memory = _largest_micro_batch(objects, config, world), arithmetic(sizes, train, processes)
+    """Return what each process needs for a config. The task must have been built `without_weights`."""
+    train = config.train
+    world = OneOfMany(_CPU, rank=0, size=processes, exact=train.exact)
+    batch = _largest_micro_batch(objects, config, world)
+    memory = arithmetic(sizes, train, processes)
     try:
-        weights, passing = _trace(objects.task, batch, config, world)
+        weights, traced = _trace(objects.task, batch, config, world)
     except InputError:
         raise
     except Exception as error:
-        return Estimate(memory, batch.rounds, f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}")
+        first_line = str(error).strip().partition("\n")[0]
+        return Estimate(memory, batch.rounds, untraced=f"{type(error).__name__}: {first_line}")
+
+    # Both the arithmetic and the trace have counted the gradients.
     if _is_zero_1_or_2(train):
-        del passing[Kind.GRADIENTS]
+        del traced[Kind.GRADIENTS]
     else:
         del memory[Kind.GRADIENTS]
     if _reduces_in_each_pass(train):  # its second copy of the gradients grows only as the activations are freed
-        passing[Kind.ACTIVATIONS] -= min(passing[Kind.ACTIVATIONS], sizes.trainable // processes)
-    memory[Kind.WEIGHTS] = weights * (train.offload != "all")
-    return Estimate(memory + passing, batch.rounds, None)
+        traced[Kind.ACTIVATIONS] -= min(traced[Kind.ACTIVATIONS], sizes.trainable // processes)
+    memory[Kind.WEIGHTS] = 0 if train.offload == "all" else weights
+    return Estimate(memory + traced, batch.rounds, untraced=None)
 
 
 def _deepspeed_buffers(task: nn.Module, train: TrainSection) -> int:
@@ -191,58 +222,90 @@ def _deepspeed_buffers(task: nn.Module, train: TrainSection) -> int:
         return 0
     zero = engine_settings(train, _CPU, task)["zero_optimization"]
     most_kept = zero.get("stage3_param_persistence_threshold", 0) if traits.shards_weights else 0
-    kept = sum(parameter.nbytes for parameter in task.parameters() if parameter.numel() <= most_kept)
+    kept = _bytes_of(parameter for parameter in task.parameters() if parameter.numel() <= most_kept)
     return kept + 2 * int(zero["reduce_bucket_size"]) * torch.float32.itemsize
 
 
 def _largest_micro_batch(objects: UserObjects, config: Config, world: World) -> Batch:
-    loader = Loaders(config.data.model_copy(update={"workers": 0}), config.seed, objects, world).training()
+    """Return the largest micro-batch at the start of the data, in a copy of its batch that holds no other."""
+    data_config = config.data.model_copy(update={"workers": 0})
+    loader = Loaders(data_config, config.seed, objects, world).training()
+    seen = []
     with closing(loader.one_epoch()) as batches:
-        seen = [(batch, micro) for batch in itertools.islice(batches, _BATCHES_SEEN) for micro in batch.micro_batches]
+        for batch in itertools.islice(batches, _BATCHES_SEEN):
+            for micro in batch.micro_batches:
+                seen.append((batch, micro))
     if not seen:
         raise InputError("data.train begins with no micro-batch that has any weight, so there is nothing to trace.")
-    batch, micro = max(seen, key=lambda pair: sum(each.nbytes for each in tensors_in(pair[1].data)))
+    batch, micro = max(seen, key=lambda pair: _bytes_of(tensors_in(pair[1].data)))
     return dataclasses.replace(batch, micro_batches=[dataclasses.replace(micro, round=0)])
 
 
 def _trace(task: nn.Module, batch: Batch, config: Config, world: World) -> tuple[int, Counter[Kind]]:
-    """The bytes of the weights that rank zero holds, and the peak of what a step adds to them."""
+    """Return the bytes of the weights that rank zero holds, and the peak of what a step adds to them."""
     if members_of(task).update:
         raise NotImplementedError("the task has an update of its own")
-    train, ledger = config.train, Ledger()
+    train = config.train
+    micro = batch.micro_batches[0]
+    ledger = Ledger()
     task = ledger.fake_copy(task).train()
-    buffers = _deepspeed_buffers(task, train)
-    if _reduces_in_each_pass(train):  # it has its buckets only from the first gradient of each pass on
-        trainable = [parameter for parameter in task.parameters() if parameter.requires_grad]
-        torch.autograd.graph.register_multi_grad_hook(trainable, lambda _: ledger.hold(buffers), mode="any")
-    else:
-        ledger.hold(buffers)
+    _hold_deepspeed_buffers(ledger, task, train)
 
     with ledger, ExitStack() as undo:
-        engine = _stand_in(task, config, world, undo)
+        engine = _stand_in_engine(task, config, world, undo)
         engine.observers.append(_StopAfterBackward(ledger))
-        local = (getattr(each, "to_local", each.detach)() for each in (*task.parameters(), *task.buffers()))
-        weights = sum(each.nbytes for each in local)
-        one = SyncedBatch(dataclasses.replace(batch, rounds=1), batch.micro_batches[0].weight, False, True)
-        objective = Objective(task, ALL, GradGuard(train, config.guard, _CPU), 0)
-        if global_loss := members_of(task).global_loss:  # of this micro-batch alone, so its own memory is left out
-            objective = objective._replace(to_loss=lambda _, outputs: global_loss(outputs))
-        with ledger.recording(), nullcontext() if train.device == "cpu" else as_on_gpu(), suppress(_BackwardDone):
-            engine.update(one, objective)
+        weights = _bytes_of(_local_part(tensor) for tensor in (*task.parameters(), *task.buffers()))
+        one_round = SyncedBatch(dataclasses.replace(batch, rounds=1), micro.weight, any_idle=False, main_is_busy=True)
+        objective = _objective(task, config)
+        device_rules = nullcontext() if train.device == "cpu" else as_on_gpu()
+        with ledger.recording(), device_rules, suppress(_BackwardDone):
+            engine.update(one_round, objective)
+
     keeps_buckets = world.size > 1 and not traits_of(train.strategy).shards_weights
-    passing = ledger.peak(accumulates=batch.rounds > 1 or keeps_buckets)
-    passing[Kind.ACTIVATIONS] += sum(each.nbytes for each in tensors_in(batch.micro_batches[0].data))
-    return weights, passing
+    peak = ledger.peak(accumulates=batch.rounds > 1 or keeps_buckets)
+    peak[Kind.ACTIVATIONS] += _bytes_of(tensors_in(micro.data))
+    return weights, peak
 
 
-def _stand_in(task: nn.Module, config: Config, world: World, undo: ExitStack) -> Engine:
+def _hold_deepspeed_buffers(ledger: Ledger, task: nn.Module, train: TrainSection) -> None:
+    """Add DeepSpeed's buffers to the ledger, from the point in the step at which it would allocate them."""
+    size = _deepspeed_buffers(task, train)
+    if _reduces_in_each_pass(train):  # it has its buckets only from the first gradient of each pass on
+        trainable = [parameter for parameter in task.parameters() if parameter.requires_grad]
+        torch.autograd.graph.register_multi_grad_hook(trainable, lambda _: ledger.hold(size), mode="any")
+    else:
+        ledger.hold(size)
+
+
+def _local_part(tensor: Tensor) -> Tensor:
+    """Return this process's shard of a tensor, or all of one that is not sharded."""
+    if isinstance(tensor, DTensor):
+        return tensor.to_local()
+    return tensor.detach()
+
+
+def _objective(task: nn.Module, config: Config) -> Objective:
+    """Return the objective of a traced step."""
+    guard = GradGuard(config.train, config.guard, _CPU)
+    global_loss = members_of(task).global_loss
+    if global_loss:  # of this micro-batch alone, so its own memory is left out
+        return Objective(task, ALL, guard, seed=0, to_loss=lambda _, outputs: global_loss(outputs))
+    return Objective(task, ALL, guard, seed=0)
+
+
+def _stand_in_engine(task: nn.Module, config: Config, world: World, undo: ExitStack) -> Engine:
     """Return an engine that runs on fake tensors, as DDP's reducer and DeepSpeed do not.
 
     FSDP stands in for any strategy that shards weights, and one process for the others.
     """
     shards_weights = traits_of(config.train.strategy).shards_weights
-    changes = {"compile": False, "offload": "none", "sync_batchnorm": False}
-    train = config.train.model_copy(update=changes | {"strategy": "fsdp" if shards_weights else "ddp"})
-    if not (shards_weights or train.exact):
+    changes = {
+        "strategy": "fsdp" if shards_weights else "ddp",
+        "compile": False,
+        "offload": "none",
+        "sync_batchnorm": False,
+    }
+    train = config.train.model_copy(update=changes)
+    if not shards_weights and not train.exact:
         world = World(_CPU)
-    return build_engine(task, _optimizers(task, config), train, world, undo)
+    return build_engine(task, _build_optimizers(task, config), train, world, undo)

@@ -13,15 +13,23 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.distributed import fsdp
 from torch.distributed.tensor import DTensor
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from runner.data.nested import tensors_in
+from runner.distributed import ordered_sum
+from runner.distributed.model import buffers
 from runner.runtime.torch_internals import DispatchMode, fake_tensors, in_fake_mode, is_fake, registries, signature_of
 
-_MOST_REAL = 2**16  # elements of a new float tensor. Masks and positions stay real, since models look at their values
-_COMMUNICATING = ("torch.distributed.fsdp", "runner.distributed.ordered_sum")
-_COPYING_BUFFERS = "runner.distributed.model.buffers"
+# A new tensor with more elements than this is made fake.
+_MOST_REAL_FLOATS = 2**16
+_MOST_REAL_OTHERS = 2**24  # masks and positions stay real, since models look at their values
+
+# A new storage's kind follows from the modules of the innermost frames on the stack.
+_FRAMES_SEEN = 12
+_COMMUNICATING = (fsdp.__name__, ordered_sum.__name__)
+_COPYING_BUFFERS = buffers.__name__
 
 
 class Kind(StrEnum):
@@ -38,97 +46,120 @@ class Kind(StrEnum):
 
 @contextmanager
 def without_weights() -> Iterator[None]:
-    """Within it, each parameter goes to the meta device as it is registered. Constructors run as usual otherwise."""
+    """Move each parameter to the meta device as it is registered. Constructors run as usual otherwise."""
 
-    def emptied(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter:
+    def replace(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter:
         if parameter.is_meta or nn.parameter.is_lazy(parameter):
             return parameter
-        if "on_meta" not in vars(parameter):  # a tied weight is registered twice
+        attributes = vars(parameter)
+        if "on_meta" not in attributes:  # a tied weight is registered twice, and must stay one parameter
             empty = nn.Parameter(torch.empty_like(parameter, device="meta"), parameter.requires_grad)
-            vars(empty).update(vars(parameter))
-            vars(parameter)["on_meta"] = empty
-        return vars(parameter)["on_meta"]  # type: ignore[no-any-return]
+            vars(empty).update(attributes)
+            attributes["on_meta"] = empty
+        replacement: nn.Parameter = attributes["on_meta"]
+        return replacement
 
-    with register_module_parameter_registration_hook(emptied):  # type: ignore[arg-type]
+    with register_module_parameter_registration_hook(replace):  # type: ignore[arg-type]
         yield
 
 
 class Ledger(DispatchMode):
-    """Within it, whatever a weight reaches is fake, and each storage that comes or goes is noted."""
+    """A dispatch mode in which whatever a weight reaches is fake, and each storage that comes or goes is noted.
+
+    Each storage gets a number when it is first seen. The ledger lists the changes of their sizes in order, and `peak`
+    goes through that list afterwards, when it is known which of them were gradients.
+    """
 
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self._fake = fake_tensors()
+        self._fake_mode = fake_tensors()
         self._numbers: dict[int, int] = {}  # of the storages that are alive, by their ids
-        self._kinds: list[Kind | None] = []  # by number. None is for one from before the step
-        self._sizes: list[tuple[int, int]] = []  # each time that one changed: its number, and its bytes from then on
+        self._kinds: list[Kind | None] = []  # by number. None is for a storage from before the step
+        self._changes: list[tuple[int, int]] = []  # a storage's number, and its bytes from then on
         self._is_recording = False
 
     def fake_copy(self, task: nn.Module) -> nn.Module:
-        """A copy of a task that was built `without_weights`, with fake ones on the CPU."""
-        task, fakes = copy.deepcopy(task), dict[Tensor, Tensor]()
+        """Return a copy of a task that was built `without_weights`, with fake weights on the CPU."""
+        task = copy.deepcopy(task)
+        fakes: dict[Tensor, Tensor] = {}  # so that tied weights stay tied
         for module in task.modules():
-            for tensors in registries(module)[:2]:
-                for name, each in tensors.items():
-                    if each is not None and each.is_meta:
-                        tensors[name] = fakes[each] = fakes[each] if each in fakes else self._like(each)
-        vars(task)["to"] = lambda device: task  # it is there, and torch cannot move fake parameters
+            module_parameters, module_buffers, _ = registries(module)
+            for registry in (module_parameters, module_buffers):
+                for name, tensor in registry.items():
+                    if tensor is None or not tensor.is_meta:
+                        continue
+                    if tensor not in fakes:
+                        fakes[tensor] = self._fake_like(tensor)
+                    registry[name] = fakes[tensor]
+        vars(task)["to"] = lambda device: task  # it is on the CPU already, and torch cannot move fake parameters
         return task
 
-    def _like(self, tensor: Tensor) -> Tensor:
-        with self._fake:
+    def _fake_like(self, tensor: Tensor) -> Tensor:
+        with self._fake_mode:
             fake = torch.empty_like(tensor, device="cpu")
-            return nn.Parameter(fake, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else fake
+            if isinstance(tensor, nn.Parameter):
+                return nn.Parameter(fake, tensor.requires_grad)
+            return fake
 
     @contextmanager
     def recording(self) -> Iterator[None]:
-        """Around the step. FSDP frees and fills a gathered weight by resizing its storage, which no mode sees."""
-        storages: Any = torch.UntypedStorage
-        resize, self._is_recording = storages.resize_, True
+        """Note the storages of the step that runs in the `with` block.
 
-        def noted(storage: torch.UntypedStorage, size: int) -> Any:
-            number = self._number(storage)
+        FSDP frees and fills a gathered weight by resizing its storage. No mode sees that, so `resize_` is patched.
+        """
+        storage_class: Any = torch.UntypedStorage
+        resize = storage_class.resize_
+
+        def note_and_resize(storage: torch.UntypedStorage, size: int) -> Any:
+            number = self._number_of(storage)
             self._kinds[number] = Kind.COMMUNICATION
-            self._sizes.append((number, size))
+            self._changes.append((number, size))
             return resize(storage, size)
 
-        storages.resize_ = noted
+        self._is_recording = True
+        storage_class.resize_ = note_and_resize
         try:
             yield
         finally:
-            del storages.resize_
+            del storage_class.resize_  # which brings back the inherited one
             self._is_recording = False
 
     def end_backward(self) -> None:
-        """What the step has made and still holds are its gradients."""
+        """Stop recording, and count what the step has made and still holds as its gradients."""
         for number in self._numbers.values():
             if self._kinds[number] not in (None, Kind.BUFFER_COPIES):
                 self._kinds[number] = Kind.GRADIENTS
         self._is_recording = False
 
     def hold(self, size: int) -> None:
-        """Count so many bytes of communication buffers from now on, which the trace does not allocate."""
-        self._sizes.append((len(self._kinds), size))
+        """Count `size` bytes of communication buffers, which the trace does not allocate, from this point on."""
+        number = len(self._kinds)
         self._kinds.append(Kind.COMMUNICATION)
+        self._changes.append((number, size))
 
     def peak(self, accumulates: bool) -> Counter[Kind]:
-        """The bytes of each kind when their sum was highest. Gradients that `accumulate` are there from the start."""
+        """Return the bytes of each kind when their sum was highest.
+
+        Args:
+            accumulates: Whether all gradients are there from the start, as they are from a second micro-batch on.
+        """
         held = Counter[Kind]()
-        sizes = Counter[int]()
-        most = Counter[Kind]()
-        for number, size in self._sizes:
+        sizes = Counter[int]()  # by number
+        highest = Counter[Kind]()
+        for number, size in self._changes:
             kind = self._kinds[number]
             if kind is None:
                 continue
             held[kind] += size - sizes[number]
             sizes[number] = size
-            now = held.copy()
+            counted = held.copy()
             if accumulates:
-                del now[Kind.GRADIENTS]
-            most = max(most, now, key=Counter.total)
+                del counted[Kind.GRADIENTS]
+            if counted.total() > highest.total():
+                highest = counted
         if accumulates:
-            most[Kind.GRADIENTS] = held[Kind.GRADIENTS]
-        return most
+            highest[Kind.GRADIENTS] = held[Kind.GRADIENTS]
+        return highest
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if DTensor in types:
@@ -136,46 +167,70 @@ class Ledger(DispatchMode):
         kwargs = kwargs or {}
         if in_fake_mode():  # DTensor is working out a result's shape
             return func(*args, **kwargs)
-        inputs, (names, returns) = list(tensors_in([args, kwargs])), signature_of(func)
-        any_fake = any(map(is_fake, inputs))
-        if any_fake and func is torch.ops.aten.equal.default:
+
+        inputs = list(tensors_in([args, kwargs]))
+        has_fake_input = any(is_fake(tensor) for tensor in inputs)
+        _, has_result = signature_of(func)
+        if has_fake_input and func is torch.ops.aten.equal.default:  # there are no values to compare
             return True
-        if any_fake and not returns:  # it works in place, so it takes no memory
+        if has_fake_input and not has_result:  # it works in place, so it takes no memory
             return None
-        size = dict(zip(names, args, strict=False)).get("size") if not any_fake and not func.is_view else None
-        dtype = kwargs.get("dtype") or (inputs[0].dtype if inputs else torch.float32)
-        if size and math.prod(size) > (_MOST_REAL if dtype.is_floating_point else _MOST_REAL**1.5):
-            with self._fake:
+
+        if not has_fake_input and _makes_large_tensor(func, args, kwargs, inputs):
+            with self._fake_mode:
                 result = func(*args, **kwargs)
         else:
             result = func(*args, **kwargs)
         if self._is_recording:
-            self._note(inputs, result)
+            self._note_storages(inputs, result)
         return result
 
-    def _note(self, inputs: list[Tensor], result: Any) -> None:
-        for tensor in (each for each in inputs if each.layout == torch.strided):
-            self._number(tensor.untyped_storage())
-        for tensor in (each for each in tensors_in(result) if each.layout == torch.strided):
-            if id(storage := tensor.untyped_storage()) not in self._numbers:
-                self._kinds[self._number(storage)] = _kind_by_callers()
-                self._sizes.append((self._number(storage), storage.nbytes()))
+    def _note_storages(self, inputs: list[Tensor], result: Any) -> None:
+        """Note the storages that an operation has made."""
+        for tensor in inputs:
+            if tensor.layout == torch.strided:
+                self._number_of(tensor.untyped_storage())  # so that a view of it does not count as new
+        for tensor in tensors_in(result):
+            if tensor.layout != torch.strided:
+                continue
+            storage = tensor.untyped_storage()
+            if id(storage) not in self._numbers:
+                number = self._number_of(storage)
+                self._kinds[number] = _kind_by_callers()
+                self._changes.append((number, storage.nbytes()))
 
-    def _number(self, storage: torch.UntypedStorage) -> int:
+    def _number_of(self, storage: torch.UntypedStorage) -> int:
+        """Return a storage's number, and give it one if it has none."""
         if id(storage) not in self._numbers:
             self._numbers[id(storage)] = len(self._kinds)
             self._kinds.append(None)
-            weakref.finalize(storage, self._forget, id(storage))
+            weakref.finalize(storage, self._note_freed, id(storage))
         return self._numbers[id(storage)]
 
-    def _forget(self, key: int) -> None:
-        number = self._numbers.pop(key)
+    def _note_freed(self, storage_id: int) -> None:
+        number = self._numbers.pop(storage_id)
         if self._is_recording:
-            self._sizes.append((number, 0))
+            self._changes.append((number, 0))
+
+
+def _makes_large_tensor(operator: Any, args: Any, kwargs: dict[str, Any], inputs: list[Tensor]) -> bool:
+    """Return whether an operator, such as `zeros`, is asked for a new tensor that is too large to make for real."""
+    if operator.is_view:
+        return False
+    argument_names, _ = signature_of(operator)
+    size = dict(zip(argument_names, args, strict=False)).get("size")
+    if not size:
+        return False
+    dtype = kwargs.get("dtype")
+    if dtype is None:
+        dtype = inputs[0].dtype if inputs else torch.float32
+    most_real = _MOST_REAL_FLOATS if dtype.is_floating_point else _MOST_REAL_OTHERS
+    return bool(math.prod(size) > most_real)
 
 
 def _kind_by_callers() -> Kind:
-    frames = itertools.islice(traceback.walk_stack(None), 12)
+    """Return what the storage that is being made is for, going by the code that asked for it."""
+    frames = itertools.islice(traceback.walk_stack(None), _FRAMES_SEEN)
     modules = [frame.f_globals.get("__name__", "") for frame, _ in frames]
     if _COPYING_BUFFERS in modules:
         return Kind.BUFFER_COPIES

@@ -1,5 +1,6 @@
-"""Whether a run fits its devices, and if not, the least change with which it does."""
+"""Tells whether a run fits its devices, and if not, the mildest change with which it does."""
 
+import math
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack
@@ -25,129 +26,224 @@ from runner.tools.plan.estimate import Estimate, OneOfMany, arithmetic, bytes_se
 from runner.tools.plan.ledger import Kind, without_weights
 
 USABLE = 0.9  # of a device's memory. The rest is for CUDA's context, NCCL's buffers and the allocator's gaps
-Changes = dict[str, Any]
+_UNITS = ("B", "KiB", "MiB", "GiB", "TiB")
+
+Changes = dict[str, Any]  # new values for a config, by dotted key
 
 
 class Planner:
     """Plans a config for `processes` devices. It must be the only user of torch.distributed in this process."""
 
     def __init__(self, config: Config, processes: int) -> None:
-        self._processes, config = processes, reconcile(config, processes)
-        with ExitStack() as self._stack:
-            self._stack.enter_context(in_project(config))
-            self._stack.enter_context(generators_restored())
-            with without_weights():
-                task = build_task(_reading_no_weights(config))
-            if lazy := [name for name, each in task.named_parameters() if torch.nn.parameter.is_lazy(each)]:
-                raise InputError(f"The task's {lazy[0]} is lazy, so its size is not known. Give that layer its sizes.")
-            world = OneOfMany(torch.device("cpu"), 0, processes)
+        self._processes = processes
+        config = reconcile(config, processes)
+        with ExitStack() as stack:
+            stack.enter_context(in_project(config))
+            stack.enter_context(generators_restored())
+            task = _build_without_weights(config)
+            world = OneOfMany(torch.device("cpu"), rank=0, size=processes)
             self._objects = build_objects(config, GivenObjects(task, val={}, test={}), world)
             size = micro_batch_size(config.data, self._objects.train, world, None)
             self.config = config.replacing({"data.micro_batch_size": size})
-            if refused := self._refusals(self.config):
+            refused = self._refusals(self.config)
+            if refused:
                 raise InputError("\n".join(refused))
             self.sizes = sizes_of(task, config)
             join_fake_group(processes)
-            self._stack.callback(dist.destroy_process_group)
-            self._stack = self._stack.pop_all()
+            stack.callback(dist.destroy_process_group)
+            self._stack = stack.pop_all()
 
     def close(self) -> None:
         self._stack.close()
 
     def estimate(self, changes: Changes) -> Estimate:
-        """What each process needs, with these `changes` to the config."""
+        """Return what each process needs, with these `changes` to the config."""
         return estimate(self._objects, self.sizes, self.config.replacing(changes), self._processes)
 
     def report(self, memory: int) -> bool:
         """Print the plan for devices of `memory` bytes, and return whether it fits."""
-        config, sizes, found, room = self.config, self.sizes, self.estimate({}), int(USABLE * memory)
-        train, peak, size = config.train, found.memory.total(), config.data.micro_batch_size
+        needs = self.estimate({})
+        console.say(console.table(self._rows(needs)) + "\n")
+        self._warn_of_idle_processes()
+        if needs.untraced:
+            console.say(f"A step could not be traced, so this is arithmetic, without activations. {needs.untraced}")
+        elif self.config.train.compile:
+            console.say("The step was traced uncompiled. Compiled code usually keeps fewer activations.")
+
+        peak = needs.memory.total()
+        room = int(USABLE * memory)
+        fits = peak <= room
+        if not fits:
+            verdict = "It does not fit"
+        elif needs.untraced:
+            verdict = "It fits, but for its activations"
+        else:
+            verdict = "It fits"
+        console.say(f"{verdict}: {in_units(peak)} of {in_units(room)}, which is {USABLE:.0%} of {in_units(memory)}.")
+        if not fits:
+            console.say(self._advice(needs, room))
+        return fits
+
+    def _rows(self, needs: Estimate) -> list[list[str]]:
+        """Return the rows of the plan's table."""
+        train = self.config.train
         layout = [console.counted(self._processes, "process"), train.strategy, train.precision]
-        layout += [f"in groups of {train.shard_size}"] * bool(train.shard_size) + ["exact"] * train.exact
+        if train.shard_size:
+            layout.append(f"in groups of {train.shard_size}")
+        if train.exact:
+            layout.append("exact")
+        parameters = sum(parameter.numel() for parameter in self._objects.task.parameters())
+        micro_batches = console.counted(needs.rounds, "micro-batch")
+        if self.config.data.micro_batch_size:
+            micro_batches += f" of up to {self.config.data.micro_batch_size}"
+        sent = bytes_sent(self.sizes, train, self._processes, needs.rounds)
+        checkpoint = self.sizes.saved + self.sizes.state
+        if train.ema_decay:
+            checkpoint += self.sizes.trainable
+
         rows = [
             ["layout", ", ".join(layout)],
-            ["parameters", f"{sum(each.numel() for each in self._objects.task.parameters()):,}"],
-            ["each process", console.counted(found.rounds, "micro-batch") + f" of up to {size}" * bool(size)],
-            ["peak memory", in_units(peak)],
-            *([f"  {kind}", in_units(found.memory[kind])] for kind in Kind if found.memory[kind]),
-            ["sent in a step", f"{in_units(bytes_sent(sizes, train, self._processes, found.rounds))} by each process"],
-            ["checkpoint", in_units(sizes.saved + sizes.state + sizes.trainable * bool(train.ema_decay))],
+            ["parameters", f"{parameters:,}"],
+            ["each process", micro_batches],
+            ["peak memory", in_units(needs.memory.total())],
         ]
-        console.say(console.table(rows) + "\n")
-        if (batch := config.data.batch_size) and size and (busy := -(-batch // size)) < self._processes:
+        for kind in Kind:
+            if needs.memory[kind]:
+                rows.append([f"  {kind}", in_units(needs.memory[kind])])
+        rows.append(["sent in a step", f"{in_units(sent)} by each process"])
+        rows.append(["checkpoint", in_units(checkpoint)])
+        return rows
+
+    def _warn_of_idle_processes(self) -> None:
+        data = self.config.data
+        if not data.batch_size or not data.micro_batch_size:
+            return
+        busy = math.ceil(data.batch_size / data.micro_batch_size)
+        if busy < self._processes:
             console.warn(f"A batch has work for {busy} of the processes. Lower data.micro_batch_size to use the rest.")
-        if found.untraced:
-            console.say(f"A step could not be traced, so this is arithmetic, without activations. {found.untraced}")
-        elif train.compile:
-            console.say("The step was traced uncompiled. Compiled code usually keeps fewer activations.")
-        verdict = "It fits" + ", but for its activations" * bool(found.untraced) if peak <= room else "It does not fit"
-        console.say(f"{verdict}: {in_units(peak)} of {in_units(room)}, which is {USABLE:.0%} of {in_units(memory)}.")
-        if peak > room:
-            console.say(self._advice(found, room))
-        return peak <= room
-
-    def _advice(self, found: Estimate, room: int) -> str:
-        for changes in self._candidates():
-            config = self.config.replacing(changes)
-            if self._refusals(config) or arithmetic(self.sizes, config.train, self._processes).total() > room:
-                continue
-            if fitting := self._shrunk(changes, self.estimate(changes) if changes else found, room):
-                changes, peak = fitting
-                words = " ".join(f"{key}={'null' if value is None else value}" for key, value in changes.items())
-                note = " Under train.exact, that size is part of what is learned." * (
-                    config.train.exact and "data.micro_batch_size" in changes
-                )
-                return f"With {words} it takes up to {in_units(peak)}.{note}"
-        return "No micro-batch size, activation checkpointing or strategy makes it fit. Ask for more or larger GPUs."
-
-    def _candidates(self) -> Iterator[Changes]:
-        """The least first. Each may also have its micro-batches made smaller."""
-        train, weights = self.config.train, Counter[str]()
-        for block in blocks_of(self._objects.task):
-            if any(block.children()):  # a single layer keeps its input either way
-                weights[type(block).__name__] += sum(each.numel() for each in block.parameters())
-        recomputed: list[Changes] = [{}]
-        if weights and not train.activation_checkpointing:
-            recomputed.append({"train.activation_checkpointing": weights.most_common(1)[0][0]})
-        sharded: Changes = {"train.shard_size": None} if train.shard_size else {}
-        if not traits_of(train.strategy).shards_weights:
-            sharded = {"train.strategy": "fsdp"} | ({"train.offload": "none"} if train.offload != "none" else {})
-            sharded |= {} if train.deepspeed is None else {"train.deepspeed": None}
-        yield from recomputed
-        yield from (sharded | each for each in recomputed if sharded and self._processes > 1)
-
-    def _shrunk(self, changes: Changes, found: Estimate, room: int) -> tuple[Changes, int] | None:
-        """The largest micro-batch size that fits. Between two sizes, the peak is below the line through theirs."""
-        size, peak = self.config.data.micro_batch_size, found.memory.total()
-        if peak <= room:
-            return changes, peak
-        if not size or size == 1 or found.untraced:
-            return None
-        least = self.estimate(changes | {"data.micro_batch_size": 1}).memory.total()
-        if least > room:
-            return None
-        # Smaller micro-batches accumulate, so all gradients are there at their peak.
-        gradients = arithmetic(self.sizes, self.config.replacing(changes).train, self._processes)[Kind.GRADIENTS]
-        slope = (peak + max(0, gradients - found.memory[Kind.GRADIENTS]) - least) / (size - 1)
-        fitting = 1 + int((room - least) / slope)
-        return changes | {"data.micro_batch_size": fitting}, int(least + slope * (fitting - 1))
 
     def _refusals(self, config: Config) -> list[str]:
+        """Return the reasons for which a launch would refuse this config."""
         sections = optimizer_sections(config)
         optimizers = {name: trial_optimizer(section) for name, section in sections.items()}
         device = torch.device("cpu" if config.train.device == "cpu" else "cuda")
-        return [text for _, text in refusals(self._objects.task, optimizers, config.train, self._processes, device)]
+        problems = refusals(self._objects.task, optimizers, config.train, self._processes, device)
+        return [text for _, text in problems]
+
+    # What to change when it does not fit
+
+    def _advice(self, unchanged: Estimate, room: int) -> str:
+        """Return a sentence that names the mildest change with which the run fits in `room` bytes."""
+        for candidate in self._candidates():
+            config = self.config.replacing(candidate)
+            if self._refusals(config):
+                continue
+            if arithmetic(self.sizes, config.train, self._processes).total() > room:  # which spares a trace
+                continue
+            needs = self.estimate(candidate) if candidate else unchanged
+            fitting = self._shrink_to_fit(candidate, needs, room)
+            if fitting is None:
+                continue
+
+            changes, peak = fitting
+            advice = f"With {_as_overrides(changes)} it takes up to {in_units(peak)}."
+            if config.train.exact and "data.micro_batch_size" in changes:
+                advice += " Under train.exact, that size is part of what is learned."
+            return advice
+        return "No micro-batch size, activation checkpointing or strategy makes it fit. Ask for more or larger GPUs."
+
+    def _candidates(self) -> Iterator[Changes]:
+        """Yield config changes that save memory, the mildest first. Each may also get smaller micro-batches."""
+        recomputing: list[Changes] = [{}]
+        block_class = self._largest_block_class()
+        if block_class and not self.config.train.activation_checkpointing:
+            recomputing.append({"train.activation_checkpointing": block_class})
+        yield from recomputing
+
+        sharding = self._full_sharding()
+        if sharding and self._processes > 1:
+            for changes in recomputing:
+                yield sharding | changes
+
+    def _largest_block_class(self) -> str | None:
+        """Return the name of the class of blocks that holds the most weights, of those worth recomputing."""
+        weights = Counter[str]()
+        for block in blocks_of(self._objects.task):
+            if any(block.children()):  # a single layer keeps its input either way
+                weights[type(block).__name__] += sum(parameter.numel() for parameter in block.parameters())
+        if not weights:
+            return None
+        name, _ = weights.most_common(1)[0]
+        return name
+
+    def _full_sharding(self) -> Changes:
+        """Return the changes that shard the weights over all processes. There are none if the config does so."""
+        train = self.config.train
+        changes: Changes = {}
+        if not traits_of(train.strategy).shards_weights:
+            changes["train.strategy"] = "fsdp"
+            if train.offload != "none":
+                changes["train.offload"] = "none"
+            if train.deepspeed is not None:
+                changes["train.deepspeed"] = None
+        elif train.shard_size:
+            changes["train.shard_size"] = None
+        return changes
+
+    def _shrink_to_fit(self, changes: Changes, needs: Estimate, room: int) -> tuple[Changes, int] | None:
+        """Return `changes` with the largest micro-batch size that fits, and the peak with it, or None if no size fits.
+
+        Between two sizes, the peak is below the line through their peaks. So one more trace, of size 1, is enough.
+        """
+        peak = needs.memory.total()
+        if peak <= room:
+            return changes, peak
+        size = self.config.data.micro_batch_size
+        if not size or size == 1 or needs.untraced:
+            return None
+        peak_at_one = self.estimate(changes | {"data.micro_batch_size": 1}).memory.total()
+        if peak_at_one > room:
+            return None
+
+        # Smaller micro-batches accumulate, so all gradients are there at their peak.
+        train = self.config.replacing(changes).train
+        all_gradients = arithmetic(self.sizes, train, self._processes)[Kind.GRADIENTS]
+        peak += max(0, all_gradients - needs.memory[Kind.GRADIENTS])
+        bytes_per_sample = (peak - peak_at_one) / (size - 1)
+        fitting_size = 1 + int((room - peak_at_one) / bytes_per_sample)
+        fitting_peak = int(peak_at_one + bytes_per_sample * (fitting_size - 1))
+        return changes | {"data.micro_batch_size": fitting_size}, fitting_peak
 
 
-def _reading_no_weights(config: Config) -> Config:
-    """transformers would read a pretrained model's weights, and convert them, before any hook sees them."""
-    task = config.task or {}
-    is_pretrained = str(task.get("_target_")).startswith("runner.hf.") and isinstance(task.get("model"), str)
-    return config.replacing({"task.device_map": "meta", "task.use_kernels": False}) if is_pretrained else config
+def _build_without_weights(config: Config) -> torch.nn.Module:
+    """Return the config's task, with its parameters on the meta device."""
+    node = config.task or {}
+    is_pretrained = str(node.get("_target_")).startswith("runner.hf.") and isinstance(node.get("model"), str)
+    if is_pretrained:  # transformers would read its weights, and convert them, before any hook sees them
+        config = config.replacing({"task.device_map": "meta", "task.use_kernels": False})
+    with without_weights():
+        task = build_task(config)
+    for name, parameter in task.named_parameters():
+        if torch.nn.parameter.is_lazy(parameter):
+            raise InputError(f"The task's {name} is lazy, so its size is not known. Give that layer its sizes.")
+    return task
+
+
+def _as_overrides(changes: Changes) -> str:
+    """Return changes as they are written on the command line."""
+    overrides = []
+    for key, value in changes.items():
+        text = "null" if value is None else value
+        overrides.append(f"{key}={text}")
+    return " ".join(overrides)
 
 
 def in_units(count: float) -> str:
-    """Bytes, in units of 1024."""
-    power = min(max(int(count).bit_length() - 1, 0) // 10, 4)
-    amount, unit = count / 1024**power, ("B", "KiB", "MiB", "GiB", "TiB")[power]
-    return f"{amount:.1f} {unit}" if power and amount < 100 else f"{amount:.0f} {unit}"
+    """Return a number of bytes as text, such as `1.5 GiB`."""
+    power = 0
+    while power < len(_UNITS) - 1 and count >= 1024 ** (power + 1):
+        power += 1
+    amount = count / 1024**power
+    if power > 0 and amount < 100:
+        return f"{amount:.1f} {_UNITS[power]}"
+    return f"{amount:.0f} {_UNITS[power]}"

@@ -1,8 +1,7 @@
-"""Measuring a replay's updates, and each micro-batch and parameter of one step."""
+"""Measures a replay's updates, and each micro-batch and parameter of one step."""
 
 import math
 import pdb
-from collections.abc import Iterator
 from contextlib import ExitStack
 from functools import partial
 from typing import Any, NamedTuple
@@ -24,15 +23,23 @@ class Quit(BaseException):
 
 
 class MicroBatchFacts(NamedTuple):
-    """`norm` is that of the gradient of its own mean loss."""
+    """What a replay has measured of one micro-batch."""
 
     number: int
     weight: float
     loss: float
+    norm: float  # of the gradient of its own mean loss
+
+
+class GradientFacts(NamedTuple):
+    """What a replay has measured of one parameter's gradient."""
+
+    parameter: str
     norm: float
+    largest_element: float
 
 
-class Update(NamedTuple):
+class ReplayedUpdate(NamedTuple):
     """One update, with this process's micro-batches. Only the examined step's have norms and gradients."""
 
     step: int
@@ -40,18 +47,28 @@ class Update(NamedTuple):
     norm: float
     skipped: bool
     micro_batches: list[MicroBatchFacts]
-    gradients: list[tuple[str, float, float]]  # a parameter's name, and its gradient's norm and largest element
+    gradients: list[GradientFacts]
 
 
 class Examiner(Observer):
-    """Looks into `step`. If `stop_in` is the number of a micro-batch, its forward pass is run in the debugger."""
+    """Notes each update of a replay, and measures the gradients of one step.
+
+    Args:
+        step: The step to measure.
+        stop_in: The number of a micro-batch of that step, whose forward pass is to run in the debugger.
+    """
 
     def __init__(self, engine: Engine, progress: Progress, step: int, stop_in: int | None) -> None:
-        self._engine, self._progress, self._step, self._stop_in = engine, progress, step, stop_in
-        self.updates: list[Update] = []
-        self.has_stopped = False
+        self._engine = engine
+        self._progress = progress
+        self._step = step
+        self._stop_in = stop_in
+        self.updates: list[ReplayedUpdate] = []
+        self.has_stopped = False  # in the debugger
+        # Of the update that is under way:
         self._micro_batches: dict[int, MicroBatchFacts] = {}
-        self._gradients: list[tuple[str, float, float]] = []
+        self._gradients: list[GradientFacts] = []
+        # Of the micro-batch that is under way:
         self._norms: list[Tensor] = []
         self._hooks = ExitStack()
 
@@ -62,52 +79,71 @@ class Examiner(Observer):
     def wrap_forward(self, micro: MicroBatch, function: Forward) -> Forward:
         if not self._is_examining:
             return function
-        receivers = [
-            each
-            for name, each in self._engine.sharding.gradient_receivers().items()
-            if name in self._engine.model.freezing.joined
-        ]
-        with trainable(receivers):
-            for each in receivers:
-                self._hooks.callback(each.register_hook(self._note_gradient).remove)
+        self._hook_gradients()
         if micro.index != self._stop_in or self.has_stopped:
             return function
         self.has_stopped = True
-        return partial(_in_debugger, function)
+        return partial(_run_in_debugger, function)
+
+    def _hook_gradients(self) -> None:
+        """Note the norm of each gradient that the next backward pass makes, before it is added to the others."""
+        joined = self._engine.model.freezing.joined
+        receivers = [tensor for name, tensor in self._engine.sharding.gradient_receivers().items() if name in joined]
+        with trainable(receivers):  # a frozen tensor takes no hook
+            for receiver in receivers:
+                hook = receiver.register_hook(self._note_gradient)
+                self._hooks.callback(hook.remove)
 
     def _note_gradient(self, gradient: Tensor | None) -> None:
         if gradient is not None:
-            self._norms.append(torch.linalg.vector_norm(_values(gradient)))
+            self._norms.append(torch.linalg.vector_norm(_values_of(gradient)))
 
     def backward_done(self, micro: MicroBatch, loss: Tensor, factor: float, loss_scale: Tensor | None) -> None:
         self._hooks.close()
-        norm = math.hypot(*map(float, self._norms)) / factor / (1 if loss_scale is None else float(loss_scale))
+        norm = math.hypot(*map(float, self._norms)) / factor
+        if loss_scale is not None:
+            norm /= float(loss_scale)
         self._norms.clear()
-        # A line search runs the batch again.
-        self._micro_batches.setdefault(micro.index, MicroBatchFacts(micro.index, micro.weight, loss.item(), norm))
+        facts = MicroBatchFacts(micro.index, micro.weight, loss.item(), norm)
+        self._micro_batches.setdefault(micro.index, facts)  # a line search runs the batch again
 
     def gradients_ready(self, loss_scale: Tensor | None) -> None:
-        """Collective."""
-        self._gradients = list(self._whole_gradients(loss_scale)) if self._is_examining else []
-
-    def _whole_gradients(self, loss_scale: Tensor | None) -> Iterator[tuple[str, float, float]]:
+        """Measure each parameter's whole gradient, in the examined step. Collective."""
+        self._gradients = []
+        if not self._is_examining:
+            return
         for name, _, gradient in self._engine.gradients.gather_gradients():
-            if (values := _values(gradient) / (1 if loss_scale is None else loss_scale)).numel():
-                yield name, float(torch.linalg.vector_norm(values)), float(values.abs().max())
+            values = _values_of(gradient)
+            if loss_scale is not None:
+                values = values / loss_scale
+            if values.numel() > 0:
+                norm = float(torch.linalg.vector_norm(values))
+                self._gradients.append(GradientFacts(name, norm, float(values.abs().max())))
 
     def update_done(self, optimizer: str, decision: StepDecision) -> None:
-        outcome = float(decision.norm), bool(decision.skipped)
-        own, self._micro_batches = list(self._micro_batches.values()), {}
-        self.updates.append(Update(self._progress.step + 1, optimizer, *outcome, own, self._gradients))
+        update = ReplayedUpdate(
+            step=self._progress.step + 1,
+            optimizer=optimizer,
+            norm=float(decision.norm),
+            skipped=bool(decision.skipped),
+            micro_batches=list(self._micro_batches.values()),
+            gradients=self._gradients,
+        )
+        self.updates.append(update)
+        self._micro_batches = {}
 
 
-def _values(gradient: Tensor) -> Tensor:
-    return (gradient.coalesce().values() if gradient.is_sparse else gradient).detach().double()
+def _values_of(gradient: Tensor) -> Tensor:
+    """Return a gradient's elements in float64. Of a sparse one, these are only those that it stores."""
+    if gradient.is_sparse:
+        gradient = gradient.coalesce().values()
+    return gradient.detach().double()
 
 
-def _in_debugger(function: Forward, data: Any) -> Any:
+def _run_in_debugger(function: Forward, data: Any) -> Any:
+    debugger = pdb.Pdb(skip=["torch.*", "runner.distributed.*"])
     with torch.compiler.set_stance("force_eager"):
-        output = pdb.Pdb(skip=["torch.*", "runner.distributed.*"]).runcall(function, data)
-    if output is None:
+        output = debugger.runcall(function, data)
+    if output is None:  # which is how pdb tells that the user has quit
         raise Quit
     return output

@@ -22,7 +22,7 @@ from runner.setup.objects import GivenObjects
 from runner.setup.session import enter_session
 from runner.tools.replay import findings
 from runner.tools.replay.examiner import Examiner, Quit
-from runner.tools.replay.record import Line, Record, gaps, is_training
+from runner.tools.replay.record import Line, RecordedStep, gaps, is_training
 from runner.trainer.run import Run
 from runner.trainer.sync import Interrupted
 from runner.trainer.trainer import Trainer
@@ -32,7 +32,7 @@ _NEVER = 10**9
 
 def replay(run_dir: Path, step: int, overrides: Sequence[str], stop_in: int | None = None) -> Exit:
     """Replay `step`, and print what was found. `stop_in` is the micro-batch to run in the debugger."""
-    record = Record(RunFolder.existing(run_dir), step)
+    record = RecordedStep(RunFolder.existing(run_dir), step)
     callers_folder = Path.cwd()
     with ExitStack() as stack:
         config, world = enter_session(_as_replayed(record.config(overrides, check_code), overrides), stack)
@@ -64,7 +64,7 @@ def _as_replayed(config: Config, overrides: Sequence[str]) -> Config:
     return config.replacing(changes)
 
 
-def _examine(built: BuiltRun, record: Record, stop_in: int | None) -> Exit:
+def _examine(built: BuiltRun, record: RecordedStep, stop_in: int | None) -> Exit:
     """Make the steps again. The task's handlers and the user's callbacks run, since they may change the training."""
     trainer = built.trainer
     state = trainer.state
@@ -101,7 +101,9 @@ def _examine(built: BuiltRun, record: Record, stop_in: int | None) -> Exit:
     return _report(trainer, record, recorded, replayed, examiner)
 
 
-def _report(trainer: Trainer, record: Record, recorded: list[Line], replayed: list[Line], examiner: Examiner) -> Exit:
+def _report(
+    trainer: Trainer, record: RecordedStep, recorded: list[Line], replayed: list[Line], examiner: Examiner
+) -> Exit:
     """Print the findings, and return whether the replay matched the run's own lines. Collective."""
     world = trainer.world
     train = trainer.config.train
