@@ -1,6 +1,6 @@
 """The two figures behind model FLOP utilisation: what a micro-batch takes, and what the device could do."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -9,33 +9,47 @@ from runner.distributed.engine import Engine
 from runner.runtime import console
 from runner.runtime.torch_internals import DispatchMode, flop_formula
 
-# Dense TFLOP/s as NVIDIA gives them, for bf16 or fp16, tf32 and fp32. The first name that matches counts.
+
+class _Peak(NamedTuple):
+    """A GPU's dense TFLOP/s, as NVIDIA gives them."""
+
+    half: float  # bf16 or fp16
+    tf32: float
+    fp32: float
+
+
+# By a part of the device's name. The first that matches counts.
 _PEAKS = {
-    "H100 PCIe": (756, 378, 51),
-    "H100 NVL": (835, 417, 60),
-    "H200 NVL": (835, 417, 60),
-    "H100": (989, 494, 67),
-    "H200": (989, 494, 67),
-    "A100": (312, 156, 19.5),
-    "L40S": (362, 183, 91.6),
-    "V100": (125, 15.7, 15.7),
+    "H100 PCIe": _Peak(756, 378, 51),
+    "H100 NVL": _Peak(835, 417, 60),
+    "H200 NVL": _Peak(835, 417, 60),
+    "H100": _Peak(989, 494, 67),
+    "H200": _Peak(989, 494, 67),
+    "A100": _Peak(312, 156, 19.5),
+    "L40S": _Peak(362, 183, 91.6),
+    "V100": _Peak(125, 15.7, 15.7),
 }
 
 
 def peak_flops(device: torch.device, precision: str) -> float:
-    """One device's peak, or 0 when it is not known."""
-    name = torch.cuda.get_device_name(device) if device.type == "cuda" else ""
-    column = {"tf32": 1, "fp32": 2}.get(precision, 0)
-    return 1e12 * next((row[column] for key, row in _PEAKS.items() if key in name), 0)
+    """Return the most FLOP/s that one device can do at this precision, or 0 when that is not known."""
+    if device.type != "cuda":
+        return 0.0
+    device_name = torch.cuda.get_device_name(device)
+    for model, peak in _PEAKS.items():
+        if model in device_name:
+            by_precision = {"tf32": peak.tf32, "fp32": peak.fp32}
+            return 1e12 * by_precision.get(precision, peak.half)
+    return 0.0
 
 
 def count_flops(engine: Engine, batch: SyncedBatch) -> float:
-    """The FLOPs of training, for each unit of a batch's weight, or 0 if they cannot be counted. Collective.
+    """Return the FLOPs of training for each unit of a batch's weight, or 0 if they cannot be counted. Collective.
 
     It takes a forward call of its own, without gradients, since counting changes which kernels run. The backward pass
     is taken as twice that.
     """
-    counter = _Counter()
+    counter = _FlopCounter()
 
     def counted(data: Any) -> None:
         try:  # in here, so that the engine ends the call in its usual way
@@ -49,11 +63,18 @@ def count_flops(engine: Engine, batch: SyncedBatch) -> float:
         way_out = "Set log.peak_tflops=0 to do without the forward call that counts FLOPs, which has no gradients."
         console.warn(f"perf/mfu is left out after {counter.error!r}. {way_out}")
         return 0.0
-    return 3 * counter.total / weight if weight else 0.0
+    if not weight:
+        return 0.0
+    return 3 * counter.total / weight
 
 
-class _Counter(DispatchMode):
-    """torch's formulas, without its counter's habit of raising: the other processes would wait for this one."""
+class _FlopCounter(DispatchMode):
+    """Adds up the FLOPs of the operators in a `with` block, by torch's formulas.
+
+    torch's `FlopCounterMode` raises in the middle of the forward call when a formula fails, or at a higher-order
+    operator that it does not know. The other processes would then wait for this one. So this keeps the `error`, and
+    lets the call go on.
+    """
 
     supports_higher_order_operators = True
 
@@ -63,18 +84,24 @@ class _Counter(DispatchMode):
         self.error: Exception | None = None
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
+        kwargs = kwargs or {}
+        result = func(*args, **kwargs)
         try:
-            self.total += _flops_of(getattr(func, "overloadpacket", func), args, kwargs or {}, result)
+            operator = getattr(func, "overloadpacket", func)  # a higher-order operator has no overloads
+            self.total += _flops_of(operator, args, kwargs, result)
         except Exception as error:
             self.error = error
         return result
 
 
 def _flops_of(operator: Any, args: Any, kwargs: dict[str, Any], result: Any) -> int:
+    """Return the FLOPs of one call of an operator, or 0 if there is no formula for it."""
     if operator.__name__.startswith(("_scaled_dot_product_", "flex_attention")):
         # torch has no formula for the CPU's kernel, and before 2.13 none for fewer key heads than query heads.
-        query, key, value = (each.shape for each in args[:3])
-        return int(2 * query[:-1].numel() * key[-2] * (query[-1] + value[-1]))
+        query, key, value = args[:3]
+        scores = query.shape[:-1].numel() * key.shape[-2]
+        return int(2 * scores * (query.shape[-1] + value.shape[-1]))
     formula = flop_formula(operator)
-    return int(formula(*args, **kwargs, out_val=result)) if formula else 0
+    if formula is None:
+        return 0
+    return int(formula(*args, **kwargs, out_val=result))

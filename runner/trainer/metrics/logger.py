@@ -18,10 +18,14 @@ from runner.trainer.metrics.means import Means, ReadTerm, pooled, read_terms
 from runner.trainer.metrics.skips import Skips
 from runner.trainer.metrics.throughput import Throughput
 
-_MOST_PENDING = 1000
+_MOST_PENDING = 1000  # updates whose values may wait on the device
+
+_StepTerms = tuple[int, list[ReadTerm]]  # an update's step, and its terms on this process
 
 
-class _Update(NamedTuple):
+class _PendingUpdate(NamedTuple):
+    """An update whose values are still on the device."""
+
     step: int
     optimizer: str  # "" for all of them
     terms: list[Term]
@@ -33,7 +37,11 @@ class MetricsLogger:
 
     Args:
         every: Steps between training lines.
+        world: The processes.
         optimizers: By name, for their rates.
+        progress: Gives each line's step and epoch.
+        events: Where `on_log` is fired.
+        skips: Is told which updates were skipped.
         throughput: Gives the `perf/` values of each training line.
         fingerprint: Gives the weights' fingerprint, if each training line is to have one in the file.
     """
@@ -49,140 +57,214 @@ class MetricsLogger:
         throughput: Throughput,
         fingerprint: Callable[[], str] | None,
     ) -> None:
-        self._take_fingerprint = fingerprint
-        self.fingerprint: str | None = None  # for the latest training line. A handler's line has only numbers
         self.is_due: Callable[[int], bool] = lambda step: step % every == 0  # whether a step has a training line
         self.skips = skips
         self.throughput = throughput
+        self.fingerprint: str | None = None  # for the latest training line. A handler's line has only numbers
+        self.latest: dict[str, float] = {}  # the last value that was logged under each name
+        self.line: dict[str, Any] = {}  # during on_log
         self._world = world
         self._optimizers = optimizers
         self._progress = progress
         self._events = events
-        self._pending: list[_Update] = []
-        self._window, self._epoch, self._epoch_start = Means(), Means(), 0
-        self._rates: list[Any] = []
-        self._logged_step = 0
-        self._lines: dict[tuple[int, str], dict[str, Any]] = {}
-        self.latest: dict[str, float] = {}
-        self.line: dict[str, Any] = {}  # during on_log
+        self._take_fingerprint = fingerprint
+        self._pending: list[_PendingUpdate] = []
+        self._window = Means()  # over the steps since the last training line
+        self._epoch = Means()  # over this epoch's steps
+        self._epoch_start = 0  # the steps that were done before this epoch
+        self._rates: list[Any] = []  # each optimizer's learning rate in the latest update
+        self._logged_step = 0  # of the last training line
+        self._lines: dict[tuple[int, str], dict[str, Any]] = {}  # those that wait for `flush`, by step and kind
+
+    # Training lines
 
     def add_update(self, optimizer: str, terms: list[Term], decision: StepDecision) -> None:
-        self._pending.append(_Update(self._progress.step + 1, optimizer, terms, decision))
-        self._rates = [each.param_groups[0]["lr"] for each in self._optimizers.values()]
+        """Keep what `Engine.update` returned for the optimizer of this name, without waiting for the device."""
+        self._pending.append(_PendingUpdate(self._progress.step + 1, optimizer, terms, decision))
+        self._rates = [stepped.param_groups[0]["lr"] for stepped in self._optimizers.values()]
 
     def after_step(self, is_last: bool) -> None:
+        """Log a training line, if the step that has just been counted is due for one. Collective."""
         if self._progress.step_in_epoch == 1:
-            self._epoch, self._epoch_start = Means(), self._progress.step - 1
+            self._epoch = Means()
+            self._epoch_start = self._progress.step - 1
         if is_last or self.is_due(self._progress.step):
             self.log_training()
         elif len(self._pending) >= _MOST_PENDING:
             self.collect()
 
     def log_training(self) -> None:
-        """Log the means over the steps since the last training line."""
+        """Log the means over the steps since the last training line. Collective."""
         if self._progress.step == self._logged_step:
             return
         self.collect()
-        self.fingerprint = self._take_fingerprint and self._take_fingerprint()
-        values = _training_values(self._window) | {"train/lr": float(self._rates[0]) if self._rates else 0.0}
-        if len(self._rates) > 1:
-            values |= {
-                f"train/{name}/lr": float(rate) for name, rate in zip(self._optimizers, self._rates, strict=True)
-            }
-        if (tokens := self._progress.weight) != self._progress.samples:
+        if self._take_fingerprint is not None:
+            self.fingerprint = self._take_fingerprint()
+
+        values = _training_values(self._window) | self._rate_values()
+        tokens = self._progress.weight
+        if tokens != self._progress.samples:
             values.setdefault("train/tokens", int(tokens) if tokens.is_integer() else tokens)
         if self.skips.count:
             values["train/skipped"] = self.skips.count
-        self._window, self._logged_step = Means(), self._progress.step
-        self.log({**values, **self.throughput.measure()})
 
-    def latest_on_main(self) -> dict[str, float]:
-        """Rank zero's latest values, since a handler may log on that rank alone. Collective."""
-        return self._world.broadcast(self.latest)
+        self._window = Means()
+        self._logged_step = self._progress.step
+        self.log(values | self.throughput.measure())
+
+    def _rate_values(self) -> dict[str, float]:
+        """Return the first optimizer's learning rate, and each one's by its name if there are several."""
+        if not self._rates:
+            return {"train/lr": 0.0}
+        values = {"train/lr": float(self._rates[0])}
+        if len(self._rates) > 1:
+            for name, rate in zip(self._optimizers, self._rates, strict=True):
+                values[f"train/{name}/lr"] = float(rate)
+        return values
 
     def epoch_means(self) -> dict[str, float]:
+        """Return the training values' means over this epoch's steps so far. Collective."""
         self.collect()
         return _training_values(self._epoch)
 
+    # Bringing the values to the host
+
     def collect(self) -> None:
         """Bring what is pending to the host, and sum it over the processes. Collective."""
-        pending, self._pending = self._pending, []
+        pending = self._pending
         if not pending:
             return
+        self._pending = []
+
+        # All values are read at once, since each reading waits for the device.
         terms: list[Term] = []
-        for _, _, own, decision in pending:
-            terms += [("", decision.skipped, 0), ("grad_norm", decision.norm, 1 / self._world.size), *own]
-        numbers = iter(read_terms(terms))
-        applied, outcomes = [], []
-        for step, optimizer, own, _ in pending:
-            (_, skipped, _), norm, *read = [next(numbers) for _ in range(len(own) + 2)]
-            outcomes.append((step, bool(skipped), norm[1]))
-            if not skipped:
-                read = [("grad_norm", norm[1], float(self._world.is_main)) if self._world.exact else norm, *read]
-                named = [(f"{optimizer}/{name}", value, weight) for name, value, weight in read] if optimizer else read
-                applied.append((step, named))
+        for update in pending:
+            terms.append(("skipped", update.decision.skipped, 0))
+            terms.append(("grad_norm", update.decision.norm, 0))
+            terms += update.terms
+        read = iter(read_terms(terms))
+
+        outcomes = []
+        applied: list[_StepTerms] = []
+        for update in pending:
+            _, skipped, _ = next(read)
+            _, norm, _ = next(read)
+            update_terms = [("grad_norm", norm, self._norm_weight())]
+            update_terms += [next(read) for _ in update.terms]
+            outcomes.append((update.step, bool(skipped), norm))
+            if skipped:
+                continue
+            if update.optimizer:
+                update_terms = [(f"{update.optimizer}/{name}", value, weight) for name, value, weight in update_terms]
+            applied.append((update.step, update_terms))
+
         if self._world.exact:
             self._add_in_order(applied)
         else:
             self._add_sums(applied, any_earlier=pending[0].step <= self._epoch_start)
         self.skips.note(outcomes)
 
-    def _add_sums(self, updates: list[tuple[int, list[ReadTerm]]], any_earlier: bool) -> None:
-        this_epoch, earlier = Means(), Means()
+    def _norm_weight(self) -> float:
+        """Return this process's weight in the mean of the gradient norm, which all processes have alike."""
+        if self._world.exact:  # a sum of shares would round by the number of processes
+            return float(self._world.is_main)
+        return 1 / self._world.size
+
+    def _add_sums(self, updates: list[_StepTerms], any_earlier: bool) -> None:
+        """Add the updates to the means. `any_earlier` says if some may be of an earlier epoch. Collective."""
+        this_epoch = Means()
+        earlier = Means()
         for step, terms in updates:
-            (this_epoch if step > self._epoch_start else earlier).add(terms)
+            if step > self._epoch_start:
+                this_epoch.add(terms)
+            else:
+                earlier.add(terms)
         if any_earlier:
             self._window.merge(earlier.over(self._world))
         this_epoch = this_epoch.over(self._world)
         self._window.merge(this_epoch)
         self._epoch.merge(this_epoch)
 
-    def _add_in_order(self, updates: list[tuple[int, list[ReadTerm]]]) -> None:
-        """Term by term, so that neither the layout nor the time of a save changes a sum."""
-        for (step, _), terms in zip(updates, pooled([terms for _, terms in updates], self._world), strict=True):
+    def _add_in_order(self, updates: list[_StepTerms]) -> None:
+        """Add the updates term by term, so that neither the layout nor the time of a save changes a sum. Collective."""
+        steps = [step for step, _ in updates]
+        pooled_terms = pooled([terms for _, terms in updates], self._world)
+        for step, terms in zip(steps, pooled_terms, strict=True):
             self._window.add(terms)
             if step > self._epoch_start:
                 self._epoch.add(terms)
 
+    # Lines of any kind
+
     def log(self, values: Mapping[str, Any]) -> None:
+        """Put each value on this step's line of its kind, which waits for `flush`."""
         step = self._progress.step
         for name, value in values.items():
             number = value if isinstance(value, int) else float(value)
             self.latest[name] = number
-            self._lines.setdefault((step, kind_of(name)), {"step": step, "epoch": self._progress.epoch})[name] = number
+            line = self._lines.setdefault((step, kind_of(name)), {"step": step, "epoch": self._progress.epoch})
+            line[name] = number
+
+    def latest_on_main(self) -> dict[str, float]:
+        """Return rank zero's latest values, since a handler may log on that rank alone. Collective."""
+        return self._world.broadcast(self.latest)
 
     @contextmanager
     def undone_on_error(self) -> Iterator[None]:
-        """If its body raises, what it logged is dropped."""
-        lines, latest = copy.deepcopy(self._lines), dict(self.latest)
+        """Drop what a `with` block has logged, if it raises."""
+        lines = copy.deepcopy(self._lines)
+        latest = dict(self.latest)
         try:
             yield
         except Exception:
-            self._lines, self.latest = lines, latest
+            self._lines = lines
+            self.latest = latest
             raise
 
     def flush(self) -> None:
+        """Fire `on_log` for each line that waits, the earliest first. That includes lines that its handlers log."""
         while self._lines:
-            self.line = self._lines.pop(min(self._lines, key=lambda key: (key[0], KINDS.index(key[1]))))
+            earliest = min(self._lines, key=_line_order)
+            self.line = self._lines.pop(earliest)
             self._events.fire(Event.ON_LOG)
 
     def state_dict(self) -> dict[str, Any]:
-        sums = {"window": self._window.sums, "epoch": self._epoch.sums, "epoch_start": self._epoch_start}
-        return {**sums, "rates": self._rates, "logged_step": self._logged_step, "latest": self.latest}
+        return {
+            "window": self._window.sums,
+            "epoch": self._epoch.sums,
+            "epoch_start": self._epoch_start,
+            "rates": self._rates,
+            "logged_step": self._logged_step,
+            "latest": self.latest,
+        }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._window, self._epoch = Means(state["window"]), Means(state["epoch"])
+        self._window = Means(state["window"])
+        self._epoch = Means(state["epoch"])
         self._epoch_start = state["epoch_start"]
+        self._rates = state["rates"]
+        self._logged_step = state["logged_step"]
+        self.latest = state["latest"]
         self._pending.clear()  # of later steps, if the run goes back
         self._lines.clear()
-        self._rates, self._logged_step, self.latest = state["rates"], state["logged_step"], state["latest"]
+
+
+def _line_order(step_and_kind: tuple[int, str]) -> tuple[int, int]:
+    step, kind = step_and_kind
+    return step, KINDS.index(kind)
 
 
 def _training_values(means: Means) -> dict[str, float]:
-    """With several updates in a step, the loss is the sum of theirs, and the norm is that of all their gradients."""
+    """Return the means under their `train/` names. The loss and the gradient norm come first, as NaN if there is none.
+
+    With several updates in a step, the loss is the sum of theirs, and the norm is that of all their gradients.
+    """
     values = means.values()
     if "loss" not in values:
         losses = [value for name, value in values.items() if name.endswith("/loss")]
         norms = [value for name, value in values.items() if name.endswith("/grad_norm")]
-        values |= {"loss": sum(losses), "grad_norm": math.hypot(*norms)} if losses else {}
-    return {f"train/{name}": value for name, value in ({"loss": math.nan, "grad_norm": math.nan} | values).items()}
+        if losses:
+            values["loss"] = sum(losses)
+            values["grad_norm"] = math.hypot(*norms)
+    values = {"loss": math.nan, "grad_norm": math.nan} | values
+    return {f"train/{name}": value for name, value in values.items()}

@@ -10,34 +10,49 @@ from torch import Tensor
 from runner.distributed.world import World
 from runner.tasks.outputs import PER, Term
 
-ReadTerm = tuple[str, float, float]
+ReadTerm = tuple[str, float, float]  # a name, a value that has been brought to the host, and its weight
+
+# What a name is prefixed with while its two sums are added up over the processes.
+_TOTAL = "0"
+_WEIGHT = "1"
+_LARGEST_FP32 = 3e38  # nearly
 
 
 def read_values(values: Sequence[Tensor | float]) -> list[float]:
-    """The values as numbers, with one transfer for each device."""
-    numbers = [0.0 if isinstance(value, Tensor) else value for value in values]
+    """Return the values as numbers, with one transfer for each device."""
+    numbers = [0.0] * len(values)
     by_device: dict[torch.device, dict[int, Tensor]] = {}
     for index, value in enumerate(values):
-        if isinstance(value, Tensor):
-            by_device.setdefault(value.device, {})[index] = value if value.dtype is torch.float32 else value.float()
+        if not isinstance(value, Tensor):
+            numbers[index] = value
+            continue
+        if value.dtype is not torch.float32:
+            value = value.float()
+        by_device.setdefault(value.device, {})[index] = value
     for tensors in by_device.values():
-        for index, number in zip(tensors, torch.stack(list(tensors.values())).tolist(), strict=True):
+        on_host = torch.stack(list(tensors.values())).tolist()
+        for index, number in zip(tensors, on_host, strict=True):
             numbers[index] = number
     return numbers
 
 
 def read_terms(terms: Sequence[Term]) -> list[ReadTerm]:
-    """The terms with their values as numbers."""
+    """Return the terms with their values as numbers."""
     numbers = read_values([value for _, value, _ in terms])
     return [(name, number, weight) for (name, _, weight), number in zip(terms, numbers, strict=True)]
 
 
 def pooled(groups: list[list[ReadTerm]], world: World) -> list[list[ReadTerm]]:
-    """Each group with all processes' terms, in an order that does not show which process had which. Collective."""
-    return [
-        sorted(itertools.chain(*group), key=lambda term: (term[0] != "loss", term))
-        for group in zip(*world.gather(groups), strict=True)
-    ]
+    """Return each group with all processes' terms, in an order that does not show which had which. Collective."""
+    pooled_groups = []
+    for terms_by_rank in zip(*world.gather(groups), strict=True):
+        pooled_groups.append(sorted(itertools.chain(*terms_by_rank), key=_loss_first))
+    return pooled_groups
+
+
+def _loss_first(term: ReadTerm) -> tuple[bool, ReadTerm]:
+    name, _, _ = term
+    return name != "loss", term
 
 
 class Means:
@@ -47,33 +62,54 @@ class Means:
         self.sums = sums or {}  # by name: the weighted sum, and the sum of the weights
 
     def add(self, terms: Iterable[ReadTerm]) -> None:
+        """Add these terms, in their order."""
         for name, value, weight in terms:
             sums = self.sums.setdefault(name, [0.0, 0.0])
             sums[0] += value * weight
             sums[1] += weight
 
     def merge(self, other: "Means") -> None:
-        for name, (total, weight) in other.sums.items():
-            own = self.sums.get(name, (0.0, 0.0))
-            self.sums[name] = [own[0] + total, own[1] + weight]
+        """Add all that `other` has been given."""
+        for name, (other_total, other_weight) in other.sums.items():
+            total, weight = self.sums.get(name, (0.0, 0.0))
+            self.sums[name] = [total + other_total, weight + other_weight]
 
     def over(self, world: World) -> "Means":
-        """The means over all processes. Collective."""
+        """Return the means over all processes. Collective."""
         if world.size == 1:
             return self
-        totals = world.sum_named({f"{part}{name}": sums[part] for name, sums in self.sums.items() for part in (0, 1)})
-        names = [key[1:] for key, weight in totals.items() if key[0] == "1" and weight]
-        return Means({name: [totals[f"0{name}"], totals[f"1{name}"]] for name in names})
+        local = {}
+        for name, (total, weight) in self.sums.items():
+            local[_TOTAL + name] = total
+            local[_WEIGHT + name] = weight
+        summed = world.sum_named(local)
+
+        sums = {}
+        for key, weight in summed.items():
+            if key.startswith(_WEIGHT) and weight:  # `sum_named` also returns the names of earlier calls, with zeros
+                name = key.removeprefix(_WEIGHT)
+                sums[name] = [summed[_TOTAL + name], weight]
+        return Means(sums)
 
     def values(self) -> dict[str, float]:
-        named = {name: sums for name, sums in self.sums.items() if not name.rpartition("/")[2].startswith(PER)}
-        return {name: _single(total / self._divisor(name, weight)) for name, (total, weight) in named.items()}
+        """Return the means by name. The sum of "x" is divided by that of "per x" if there is one, which is left out."""
+        means = {}
+        for name, (total, weight) in self.sums.items():
+            prefix, slash, last = name.rpartition("/")
+            if last.startswith(PER):
+                continue
+            divisor_name = f"{prefix}{slash}{PER}{last}"
+            if divisor_name in self.sums:
+                divisor, _ = self.sums[divisor_name]
+            else:
+                divisor = weight
+            means[name] = _rounded_to_fp32(total / divisor)
+        return means
 
-    def _divisor(self, name: str, weight: float) -> float:
-        prefix, slash, last = name.rpartition("/")
-        return self.sums.get(f"{prefix}{slash}{PER}{last}", [weight])[0]
 
-
-def _single(value: float) -> float:
-    """Rounded to fp32, so that where a save happened to split a sum does not show in its last digit."""
-    return value if abs(value) > 3e38 else float(f"{struct.unpack('f', struct.pack('f', value))[0]:.9g}")
+def _rounded_to_fp32(value: float) -> float:
+    """Round a mean, so that where a save happened to split its sum does not show in its last digit."""
+    if abs(value) > _LARGEST_FP32:
+        return value
+    (rounded,) = struct.unpack("f", struct.pack("f", value))
+    return float(f"{rounded:.9g}")

@@ -10,14 +10,20 @@ from runner.runtime.run_folder import RunFolder
 
 
 class Skips:
-    """Counts skipped updates, and raises at `limit` non-finite ones in a row. `scaled` says if the loss is scaled."""
+    """Counts and reports skipped updates, and ends a run whose gradients stay non-finite.
+
+    Args:
+        limit: So many steps in a row with a non-finite gradient raise a `RunError`.
+        scaled: Whether the loss is scaled, as it is under fp16.
+        folder: The run folder whose history gets the skips. Only rank zero has one.
+    """
 
     def __init__(self, limit: int, scaled: bool, folder: RunFolder | None) -> None:
-        self._limit = limit
-        self._folder = folder  # whose history gets them; on rank zero only
-        self._cause = "its gradient is not finite" + ", so the loss scale is halved" * scaled
         self.count = 0
-        self._in_a_row = 0
+        self._limit = limit
+        self._scaled = scaled
+        self._folder = folder
+        self._in_a_row = 0  # steps with a non-finite gradient, up to the last such step
         self._last_bad_step = -1
 
     def note(self, outcomes: Iterable[tuple[int, bool, float]]) -> None:
@@ -26,14 +32,10 @@ class Skips:
             if not skipped:
                 continue
             self.count += 1
-            spike = math.isfinite(norm)
-            cause = f"its gradient norm, {norm:.3g}, is far above the recent ones" if spike else self._cause
-            console.warn(f"Skipped the update of step {step}: {cause}.")
-            if self._folder:
-                self._folder.record("skip", step=step, cause="spike" if spike else "non-finite")
-            if not spike and step != self._last_bad_step:
-                self._in_a_row = self._in_a_row + 1 if step == self._last_bad_step + 1 else 1
-                self._last_bad_step = step
+            if math.isfinite(norm):
+                self._report(step, "spike", f"its gradient norm, {norm:.3g}, is far above the recent ones")
+            else:
+                self._note_non_finite(step)
             if self._in_a_row >= self._limit:
                 raise RunError(
                     f"Steps {step - self._in_a_row + 1} to {step} all had non-finite gradients. None of them changed "
@@ -41,8 +43,27 @@ class Skips:
                     "optimizer.lr, or raise guard.max_skipped."
                 )
 
+    def _note_non_finite(self, step: int) -> None:
+        explanation = "its gradient is not finite"
+        if self._scaled:
+            explanation += ", so the loss scale is halved"
+        self._report(step, "non-finite", explanation)
+
+        if step == self._last_bad_step + 1:
+            self._in_a_row += 1
+        elif step != self._last_bad_step:  # a step with several updates counts once
+            self._in_a_row = 1
+        self._last_bad_step = step
+
+    def _report(self, step: int, cause: str, explanation: str) -> None:
+        console.warn(f"Skipped the update of step {step}: {explanation}.")
+        if self._folder:
+            self._folder.record("skip", step=step, cause=cause)
+
     def state_dict(self) -> dict[str, Any]:
         return {"count": self.count, "in_a_row": self._in_a_row, "last_bad_step": self._last_bad_step}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.count, self._in_a_row, self._last_bad_step = state["count"], state["in_a_row"], state["last_bad_step"]
+        self.count = state["count"]
+        self._in_a_row = state["in_a_row"]
+        self._last_bad_step = state["last_bad_step"]

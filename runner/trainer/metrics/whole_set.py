@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -14,18 +14,30 @@ from runner.runtime.errors import InputError, suggest
 from runner.tasks.task import members_of
 
 
+class _MetricCall(NamedTuple):
+    """A call of a metric's `update` that all processes will make at the end of the batch."""
+
+    micro_batch_index: int
+    name: str
+    arguments: Any
+
+
 class WholeSetMetrics:
-    """The torchmetrics in `task.metrics`. The task returns a tuple of `update`'s arguments under the metric's name."""
+    """Updates and computes the torchmetrics in `task.metrics`.
+
+    The task returns a tuple of `update`'s arguments under the metric's name.
+    """
 
     def __init__(self, task: nn.Module, world: World) -> None:
         self._world = world
         self._metrics = members_of(task).metrics
-        self._updated: set[str] = set()
+        self._updated: set[str] = set()  # the metrics that this process has had arguments for
         # A sum of the processes' states would round by their count. So each process is given every update, in order.
         self._shares_updates = world.exact and world.size > 1 and bool(self._metrics)
-        self._waiting: list[tuple[int, str, Any]] = []
+        self._waiting: list[_MetricCall] = []
 
     def reset(self) -> None:
+        """Forget all updates."""
         self._updated.clear()
         for metric in self._metrics.values():
             metric.reset()
@@ -33,58 +45,78 @@ class WholeSetMetrics:
     def update(self, index: int, outputs: dict[str, Any]) -> None:
         """Take the outputs of the micro-batch at `index` in its batch."""
         for name, arguments in outputs.items():
-            if isinstance(arguments, tuple):
-                if name not in self._metrics:
-                    raise InputError(
-                        f"The task returned a tuple under {name}, but task.metrics has no torchmetrics metric of "
-                        f"that name. {suggest(name, self._metrics)}"
-                    )
-                self._updated.add(name)
-                if self._shares_updates:
-                    self._waiting.append((index, name, moved(copied(arguments), "cpu")))
-                else:
-                    self._metrics[name].update(*arguments)
+            if not isinstance(arguments, tuple):
+                continue
+            if name not in self._metrics:
+                raise InputError(
+                    f"The task returned a tuple under {name}, but task.metrics has no torchmetrics metric of "
+                    f"that name. {suggest(name, self._metrics)}"
+                )
+            self._updated.add(name)
+            if self._shares_updates:
+                self._waiting.append(_MetricCall(index, name, moved(copied(arguments), "cpu")))
+            else:
+                self._metrics[name].update(*arguments)
 
     def end_batch(self) -> None:
-        """Collective."""
-        if self._shares_updates:
-            gathered, self._waiting = self._world.gather(self._waiting), []
-            for _, name, arguments in sorted(itertools.chain(*gathered), key=lambda each: each[0]):
-                self._metrics[name].update(*moved(arguments, self._world.device))
+        """In an exact run, make all processes' updates of this batch, in the micro-batches' order. Collective."""
+        if not self._shares_updates:
+            return
+        calls_by_rank = self._world.gather(self._waiting)
+        self._waiting = []
+        for call in sorted(itertools.chain(*calls_by_rank), key=lambda call: call.micro_batch_index):
+            self._metrics[call.name].update(*moved(call.arguments, self._world.device))
 
     def compute(self) -> dict[str, float]:
-        updated = set[str]().union(*self._world.gather(self._updated)) if self._metrics else ()
+        """Return the results of the metrics that any process has updated, over all processes' samples. Collective."""
+        if not self._metrics:
+            return {}
+        updated: set[str] = set()
+        for names in self._world.gather(self._updated):
+            updated |= names
+
         values: dict[str, float] = {}
         gathers_states = self._world.size > 1 and not self._shares_updates
         for name, metric in self._metrics.items():
-            if name in updated:
-                members: list[Any] = list(metric.children()) if isinstance(metric, nn.ModuleDict) else [metric]
-                with synced_over(members, self._world, gathers_states):
-                    values |= scalars(name, metric.compute())
+            if name not in updated:
+                continue
+            members: list[Any] = [metric]
+            if isinstance(metric, nn.ModuleDict):  # a MetricCollection
+                members = list(metric.children())
+            with synced_over(members, self._world, gathers_states):
+                values |= scalars(name, metric.compute())
         return values
 
 
 @contextmanager
 def synced_over(metrics: list[Any], world: World, gathers_states: bool) -> Iterator[None]:
-    """Within it, these torchmetrics are computed from all processes' states, or from their own alone."""
+    """Have these torchmetrics computed, in a `with` block, from all processes' states or from this one's alone."""
 
     def gather(state: Tensor, group: Any = None) -> list[Tensor]:
         # A process that saw no sample has an empty state of another shape and type, which is left out.
-        return [each.to(state.device) for each in world.gather(state.cpu()) if each.numel()] or [state]
+        states = [gathered.to(state.device) for gathered in world.gather(state.cpu()) if gathered.numel()]
+        return states or [state]
 
-    before = [(each.dist_sync_fn, each.distributed_available_fn) for each in metrics]
-    for each in metrics:
-        each.dist_sync_fn, each.distributed_available_fn = gather, lambda: gathers_states
+    earlier = [(metric.dist_sync_fn, metric.distributed_available_fn) for metric in metrics]
+    for metric in metrics:
+        metric.dist_sync_fn = gather
+        metric.distributed_available_fn = lambda: gathers_states
     try:
         yield
     finally:
-        for each, functions in zip(metrics, before, strict=True):
-            each.dist_sync_fn, each.distributed_available_fn = functions
+        for metric, (sync_function, available_function) in zip(metrics, earlier, strict=True):
+            metric.dist_sync_fn = sync_function
+            metric.distributed_available_fn = available_function
 
 
 def scalars(name: str, value: Any) -> dict[str, float]:
-    """A metric's result as numbers by name."""
+    """Return a metric's result as numbers by name. A dict's keys and a vector's indices follow `name` and a slash."""
     if isinstance(value, Mapping):
-        return {key: number for part, item in value.items() for key, number in scalars(f"{name}/{part}", item).items()}
+        by_name: dict[str, float] = {}
+        for key, item in value.items():
+            by_name |= scalars(f"{name}/{key}", item)
+        return by_name
     numbers = torch.as_tensor(value).flatten().tolist()
-    return {name: numbers[0]} if len(numbers) == 1 else {f"{name}/{index}": each for index, each in enumerate(numbers)}
+    if len(numbers) == 1:
+        return {name: numbers[0]}
+    return {f"{name}/{index}": number for index, number in enumerate(numbers)}
