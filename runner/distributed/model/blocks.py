@@ -3,7 +3,7 @@
 import functools
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -17,42 +17,52 @@ Call = Callable[..., Any]
 
 
 def blocks_of(task: nn.Module) -> list[nn.Module]:
-    """The members of the outermost `ModuleList`s and `Sequential`s, except those whose weights are tied to others."""
-    uses = Counter(id(parameter) for _, parameter in task.named_parameters(remove_duplicate=False))
+    """Return the layers in the task's outermost `ModuleList`s and `Sequential`s.
 
-    def within(module: nn.Module) -> Iterator[nn.Module]:
-        for child in module.children():
-            if isinstance(child, torch.jit.ScriptModule):  # it takes no hooks
-                continue
-            own = Counter(id(parameter) for _, parameter in child.named_parameters(remove_duplicate=False))
-            is_layer = (
-                isinstance(module, nn.ModuleList | nn.Sequential) and type(child).forward is not nn.Module.forward
-            )
-            if is_layer and own and all(uses[key] == count for key, count in own.items()):
-                yield child
-            else:
-                yield from within(child)
+    A layer is no block if it has no weights, or if one of them is tied to a weight outside it.
+    """
+    return list(_blocks_within(task, _count_uses(task)))
 
-    return list(within(task))
+
+def _blocks_within(module: nn.Module, uses_in_task: Counter[int]) -> Iterator[nn.Module]:
+    is_container = isinstance(module, nn.ModuleList | nn.Sequential)
+    for child in module.children():
+        if isinstance(child, torch.jit.ScriptModule):  # it takes no hooks
+            continue
+        has_forward = type(child).forward is not nn.Module.forward
+        uses_in_child = _count_uses(child)
+        is_tied = any(uses_in_task[identity] != count for identity, count in uses_in_child.items())
+        if is_container and has_forward and uses_in_child and not is_tied:
+            yield child
+        else:
+            yield from _blocks_within(child, uses_in_task)
+
+
+def _count_uses(module: nn.Module) -> Counter[int]:
+    """Return how many names each parameter has within a module, by the parameter's `id`."""
+    return Counter(id(parameter) for _, parameter in module.named_parameters(remove_duplicate=False))
 
 
 class ReplacedForwards:
     """Gives modules another `forward` until it is closed. Unlike a wrapper module, that keeps the parameters' names."""
 
     def __init__(self) -> None:
+        # Each wrapped module, with the `forward` that was set on the instance before, if there was one.
         self._earlier: list[tuple[nn.Module, Call | None]] = []
 
     def wrap(self, module: nn.Module, wrapper: Callable[[Call], Call]) -> None:
+        """Replace the module's `forward` with `wrapper(forward)`."""
         wrapped = functools.wraps(module.forward)(wrapper(module.forward))
         self._earlier.append((module, vars(module).get("forward")))
         module.forward = wrapped
 
     def close(self) -> None:
+        """Give each module back the `forward` that it had."""
         while self._earlier:
-            module, own = self._earlier.pop()
+            module, earlier_forward = self._earlier.pop()
             del module.forward
-            if own:
-                module.forward = own
+            if earlier_forward:
+                module.forward = earlier_forward
 
 
 def checkpoint_activations(task: nn.Module, class_names: list[str], forwards: ReplacedForwards) -> None:
@@ -67,10 +77,17 @@ def checkpoint_activations(task: nn.Module, class_names: list[str], forwards: Re
 
 
 def _recomputed(buffers: Buffers, forward: Call) -> Call:
+    """Return `forward` under an activation checkpoint, whose second call leaves the module's buffers alone."""
+
+    def contexts_of_both_calls() -> tuple[AbstractContextManager[None], AbstractContextManager[None]]:
+        return nullcontext(), buffers.preserved()
+
     # torch replays the random numbers. BatchNorm would also count the batch twice.
-    options = {"context_fn": lambda: (nullcontext(), buffers.preserved())} if buffers.snapshot() is not None else {}
+    options: dict[str, Any] = {}
+    if buffers.snapshot() is not None:
+        options["context_fn"] = contexts_of_both_calls
 
     def recomputed(*args: Any, **kwargs: Any) -> Any:
-        return checkpoint(forward, *args, use_reentrant=False, **options, **kwargs)  # type: ignore[arg-type]
+        return checkpoint(forward, *args, use_reentrant=False, **options, **kwargs)
 
     return recomputed

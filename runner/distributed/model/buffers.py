@@ -16,15 +16,15 @@ from runner.runtime.torch_internals import foreach_copy_, registries, unsaved_bu
 # Small buffers are joined up to this size, so that one kernel serves them all. A large one is worked on where it is.
 _GROUP_BYTES = 2**22
 
-Layout = list[tuple[str, torch.Size, torch.dtype]]
+Layout = list[tuple[str, torch.Size, torch.dtype]]  # each buffer's name, shape and type
 
 
 class _Slot(NamedTuple):
-    """Where a buffer is registered, and the tensor that was there."""
+    """Where a buffer is registered, and the tensor that was there, with the shape and type that it had."""
 
     name: str  # in the whole module
-    registry: dict[str, Any]
-    key: str
+    registry: dict[str, Any]  # its owner's dict of buffers
+    key: str  # in that dict
     tensor: Tensor
     shape: torch.Size
     dtype: torch.dtype
@@ -44,34 +44,42 @@ class _Group(NamedTuple):
     slots: list[_Slot]
 
     def copy(self) -> Tensor:
+        """Return a copy of the buffers' bytes."""
         return torch.cat([slot.as_bytes() for slot in self.slots])
 
     def read(self) -> Tensor:
         """Return the buffers' bytes. For a single buffer, that may be its own memory."""
-        return self.slots[0].as_bytes() if len(self.slots) == 1 else self.copy()
+        if len(self.slots) == 1:
+            return self.slots[0].as_bytes()
+        return self.copy()
 
     def split(self, flat: Tensor) -> Sequence[Tensor]:
+        """Cut the group's bytes into those of each buffer."""
         return flat.split([slot.nbytes for slot in self.slots])  # type: ignore[no-any-return]
 
     def write(self, flat: Tensor) -> None:
         """Give the buffers these bytes, and the sizes that they had."""
-        by_type = defaultdict(list)  # one kernel copies all of a type
+        # One kernel copies all of a type.
+        targets: dict[torch.dtype, list[Tensor]] = defaultdict(list)
+        values: dict[torch.dtype, list[Tensor]] = defaultdict(list)
         for slot, piece in zip(self.slots, self.split(flat), strict=True):
             value = piece.view(slot.dtype).view(slot.shape)
             slot.registry[slot.key] = slot.tensor
-            if (slot.tensor.shape, slot.tensor.dtype) == (slot.shape, slot.dtype):
-                by_type[slot.dtype].append((slot.tensor.data, value))
+            if slot.tensor.shape == slot.shape and slot.tensor.dtype == slot.dtype:
+                targets[slot.dtype].append(slot.tensor.data)
+                values[slot.dtype].append(value)
             else:
                 slot.tensor.data = value.clone()
-        for pairs in by_type.values():
-            foreach_copy_([buffer for buffer, _ in pairs], [value for _, value in pairs])
+        for dtype in targets:
+            foreach_copy_(targets[dtype], values[dtype])
 
 
 def _grouped(slots: list[_Slot]) -> list[_Group]:
+    """Return the buffers in their order, in groups that are at most `_GROUP_BYTES` large or have one buffer."""
     groups: list[_Group] = []
-    room = -1
+    room = 0
     for slot in slots:
-        if slot.nbytes > room:
+        if not groups or slot.nbytes > room:
             groups.append(_Group([]))
             room = _GROUP_BYTES
         groups[-1].slots.append(slot)
@@ -83,7 +91,7 @@ def _layout(slots: list[_Slot]) -> Layout:
     return [(slot.name, slot.shape, slot.dtype) for slot in slots]
 
 
-class Snapshot:
+class BufferSnapshot:
     """A copy of some buffers at one moment."""
 
     def __init__(self, slots: list[_Slot]) -> None:
@@ -91,11 +99,12 @@ class Snapshot:
         self._copies = [(group, group.copy()) for group in _grouped(slots)]
 
     def bytes_by_name(self) -> dict[str, Tensor]:
-        return {
-            slot.name: piece
-            for group, flat in self._copies
-            for slot, piece in zip(group.slots, group.split(flat), strict=True)
-        }
+        """Return the bytes that each buffer had."""
+        by_name = {}
+        for group, flat in self._copies:
+            for slot, piece in zip(group.slots, group.split(flat), strict=True):
+                by_name[slot.name] = piece
+        return by_name
 
     def restore(self) -> None:
         """Give the buffers these values, and the sizes that they had."""
@@ -103,32 +112,40 @@ class Snapshot:
             group.write(flat)
 
     def restore_if(self, condition: Tensor, slots: list[_Slot]) -> None:
-        """Restore the buffers, which are now in `slots`, if a scalar on the device is true."""
+        """Restore the buffers, which are now in `slots`, if a scalar on the device is true.
+
+        The host waits for that scalar only if a buffer has appeared or changed its size.
+        """
         if _layout(slots) != self.layout:
             if condition.item():
                 self.restore()
             return
         for group, (_, earlier) in zip(_grouped(slots), self._copies, strict=True):
-            now = group.read()
-            group.write(torch.where(condition, earlier, now, out=now))
+            current = group.read()
+            group.write(torch.where(condition, earlier, current, out=current))
 
 
 class Buffers:
     """The dense buffers in a module's `state_dict`. They may change their size, and new ones may appear."""
 
     def __init__(self, module: nn.Module) -> None:
-        self._owners = [
-            (f"{name}." if name else "", registries(each)[1], unsaved_buffers(each))
-            for name, each in module.named_modules()
-        ]
+        # For each submodule: the prefix of its names, its dict of buffers, and the keys in it that are not saved.
+        self._owners: list[tuple[str, dict[str, Any], set[str]]] = []
+        for name, submodule in module.named_modules():
+            prefix = f"{name}." if name else ""
+            _, registry, _ = registries(submodule)
+            self._owners.append((prefix, registry, unsaved_buffers(submodule)))
 
-    def snapshot(self) -> Snapshot | None:
-        """None if there is no such buffer."""
-        return Snapshot(slots) if (slots := self._slots()) else None
+    def snapshot(self) -> BufferSnapshot | None:
+        """Return a copy of the buffers, or None if there are none."""
+        slots = self._slots()
+        if not slots:
+            return None
+        return BufferSnapshot(slots)
 
     @contextmanager
     def preserved(self) -> Iterator[None]:
-        """What is done to the buffers within it is undone at its end. One that appears there stays."""
+        """Undo, at the end of a `with` block, what it did to the buffers. A buffer that appears in it stays."""
         before = self.snapshot()
         try:
             yield
@@ -137,13 +154,13 @@ class Buffers:
                 before.restore()
 
     def _slots(self) -> list[_Slot]:
-        slots = [
-            _Slot(prefix + key, registry, key, tensor, tensor.shape, tensor.dtype)
-            for prefix, registry, unsaved in self._owners
-            if registry
-            for key, tensor in registry.items()
-            if tensor is not None and key not in unsaved and tensor.layout == torch.strided
-        ]
+        slots = []
+        for prefix, registry, unsaved in self._owners:
+            if not registry:  # most modules have no buffers, and this runs at every step
+                continue
+            for key, tensor in registry.items():
+                if tensor is not None and key not in unsaved and tensor.layout == torch.strided:
+                    slots.append(_Slot(prefix + key, registry, key, tensor, tensor.shape, tensor.dtype))
         # Widest first, so that each starts at a multiple of its own width.
         return sorted(slots, key=lambda slot: (-slot.dtype.itemsize, slot.name))
 
@@ -159,21 +176,23 @@ class SharedBuffers(Buffers):
 
     def __init__(self, task: nn.Module, world: World) -> None:
         super().__init__(task)
-        self._task, self._world = task, world
         self.leader = 0  # the rank whose buffers are kept
+        self._task = task
+        self._world = world
         self._statistics = self._statistics_class(task, world)
-        self._layout: Layout | None = None  # of the other buffers, as the processes last agreed on it
-        self._changes: Tensor | None = None  # for each of them, whether an update has changed it
-        self._changing: set[str] = set()
+        # The rest is about the other buffers, which are not BatchNorm's.
+        self._agreed_layout: Layout | None = None  # as the processes last agreed on it
+        self._change_flags: Tensor | None = None  # on the device: for each buffer, whether an update has changed it
+        self._changed: set[str] = set()
         self._resized: set[str] = set()  # once is usual, at the first forward call
 
-    def begin_update(self) -> Snapshot | None:
-        """The buffers before an update, for `end_update`."""
+    def begin_update(self) -> BufferSnapshot | None:
+        """Return a copy of the buffers as an update begins, for `end_update`."""
         self._statistics.begin()
         return self.snapshot()
 
     def begin_micro_batch(self, round_number: int) -> None:
-        """A training micro-batch is about to run."""
+        """Note that a training micro-batch is about to run."""
 
     def end_micro_batch(self, index: int, counts: bool) -> None:
         """Note what the micro-batch at `index` in the global batch has done, if it `counts`. A line search's do not."""
@@ -184,35 +203,40 @@ class SharedBuffers(Buffers):
         """Return the context for one micro-batch without gradients. Here, the next one sees what it has changed."""
         return nullcontext()
 
-    def end_update(self, before: Snapshot | None, skipped: Tensor, rounds: int) -> None:
+    def end_update(self, before: BufferSnapshot | None, skipped: Tensor, rounds: int) -> None:
         """Combine the processes' buffers, or undo the update's changes if it was skipped. Collective."""
         if self._world.data.size > 1 or self._world.exact:
             self._statistics.combine(rounds * self._world.data.size, self.leader)
-            if self._layout != []:
+            if self._agreed_layout is None or self._agreed_layout:  # a task with no other buffers needs no collective
                 self._share_others(before)
         if before:
             before.restore_if(skipped.bool(), self._slots())
 
     def following_process_count(self) -> list[str]:
-        """The buffers, other than BatchNorm's, that a process has changed since the first update. Collective."""
-        self._read_changes()
-        gathered = self._world.gather((self._changing, bool(self._others())))
-        if not self._layout and any(has_others for _, has_others in gathered):
-            self._layout = None  # some have appeared
-        return sorted({name for names, _ in gathered for name in names})
+        """Return the buffers, other than BatchNorm's, that any process changed after the first update. Collective."""
+        self._read_change_flags()
+        changed: set[str] = set()
+        any_has_others = False
+        for names, has_others in self._world.gather((self._changed, bool(self._other_slots()))):
+            changed |= names
+            any_has_others |= has_others
+        if any_has_others and not self._agreed_layout:
+            self._agreed_layout = None  # some have appeared
+        return sorted(changed)
 
-    def _others(self) -> list[_Slot]:
+    def _other_slots(self) -> list[_Slot]:
         return [slot for slot in self._slots() if slot.name not in self._statistics.names]
 
-    def _share_others(self, before: Snapshot | None) -> None:
-        slots = self._others()
-        if self._world.sum([_layout(slots) != self._layout])[0]:
+    def _share_others(self, before: BufferSnapshot | None) -> None:
+        """Give all processes the leader's other buffers, and note which of them the update changed. Collective."""
+        slots = self._other_slots()
+        layout = _layout(slots)
+        (any_layout_is_new,) = self._world.sum([layout != self._agreed_layout])
+        if any_layout_is_new:
             self._adopt_leaders(slots)
             return
-        if slots and before and set(_layout(slots)) <= set(before.layout):
-            earlier = before.bytes_by_name()
-            changed = torch.stack([_differ(slot.as_bytes(), earlier[slot.name]) for slot in slots])
-            self._changes = changed if self._changes is None else self._changes.logical_or_(changed)
+        if slots and before and set(layout) <= set(before.layout):
+            self._flag_changes(slots, before)
         if self._world.data.size > 1:
             for group in _grouped(slots):
                 flat = group.read()
@@ -220,12 +244,17 @@ class SharedBuffers(Buffers):
                 group.write(flat)
 
     def _adopt_leaders(self, slots: list[_Slot]) -> None:
-        """The slow way, for the first update and for one in which a buffer appeared or changed its size."""
-        self._read_changes()
-        if self._layout is not None:
-            resized = {name for name, *_ in set(_layout(slots)) - set(self._layout)}
-            self._changing |= self._resized & resized
+        """Take the leader's other buffers by way of the host, whatever their sizes are. Collective.
+
+        This is the slow way, for the first update and for one in which a buffer appeared or changed its size.
+        """
+        self._read_change_flags()
+        if self._agreed_layout is not None:
+            new_entries = set(_layout(slots)) - set(self._agreed_layout)
+            resized = {name for name, _, _ in new_entries}
+            self._changed |= self._resized & resized
             self._resized |= resized
+
         local = {slot.name: slot.tensor.detach().cpu() for slot in slots}
         leaders = self._world.broadcast(local, self.leader)
         for name in local.keys() - leaders.keys():
@@ -233,13 +262,23 @@ class SharedBuffers(Buffers):
             setattr(self._task.get_submodule(owner), key, None)
         for name, value in leaders.items():
             set_buffer(self._task, name, value, self._world.device)
-        self._layout = _layout(self._others())
+        self._agreed_layout = _layout(self._other_slots())
 
-    def _read_changes(self) -> None:
-        if self._changes is not None and self._layout:
-            names = [name for name, _, _ in self._layout]
-            self._changing.update(itertools.compress(names, self._changes.tolist()))
-        self._changes = None
+    def _flag_changes(self, slots: list[_Slot], before: BufferSnapshot) -> None:
+        """Flag the buffers that differ from `before`, without waiting for the device."""
+        earlier = before.bytes_by_name()
+        flags = torch.stack([_differ(slot.as_bytes(), earlier[slot.name]) for slot in slots])
+        if self._change_flags is None:
+            self._change_flags = flags
+        else:
+            self._change_flags.logical_or_(flags)
+
+    def _read_change_flags(self) -> None:
+        """Bring the flags to the host, as the names of the changed buffers."""
+        if self._change_flags is not None and self._agreed_layout:
+            names = [name for name, _, _ in self._agreed_layout]
+            self._changed.update(itertools.compress(names, self._change_flags.tolist()))
+        self._change_flags = None
 
 
 def _differ(one: Tensor, other: Tensor) -> Tensor:
@@ -252,7 +291,8 @@ def set_buffer(task: nn.Module, name: str, value: Tensor, device: torch.device) 
     """Give a task's buffer this value, whatever its size was, and also if there was no such buffer."""
     owner, _, key = name.rpartition(".")
     module = task.get_submodule(owner)
-    present = registries(module)[1].get(key)
+    _, registry, _ = registries(module)
+    present = registry.get(key)
     if present is None:
         vars(module).pop(key, None)
         module.register_buffer(key, value.to(device, copy=True))

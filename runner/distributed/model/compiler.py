@@ -30,33 +30,38 @@ class Compiler:
     """
 
     def __init__(self, task: nn.Module, train: TrainSection, forwards: ReplacedForwards) -> None:
-        self._options = _options(train) if train.compile else {}
-        self.enabled, self._cuda_graphs = bool(train.compile), bool(self._options.get("triton.cudagraphs"))
-        self._compile = partial(torch.compile, options=self._options, dynamic=False if train.exact else None)
+        self.enabled = bool(train.compile)
+        options = _options(train) if self.enabled else {}
+        dynamic = False if train.exact else None  # None leaves it to torch
+        self._compile = partial(torch.compile, options=options, dynamic=dynamic)
+        self._cuda_graphs = bool(options.get("triton.cudagraphs"))
         self._compiled: dict[Call, Call] = {}
+        self._blocks: list[nn.Module] = []  # those that are compiled on their own
         self._undo = ExitStack()
-        blocks = [] if not self.enabled else blocks_of(task) if train.exact else _repeated_blocks(task)
-        if self.enabled and train.exact:
+        if not self.enabled:
+            return
+
+        self._blocks = _blocks_to_compile(task, train, self._cuda_graphs)
+        if train.exact:
             self._undo.enter_context(recompiles_or_failure(_MOST_SHAPES))
-        is_deep = len(blocks) > _DEEP and not self._cuda_graphs
-        if blocks and (train.exact or train.strategy == "fsdp" or train.activation_checkpointing or is_deep):
-            self._compile_blocks(blocks, forwards)
-        else:
-            blocks = []
-        self._blocks = blocks
+        if self._blocks:
+            self._compile_blocks(forwards)
 
     def attach(self, parameters: list[nn.Parameter], forwards: ReplacedForwards) -> None:
-        """Finish setting up, once the activation checkpoints are in place."""
+        """Finish setting up for these trainable parameters, once the activation checkpoints are in place."""
         for block in self._blocks:  # the outer graph stops at a block, and does not take in a copy of its code
             forwards.wrap(block, torch.compiler.disable)
-        for parameter in parameters if self._cuda_graphs else ():
-            self._undo.callback(parameter.register_hook(_own_first_gradient(parameter)).remove)
+        if self._cuda_graphs:
+            for parameter in parameters:
+                hook = parameter.register_hook(_first_gradient_copier(parameter))
+                self._undo.callback(hook.remove)
 
     def close(self) -> None:
+        """Remove the hooks, and give torch's compiler its settings back."""
         self._undo.close()
 
     def compiled(self, function: Call) -> Call:
-        """`function`, for one training micro-batch."""
+        """Return what to call in place of `function`. Ask once for each training micro-batch."""
         if not self.enabled:
             return function
         if self._cuda_graphs:
@@ -70,32 +75,44 @@ class Compiler:
         return compiled
 
     def warn_if_mostly_eager(self, loss: Tensor) -> None:
-        """A loss's autograd graph shows which weights went through compiled code."""
+        """Warn if the loss's autograd graph shows that under half of the weight matrices went through compiled code."""
         if not self.enabled:
             return
-        users = dict[Tensor, bool]()
+        used: set[Tensor] = set()
+        compiled: set[Tensor] = set()
         for weight, is_compiled in _weight_uses(loss):
-            users[weight] = users.get(weight, False) or is_compiled
-        if 2 * sum(users.values()) < len(users):
+            used.add(weight)
+            if is_compiled:
+                compiled.add(weight)
+        if 2 * len(compiled) < len(used):
             console.warn(
-                f"train.compile is on, but only {sum(users.values())} of {len(users)} weight matrices are used in "
+                f"train.compile is on, but only {len(compiled)} of {len(used)} weight matrices are used in "
                 "compiled code, and the rest runs eagerly. Run with TORCH_LOGS=graph_breaks,recompiles to see why."
             )
 
-    def _compile_blocks(self, blocks: list[nn.Module], forwards: ReplacedForwards) -> None:
-        def in_training(forward: Call) -> Call:
-            compiled = self._compile(forward)
-            return lambda *args, **kwargs: (compiled if torch.is_grad_enabled() else forward)(*args, **kwargs)
-
-        for block in blocks:
-            forwards.wrap(block, in_training)
+    def _compile_blocks(self, forwards: ReplacedForwards) -> None:
+        shapes = set()
+        for block in self._blocks:
+            forwards.wrap(block, self._compiled_in_training)
+            shapes.add(tuple(parameter.shape for parameter in block.parameters()))
         # Blocks of one class count against one limit, and each shape of block needs code of its own.
-        shapes = {tuple(parameter.shape for parameter in block.parameters()) for block in blocks}
         self._undo.enter_context(more_recompiles(len(shapes)))
+
+    def _compiled_in_training(self, forward: Call) -> Call:
+        """Return a `forward` that runs compiled code while gradients are on, and eagerly otherwise."""
+        compiled = self._compile(forward)
+
+        def compiled_or_eager(*args: Any, **kwargs: Any) -> Any:
+            function = compiled if torch.is_grad_enabled() else forward
+            return function(*args, **kwargs)
+
+        return compiled_or_eager
 
 
 def _options(train: TrainSection) -> dict[str, Any]:
-    options = compile_options(train.compile if isinstance(train.compile, str) else "default")
+    """Return the `options` for `torch.compile`."""
+    mode = train.compile if isinstance(train.compile, str) else "default"
+    options = compile_options(mode)
     if options.get("triton.cudagraphs") and train.strategy == "fsdp":
         options["triton.cudagraphs"] = False
         console.warn(
@@ -107,25 +124,49 @@ def _options(train: TrainSection) -> dict[str, Any]:
     return options | {"fallback_random": True}
 
 
+def _blocks_to_compile(task: nn.Module, train: TrainSection, cuda_graphs: bool) -> list[nn.Module]:
+    """Return the blocks that are compiled on their own, or none if the task is compiled as one graph."""
+    if train.exact:
+        return blocks_of(task)
+    blocks = _repeated_blocks(task)
+    is_deep = len(blocks) > _DEEP and not cuda_graphs
+    if train.strategy == "fsdp" or train.activation_checkpointing or is_deep:
+        return blocks
+    return []
+
+
 def _repeated_blocks(task: nn.Module) -> list[nn.Module]:
-    blocks = [block for block in blocks_of(task) if next(block.children(), None) is not None]
-    counts = Counter(map(type, blocks))
+    """Return the blocks that are made of other modules, and whose class has more than one such block."""
+    blocks = [block for block in blocks_of(task) if list(block.children())]
+    counts = Counter(type(block) for block in blocks)
     return [block for block in blocks if counts[type(block)] > 1]
 
 
-def _own_first_gradient(parameter: nn.Parameter) -> Call:
-    """A `.grad` that is None would take over a CUDA graph's output buffer, which the next micro-batch overwrites."""
-    return lambda gradient: gradient.clone() if parameter.grad is None and gradient is not None else None
+def _first_gradient_copier(parameter: nn.Parameter) -> Call:
+    """Return a hook that copies the gradient which is about to become the parameter's `.grad`.
+
+    A `.grad` that is None would take over a CUDA graph's output buffer, which the next micro-batch overwrites.
+    """
+
+    def copy_if_first(gradient: Tensor | None) -> Tensor | None:
+        if parameter.grad is None and gradient is not None:
+            return gradient.clone()
+        return None
+
+    return copy_if_first
 
 
 def _weight_uses(loss: Tensor) -> Iterator[tuple[Tensor, bool]]:
-    """Each use of a trainable matrix on the way to `loss`, and whether that use is in compiled code."""
-    pending: list[Any] = [loss.grad_fn] if loss.grad_fn else []
+    """Yield each use of a trainable matrix on the way to `loss`, and whether that use is in compiled code."""
+    if not loss.grad_fn:
+        return
+    pending: list[Any] = [loss.grad_fn]
     seen = set(pending)
     while pending:
         node = pending.pop()
         for source, _ in node.next_functions:
-            if isinstance(weight := getattr(source, "variable", None), nn.Parameter):
+            weight = getattr(source, "variable", None)
+            if isinstance(weight, nn.Parameter):
                 if weight.ndim > 1:
                     yield weight, is_compiled_node(node)
             elif source is not None and source not in seen:

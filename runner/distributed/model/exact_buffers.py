@@ -4,47 +4,56 @@ from contextlib import AbstractContextManager
 
 from torch import Tensor, nn
 
-from runner.distributed.model.batch_norm import Change, RunningStatistics, State
-from runner.distributed.model.buffers import SharedBuffers, Snapshot
+from runner.distributed.model.batch_norm import Change, RunningStatistics, StatisticsSnapshot
+from runner.distributed.model.buffers import BufferSnapshot, SharedBuffers
 from runner.distributed.ordered_sum import OrderedSum
 from runner.distributed.world import World
 
 
 class _OrderedStatistics(RunningStatistics):
-    """Its indices are places in the order of addition: a round's number times the process count, plus the rank."""
+    """Adds up the micro-batches' changes to BatchNorm's statistics in one order, on any number of processes.
+
+    A micro-batch's index is here its place in that order: its round's number times the process count, plus the rank.
+    """
 
     def _changes(self) -> list[Change]:
-        start, *later = self._states
-        return [(start, each) for each in later]
+        start, *later = self._snapshots
+        return [(start, after) for after in later]
 
     def _total(self, terms: dict[int, Tensor], like: Tensor, micro_batches: int) -> Tensor:
-        total = OrderedSum(len(like), like.dtype, self._world)
+        length = len(like)
+        total = OrderedSum(length, like.dtype, self._world)
         for place in range(self._world.data.rank, micro_batches, self._world.data.size):
             term = total.new_term()
             if place in terms:
-                term[: len(like)] = terms[place]
-            total.add(term)()
+                term[:length] = terms[place]
+            wait = total.add(term)
+            wait()
         whole, wait = total.gather()
         wait()
-        return whole[: len(like)]
+        return whole[:length]
 
-    def _written(self) -> State:
-        return self._states[1]
+    def _written(self) -> StatisticsSnapshot:
+        return self._snapshots[1]  # after the first micro-batch
 
 
 class ExactBuffers(SharedBuffers):
-    """BatchNorm's statistics count every micro-batch, in order. Any other buffer keeps what the first did to it."""
+    """Gives the buffers values that do not depend on the number of processes.
+
+    BatchNorm's statistics count every micro-batch, in order. Any other buffer keeps what the first did to it.
+    """
 
     _statistics_class = _OrderedStatistics
 
     def __init__(self, task: nn.Module, world: World) -> None:
         super().__init__(task, world)
-        self._before: Snapshot | None = None
-        self._after_first: Snapshot | None = None  # of this process's micro-batches
-        self._place = 0
+        self._before: BufferSnapshot | None = None  # the update
+        self._after_first: BufferSnapshot | None = None  # of this process's micro-batches
+        self._place = 0  # of the current micro-batch, in the order of addition
 
-    def begin_update(self) -> Snapshot | None:
-        self._before, self._after_first = super().begin_update(), None
+    def begin_update(self) -> BufferSnapshot | None:
+        self._before = super().begin_update()
+        self._after_first = None
         return self._before
 
     def begin_micro_batch(self, round_number: int) -> None:
@@ -60,8 +69,9 @@ class ExactBuffers(SharedBuffers):
     def around_evaluation(self) -> AbstractContextManager[None]:
         return self.preserved()
 
-    def end_update(self, before: Snapshot | None, skipped: Tensor, rounds: int) -> None:
+    def end_update(self, before: BufferSnapshot | None, skipped: Tensor, rounds: int) -> None:
         if self._after_first:
             self._after_first.restore()
-        self._before = self._after_first = None
+        self._before = None
+        self._after_first = None
         super().end_update(before, skipped, rounds)

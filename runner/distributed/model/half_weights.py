@@ -4,7 +4,6 @@ Under bf16 and fp16 the reference is autocast over fp32 weights. It rounds the w
 rounding those earlier changes no result, and halves the bytes that are sent or held.
 """
 
-from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
@@ -20,47 +19,86 @@ _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTra
 _PRODUCT_PARAMETERS = ("weight", "bias", "in_proj_weight", "in_proj_bias")
 _SMALL = 2**17  # elements. Gains, position tables and a state-space model's rates are below this, and need their bits
 
+# The functions whose arguments autocast rounds.
+_PRODUCTS = {
+    functional.linear,
+    torch.matmul,
+    torch.mm,
+    torch.bmm,
+    torch.addmm,
+    torch.baddbmm,
+    Tensor.__matmul__,
+    Tensor.__rmatmul__,
+    Tensor.matmul,
+    Tensor.mm,
+    Tensor.bmm,
+    Tensor.addmm,
+    Tensor.baddbmm,
+    torch.conv1d,
+    torch.conv2d,
+    torch.conv3d,
+    torch.conv_transpose1d,
+    torch.conv_transpose2d,
+    torch.conv_transpose3d,
+}
+# The functions of which it rounds only some steps.
+_COMPOSITES = {functional.multi_head_attention_forward, torch.einsum}
+
+
+# Which weights may be rounded
+
 
 def multiplied_weights(task: nn.Module) -> set[nn.Parameter]:
-    """The fp32 parameters that belong only to layers whose weights autocast rounds, such as `nn.Linear`."""
-    return _owned_only_by(task, _multiplies)
+    """Return the fp32 parameters that belong only to layers whose weights autocast rounds, such as `nn.Linear`."""
+    return _accepted_by_all_owners(task, _multiplies)
 
 
 def gatherable_in_half(task: nn.Module) -> set[nn.Parameter]:
-    """The parameters that a sharded strategy sends in 16 bits. Beyond the multiplied ones, these are large tables."""
-
-    def tolerates(module: nn.Module, name: str) -> bool:
-        return _multiplies(module, name) or _looks_up(module) or _is_from_transformers(module)
-
-    return multiplied_weights(task) | {each for each in _owned_only_by(task, tolerates) if not is_small(each)}
+    """Return the parameters that a sharding sends in 16 bits: the multiplied weights, and large tables."""
+    tolerant = _accepted_by_all_owners(task, _tolerates_half)
+    large = {parameter for parameter in tolerant if not is_small(parameter)}
+    return multiplied_weights(task) | large
 
 
 def is_small(parameter: Tensor) -> bool:
-    """Whether a parameter is too small to be worth rounding or sharding."""
+    """Return whether a parameter is too small to be worth rounding or sharding."""
     return parameter.ndim < 2 or parameter.numel() <= _SMALL
 
 
-def _owned_only_by(task: nn.Module, accepts: Callable[[nn.Module, str], bool]) -> set[nn.Parameter]:
-    answers = defaultdict(list)
+def _accepted_by_all_owners(task: nn.Module, accepts: Callable[[nn.Module, str], bool]) -> set[nn.Parameter]:
+    """Return the fp32 parameters for which `accepts(module, name)` holds in every module that has them."""
+    accepted = set()
+    refused = set()
     for module in task.modules():
         for name, parameter in module.named_parameters(recurse=False):
-            answers[parameter].append(accepts(module, name))
-    return {parameter for parameter, each in answers.items() if all(each) and parameter.dtype == torch.float32}
+            if accepts(module, name) and parameter.dtype == torch.float32:
+                accepted.add(parameter)
+            else:
+                refused.add(parameter)
+    return accepted - refused
 
 
 def _multiplies(module: nn.Module, name: str) -> bool:
+    """Return whether the module's parameter of this name goes only into a product that autocast rounds."""
     is_layer = isinstance(module, (nn.Linear, nn.MultiheadAttention, *_CONVOLUTIONS))
     is_gpt2_layer = _is_from_transformers(module) and type(module).__name__ == "Conv1D"
     return (is_layer or is_gpt2_layer) and name in _PRODUCT_PARAMETERS
 
 
-def _looks_up(module: nn.Module) -> bool:
+def _tolerates_half(module: nn.Module, name: str) -> bool:
+    # transformers' modules are written to run with 16-bit weights, the stacked matrices of a mixture of experts too.
+    return _multiplies(module, name) or _is_embedding(module) or _is_from_transformers(module)
+
+
+def _is_embedding(module: nn.Module) -> bool:
     return isinstance(module, nn.Embedding | nn.EmbeddingBag)
 
 
 def _is_from_transformers(module: nn.Module) -> bool:
-    """Its modules are written to run with 16-bit weights, the stacked matrices of a mixture of experts among them."""
     return type(module).__module__.startswith("transformers.")
+
+
+# Holding weights in 16 bits
 
 
 class Fp32Views:
@@ -74,41 +112,46 @@ class Fp32Views:
         self._hooks = []
         for module in task.modules():
             if any(parameter in halved for parameter in module.parameters(recurse=False)):
-                self._hooks.append(module.register_forward_pre_hook(self._before))
-                self._hooks.append(module.register_forward_hook(self._after))
+                self._hooks.append(module.register_forward_pre_hook(self._before_forward))
+                self._hooks.append(module.register_forward_hook(self._after_forward))
 
     def close(self) -> None:
+        """Remove the hooks."""
         for hook in self._hooks:
             hook.remove()
 
-    def _before(self, module: nn.Module, *_: Any) -> None:
-        if _looks_up(module) or not torch.is_autocast_enabled(self._device_type):
-            _shadow(module, True)
+    def _before_forward(self, module: nn.Module, *_: Any) -> None:
+        if _is_embedding(module) or not torch.is_autocast_enabled(self._device_type):
+            _show_fp32_copies(module)
 
-    def _after(self, module: nn.Module, *_: Any) -> None:
-        if _looks_up(module) or not torch.is_autocast_enabled(self._device_type):
-            _shadow(module, False)
+    def _after_forward(self, module: nn.Module, *_: Any) -> None:
+        if _is_embedding(module) or not torch.is_autocast_enabled(self._device_type):
+            _drop_fp32_copies(module)
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
-def _shadow(module: nn.Module, on: bool) -> None:
-    """An instance's own attribute is found before a parameter of that name."""
+def _show_fp32_copies(module: nn.Module) -> None:
+    # An instance's own attribute is found before a parameter of that name.
     for name, parameter in module.named_parameters(recurse=False):
-        if on:
-            vars(module)[name] = parameter.float()
-        else:
-            vars(module).pop(name, None)
+        vars(module)[name] = parameter.float()
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _drop_fp32_copies(module: nn.Module) -> None:
+    for name, _ in module.named_parameters(recurse=False):
+        vars(module).pop(name, None)
 
 
 class HalvedFrozenWeights:
     """Holds frozen layers, such as the base of a LoRA model, in 16 bits, which spares a cast in every forward call."""
 
     def __init__(self, task: nn.Module, dtype: torch.dtype, device: torch.device) -> None:
-        self._halved = {each for each in multiplied_weights(task) if not each.requires_grad}
+        self._halved = {parameter for parameter in multiplied_weights(task) if not parameter.requires_grad}
         self._views = Fp32Views(task, self._halved, device)
         self._originals: dict[nn.Parameter, Tensor] = {}  # on the host, and only where rounding loses something
         for parameter in self._halved:
-            original, parameter.data = parameter.data, parameter.data.to(dtype)
+            original = parameter.data
+            parameter.data = original.to(dtype)
             if not torch.equal(original, parameter.float()):
                 self._originals[parameter] = original.cpu()
 
@@ -117,85 +160,101 @@ class HalvedFrozenWeights:
         with suppress(torch.OutOfMemoryError):
             for parameter in self._halved:
                 original = self._originals.pop(parameter, parameter.data).to(parameter.device)
-                is_unchanged = torch.equal(original.to(parameter.dtype), parameter)  # init_from may have set it
-                parameter.data = (original if is_unchanged else parameter.data).float()
+                if torch.equal(original.to(parameter.dtype), parameter):
+                    parameter.data = original.float()
+                else:  # init_from may have set it
+                    parameter.data = parameter.data.float()
             self._views.close()
+
+
+# Keeping autocast's copies out of the backward pass
 
 
 @contextmanager
 def casts_not_saved(exact: bool = False) -> Iterator[None]:
-    """Within it, the backward pass keeps no 16-bit copy of an fp32 weight, and casts the weight again instead.
+    """Keep no 16-bit copy of an fp32 weight for the backward pass of a `with` block, which casts it again instead.
 
     Autocast's copies would add up to the whole model on every process, however the weights themselves are sharded.
-    With `exact`, it leaves out the functions of which autocast rounds only some steps.
+    With `exact`, this leaves out the functions of which autocast rounds only some steps.
     """
-    with (
-        _MarkCasts(_PRODUCTS if exact else _PRODUCTS | _COMPOSITES),
-        torch.autograd.graph.saved_tensors_hooks(_pack, _unpack),
-    ):
+    functions = _PRODUCTS if exact else _PRODUCTS | _COMPOSITES
+    with _MarkCasts(functions), torch.autograd.graph.saved_tensors_hooks(_pack, _unpack):
         yield
 
 
 class _View(NamedTuple):
+    """How a tensor views the memory of another one, its base."""
+
     size: torch.Size
     stride: tuple[int, ...]
     offset: int
 
     @classmethod
     def of(cls, tensor: Tensor, base: Tensor) -> "_View":
-        return cls(tensor.shape, tensor.stride(), int(tensor.storage_offset() - base.storage_offset()))
+        offset = int(tensor.storage_offset() - base.storage_offset())
+        return cls(tensor.shape, tensor.stride(), offset)
 
     def on(self, base: Tensor) -> Tensor:
+        """Return the same view of another base."""
         return base.as_strided(self.size, self.stride, base.storage_offset() + self.offset)
 
 
 class _Cast(NamedTuple):
+    """How a tensor was made from a weight: it is a `view` of the `parameter`, cast to `dtype`."""
+
     parameter: Tensor
     view: _View
     dtype: torch.dtype
 
-
-_COMPOSITES = {functional.multi_head_attention_forward, torch.einsum}
-_PRODUCTS = {
-    *(functional.linear, Tensor.__matmul__, Tensor.__rmatmul__),
-    *(getattr(owner, name) for owner in (torch, Tensor) for name in ("matmul", "mm", "bmm", "addmm", "baddbmm")),
-    *(getattr(torch, f"conv{kind}{rank}d") for kind in ("", "_transpose") for rank in (1, 2, 3)),
-}
+    def repeat(self) -> Tensor:
+        """Make that tensor again."""
+        return self.view.on(self.parameter.detach()).to(self.dtype)
 
 
 class _MarkCasts(TorchFunctionMode):
-    """Makes the casts that autocast is about to make, and notes on each which weight it came from."""
+    """Makes the casts that autocast is about to make for `functions`, and notes on each which weight it came from."""
 
-    def __init__(self, products: Collection[Any]) -> None:
+    def __init__(self, functions: Collection[Any]) -> None:
         super().__init__()
-        self._products = products
+        self._functions = functions
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         # Under `vmap` a linear layer is several steps, of which autocast rounds only the product.
-        if func in self._products and torch.is_grad_enabled() and not in_func_transform():
-            args = [_marked(each) if isinstance(each, Tensor) else each for each in args]
+        if func in self._functions and torch.is_grad_enabled() and not in_func_transform():
+            args = [_cast_if_weight(argument) for argument in args]
         return func(*args, **(kwargs or {}))
 
 
-def _marked(tensor: Tensor) -> Tensor:
-    base, kind = base_of(tensor), tensor.device.type
-    if not (isinstance(base, nn.Parameter) and tensor.dtype == torch.float32 and torch.is_autocast_enabled(kind)):
-        return tensor
-    cast = tensor.to(torch.get_autocast_dtype(kind))
-    vars(cast)["cast_from"] = _Cast(base, _View.of(tensor, base), cast.dtype)
+def _cast_if_weight(argument: Any) -> Any:
+    """Return autocast's copy of an fp32 weight or a view of one, with its `_Cast`. Anything else stays as it is."""
+    if not isinstance(argument, Tensor):
+        return argument
+    base = base_of(argument)
+    device_type = argument.device.type
+    is_fp32_weight = isinstance(base, nn.Parameter) and argument.dtype == torch.float32
+    if not (is_fp32_weight and torch.is_autocast_enabled(device_type)):
+        return argument
+    cast = argument.to(torch.get_autocast_dtype(device_type))
+    vars(cast)["cast_from"] = _Cast(base, _View.of(argument, base), cast.dtype)
     return cast
 
 
-def _pack(tensor: Tensor) -> Any:
+def _pack(tensor: Tensor) -> Tensor | tuple[_Cast, _View]:
+    """Return what autograd keeps of a tensor. For a view of a weight or of its cast, that is how to make it again."""
     base = base_of(tensor)
     is_weight = isinstance(base, nn.Parameter) and base.layout == torch.strided and base.dtype == tensor.dtype
     if is_weight:  # an alias would keep it gathered
-        return _Cast(base, _View.of(base, base), base.dtype), _View.of(tensor, base)
-    return (vars(base)["cast_from"], _View.of(tensor, base)) if "cast_from" in vars(base) else tensor.detach()
+        cast = _Cast(base, _View.of(base, base), base.dtype)
+    elif "cast_from" in vars(base):
+        cast = vars(base)["cast_from"]
+    else:
+        return tensor.detach()
+    return cast, _View.of(tensor, base)
 
 
-def _unpack(packed: Any) -> Tensor:
+def _unpack(packed: Tensor | tuple[_Cast, _View]) -> Tensor:
+    """Return the tensor that `_pack` was given."""
     if isinstance(packed, Tensor):
         return packed
     cast, view = packed
-    return view.on(cast.view.on(cast.parameter.detach()).to(cast.dtype))  # type: ignore[no-any-return]
+    return view.on(cast.repeat())

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Set
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -14,23 +14,49 @@ from runner.runtime.torch_internals import plain_name
 from runner.tasks.task import members_of
 
 
-def _keyed(task: nn.Module) -> list[tuple[list[str], Any]]:
-    """Each thing in the task's state, with all the keys that it has there: tied weights have several."""
-    by_identity: dict[Any, tuple[list[str], Any]] = {}
+class _StateItem(NamedTuple):
+    """A value in the task's `state_dict`."""
+
+    value: Any
+    key: str  # the first that it has there
+    names: list[str]  # all its keys as plain names. A tied weight has several, and is saved under the first
+
+    def name_in(self, saved: Mapping[str, Any]) -> str | None:
+        """Return the first of its names that `saved` has, if there is one."""
+        for name in self.names:
+            if name in saved:
+                return name
+        return None
+
+
+def _items_of(task: nn.Module) -> list[_StateItem]:
+    """Return the values in the task's `state_dict`, with a tied weight only once."""
+    by_identity: dict[int | str, _StateItem] = {}
     for key, value in task.state_dict(keep_vars=True).items():
-        by_identity.setdefault(id(value) if isinstance(value, Tensor) else key, ([], value))[0].append(key)
+        identity = id(value) if isinstance(value, Tensor) else key
+        if identity not in by_identity:
+            by_identity[identity] = _StateItem(value, key, [])
+        by_identity[identity].names.append(plain_name(key))
     return list(by_identity.values())
 
 
-def tied_keys(task: nn.Module) -> dict[str, str]:
-    """For each further key of a tied weight, the key that it is saved under."""
-    return {plain_name(key): plain_name(keys[0]) for keys, _ in _keyed(task) for key in keys[1:]}
+def _is_frozen(value: Any) -> bool:
+    return isinstance(value, nn.Parameter) and not value.requires_grad
 
 
-def _left_out(value: Any, save_frozen: bool) -> bool:
+def _is_saved(value: Any, save_frozen: bool) -> bool:
     if isinstance(value, Tensor) and value.layout != torch.strided:  # a graph's adjacency, which the task builds
-        return True
-    return isinstance(value, nn.Parameter) and not value.requires_grad and not save_frozen
+        return False
+    return save_frozen or not _is_frozen(value)
+
+
+def tied_keys(task: nn.Module) -> dict[str, str]:
+    """Return, for each further key of a tied weight, the key that the weight is saved under."""
+    tied = {}
+    for item in _items_of(task):
+        for name in item.names[1:]:
+            tied[name] = item.names[0]
+    return tied
 
 
 def entries(
@@ -40,18 +66,28 @@ def entries(
     every_key: bool = False,
     only: Set[str] | None = None,
 ) -> Iterator[tuple[str, Any]]:
-    """What is saved of a task, one entry at a time.
+    """Yield what is saved of a task by name, one entry at a time.
 
-    `value_of` gives a parameter's entry. The frozen parameters named in `also` are saved whatever the task says.
-    With `only`, nothing but those names is.
+    Args:
+        task: The user's module.
+        value_of: Returns a parameter's entry.
+        also: The frozen parameters that are saved whatever the task says.
+        every_key: Whether a tied weight comes under each of its names, or only under the first.
+        only: If it is given, nothing but these names is saved.
     """
     save_frozen = members_of(task).save_frozen
-    for keys, value in _keyed(task):
-        name = plain_name(keys[0])
-        if not _left_out(value, save_frozen or name in also) and (only is None or name in only):
-            entry = value_of(value) if isinstance(value, nn.Parameter) else value
-            for key in keys if every_key else keys[:1]:
-                yield plain_name(key), entry
+    for item in _items_of(task):
+        first_name = item.names[0]
+        if only is not None and first_name not in only:
+            continue
+        if not _is_saved(item.value, save_frozen or first_name in also):
+            continue
+        entry = item.value
+        if isinstance(entry, nn.Parameter):
+            entry = value_of(entry)
+        names = item.names if every_key else [first_name]
+        for name in names:
+            yield name, entry
 
 
 def load(
@@ -62,39 +98,63 @@ def load(
     write: Callable[[nn.Parameter, Tensor], object] = lambda parameter, saved: fill(parameter.detach(), saved),
     skipped: Set[str] | None = None,
 ) -> None:
-    """Load `saved` into a task, or say how they differ. `shape` and `write` are for parameters that are sharded.
+    """Load `saved` into a task, or raise an error that says how they differ.
 
-    For `train.init_from`, `skipped` has the names that it may lack.
+    Args:
+        task: The user's module.
+        saved: Whole tensors by name, which may be unread.
+        source: Where they are from, for error messages.
+        shape: Returns a parameter's whole shape. Give it, and `write`, if the parameters are sharded.
+        write: Sets a parameter from its whole value.
+        skipped: For `train.init_from`, the names that `saved` may lack.
     """
-    own, save_frozen = _keyed(task), members_of(task).save_frozen
+    items = _items_of(task)
     advice = "Use the task that these weights were trained with." if skipped is None else SKIP_ADVICE
-    if extra := sorted(set(saved) - {plain_name(key) for keys, _ in own for key in keys}):
-        raise InputError(f"{source} has {extra[0]}, which the task has not. {advice}")
-    needed = [
-        [*map(plain_name, keys)] for keys, each in own if isinstance(each, Tensor) and not _left_out(each, save_frozen)
-    ]
-    if missing := [names[0] for names in needed if not any(each in saved or each in (skipped or ()) for each in names)]:
+
+    known = {name for item in items for name in item.names}
+    extra = set(saved) - known
+    if extra:
+        raise InputError(f"{source} has {min(extra)}, which the task has not. {advice}")
+    missing = _missing_names(items, saved, skipped or set(), members_of(task).save_frozen)
+    if missing:
         raise InputError(f"{source} has no {listed(missing)}, which the task has. {advice}")
-    others = {}
-    for keys, value in own:
-        name = next((plain_name(key) for key in keys if plain_name(key) in saved), None)
+
+    others = {}  # buffers and extra state
+    for item in items:
+        name = item.name_in(saved)
         if name is None:
             continue
-        if isinstance(value, nn.Parameter):
-            if (whole := saved[name]).shape != shape(value):
-                raise InputError(f"{name} is {list(whole.shape)} in {source}, and {list(shape(value))} here. {advice}")
-            write(value, whole)
-        else:
-            others[keys[0]] = read_whole(saved[name])
+        if not isinstance(item.value, nn.Parameter):
+            others[item.key] = read_whole(saved[name])
+            continue
+        whole = saved[name]
+        expected = shape(item.value)
+        if whole.shape != expected:
+            raise InputError(f"{name} is {list(whole.shape)} in {source}, and {list(expected)} here. {advice}")
+        write(item.value, whole)
     if others:
         task.load_state_dict(others, strict=False)
 
 
+def _missing_names(
+    items: list[_StateItem], saved: Mapping[str, Any], skipped: Set[str], save_frozen: bool
+) -> list[str]:
+    """Return the tensors that a checkpoint of the task would hold, and that are neither in `saved` nor `skipped`."""
+    missing = []
+    for item in items:
+        is_needed = isinstance(item.value, Tensor) and _is_saved(item.value, save_frozen)
+        if is_needed and not any(name in saved or name in skipped for name in item.names):
+            missing.append(item.names[0])
+    return missing
+
+
 def unsaved_frozen(task: nn.Module, saved: Mapping[str, Any]) -> dict[str, tuple[nn.Parameter, str]]:
-    """The frozen parameters that checkpoints leave out, and that `saved` has: each with its key there."""
+    """Return by name the frozen parameters that checkpoints leave out but `saved` has, each with its key there."""
+    if members_of(task).save_frozen:
+        return {}
     found = {}
-    for keys, value in [] if members_of(task).save_frozen else _keyed(task):
-        name = next((plain_name(key) for key in keys if plain_name(key) in saved), None)
-        if name and isinstance(value, nn.Parameter) and not value.requires_grad:
-            found[plain_name(keys[0])] = value, name
+    for item in _items_of(task):
+        saved_name = item.name_in(saved)
+        if saved_name and _is_frozen(item.value):
+            found[item.names[0]] = (item.value, saved_name)
     return found
