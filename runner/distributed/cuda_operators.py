@@ -44,42 +44,57 @@ _NONDETERMINISTIC = (
 
 @contextmanager
 def cuda_as_permissive_as_cpu(deterministic: bool) -> Iterator[None]:
-    """Within it, CUDA runs these operators. Those that it has no deterministic kernel of change only if asked."""
+    """Have CUDA run these operators in a `with` block.
+
+    Those that it has no deterministic kernel of are replaced only if `deterministic` is set.
+    """
     with ExitStack() as stack:
         stack.enter_context(kernels_replaced("AutocastCUDA", {"binary_cross_entropy": _binary_cross_entropy_in_fp32}))
         if deterministic:
-            warned: set[str] = set()
-            kernels: dict[str, Any] = {"nll_loss2d": _nll_loss_by_rows}
-            stack.enter_context(kernels_replaced("AutogradCUDA", kernels))
-            for name in _NONDETERMINISTIC:
-                cuda_kernel = torch.library.get_kernel(f"aten::{name}", "CUDA")
-                kernels[name] = partial(_on_cpu_if_refused, name, cuda_kernel, warned)
-            stack.enter_context(kernels_replaced("CUDA", kernels))
+            stack.enter_context(kernels_replaced("AutogradCUDA", {"nll_loss2d": _nll_loss_by_rows}))
+            stack.enter_context(kernels_replaced("CUDA", _deterministic_kernels()))
         yield
 
 
+def _deterministic_kernels() -> dict[str, Any]:
+    """Return what replaces CUDA's kernels in a deterministic run, by the operator's name."""
+    kernels: dict[str, Any] = {"nll_loss2d": _nll_loss_by_rows}
+    warned: set[str] = set()
+    for name in _NONDETERMINISTIC:
+        cuda_kernel = torch.library.get_kernel(f"aten::{name}", "CUDA")
+        kernels[name] = partial(_on_cpu_if_refused, name, cuda_kernel, warned)
+    return kernels
+
+
 def _binary_cross_entropy_in_fp32(probabilities: Tensor, target: Tensor, *args: Any) -> Tensor:
-    """What the CPU's autocast does with this loss. CUDA's raises."""
+    """Compute this loss in fp32, as the CPU's autocast does. CUDA's raises."""
     with torch.autocast("cuda", enabled=False):
-        loss: Tensor = aten.binary_cross_entropy(*map_leaves(at_least_fp32, (probabilities, target, *args)))
+        widened = map_leaves(at_least_fp32, (probabilities, target, *args))
+        loss: Tensor = aten.binary_cross_entropy(*widened)
     return loss
 
 
 def at_least_fp32(tensor: Tensor) -> Tensor:
     """Widen a tensor of 16-bit floats, as autocast does, and leave any other alone."""
-    return tensor.float() if tensor.dtype in (torch.bfloat16, torch.float16) else tensor
+    if tensor.dtype in (torch.bfloat16, torch.float16):
+        return tensor.float()
+    return tensor
 
 
 def _nll_loss_by_rows(log_probabilities: Tensor, target: Tensor, *args: Any) -> Tensor:
-    """The loss for each pixel or token. CUDA sums it in a fixed order only if each of them is a row."""
+    """Compute the loss with each pixel or token as a row. Only then does CUDA sum it in a fixed order."""
     expected = log_probabilities.shape[:1] + log_probabilities.shape[2:]
     if target.shape != expected:
         raise RuntimeError(f"Expected target size {list(expected)}, got {list(target.shape)}")
-    loss: Tensor = aten.nll_loss(log_probabilities.movedim(1, -1).flatten(0, -2), target.flatten(), *args)
-    return loss.view(target.shape) if loss.ndim else loss
+    rows = log_probabilities.movedim(1, -1).flatten(0, -2)
+    loss: Tensor = aten.nll_loss(rows, target.flatten(), *args)
+    if loss.ndim > 0:  # with reduction="none"
+        return loss.view(target.shape)
+    return loss
 
 
 def _on_cpu_if_refused(name: str, cuda_kernel: Any, warned: set[str], *args: Any, **kwargs: Any) -> Any:
+    """Call an operator's CUDA kernel, or its CPU kernel if torch refuses the first as not deterministic."""
     try:
         return cuda_kernel.call_boxed(torch.DispatchKeySet(torch.DispatchKey.CUDA), *args, **kwargs)
     except RuntimeError as error:
@@ -89,5 +104,6 @@ def _on_cpu_if_refused(name: str, cuda_kernel: Any, warned: set[str], *args: Any
         warned.add(name)
         console.warn(f"CUDA has no deterministic kernel of {name}, so the CPU computes it, which is slower.")
     device = next(tensors_in(args)).device
-    result = operator_named(name)(*map_leaves(Tensor.cpu, args), **map_leaves(Tensor.cpu, kwargs))
+    operator = operator_named(name)
+    result = operator(*map_leaves(Tensor.cpu, args), **map_leaves(Tensor.cpu, kwargs))
     return map_leaves(lambda tensor: tensor.to(device), result)

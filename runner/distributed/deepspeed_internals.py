@@ -1,4 +1,7 @@
-"""Every use of a name that DeepSpeed does not document. pyproject.toml bounds its version for this file."""
+"""Every use of a name that DeepSpeed does not document. pyproject.toml bounds its version for this file.
+
+Here an `engine` is DeepSpeed's own, which `deepspeed.initialize` returns.
+"""
 
 import inspect
 import logging
@@ -22,7 +25,7 @@ _COLLECTIVES = ("all_gather", "all_reduce", "all_to_all", "barrier", "broadcast"
 
 
 def import_deepspeed(device: torch.device) -> Any:
-    """DeepSpeed, set up for this device and made quiet."""
+    """Import and return DeepSpeed, set up for this device and made quiet."""
     with environment.default("DS_ACCELERATOR", device.type):  # read once, by the first import
         deepspeed = require("deepspeed", "ZeRO", "'deepspeed>=0.20.3,<0.21'")
     logging.getLogger("DeepSpeed").setLevel(logging.ERROR)
@@ -33,51 +36,64 @@ def import_deepspeed(device: torch.device) -> Any:
 
 
 def forget_process_group() -> None:
-    """DeepSpeed keeps the process group that it first saw, also after that has been closed."""
+    """Have DeepSpeed forget the process group that it first saw, which it keeps also after that has been closed."""
     if "deepspeed.utils.groups" in sys.modules:
         vars(sys.modules["deepspeed.utils.groups"])["_WORLD_GROUP"] = None
         vars(sys.modules["deepspeed.comm.comm"])["cdb"] = None
 
 
 def rejected(settings: dict[str, Any], device: torch.device) -> list[str]:
-    """What DeepSpeed's own parser has against these settings, each with a way out."""
+    """Return what DeepSpeed's own parser has against these settings, each objection with a way out."""
     deepspeed = import_deepspeed(device)
     try:
         deepspeed.DeepSpeedConfig(settings)
     except ValidationError as error:
-        zero = deepspeed.runtime.zero.config.DeepSpeedZeroConfig
-        keys = [field.alias or name for name, field in zero.model_fields.items()]
-        found = []
-        for item in error.errors():
-            # Each section has its own model, whose errors do not say which section that is.
-            holders = [
-                name for name, each in settings.items() if isinstance(each, dict) and each.keys() & item["loc"][:1]
-            ]
-            path = (*holders, *item["loc"]) if len(holders) == 1 else item["loc"]
-            if item["type"] != "extra_forbidden":
-                found.append(f"{dotted(path) or error.title}: {item['msg']}. Correct it.")
+        zero_fields = deepspeed.runtime.zero.config.DeepSpeedZeroConfig.model_fields
+        zero_keys = [field.alias or name for name, field in zero_fields.items()]
+        objections = []
+        for fault in error.errors():
+            path = _path_in(settings, fault["loc"])
+            if fault["type"] != "extra_forbidden":
+                objections.append(f"{dotted(path) or error.title}: {fault['msg']}. Correct it.")
             elif path[:-1] == ("zero_optimization",):
-                found.append(f"the key {dotted(path)}. {suggest(str(path[-1]), keys)}")
+                objections.append(f"the key {dotted(path)}. {suggest(str(path[-1]), zero_keys)}")
             else:
-                found.append(f"the key {dotted(path)}. Correct or remove it.")
-        return found
+                objections.append(f"the key {dotted(path)}. Correct or remove it.")
+        return objections
     except Exception as error:  # its older sections are checked with assertions, or not at all
         return [f"a setting: {str(error).rstrip('.')}. Correct or remove it."]
     return []
 
 
+def _path_in(settings: dict[str, Any], location: tuple[int | str, ...]) -> tuple[int | str, ...]:
+    """Return an error's location with the name of its section in front, if only one section has such a key.
+
+    Each section has its own model, whose errors do not say which section that is.
+    """
+    if not location:
+        return location
+    sections = [name for name, section in settings.items() if isinstance(section, dict) and location[0] in section]
+    if len(sections) == 1:
+        return (sections[0], *location)
+    return location
+
+
 def keep_optimizer(engine: Any, optimizer: Optimizer) -> None:
-    """The engine swaps an Adagrad for a new one, which would be stepped without clipping and never saved."""
-    optimizer.state, engine.optimizer.optimizer = engine.optimizer.optimizer.state, optimizer
+    """Have DeepSpeed's engine step this very optimizer.
+
+    It swaps an Adagrad for a new one, which would be stepped without clipping and never saved.
+    """
+    optimizer.state = engine.optimizer.optimizer.state
+    engine.optimizer.optimizer = optimizer
 
 
 def gradient_norm(engine: Any) -> Tensor:
-    """The global norm, from inside the engine's step. `get_global_grad_norm` has it only afterwards."""
+    """Return the global norm, from inside the engine's step. `get_global_grad_norm` has it only afterwards."""
     return torch.as_tensor(engine.optimizer._global_grad_norm, dtype=torch.float32)
 
 
 def shard(parameter: nn.Parameter) -> Tensor:
-    """This process's part under stage 3, padded so that all parts have one size."""
+    """Return this process's part of a parameter under stage 3, padded so that all parts have one size."""
     return parameter.ds_tensor.data  # type: ignore[attr-defined, no-any-return]
 
 
@@ -85,25 +101,31 @@ def gather_in(dtype: torch.dtype, parameter: Any) -> None:
     """Have stage 3 send this parameter in 16 bits. The module still gets it as fp32, and its gradient is summed so."""
     if parameter.ds_persist:  # a small one, which is gathered once after each step
         return
-    parameter.comm_dtype, all_gather = dtype, parameter.all_gather
+    parameter.comm_dtype = dtype
+    all_gather = parameter.all_gather
 
-    def rounded(*args: Any, **kwargs: Any) -> None:
-        """The first use of a weight outside its own module gathers it in fp32. A resume must not change its value."""
+    # The first use of a weight outside its own module gathers it in fp32. A resume must not change its value.
+    def gather_and_round(*args: Any, **kwargs: Any) -> None:
         all_gather(*args, **kwargs)
         if torch.is_autocast_enabled(parameter.device.type):
             parameter.data.copy_(parameter.data.to(dtype))
 
-    parameter.all_gather = rounded
+    parameter.all_gather = gather_and_round
 
 
 def gather_after_queued_work(engine: Any) -> None:
-    """Stage 3 gathers on a stream of its own, which does not wait for weights that were written outside its step."""
+    """Have stage 3's next gathers wait for the work that is queued on the GPU.
+
+    It gathers on a stream of its own, which does not wait for weights that were written outside its step.
+    """
     stream = _coordinator(engine)._PartitionedParameterCoordinator__allgather_stream
     stream.wait_stream(torch.cuda.current_stream())
 
 
 def _coordinator(engine: Any) -> Any:
-    return getattr(engine.optimizer, "parameter_offload", engine.optimizer).get_param_coordinator()
+    """Return the object that gathers and releases parameters under stage 3."""
+    offload = getattr(engine.optimizer, "parameter_offload", engine.optimizer)
+    return offload.get_param_coordinator()
 
 
 def release_gathered(engine: Any) -> None:
@@ -112,32 +134,36 @@ def release_gathered(engine: Any) -> None:
 
 
 def whole_shape(parameter: nn.Parameter) -> torch.Size:
-    """The shape that a parameter had before stage 3 sharded it."""
+    """Return the shape that a parameter had before stage 3 sharded it."""
     return getattr(parameter, "ds_shape", parameter.shape)
 
 
 def flat_parameters(engine: Any, optimizer: Optimizer) -> list[Tensor]:
-    """The slices that the optimizer really steps."""
+    """Return the flat slices that the optimizer really steps."""
     if engine.zero_optimization_stage() == 3:
         return list(engine.optimizer.fp32_partitioned_groups_flat)
     return [flat for group in optimizer.param_groups for flat in group["params"]]
 
 
 def places(engine: Any, optimizer: Optimizer, names: Mapping[Any, str]) -> dict[Tensor, dict[str, slice]]:
-    """For each flat slice, where this process's part of each of its parameters lies in it."""
-    zero, is_stage_3 = engine.optimizer, engine.zero_optimization_stage() == 3
+    """Return, for each flat slice, where this process's part of each parameter in `names` lies in it."""
+    zero = engine.optimizer
+    is_stage_3 = engine.zero_optimization_stage() == 3
 
-    def place(parameter: Any) -> slice:
+    def place_of(parameter: Any) -> slice:
         if is_stage_3:
             _, start, size = zero.grad_position[zero.get_param_id(parameter)]
             return slice(start, start + size)
-        if parameter._hp_mapping is None:
+        if parameter._hp_mapping is None:  # this process has no part of it
             return slice(0, 0)
         address = parameter._hp_mapping.get_hp_fragment_address()
         return slice(address.start, address.start + address.numel)
 
-    groups = zip(flat_parameters(engine, optimizer), zero.fp16_groups if is_stage_3 else zero.bit16_groups, strict=True)
-    return {flat: {names[each]: place(each) for each in group if each in names} for flat, group in groups}
+    groups = zero.fp16_groups if is_stage_3 else zero.bit16_groups
+    by_flat = {}
+    for flat, group in zip(flat_parameters(engine, optimizer), groups, strict=True):
+        by_flat[flat] = {names[parameter]: place_of(parameter) for parameter in group if parameter in names}
+    return by_flat
 
 
 def share_weights(engine: Any) -> None:
@@ -152,25 +178,36 @@ def ignore_gradients(engine: Any) -> None:
 
 
 def take_over_gradients(engine: Any, before_last_bucket: Callable[[], None]) -> Callable[[nn.Parameter], None]:
-    """Returns the function that gives stages 1 and 2 a parameter's gradient. They take none otherwise."""
-    zero, finish = engine.optimizer, engine.allreduce_gradients
+    """Return the function that gives stages 1 and 2 a parameter's gradient. From here on they take none otherwise.
+
+    `before_last_bucket` is called at the end of each backward pass, before what is left is reduced.
+    """
+    zero = engine.optimizer
     ignore_gradients(engine)
-    engine.allreduce_gradients = _preceded(finish, before_last_bucket)
-    groups = {parameter: index for index, group in enumerate(zero.bit16_groups) for parameter in group}
-    return lambda parameter: zero.process_gradients(parameter, groups[parameter])
+    engine.allreduce_gradients = _preceded(engine.allreduce_gradients, before_last_bucket)
+    group_indices = {}
+    for index, group in enumerate(zero.bit16_groups):
+        for parameter in group:
+            group_indices[parameter] = index
+
+    def hand_on(parameter: nn.Parameter) -> None:
+        zero.process_gradients(parameter, group_indices[parameter])
+
+    return hand_on
 
 
 def end_passes_without_waiting(engine: Any) -> None:
-    """After each backward pass, DeepSpeed has the host wait for the reductions. Have the compute stream wait instead.
+    """Have the compute stream wait for the reductions after each backward pass, where DeepSpeed has the host wait.
 
     That is enough only if the gradients stay on the GPU.
     """
     zero = engine.optimizer
     if engine.zero_optimization_stage() == 3:
-        waiter = stream = zero.reduce_and_partition_stream
+        stream = zero.reduce_and_partition_stream
+        waiter = stream  # the object whose `synchronize` the epilogue calls
     else:
-        waiter = sys.modules["deepspeed"].get_accelerator()
         stream = zero.reduction_stream
+        waiter = sys.modules["deepspeed"].get_accelerator()
     epilogue = zero.independent_gradient_partition_epilogue
 
     def epilogue_without_waiting() -> None:
@@ -196,35 +233,65 @@ def reduce_bucket(engine: Any) -> None:
 
 @contextmanager
 def collectives_through(engine: Any, call: Callable[..., Any], note: Callable[[Any], None]) -> Iterator[None]:
-    """Within it, stage 3 makes each collective by way of `call`, and first tells `note` the parameters it is for.
+    """Have stage 3 make each collective of a `with` block by way of `call`.
 
-    `note` also gets each module that is recorded for prefetching, since the processes' records must be the same.
+    Args:
+        engine: DeepSpeed's.
+        call: Is given the collective and its arguments, and must make it.
+        note: Is given each parameter that a collective is for, before that. It also gets each module that is recorded
+            for prefetching, since the processes' records must be the same.
     """
 
     def note_all(parameters: Any, *_: Any, **__: Any) -> None:
-        for parameter in sorted(parameters, key=lambda each: each.ds_id):  # they come in a set's order
+        for parameter in sorted(parameters, key=lambda parameter: parameter.ds_id):  # they come in a set's order
             note(parameter)
 
-    for each in engine.module.parameters():
-        each.all_gather_coalesced = _preceded(each.all_gather_coalesced, note_all)
-        each.all_gather = _preceded(each.all_gather, lambda *_, own=each, **__: note(own))
+    def note_one(parameter: Any, /, *_: Any, **__: Any) -> None:
+        note(parameter)
+
+    for parameter in engine.module.parameters():
+        parameter.all_gather_coalesced = _preceded(parameter.all_gather_coalesced, note_all)
+        parameter.all_gather = _preceded(parameter.all_gather, partial(note_one, parameter))
     coordinator = _coordinator(engine)
     coordinator.record_module = _preceded(coordinator.record_module, note)
-    if hasattr(engine.optimizer, "_add_grad_to_ipg_bucket"):
-        engine.optimizer._add_grad_to_ipg_bucket = _preceded(engine.optimizer._add_grad_to_ipg_bucket, note)
+    zero = engine.optimizer
+    if hasattr(zero, "_add_grad_to_ipg_bucket"):
+        zero._add_grad_to_ipg_bucket = _preceded(zero._add_grad_to_ipg_bucket, note)
+    with _backend_through(call):
+        yield
+
+
+@contextmanager
+def _backend_through(call: Callable[..., Any]) -> Iterator[None]:
+    """Have DeepSpeed's backend, which serves the whole process, make its collectives by way of `call`.
+
+    A handler may start a second engine within a run. Its `call` then takes the place of the first until its block ends.
+    """
     backend = sys.modules["deepspeed.comm.comm"].cdb
-    names = [
-        name for name in dir(backend) if name.startswith(_COLLECTIVES) and inspect.ismethod(getattr(backend, name))
-    ]
-    vars(backend).update({name: partial(call, getattr(backend, name)) for name in names})
+    attributes = vars(backend)
+    names = [name for name in dir(backend) if name.startswith(_COLLECTIVES)]
+    outer = {}
+    for name in names:
+        if isinstance(attributes.get(name), partial):
+            outer[name] = attributes.pop(name)
+    routed = {}
+    for name in names:
+        collective = getattr(backend, name)
+        if inspect.ismethod(collective):
+            routed[name] = partial(call, collective)
+
+    attributes.update(routed)
     try:
         yield
     finally:
-        for name in names:
-            del vars(backend)[name]
+        for name in routed:
+            del attributes[name]
+        attributes.update(outer)
 
 
 def _preceded(function: Callable[..., Any], first: Callable[..., None]) -> Callable[..., Any]:
+    """Return a function that calls `first` and then `function`, both with the same arguments."""
+
     def both(*args: Any, **kwargs: Any) -> Any:
         first(*args, **kwargs)
         return function(*args, **kwargs)

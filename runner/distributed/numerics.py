@@ -1,7 +1,7 @@
 """torch's global switches that decide how a run computes."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -16,12 +16,14 @@ _THREAD_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS
 
 @contextmanager
 def numerics(train: TrainSection, device: torch.device) -> Iterator[None]:
-    """Set the switches as the config says, and afterwards as they were. Left alone, cuDNN would use TF32 in fp32."""
+    """Set torch's switches as the config says for a `with` block, and afterwards as they were."""
     is_deterministic = train.deterministic or train.exact
     with ExitStack() as undo:
+        # Left alone, cuDNN would use TF32 in fp32.
         _set_tf32(undo, in_matmul=train.precision == "tf32", in_cudnn=train.precision != "fp32")
-        undo.callback(setattr, torch.backends.cudnn, "benchmark", torch.backends.cudnn.benchmark)
-        if threads := threads_of(train):
+        _restore_later(undo, torch.backends.cudnn, "benchmark")
+        threads = threads_of(train)
+        if threads:
             _set_threads(undo, threads)
         if is_deterministic:
             _set_deterministic(undo)
@@ -39,7 +41,16 @@ def threads_of(train: TrainSection) -> int | None:
     A CPU's kernels split their sums by thread, so an exact run always asks. That holds beside a GPU too, where the
     CPU still makes the first weights and the samples.
     """
-    return train.threads or (1 if train.exact else None)
+    if train.threads:
+        return train.threads
+    if train.exact:
+        return 1
+    return None
+
+
+def _restore_later(undo: ExitStack, owner: Any, name: str) -> None:
+    """Have `undo` give an attribute back the value that it has at this moment."""
+    undo.callback(setattr, owner, name, getattr(owner, name))
 
 
 def _set_threads(undo: ExitStack, threads: int) -> None:
@@ -52,6 +63,7 @@ def _set_threads(undo: ExitStack, threads: int) -> None:
 
 
 def _set_deterministic(undo: ExitStack) -> None:
+    """Have every kernel give the same bits each time that it is given the same input."""
     undo.enter_context(environment.default("CUBLAS_WORKSPACE_CONFIG", ":4096:8"))
     undo.enter_context(environment.setting("FLASH_ATTENTION_DETERMINISTIC", "1"))  # transformers passes it on
     torch.backends.cudnn.benchmark = False
@@ -60,7 +72,8 @@ def _set_deterministic(undo: ExitStack) -> None:
 
 
 def _set_exact(undo: ExitStack, train: TrainSection) -> None:
-    # fsdp's hooks rule this path out, so no strategy may take it.
+    """Turn off what would make a result depend on the strategy or on the number of processes."""
+    # fsdp's hooks rule attention's fast path out, so no strategy may take it.
     undo.callback(torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled())
     torch.backends.mha.set_fastpath_enabled(False)
     # Autograd orders its nodes by a counter that each thread has of its own. With a derivative in the loss, a GPU's
@@ -68,19 +81,21 @@ def _set_exact(undo: ExitStack, train: TrainSection) -> None:
     undo.enter_context(torch.autograd.set_multithreading_enabled(False))
     if not train.deterministic:  # filling every new tensor with NaN changes no sound result
         filling: Any = torch.utils.deterministic
-        undo.callback(setattr, filling, "fill_uninitialized_memory", filling.fill_uninitialized_memory)
+        _restore_later(undo, filling, "fill_uninitialized_memory")
         filling.fill_uninitialized_memory = False
 
 
 def _set_tf32(undo: ExitStack, in_matmul: bool, in_cudnn: bool) -> None:
-    """torch has two sets of switches, and reading an older one raises while a newer one contradicts it.
+    """Allow or forbid TF32 in matrix products and in cuDNN.
 
-    Setting the older ones sets both, so libraries may then read either.
+    torch has two sets of switches, and reading an older one raises while a newer one contradicts it. Setting the older
+    ones sets both, so libraries may then read either.
     """
     backends: Any = torch.backends
-    cudnn, mkldnn = backends.cudnn, backends.mkldnn
+    cudnn = backends.cudnn
+    mkldnn = backends.mkldnn
     # A switch that is "none" reads as the one above it, so those are cleared first.
-    for switch in (
+    newer_switches = (
         backends,
         cudnn,
         backends.cuda.matmul,
@@ -89,12 +104,15 @@ def _set_tf32(undo: ExitStack, in_matmul: bool, in_cudnn: bool) -> None:
         mkldnn.matmul,
         mkldnn.conv,
         mkldnn.rnn,
-    ):
-        undo.callback(setattr, switch, "fp32_precision", switch.fp32_precision)
+    )
+    for switch in newer_switches:
+        _restore_later(undo, switch, "fp32_precision")
         switch.fp32_precision = "none"
-    cudnn_before = True  # with the newer ones cleared, it can be read only if it is off
-    with suppress(RuntimeError):
+
+    try:
         cudnn_before = cudnn.allow_tf32
+    except RuntimeError:  # with the newer ones cleared, it can be read only if it is off
+        cudnn_before = True
     undo.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
     undo.callback(setattr, cudnn, "allow_tf32", cudnn_before)
     torch.set_float32_matmul_precision("high" if in_matmul else "highest")

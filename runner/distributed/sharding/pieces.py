@@ -15,7 +15,9 @@ IN_FLAT = object()  # in place of a piece of state that has a value for each ele
 
 
 class Pieces:
-    """A flat slice has one step count. Once a parameter has sat out a step, each needs its own.
+    """Keeps an optimizer's state for each parameter's piece of ZeRO's flat slices.
+
+    A flat slice has one step count. Once a parameter has been left out of a step, each needs its own.
 
     Args:
         optimizer: The one that steps the flat slices.
@@ -23,24 +25,28 @@ class Pieces:
     """
 
     def __init__(self, optimizer: Optimizer, places: Mapping[Tensor, Mapping[str, slice]]) -> None:
-        self._optimizer, self._places = optimizer, places
-        self.flats = {name: flat for flat, own in places.items() for name in own}
         self.apart = False  # whether the parameters are stepped one by one
-        self._states: dict[str, dict[str, Any]] = {}
+        self.flats: dict[str, Tensor] = {}  # each parameter's flat slice
+        for flat, names in places.items():
+            for name in names:
+                self.flats[name] = flat
+        self._optimizer = optimizer
+        self._places = places
+        self._states: dict[str, dict[str, Any]] = {}  # each parameter's, while they are apart
 
     def state_of(self, name: str) -> dict[str, Any]:
-        """A parameter's optimizer state, with `IN_FLAT` for what is element-wise."""
+        """Return a parameter's optimizer state, with `IN_FLAT` for what is element-wise."""
         if self.apart:
             return self._states.get(name, {})
         flat = self.flats[name]
         return _marked(self._optimizer.state.get(flat, {}), flat)
 
     def place_of(self, name: str) -> slice:
-        """Where this process's part of a parameter lies in its flat slice."""
+        """Return where this process's part of a parameter lies in its flat slice."""
         return self._places[self.flats[name]][name]
 
     def view(self, name: str, flat: Tensor) -> Tensor:
-        """A parameter's part of a tensor that is laid out as its flat slice."""
+        """Return a parameter's part of a tensor that is laid out as its flat slice."""
         return flat.detach()[self.place_of(name)]
 
     def split(self) -> None:
@@ -52,52 +58,86 @@ class Pieces:
     def restore(self, states: Mapping[str, dict[str, Any]]) -> None:
         """Take the parameters' states from a checkpoint, in the form that `state_of` gives."""
         self._states = dict(states)
-        for own in self._places.values():
-            ages = {float(states[name].get("step", 0)) if name in states else None for name in own}
-            self.apart |= len(ages) > 1
+        for names in self._places.values():
+            step_counts = {_step_count(states.get(name)) for name in names}
+            if len(step_counts) > 1:
+                self.apart = True
 
     @contextmanager
     def in_place_of_flats(self, unused: Collection[str]) -> Iterator[dict[str, Tensor]]:
-        """Within it, the optimizer holds a view of each parameter that is not `unused`, with its gradient and state."""
-        groups, state = self._optimizer.param_groups, self._optimizer.state
-        flats = [group["params"] for group in groups]
+        """Have the optimizer hold, for a `with` block, a piece for each parameter that is not `unused`.
+
+        A piece is a view of the flat slice, with its gradient and state. The block is given the pieces by name.
+        """
+        groups = self._optimizer.param_groups
+        flats_by_group = [group["params"] for group in groups]
         pieces: dict[str, Tensor] = {}
         for group in groups:
-            own = {
-                name: self._piece(name) for flat in group["params"] for name in self._places[flat] if name not in unused
-            }
-            group["params"] = list(own.values())
-            pieces |= own
+            pieces_of_group = {}
+            for flat in group["params"]:
+                for name in self._places[flat]:
+                    if name not in unused:
+                        pieces_of_group[name] = self._new_piece(name)
+            group["params"] = list(pieces_of_group.values())
+            pieces |= pieces_of_group
         try:
             yield pieces
         finally:
-            for group, held in zip(groups, flats, strict=True):
-                group["params"] = held
+            for group, flats in zip(groups, flats_by_group, strict=True):
+                group["params"] = flats
             for name, piece in pieces.items():
-                self._keep(name, piece, state.pop(piece))
+                self._take_back_state(name, piece)
 
-    def _piece(self, name: str) -> Tensor:
-        flat, place, state = self.flats[name], self.place_of(name), self._optimizer.state
+    def _new_piece(self, name: str) -> Tensor:
+        """Return a parameter's piece with its gradient, and give the optimizer the piece's state."""
+        flat = self.flats[name]
+        place = self.place_of(name)
         assert flat.grad is not None
         piece = nn.Parameter(flat.detach()[place])
         piece.grad = flat.grad[place]
-        own = self.state_of(name).items()
-        state[piece] = {key: state[flat][key][place] if value is IN_FLAT else value for key, value in own}
+
+        piece_state = {}
+        for key, value in self.state_of(name).items():
+            if value is IN_FLAT:
+                piece_state[key] = self._optimizer.state[flat][key][place]
+            else:
+                piece_state[key] = value
+        self._optimizer.state[piece] = piece_state
         return piece
 
-    def _keep(self, name: str, piece: Tensor, state: dict[str, Any]) -> None:
+    def _take_back_state(self, name: str, piece: Tensor) -> None:
+        """Take a stepped piece's state out of the optimizer. What is element-wise goes to the flat slice's state."""
         flat = self.flats[name]
-        held, self._states[name] = self._optimizer.state[flat], _marked(state, piece)
+        piece_state = self._optimizer.state.pop(piece)
+        flat_state = self._optimizer.state[flat]
+        self._states[name] = _marked(piece_state, piece)
         for key, value in self._states[name].items():
-            if value is IN_FLAT:
-                if key not in held:
-                    held[key] = torch.zeros_like(flat)
-                held[key][self.place_of(name)] = state[key]  # no copy, unless the optimizer made a new tensor
+            if value is not IN_FLAT:
+                continue
+            if key not in flat_state:
+                flat_state[key] = torch.zeros_like(flat)
+            flat_state[key][self.place_of(name)] = piece_state[key]  # no copy, unless the optimizer made a new tensor
 
 
-def _marked(state: Mapping[str, Any], like: Tensor) -> dict[str, Any]:
-    return {key: IN_FLAT if is_elementwise_state(key, value, like.shape) else value for key, value in state.items()}
+def _marked(state: Mapping[str, Any], stepped: Tensor) -> dict[str, Any]:
+    """Return the optimizer's state of the tensor `stepped`, with `IN_FLAT` in place of what is element-wise."""
+    marked = dict(state)
+    for key, value in state.items():
+        if is_elementwise_state(key, value, stepped.shape):
+            marked[key] = IN_FLAT
+    return marked
 
 
 def _copied(state: Mapping[str, Any]) -> dict[str, Any]:
-    return {key: value if value is IN_FLAT else copy.deepcopy(value) for key, value in state.items()}
+    """Return a deep copy of a state, in which `IN_FLAT` is still the same object."""
+    copied = dict(state)
+    for key, value in state.items():
+        if value is not IN_FLAT:
+            copied[key] = copy.deepcopy(value)
+    return copied
+
+
+def _step_count(state: Mapping[str, Any] | None) -> float | None:
+    if state is None:
+        return None
+    return float(state.get("step", 0))

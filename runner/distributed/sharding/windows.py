@@ -18,40 +18,57 @@ from runner.optim.stepping import StepDecision, step_optimizer
 
 
 class Place(NamedTuple):
-    """Where a shard lies in its flattened parameter."""
+    """Where a shard lies in its flattened parameter, in elements."""
 
     start: int
-    whole: int  # the parameter's elements
+    parameter_size: int
 
 
 def step_shards(optimizer: Optimizer, decision: StepDecision, places: Mapping[Tensor, Place]) -> None:
     """Step an optimizer that holds these shards."""
     with ExitStack() as stack:
-        for shard in (each for group in optimizer.param_groups for each in group["params"]):
-            if shard.grad is not None and shard.is_cpu and shard.numel():
-                start, whole = places[shard]
-                end = start + shard.numel()
-                if any(padding := (start % ALIGNMENT, min(aligned(end), whole) - end)):
+        for group in optimizer.param_groups:
+            for shard in group["params"]:
+                if shard.grad is None or not shard.is_cpu or not shard.numel():
+                    continue
+                padding = _padding(places[shard], shard.numel())
+                if any(padding):
                     stack.enter_context(_padded(shard, optimizer.state[shard], padding))
         step_optimizer(optimizer, decision)
 
 
+def _padding(place: Place, shard_size: int) -> tuple[int, int]:
+    """Return how many elements a shard needs before it and after it."""
+    end = place.start + shard_size
+    padded_end = min(aligned(end), place.parameter_size)
+    return place.start % ALIGNMENT, padded_end - end
+
+
 @contextmanager
 def _padded(shard: Tensor, state: dict[str, Any], padding: tuple[int, int]) -> Iterator[None]:
-    data, gradient = shard.data, shard.grad
+    """Pad a shard, its gradient and its optimizer state for a `with` block. Afterwards the shard has no gradient."""
+    data = shard.data
+    gradient = shard.grad
     assert gradient is not None
-    held = {key: value for key, value in state.items() if is_elementwise_state(key, value, data.shape)}
+    unpadded_state = {key: value for key, value in state.items() if is_elementwise_state(key, value, data.shape)}
+    start, _ = padding
 
     def cropped(tensor: Tensor) -> Tensor:
-        return tensor.detach()[padding[0] : padding[0] + data.numel()].view(data.shape)
+        return tensor.detach()[start : start + data.numel()].view(data.shape)
 
     shard.data = functional.pad(data.flatten(), padding)
     shard.grad = functional.pad(gradient.flatten(), padding)
-    state.update({key: functional.pad(value.flatten(), padding) for key, value in held.items()})
+    for key in unpadded_state:
+        state[key] = functional.pad(unpadded_state[key].flatten(), padding)
     try:
         yield
     finally:
         for key, value in state.items():
-            if is_elementwise_state(key, value, shard.shape):
-                state[key] = held[key].copy_(cropped(value)) if key in held else cropped(value).clone()
-        shard.data, shard.grad = data.copy_(cropped(shard)), None
+            if not is_elementwise_state(key, value, shard.shape):
+                continue
+            if key in unpadded_state:
+                state[key] = unpadded_state[key].copy_(cropped(value))
+            else:  # this step made it
+                state[key] = cropped(value).clone()
+        shard.data = data.copy_(cropped(shard))
+        shard.grad = None

@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,57 +18,85 @@ from runner.runtime.errors import InputError
 from runner.runtime.torch_internals import foreach_add_, foreach_copy_, will_run
 
 _BUCKETS = 8  # with two under way, each sent and received, they take half the gradients' memory
-_LEAST_BYTES, _MOST_BYTES = 2**20, 2**27
 _UNDER_WAY = 2
+# The bounds of the size at which a bucket is full.
+_LEAST_BYTES = 2**20
+_MOST_BYTES = 2**27
 
 
 class Bucket:
-    """Some parameters' gradients side by side. The processes' count changes only the padding at its end."""
+    """Some parameters' gradients side by side. The processes' count changes only the padding at its end.
+
+    Args:
+        parameters: By name. They all have one type.
+        world: The processes.
+        keeps_whole: Whether this process keeps the whole sum. Else it keeps its slice.
+    """
 
     def __init__(self, parameters: dict[str, Tensor], world: World, keeps_whole: bool) -> None:
-        self.parameters, self._places, length = parameters, {}, 0
+        self.parameters = parameters
+        self._places: dict[str, tuple[torch.Size, tuple[int, ...], int]] = {}  # each one's shape, strides and offset
+        length = 0
         for name, parameter in parameters.items():
-            self._places[name] = parameter.shape, torch.empty_like(parameter, device="meta").stride(), length
+            strides = torch.empty_like(parameter, device="meta").stride()
+            self._places[name] = (parameter.shape, strides, length)
             length += aligned(parameter.numel())
-        self.sum = OrderedSum(length, next(iter(parameters.values())).dtype, world, keeps_whole)
-        self._kept = None if self.sum.whole is None else self.views(self.sum.whole)
+
+        dtype = next(iter(parameters.values())).dtype
+        self.sum = OrderedSum(length, dtype, world, keeps_whole)
+        self._kept_totals: dict[str, Tensor] | None = None
+        if self.sum.whole is not None:
+            self._kept_totals = self.views(self.sum.whole)
 
     def views(self, flat: Tensor) -> dict[str, Tensor]:
-        """Each parameter's part of a vector that is laid out as this bucket."""
+        """Return each parameter's part of a vector that is laid out as this bucket."""
         return {name: flat.as_strided(*place) for name, place in self._places.items()}
 
     def totals(self) -> dict[str, Tensor]:
-        """The summed gradients. Collective, unless the whole sum is kept and has been gathered."""
-        if self._kept is not None:
-            return self._kept
+        """Return the summed gradients. Collective, unless the whole sum is kept and has been gathered."""
+        if self._kept_totals is not None:
+            return self._kept_totals
         whole, wait = self.sum.gather()
         wait()
         return self.views(whole)
 
     def take_gradients(self) -> dict[str, Tensor]:
-        """Those that there are. The parameters are left with none."""
-        taken = {name: each.grad for name, each in self.parameters.items() if each.grad is not None}
-        for name in taken:
-            self.parameters[name].grad = None
-        return taken
+        """Return the gradients of the parameters that have one, and leave those parameters with none."""
+        gradients = {}
+        for name, parameter in self.parameters.items():
+            if parameter.grad is not None:
+                gradients[name] = parameter.grad
+                parameter.grad = None
+        return gradients
 
 
 def _in_buckets(parameters: Mapping[str, Tensor]) -> list[dict[str, Tensor]]:
-    limit = min(max(sum(each.nbytes for each in parameters.values()) // _BUCKETS, _LEAST_BYTES), _MOST_BYTES)
-    buckets: list[dict[str, Tensor]] = []
-    filling: dict[torch.dtype, tuple[dict[str, Tensor], int]] = {}
+    """Split the parameters into buckets of one type each, which are returned in the order in which they fill up."""
+    total_bytes = sum(parameter.nbytes for parameter in parameters.values())
+    full_bytes = min(max(total_bytes // _BUCKETS, _LEAST_BYTES), _MOST_BYTES)
+    full: list[dict[str, Tensor]] = []
+    filling: dict[torch.dtype, tuple[dict[str, Tensor], int]] = {}  # each type's open bucket, and its bytes
     for name, parameter in parameters.items():
         bucket, size = filling.pop(parameter.dtype, ({}, 0))
-        bucket[name], size = parameter, size + parameter.nbytes
-        if size >= limit:
-            buckets.append(bucket)
+        bucket[name] = parameter
+        size += parameter.nbytes
+        if size >= full_bytes:
+            full.append(bucket)
         else:
-            filling[parameter.dtype] = bucket, size
-    return buckets + [bucket for bucket, _ in filling.values()]
+            filling[parameter.dtype] = (bucket, size)
+    return full + [bucket for bucket, _ in filling.values()]
+
+
+class _SentBucket(NamedTuple):
+    """A bucket that has been sent in some round, and is still to be added to its sum."""
+
+    sum: OrderedSum
+    wait: Wait
+    is_last_round: bool
 
 
 class GradientExchange:
-    """In each round, every process sends every bucket once and in order: zeros, where it has no gradient.
+    """Has every process send every bucket once in each round, in order: zeros, where it has no gradient.
 
     Args:
         parameters: By name, in the order in which their gradients are likely to come.
@@ -80,107 +108,135 @@ class GradientExchange:
     def __init__(
         self, parameters: Mapping[str, Tensor], world: World, keeps_whole: bool, on_ready: Callable[[], None]
     ) -> None:
-        self._world, self._keeps_whole, self._on_ready = world, keeps_whole, on_ready
-        self.buckets = [Bucket(each, world, keeps_whole) for each in _in_buckets(parameters)]
-        self.ready = self.sent = 0  # how many buckets are, in this round
-        self.unused: set[str] = set()  # by this process in this update
-        self._is_last = False
-        self._under_way: deque[tuple[Wait, OrderedSum | None]] = deque()  # with the sum, if that is then complete
-        self._gathers: list[Wait] = []
-        self._arrived: set[str] | None = None  # in the backward pass that is under way
-        self._awaited: list[set[str]] | None = None  # for each bucket
-        self._repeated = False
+        self.buckets = [Bucket(members, world, keeps_whole) for members in _in_buckets(parameters)]
+        self.ready = 0  # how many buckets, from the first on, have all their gradients of this round
+        self.sent = 0  # how many have been sent in this round
+        self.unused: set[str] = set()  # the parameters that got no gradient on this process in this update
         self._parameters = parameters
+        self._world = world
+        self._keeps_whole = keeps_whole
+        self._on_ready = on_ready
+        self._is_last_round = False
+        self._under_way: deque[_SentBucket] = deque()
+        self._gathers: list[Wait] = []
+
+        # These describe the backward pass that is under way.
+        self._arrived: set[str] | None = None  # None between passes
+        self._awaited: list[set[str]] | None = None  # for each bucket. None until the graph has been asked
+        self._may_repeat = False  # whether a gradient may arrive in several parts
+        self._has_repeated = False
+
+        self._nodes = {}
         with trainable(parameters.values()):
-            self._nodes = {name: torch.autograd.graph.get_gradient_edge(each).node for name, each in parameters.items()}
-        self._hooks = [
-            self._nodes[name].register_hook(partial(self._arrive, name, index))
-            for index, bucket in enumerate(self.buckets)
-            for name in bucket.parameters
-        ]
+            for name, parameter in parameters.items():
+                self._nodes[name] = torch.autograd.graph.get_gradient_edge(parameter).node
+        self._hooks = []
+        for index, bucket in enumerate(self.buckets):
+            for name in bucket.parameters:
+                self._hooks.append(self._nodes[name].register_hook(partial(self._on_arrival, name, index)))
 
     def close(self) -> None:
+        """Remove the hooks."""
         for hook in self._hooks:
             hook.remove()
 
     def begin_update(self) -> None:
+        """Start the sums at zero."""
         self.unused = set(self._parameters)
         for bucket in self.buckets:
-            bucket.sum.own.zero_()
+            bucket.sum.local.zero_()
 
     def begin_round(self, is_last: bool) -> None:
-        self.ready, self.sent, self._is_last = 0, 0, is_last
+        """Begin a round, in which each process has one micro-batch or none."""
+        self.ready = 0
+        self.sent = 0
+        self._is_last_round = is_last
 
     @contextmanager
     def watching(self, checkpoints: ReentrantCheckpoints) -> Iterator[None]:
-        """Around a backward pass."""
-        self._arrived, self._awaited, self._repeated = set(), None, False
-        if checkpoints.may_repeat_gradients():  # then no bucket is known to be complete before the end
-            self._awaited = [{""} for _ in self.buckets]
-        elif checkpoints.count:  # the graph does not show what they will reach
-            self._awaited = self._names_where(lambda name: self._parameters[name].requires_grad)
+        """Count the buckets that become `ready` in a `with` block, which makes one backward pass."""
+        self._arrived = set()
+        self._awaited = None
+        self._may_repeat = checkpoints.may_repeat_gradients()
+        self._has_repeated = False
+        if checkpoints.count and not self._may_repeat:  # the graph does not show what the checkpoints will reach
+            self._awaited = self._names_by_bucket(lambda name: self._parameters[name].requires_grad)
         try:
             yield
         finally:
             self._arrived = None
-        checkpoints.end_pass(self._repeated)
+        checkpoints.end_pass(self._has_repeated)
 
     def end_backward(self) -> None:
-        """No more gradients will come in this round."""
+        """Count all buckets as `ready`, since no more gradients will come in this round."""
         self.ready = len(self.buckets)
 
     def send(self, count: int) -> None:
         """Send those of the first `count` buckets that have not gone in this round. Collective."""
         while self.sent < count:
-            bucket, self.sent = self.buckets[self.sent], self.sent + 1
+            bucket = self.buckets[self.sent]
+            self.sent += 1
             gradients = bucket.take_gradients()
             self.unused -= gradients.keys()
             if self._world.data.size == 1:
-                _for_each(foreach_add_, bucket.totals(), gradients)
+                _apply_by_name(foreach_add_, bucket.totals(), gradients)
                 continue
             if len(self._under_way) == _UNDER_WAY:
                 self._finish_oldest()
-            term = bucket.sum.new_term(zeroed=len(gradients) < len(bucket.parameters))  # the gaps are never read
-            _for_each(foreach_copy_, bucket.views(term), gradients)
-            self._under_way.append((bucket.sum.add(term), bucket.sum if self._is_last else None))
+            lacks_some = len(gradients) < len(bucket.parameters)
+            term = bucket.sum.new_term(zeroed=lacks_some)  # the gaps between the parameters are never read
+            _apply_by_name(foreach_copy_, bucket.views(term), gradients)
+            self._under_way.append(_SentBucket(bucket.sum, bucket.sum.add(term), self._is_last_round))
 
     def end_update(self) -> None:
-        """After it, the buckets have their `totals`. Collective."""
+        """Wait for all that is under way, after which the buckets have their `totals`. Collective."""
         while self._under_way:
             self._finish_oldest()
         while self._gathers:
-            self._gathers.pop()()
+            wait = self._gathers.pop()
+            wait()
 
     def _finish_oldest(self) -> None:
-        wait, complete = self._under_way.popleft()
-        wait()
-        if complete and self._keeps_whole:
-            self._gathers.append(complete.gather()[1])
+        """Add the bucket that was sent first to its sum, and begin to gather that sum if it is then complete."""
+        oldest = self._under_way.popleft()
+        oldest.wait()
+        if oldest.is_last_round and self._keeps_whole:
+            _, wait = oldest.sum.gather()
+            self._gathers.append(wait)
 
-    def _names_where(self, condition: Callable[[str], bool]) -> list[set[str]]:
+    def _names_by_bucket(self, condition: Callable[[str], bool]) -> list[set[str]]:
+        """Return, for each bucket, the names of its parameters for which `condition` holds."""
         return [set(filter(condition, bucket.parameters)) for bucket in self.buckets]
 
-    def _arrive(self, name: str, index: int, *_: Any) -> None:
+    def _on_arrival(self, name: str, bucket_index: int, *_: Any) -> None:
+        """Note that a parameter's gradient has arrived, and call `on_ready` if more buckets can be sent."""
         if self._arrived is None:
             return
-        if index < self.sent:
+        if bucket_index < self.sent:
             raise InputError(
                 f"A part of the gradient of {name} came from a nested backward pass, after the rest had been sent. "
                 "Under train.exact, use train.activation_checkpointing, or torch's checkpoint with use_reentrant=False."
             )
-        self._repeated |= name in self._arrived
+        if name in self._arrived:
+            self._has_repeated = True
         self._arrived.add(name)
+        if self._may_repeat:  # then no bucket is known to be complete before the end
+            return
+
         if self._awaited is None:
-            self._awaited = self._names_where(lambda each: will_run(self._nodes[each]))
-        self._awaited[index].discard(name)
-        before = self.ready
+            self._awaited = self._names_by_bucket(lambda other: will_run(self._nodes[other]))
+        self._awaited[bucket_index].discard(name)
+        ready_before = self.ready
         while self.ready < len(self.buckets) and not self._awaited[self.ready]:
             self.ready += 1
-        if self.ready > before:
+        if self.ready > ready_before:
             self._on_ready()
 
 
-def _for_each(operation: Callable[..., Any], targets: Mapping[str, Tensor], gradients: Mapping[str, Tensor]) -> None:
+def _apply_by_name(
+    operation: Callable[..., Any], targets: Mapping[str, Tensor], gradients: Mapping[str, Tensor]
+) -> None:
+    """Call an in-place `foreach` operation with the gradients and the targets of the same names."""
     if gradients:
         with torch.no_grad():
             operation([targets[name] for name in gradients], list(gradients.values()))
