@@ -1,12 +1,12 @@
 """metrics.jsonl, in which each step stands once however often the run is resumed."""
 
-import os
 import zlib
 from contextlib import suppress
 from typing import Any
 
 from runner.checkpoint.migrate import complete_curve_state
 from runner.runtime import console
+from runner.runtime.appending import Appender
 from runner.runtime.events import Callback
 from runner.runtime.run_folder import RunFolder, step_of_line, to_json, write_atomically
 from runner.trainer.metrics.logger import MetricsLogger
@@ -27,19 +27,23 @@ class MetricsFile(Callback):
         self._folder = folder
         self._path = folder.metrics
         self._logger = logger
-        self._descriptor: int | None = None
-        self.length = 0  # of the file, in bytes
-        self._unwritten = b""  # what a full disk has not taken yet
+        self._appender = Appender(self._path)
+        self._length_at_start = 0
         self._checksum = 0  # of the file and what is unwritten
         self._last_step = 0
         self._last_lines = ""
         self._saved = self.state_dict()
 
+    @property
+    def length(self) -> int:
+        """The file's length in bytes."""
+        return self._length_at_start + self._appender.written
+
     def before_run(self, run: Run) -> None:
         kept = self._curve_at_checkpoint(run.step)
-        self._descriptor = os.open(self._path, os.O_RDWR | os.O_CREAT, 0o666)
-        os.ftruncate(self._descriptor, len(kept))
-        self.length = len(kept)
+        with self._path.open("ab") as file:
+            file.truncate(len(kept))
+        self._length_at_start = len(kept)
         self._checksum = zlib.crc32(kept)
         self._last_step = run.step
         self._last_lines = _final_lines(kept, run.step).decode()
@@ -71,30 +75,23 @@ class MetricsFile(Callback):
         self._last_lines += line
         self._checksum = zlib.crc32(line.encode(), self._checksum)
 
-        was_behind = bool(self._unwritten)
-        self._unwritten += line.encode()
+        was_behind = bool(self._appender.unwritten)
+        self._appender.unwritten += line.encode()
         try:
-            self._write()
+            self._appender.write()
         except OSError as error:
             if not was_behind:
                 console.warn(f"{self._path} cannot be written: {error.strerror}. Its lines are held until it can.")
 
-    def _write(self) -> None:
-        assert self._descriptor is not None
-        while self._unwritten:
-            written = os.pwrite(self._descriptor, self._unwritten, self.length)
-            self.length += written
-            self._unwritten = self._unwritten[written:]
-
     def close(self) -> None:
-        if self._descriptor is not None:
+        if self._appender.unwritten:
             with suppress(OSError):
-                self._write()
-            os.close(self._descriptor)
+                self._appender.write()
+        self._appender.close()
 
     def state_dict(self) -> dict[str, Any]:
         return {
-            "length": self.length + len(self._unwritten),
+            "length": self.length + len(self._appender.unwritten),
             "crc32": self._checksum,
             "last_step": self._last_step,
             "last_lines": self._last_lines,

@@ -6,12 +6,13 @@ import socket
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
-from io import BytesIO, FileIO
+from io import BytesIO
 from pathlib import Path
 from typing import Any
 
 from runner.callbacks.trackers.tracker import Tracker
 from runner.config.compare import shareable
+from runner.runtime.appending import Appender
 from runner.runtime.privacy import keep_as_private
 from runner.trainer.run import Run
 
@@ -31,39 +32,30 @@ class EventFile:
     def __init__(self, folder: Path, sources: Sequence[Path] = ()) -> None:
         self._sources = sources
         # TensorBoard reads a folder's files in the order of their names.
-        self._path = folder / f"events.out.tfevents.{time.time():.6f}.{socket.gethostname()}"
-        self._file: FileIO | None = None
-        self._unwritten = bytearray()
+        self._appender = Appender(folder / f"events.out.tfevents.{time.time():.6f}.{socket.gethostname()}")
 
     def add(self, **fields: Any) -> None:
         """Hold an event with those `fields` until the next `write`. It is dropped if too much is held already."""
         from tensorboard.compat.proto.event_pb2 import Event  # type: ignore[import-untyped]
         from tensorboard.summary.writer.record_writer import RecordWriter  # type: ignore[import-untyped]
 
-        if len(self._unwritten) >= _MAX_HELD_BYTES:
+        if len(self._appender.unwritten) >= _MAX_HELD_BYTES:
             return
         event = Event(wall_time=time.time(), **fields)
         record = BytesIO()
         RecordWriter(record).write(event.SerializeToString())
-        self._unwritten += record.getvalue()
+        self._appender.unwritten += record.getvalue()
 
     def write(self) -> None:
         """Append the events that are held. After an OSError, the next call goes on where this one stopped."""
-        try:
-            if self._file is None:
-                self._path.parent.mkdir(exist_ok=True)
-                keep_as_private(self._path.parent, self._sources)
-                self._file = FileIO(self._path, "a")
-            while self._unwritten:
-                written = self._file.write(self._unwritten)
-                del self._unwritten[:written]
-        except OSError as error:
-            error.filename = str(self._path)
-            raise
+        if not self._appender.written:
+            folder = self._appender.path.parent
+            folder.mkdir(exist_ok=True)
+            keep_as_private(folder, self._sources)
+        self._appender.write()
 
     def close(self) -> None:
-        if self._file is not None:
-            self._file.close()
+        self._appender.close()
 
 
 class TensorBoard(Tracker):
