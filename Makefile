@@ -38,7 +38,7 @@ lint: setup
 	$(BIN)/lint-imports
 
 docs: setup
-	$(BIN)/python -m runner.config.reference docs
+	$(BIN)/python -m runner.config.write_docs docs
 
 bench: setup
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[bench]'

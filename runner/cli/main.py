@@ -8,7 +8,7 @@ from typing import NoReturn
 
 import typer
 
-from runner.cli import inspecting, starting
+from runner.cli import config_commands, folder_commands
 from runner.runtime.errors import RunError
 from runner.runtime.redaction import scrub
 
@@ -35,24 +35,24 @@ def _add_command(name: str, function: Callable[..., None], takes_overrides: bool
 
 
 # In the order in which --help lists them.
-_add_command("run", starting.run, takes_overrides=True)
-_add_command("check", starting.check, takes_overrides=True)
-_add_command("prepare", starting.prepare, takes_overrides=True)
-_add_command("plan", starting.plan, takes_overrides=True)
-_add_command("submit", starting.submit, takes_overrides=True)
-_add_command("verify", starting.verify, takes_overrides=True)
-_add_command("find-lr", starting.find_lr, takes_overrides=True)
-_add_command("eval", inspecting.evaluate, takes_overrides=True)
-_add_command("predict", inspecting.predict, takes_overrides=True)
-_add_command("replay", inspecting.replay, takes_overrides=True)
-_add_command("status", inspecting.status)
-_add_command("stop", inspecting.stop)
-_add_command("rewind", inspecting.rewind)
-_add_command("export", inspecting.export)
-_add_command("average", inspecting.average)
-_add_command("report", inspecting.report)
-_add_command("init", starting.init)
-_add_command("job", starting.job, takes_overrides=True)
+_add_command("run", config_commands.run, takes_overrides=True)
+_add_command("check", config_commands.check, takes_overrides=True)
+_add_command("prepare", config_commands.prepare, takes_overrides=True)
+_add_command("plan", config_commands.plan, takes_overrides=True)
+_add_command("submit", config_commands.submit, takes_overrides=True)
+_add_command("verify", config_commands.verify, takes_overrides=True)
+_add_command("find-lr", config_commands.find_lr, takes_overrides=True)
+_add_command("eval", folder_commands.evaluate, takes_overrides=True)
+_add_command("predict", folder_commands.predict, takes_overrides=True)
+_add_command("replay", folder_commands.replay, takes_overrides=True)
+_add_command("status", folder_commands.status)
+_add_command("stop", folder_commands.stop)
+_add_command("rewind", folder_commands.rewind)
+_add_command("export", folder_commands.export)
+_add_command("average", folder_commands.average)
+_add_command("report", folder_commands.report)
+_add_command("init", config_commands.init)
+_add_command("job", config_commands.job, takes_overrides=True)
 
 
 def main() -> None:

@@ -1,4 +1,6 @@
-"""The objects that a user's object holds: its attributes at any depth, and the variables that its code names.
+"""Searches a user's dataset for the objects that it holds, such as transforms and random number generators.
+
+The search follows attributes at any depth, and the variables that the dataset's functions name.
 
 A path such as `data.train.transform.steps[0]` seeds the generator that it leads to, and checkpoints store such paths.
 So which objects are found, in which order and by which path, is part of the checkpoint format.

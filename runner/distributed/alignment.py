@@ -1,4 +1,8 @@
-"""Kernels are chosen by their tensors' addresses, and round a vector's tail differently. An exact run pads for that."""
+"""The padding that an exact run puts between tensors which share one buffer.
+
+A kernel may round differently when its tensor starts at another address. With this padding, each tensor is aligned in
+the buffer as it would be on its own.
+"""
 
 ALIGNMENT = 64  # elements
 

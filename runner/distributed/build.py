@@ -35,7 +35,7 @@ def build_engine(
         optimizers: By name. Without any, the engine can only evaluate and infer.
         train: The config's `train`.
         world: The processes.
-        undo: Gets whatever lets go of the task.
+        undo: The clean-ups, such as removing hooks from the task, are pushed onto this stack.
     """
     refused = [message for _, message in refusals(task, optimizers, train, world.size, world.device)]
     if refused:

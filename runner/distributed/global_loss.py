@@ -19,10 +19,10 @@ from runner.distributed.world import World
 from runner.runtime.errors import InputError
 from runner.runtime.seeds import mix, seed_host_and_device
 from runner.tasks.outputs import loss_of, read_output
-from runner.tasks.task import forbid_global_loss_calls
+from runner.tasks.task import RENAME_GLOBAL_LOSS, forbid_global_loss_calls
 
 _LOSS = 2**41  # in place of a micro-batch's index, for what the loss draws
-_ADVICE = "With global_loss, forward must return a dict of tensors with a row for each sample."
+_ADVICE = f"With global_loss, forward must return a dict of tensors with a row for each sample. {RENAME_GLOBAL_LOSS}"
 
 _Shapes = dict[str, tuple[list[int], torch.dtype]]  # the shape and type of each output of a micro-batch
 
@@ -169,7 +169,7 @@ def _row_counts(descriptions: Mapping[int, _Shapes | str]) -> dict[int, int]:
         if shapes != expected:
             raise InputError(
                 f"Two micro-batches' outputs, {_without_types(first)} and {_without_types(shapes)}, cannot be joined. "
-                f"{_ADVICE} Pad the rows to one size and type."
+                f"Pad the rows to one size and type. {_ADVICE}"
             )
         counts[index] = count
     return counts

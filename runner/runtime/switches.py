@@ -19,7 +19,7 @@ class Switches:
         self._at_start: dict[str, bool] | None = None
         self._loaded: dict[str, bool] = {}
 
-    def start(self) -> None:
+    def reapply(self) -> None:
         """Note the flags that `before_run` has left, and then switch those that were loaded."""
         self._at_start = self._read()
         self._write(self._loaded)

@@ -237,7 +237,7 @@ def _build_trainer(
         mirror=locked.mirror,
     )
 
-    # These names are part of the checkpoint format.
+    # These names are part of the checkpoint format. "journal" has the logger's means, and "gates" the `GradGuard`s.
     state.keep("events", events)
     state.keep("journal", logger)
     state.keep("skips", skips)

@@ -1,4 +1,7 @@
-"""What a process enters before it builds anything of a run: the project, the other processes, and torch's switches."""
+"""The first thing that each process does, for training and for the tools alike.
+
+It moves into the project's folder, joins the other processes, and sets torch's precision and determinism.
+"""
 
 from contextlib import ExitStack
 

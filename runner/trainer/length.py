@@ -18,7 +18,7 @@ class RunLength:
         """Set the rates for the coming step, after a build or a load."""
         schedules.start(self._progress, self.total_steps or self._tokens)
 
-    def follow_tokens(self, coming_weight: float, schedules: Schedules) -> None:
+    def stretch_to_tokens(self, coming_weight: float, schedules: Schedules) -> None:
         """Stretch the schedules, so that the share of them that has passed is the share of the tokens that is spent."""
         if not self._tokens:
             return

@@ -93,8 +93,8 @@ class TrainState:
 
     def reapply_handlers_changes(self) -> None:
         """Set again what handlers had set in earlier launches. It follows `before_run`, which every launch repeats."""
-        self.engine.model.freezing.switches.start()
-        self.modes.switches.start()
+        self.engine.model.freezing.switches.reapply()
+        self.modes.switches.reapply()
         self.epoch_settings.start()
 
     # Saving

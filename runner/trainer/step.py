@@ -24,12 +24,12 @@ class TrainStep:
         self._logger = logger
         self._seed = config.seed
         self._forward_seed = derive(config.seed, Purpose.FORWARD)
-        self._passed_over = [step_range(steps) for steps in config.train.skip_steps]
+        self._skip_steps = [step_range(steps) for steps in config.train.skip_steps]
         self._guards = {
             name: GradGuard(config.train, config.guard, state.world.device) for name in (ALL, *state.optimizers.by_name)
         }
         members = members_of(state.task)
-        self._tasks_update = members.update
+        self._custom_update = members.update
         self._global_loss = None
         if members.global_loss:
             self._global_loss = GlobalLoss(state.task, members.global_loss, state.engine, state.world)
@@ -38,15 +38,15 @@ class TrainStep:
         """Train on one batch. Collective."""
         state = self._state
         number = state.progress.step + 1
-        state.engine.model.freezing.check_held()
+        state.engine.model.freezing.check_unfrozen_have_optimizer()
         if not batch.weight:  # every label is masked
             return
-        if any(number in steps for steps in self._passed_over):
+        if any(number in steps for steps in self._skip_steps):
             return
-        if self._tasks_update:
+        if self._custom_update:
             state.engine.keep_on_device(batch.local)
             self.seed_between_updates(0)
-            self._tasks_update(Step(self, batch, number))
+            self._custom_update(Step(self, batch, number))
         else:
             self.minimize(batch, state.task)
         state.ema.update()

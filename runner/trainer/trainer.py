@@ -71,19 +71,19 @@ class Trainer:
         """Make steps until the run ends, or has done step `until`. It raises `Interrupted` at a stop request."""
         progress = self.state.progress
         with self.clock.during("steps"), closing(self.loader.starting_at(progress)) as batches:
-            self._after_step()  # the last launch may have been stopped in the middle of a validation
+            self._settle_step()  # the last launch may have been stopped in the middle of a validation
             while progress.step < until and not self.is_at_end():
                 begins_epoch = progress.between_epochs
                 if begins_epoch:  # its handlers may change the data, so they come before the batch is read
                     self.sync.sync()
-                    if self._is_asked_to_finish():
+                    if self._apply_stop_requests():
                         break
                     self._begin_epoch()
                 self.batch.begin(next(batches))  # the step's one collective on the host
-                if not begins_epoch and self._is_asked_to_finish():
+                if not begins_epoch and self._apply_stop_requests():
                     break
                 self._step()
-                self._after_step()
+                self._settle_step()
 
     def is_at_end(self) -> bool:
         """Return whether the run has no step left to make."""
@@ -93,7 +93,7 @@ class Trainer:
 
     def _step(self) -> None:
         progress = self.state.progress
-        self.state.length.follow_tokens(self.batch.synced.weight, self.state.schedules)
+        self.state.length.stretch_to_tokens(self.batch.synced.weight, self.state.schedules)
         self.events.fire(Event.BEFORE_STEP)
         batch = self.batch.after_handlers()
         self.train_step.run(batch)
@@ -102,7 +102,7 @@ class Trainer:
         self.logger.after_step(is_last=self.loader.exhausted(progress))
         self.events.fire(Event.AFTER_STEP)
 
-    def _after_step(self) -> None:
+    def _settle_step(self) -> None:
         """Validate, advance the schedules and save, each if it is due. A resume finishes this if it was cut short."""
         progress = self.state.progress
         if progress.settled:
@@ -116,8 +116,8 @@ class Trainer:
         self.logger.flush()
         self.checkpointer.save_if_due()
 
-    def _is_asked_to_finish(self) -> bool:
-        """Return whether the last sync ends the run. If it ends only this launch, raise `Interrupted`."""
+    def _apply_stop_requests(self) -> bool:
+        """Act on the last sync: return whether it ends the run, or raise `Interrupted` if it ends this launch."""
         self.state.progress.stopped_early |= self.sync.consume(Request.FINISH)
         self.sync.raise_if_interrupted()
         return self.state.progress.stopped_early

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from runner.config.reference import json_schema
+from runner.config.write_docs import json_schema
 from runner.runtime import bundled
 from runner.runtime.errors import InputError
 from runner.runtime.run_folder import write_atomically

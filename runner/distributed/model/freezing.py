@@ -71,7 +71,7 @@ class Freezing:
         """Return the names of the parameters that need a gradient and have yet to join."""
         return [name for name in self._waiting if self._parameters[name].requires_grad]
 
-    def check_held(self) -> None:
+    def check_unfrozen_have_optimizer(self) -> None:
         """Raise if a parameter that no optimizer holds has been unfrozen."""
         for name in self._in_no_optimizer:
             if self._parameters[name].requires_grad:

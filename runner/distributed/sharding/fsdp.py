@@ -23,7 +23,7 @@ from runner.distributed.objective import Forward
 from runner.distributed.sharding.base import Sharding
 from runner.distributed.sharding.itinerary import Itinerary
 from runner.distributed.sharding.whole_matrices import WholeMatrices
-from runner.distributed.sharding.windows import Place, step_shards
+from runner.distributed.sharding.padded_step import Place, step_shards
 from runner.distributed.world import Axis, World
 from runner.optim.elementwise import is_elementwise
 from runner.optim.stepping import StepDecision

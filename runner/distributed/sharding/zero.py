@@ -20,7 +20,7 @@ from runner.distributed.objective import Forward
 from runner.distributed.sharding.base import Sharding
 from runner.distributed.sharding.pieces import IN_FLAT, Pieces
 from runner.distributed.sharding.same_collectives import SameCollectives
-from runner.distributed.sharding.windows import Place, step_shards
+from runner.distributed.sharding.padded_step import Place, step_shards
 from runner.distributed.sharding.zero_settings import engine_settings
 from runner.distributed.world import World
 from runner.optim.elementwise import is_elementwise_state, placed

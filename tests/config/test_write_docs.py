@@ -1,6 +1,6 @@
 """The generated docs."""
 
-from runner.config.reference import json_schema, reference
+from runner.config.write_docs import json_schema, reference
 from tests.support.commands import ROOT
 
 

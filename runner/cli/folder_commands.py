@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 from typer import Argument, Context, Option
 
-from runner.cli.starting import Processes
+from runner.cli.config_commands import Processes
 from runner.runtime.errors import InputError
 
 RunDir = Annotated[Path, Argument(metavar="RUN_DIR")]
