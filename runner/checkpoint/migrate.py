@@ -28,7 +28,27 @@ def read_values(text: bytes) -> dict[str, Any]:
         _rename_datasets(values)
     if CURVE_STATE in values:
         values[CURVE_STATE].setdefault("crc32", None)  # see `complete_curve_state`
+    if "state/settings" in values:
+        values["state/attributes"] = _settings_as_attributes(values.pop("state/settings"))
+    if "state/schedules" in values:
+        # With no intervals, each scheduler for which none is given counts steps.
+        values["state/schedules"] = {"intervals": None, "held_objects": [], "set_by_hand": []} | values[
+            "state/schedules"
+        ]
+    if "state/data" in values:
+        values["state/data"].setdefault("rewritten", {})
+    if "state/skips" in values:
+        values["state/skips"].setdefault("non_finite", 0)
     return values
+
+
+def _settings_as_attributes(settings: list[Any]) -> dict[str, Any]:
+    """Return today's form of the numbers and texts that epoch handlers had set on the task's modules."""
+    changes = []
+    for setting in settings:
+        module, key, value = setting["value"]  # a packed tuple
+        changes.append([{"$": "tuple", "value": [module, key]}, value, "assigned"])
+    return {"changes": changes, "by_rank": []}
 
 
 def _complete_about(about: dict[str, Any]) -> dict[str, Any]:
@@ -40,6 +60,7 @@ def _complete_about(about: dict[str, Any]) -> dict[str, Any]:
         "late_buffers": [],
         "data_notes": {},
         "fingerprint": None,
+        "size_is_default": False,  # such a run goes on with the micro-batches that it had, whatever its loss
         # That release left frozen weights out of its checkpoints even if they had come from train.init_from.
         "omits_initial_weights": is_first_release,
         # It also kept no listing of the files that it exported to the run's own export folder.

@@ -195,6 +195,9 @@ def _read(source: ConfigSource) -> tuple[Document, str, list[Path]]:
     """Return a config merged over those that it extends, its default name, and the folders of its files."""
     if isinstance(source, Config):
         written = source.origin.with_references(source.plain())
+        is_default = source.origin.leaves_schedule_open and source.schedule == Config().schedule
+        if is_default or not source.schedule.model_fields_set:
+            del written["schedule"]
         given = Document(_plain_copy(written), files=list(source.origin.files))
     elif isinstance(source, Mapping):
         given = Document(_plain_copy(source))
@@ -297,7 +300,7 @@ def _origin(
         else:
             resolved[path] = Resolved.of(references[given_at], value)
     users_files = tuple(file for file in files if file.parent != bundled.folder("configs"))
-    return Origin(users_files, resolved)
+    return Origin(users_files, resolved, leaves_schedule_open=not config.schedule.model_fields_set)
 
 
 def _with_absolute_paths(config: Config, default_name: str, config_folders: list[Path]) -> Config:

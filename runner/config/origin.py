@@ -3,7 +3,7 @@
 import json
 import os
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
@@ -42,10 +42,11 @@ class Origin:
 
     files: tuple[Path, ...] = field(default=(), compare=False)
     references: Mapping[KeyPath, Resolved] = field(default_factory=dict, compare=False)
+    leaves_schedule_open: bool = field(default=False, compare=False)  # whether nothing was said of `schedule`
 
     def joined(self, other: "Origin") -> "Origin":
         """Return the origin of a config that has taken in values from `other`."""
-        return Origin((*self.files, *other.files), {**self.references, **other.references})
+        return replace(self, files=(*self.files, *other.files), references={**self.references, **other.references})
 
     def with_references(self, plain: dict[str, Any]) -> dict[str, Any]:
         """Return a config's values, with a reference in the place of each value that came from the environment."""

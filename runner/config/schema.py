@@ -126,6 +126,8 @@ class DataSection(Section):
     """Loader processes for each training process. A stream is read by at most one."""
     replay: Free[bool | None] = None
     """Resume a stream by replay although it has a `state_dict`. Default: only a shuffled `datasets` stream."""
+    allow_differences: Free[bool] = False
+    """Go on although the data differs between the processes, or is not as it was when a resume reads it again."""
     limit_train: Learned[Limit | None] = None
     """Most training batches in a data epoch: a count (`10`) or a fraction (`0.1`)."""
     limit_val: Free[Limit | None] = None
@@ -188,6 +190,8 @@ class TrainSection(Section):
     """`auto`, `never`, or a checkpoint's path."""
     allow_changes: Free[Texts] = Field(default_factory=list)
     """Keys that may differ from the checkpoint's although they change what is learned."""
+    allow_stateful_forward: Free[bool] = False
+    """Go on although `forward` changes the task's state in a way that follows the process count."""
     init_from: Learned[str | None] = None
     """Start a new run from the weights of a run, a checkpoint, a Hugging Face folder or a file."""
     init_skip: Learned[Texts] = Field(default_factory=list)
@@ -220,7 +224,7 @@ class ScheduleSection(OpenSection):
     target: str | None = Field(None, alias="_target_")
     """A scheduler's import path, in place of `name`. It is called with the optimizer first."""
     interval: Annotated[Literal["step", "batch", "epoch"], any_case] | None = None
-    """What a torch scheduler counts; `batch` means `step`. Default: steps, or epochs when it has a monitor."""
+    """What a torch scheduler counts; `batch` means `step`. It may be left out where that is clear."""
     frequency: Count = 1
     """A torch scheduler is stepped once in this many intervals."""
     monitor: str | None = None
@@ -274,8 +278,8 @@ class EvalSection(Section):
     """Default: at each epoch's end. Always after the last step."""
     monitor: Free[str] = "val/loss"
     """The metric that picks the best checkpoint. With no validation set, the epoch's training loss."""
-    mode: Free[Annotated[Literal["min", "max"], any_case]] = "min"
-    """Whether less or more of it is better."""
+    mode: Free[Annotated[Literal["auto", "min", "max"], any_case]] = "auto"
+    """Whether less or more of it is better. `auto`: as its torchmetric or a well-known name says."""
     patience: Free[Count | None] = None
     """Stop early after this many evaluations in a row without improvement."""
     min_delta: Free[Annotated[float, Field(ge=0)]] = 0.0
@@ -343,6 +347,8 @@ class GuardSection(Section):
 
     max_skipped: Free[Count] = 25
     """Fail after this many non-finite updates in a row."""
+    max_skipped_share: Free[Annotated[float, Field(gt=0, le=1)]] = 0.1
+    """Fail if more than this share of the steps had a non-finite gradient, and that is more than a few."""
     spike_factor: Learned[Annotated[float, Field(gt=1)] | None] = None
     """Skip an update whose gradient norm is this many times the recent median."""
     spike_window: Learned[Annotated[Count, Field(ge=4)]] = 50

@@ -14,6 +14,7 @@ from runner.data.sketch import Sketch, digest_of
 from runner.runtime import console
 from runner.runtime.errors import InputError
 
+ALLOW_DIFFERENCES = "To go on all the same, set data.allow_differences=true."
 _GENERAL_ADVICE = (
     "Lockstep splits each batch among the processes itself, so all must read the same data in the same order. "
     "Remove whatever splits it by rank, and give each shuffle a fixed seed; or list its parts in runner.Shards."
@@ -27,8 +28,14 @@ class Reading(NamedTuple):
     extent: str  # the set's length, or where the stream stands, in words
     samples: Sequence[Sketch] = ()  # a few of the batch, whichever process they are for
     advice: str | None = None  # what to do about a difference, if its cause is known beforehand
-    is_order: bool = False  # whether the samples are indices, which have no noise
+    has_no_noise: bool = False  # whether any difference is one of the samples themselves, as between indices
+    is_probe: bool = False  # whether the samples are those of a map-style dataset, read only to be compared
     error: str | None = None  # why there is no batch
+
+    @property
+    def kind(self) -> str:
+        """Readings of one kind have samples with the same fields."""
+        return f"{self.name}, probed" if self.is_probe else self.name
 
 
 class Evidence(NamedTuple):
@@ -45,21 +52,21 @@ class Agreement:
     """
 
     def __init__(self) -> None:
-        # Both are by the set's name. A noisy field differs between the processes for one and the same sample. An
+        # Both are by a reading's kind. A noisy field differs between the processes for one and the same sample. An
         # identifying field has been seen to tell samples apart on this process.
         self._noisy_fields: defaultdict[str, set[str]] = defaultdict(set)
         self._identifying_fields: defaultdict[str, set[str]] = defaultdict(set)
 
     def digest(self, reading: Reading) -> int:
         """Return a number that is the same on all processes, unless `judge` has something to say."""
-        if len(reading.samples) > 2 or not self._identifying_fields[reading.name]:
-            self._identifying_fields[reading.name] |= _differing_fields(reading.samples)
-        samples_digest = digest_of(reading.samples, without=self._noisy_fields[reading.name])
+        if len(reading.samples) > 2 or not self._identifying_fields[reading.kind]:
+            self._identifying_fields[reading.kind] |= _differing_fields(reading.samples)
+        samples_digest = digest_of(reading.samples, without=self._noisy_fields[reading.kind])
         return zlib.crc32(reading.extent.encode(), samples_digest)
 
     def evidence(self, reading: Reading) -> Evidence:
         """Return this process's part of what `judge` needs."""
-        return Evidence(reading, self._identifying_fields[reading.name])
+        return Evidence(reading, self._identifying_fields[reading.kind])
 
     def judge(self, evidence: Sequence[Evidence]) -> None:
         """Refuse readings that differ in more than noise, and warn once of noise. `evidence` is by rank."""
@@ -76,20 +83,25 @@ class Agreement:
                     f"{reading.extent}. {advice}"
                 )
 
-        noisy_fields = self._noisy_fields[name]
+        noisy_fields = self._noisy_fields[first.kind]
         differing = _fields_differing_between_processes(readings) - noisy_fields
         if identifying_fields - differing - noisy_fields:  # a field that tells samples apart is the same everywhere
             are_same_samples = True
         else:
             are_same_samples = all(_are_near(first.samples, other.samples, differing) for other in readings[1:])
-        if known_advice or first.is_order or not are_same_samples:
+        if first.is_probe and (first.has_no_noise or not are_same_samples):
+            raise InputError(
+                f"{name} holds other samples on each process. If it is split by rank, remove that: Lockstep splits "
+                f"each batch itself. If it is made or split at random, seed that. {ALLOW_DIFFERENCES}"
+            )
+        if known_advice or first.has_no_noise or not are_same_samples:
             raise InputError(f"{name} gives other samples on each process, where it {first.extent}. {advice}")
 
         if not noisy_fields:
             console.warn(
                 f"{name} seems to give its samples in one order on all processes, but sample{min(differing)} differs "
                 "between them, so the run will not repeat exactly. Draw its noise from the global generators of "
-                "torch, NumPy or random. If it splits itself by rank, remove that: samples are being lost."
+                "torch, NumPy or random."
             )
         noisy_fields.update(differing)
 

@@ -34,6 +34,10 @@ class Batch:
     reading: Reading | None = None  # for the processes to compare
     fetch_twice: bool = False  # whether to check that a micro-batch comes out the same again
     warning: str | None = None  # from whichever process or worker read it
+    # Gives the indices or samples at some places of the global batch. It does not outlast the sampler's plan.
+    pick: Callable[[list[int]], Any] | None = None
+    probe: Sequence[MicroBatch] = ()  # single samples that all processes read, and compare
+    trial: Sequence[MicroBatch] = ()  # some samples together and in two parts, to try the loss on
 
     def pin_memory(self) -> "Batch":
         """Put the micro-batches in page-locked memory. A DataLoader's pinning thread calls this."""
@@ -72,6 +76,8 @@ class SyncedBatch(NamedTuple):
     weight: float  # of all processes' micro-batches
     any_idle: bool  # whether some process has no micro-batch
     main_is_busy: bool  # whether rank zero has one
+    micro_batch_count: int = 1  # of all processes
+    has_trial: bool = False  # whether rank zero's part has a `trial`
 
 
 @dataclass(frozen=True)

@@ -10,12 +10,14 @@ import functools
 import itertools
 import sys
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from types import FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
 from torch.utils.data import ChainDataset, ConcatDataset, DataLoader, Dataset, Subset
+
+from runner.runtime.attributes import attributes_of, is_users_code
 
 PLAIN = (bool, int, float, str, type(None))
 
@@ -50,19 +52,19 @@ def contents(root: Any, name: str) -> Iterator[Held]:
 
         in_transform = held.in_transform or _is_transform(held.value)
         for key, member in members(held.value).items():
-            if isinstance(member, _NOT_FOLLOWED) or id(member) in seen or len(seen) >= _MOST_OBJECTS:
+            if issubclass(type(member), _NOT_FOLLOWED) or id(member) in seen or len(seen) >= _MOST_OBJECTS:
                 continue
             seen[id(member)] = member
             queue.append(Held(path_of(held, key), member, in_transform))
 
 
 def _is_transform(value: Any) -> bool:
-    return callable(value) and not isinstance(value, type | FunctionType | MethodType | Dataset)
+    return callable(value) and not issubclass(type(value), type | FunctionType | MethodType | Dataset)
 
 
 def path_of(owner: Held, key: Any) -> str:
     """Return the path of the member that `owner` has under this name, key or index."""
-    if isinstance(owner.value, list | tuple | dict):
+    if issubclass(type(owner.value), list | tuple | dict):
         return f"{owner.path}[{key!r}]"
     return f"{owner.path}.{key}"
 
@@ -88,7 +90,7 @@ def members(value: Any) -> dict[Any, Any]:
 
 def _list_members(items: list[Any] | tuple[Any, ...]) -> dict[int, Any]:
     """Return all of a list of transforms or datasets, and evenly spaced items of any other list."""
-    if items and (callable(items[0]) or isinstance(items[0], Dataset)):
+    if items and (callable(items[0]) or issubclass(type(items[0]), Dataset)):
         stride = 1
     else:
         stride = len(items) // _MOST_LIST_ITEMS + 1
@@ -99,7 +101,7 @@ def _function_members(function: FunctionType) -> dict[str, Any]:
     """Return the variables in a function's closure and, if it is the user's, the global ones that it names."""
     code = function.__code__
     variables = {}
-    if _is_users_module(function.__module__):
+    if is_users_code(function.__module__):
         for name in code.co_names:
             if name in function.__globals__:
                 variables[name] = function.__globals__[name]
@@ -113,7 +115,7 @@ def _class_members(kind: type) -> dict[str, Any]:
     """Return the methods and attributes that the user's code has given a class or its bases."""
     attributes = {}
     for base in reversed(kind.__mro__):
-        if not _is_users_module(base.__module__):
+        if not is_users_code(base.__module__):
             continue
         for name, attribute in vars(base).items():
             if not name.startswith("__") or name in _READING_METHODS:
@@ -126,26 +128,18 @@ def _instance_members(value: Any) -> dict[str, Any]:
     if library_of(value) in _OPAQUE_PACKAGES:
         return {}
     kind = type(value)
-    attributes = dict(getattr(value, "__dict__", ()))
-    if _is_users_module(kind.__module__):
-        for slot in getattr(kind, "__slots__", ()):
+    attributes = dict(attributes_of(value))
+    if is_users_code(kind.__module__):
+        for slot in _slots_of(kind):
             with suppress(AttributeError):  # not yet assigned
-                attributes[slot] = getattr(value, slot)
+                attributes[slot] = object.__getattribute__(value, slot)
         attributes["__class__"] = kind
     return attributes
 
 
-@functools.cache
-def _is_users_module(name: str | None) -> bool:
-    """Return whether a module is the user's own, and not part of Python, Lockstep or an installed library."""
-    name = name or ""
-    package = name.partition(".")[0]
-    if package == "__main__":
-        return True
-    if package in sys.stdlib_module_names or package == "runner":
-        return False
-    file = getattr(sys.modules.get(name), "__file__", None) or ""
-    return "-packages" not in file  # site-packages or dist-packages
+def _slots_of(kind: type) -> Iterable[str]:
+    slots: Iterable[str] = getattr(kind, "__slots__", ())
+    return [slots] if isinstance(slots, str) else slots
 
 
 def library_of(value: Any) -> str:

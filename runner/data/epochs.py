@@ -8,12 +8,19 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from runner.data.contents import PLAIN, Held, contents, is_same, members, path_of, wrapped
-from runner.data.nested import is_dense
+from runner.data.agreement import ALLOW_DIFFERENCES
+from runner.data.contents import Held, contents, is_same, members, path_of, wrapped
+from runner.data.nested import is_dense, tensors_in
 from runner.data.sketch import digest_of, thinned
 from runner.runtime import console
+from runner.runtime.attributes import is_storable, overwrite
+from runner.runtime.errors import InputError
 
 _MISSING = object()
+_MOST_KEPT_BYTES = 2**26
+_MOST_KEPT_ITEMS = 2**21
+_MOST_KEPT_TENSORS = 2**16
+_ADVICE = "Make the change in a set_epoch(epoch) method of the dataset, which a resume calls too."
 
 
 def epoch_setters(data: Any) -> list[Callable[[int], object]]:
@@ -40,16 +47,20 @@ class _Appearance(NamedTuple):
 class HandlerChanges:
     """Notices what handlers change in the training data, so that a resume can make the same changes.
 
-    Checkpoints keep the numbers and strings that were assigned. Any other change is lost, and is warned of once.
+    Checkpoints keep the numbers, texts, arrays and lists that were assigned or changed, unless they are very large. A
+    resume after any other change is refused.
 
     Args:
         roots: The dataset or stream, its sampler and its collate function, by the names that their paths start with.
+        may_differ: Whether a resume may go on without a change that it cannot make again.
     """
 
-    def __init__(self, roots: dict[str, Any]) -> None:
+    def __init__(self, roots: dict[str, Any], may_differ: bool) -> None:
+        self._may_differ = may_differ
         self._roots = roots
         self._objects = self._find_objects()
         self._values: dict[str, dict[Any, Any]] = {}  # by the owner's path, and then by the attribute or key
+        self._rewritten: dict[str, Any] = {}  # the lists and arrays that were changed in place, by their paths
         self._lost: list[str] = []  # the path of the first change that cannot be kept, if there was one
 
     @contextmanager
@@ -60,12 +71,15 @@ class HandlerChanges:
         has_changed = False
         for held, before in zip(self._objects, appearances, strict=True):
             after = _appearance_of(held.value)
-            for key, value in after.members.items():
-                if not is_same(before.members.get(key, _MISSING), value):
-                    self._note_assignment(held, key, value)
-                    has_changed = True
-            if after.checksum != before.checksum:
-                self._note_lost(held.path)
+            assigned = [
+                key for key in after.members if not is_same(before.members.get(key, _MISSING), after.members[key])
+            ]
+            if after.checksum != before.checksum or (assigned and isinstance(held.value, list)):
+                self._note_rewritten(held)
+                has_changed = True
+                continue
+            for key in assigned:
+                self._note_assignment(held, key, after.members[key])
                 has_changed = True
         if has_changed:
             self._objects = self._find_objects()
@@ -76,17 +90,15 @@ class HandlerChanges:
         for path, assigned in self._values.items():
             for key, value in assigned.items():
                 values.append((path, key, value))
-        return {"values": values, "lost": list(self._lost)}
+        return {"values": values, "rewritten": self._rewritten, "lost": list(self._lost)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Make the saved assignments again, in the user's objects."""
-        for path in state["lost"]:
-            self._note_lost(path)
-
+        """Make the saved changes again, in the user's objects. Raise if there is one that cannot be made."""
+        self._lost = list(state["lost"])
         by_path = {held.path: held for held in self._objects}
         for path, key, value in state["values"]:
             if path not in by_path:
-                self._note_lost(path)
+                self._lost.append(path)
                 continue
             owner = by_path[path]
             if isinstance(owner.value, dict):
@@ -94,6 +106,20 @@ class HandlerChanges:
             else:
                 setattr(owner.value, key, value)
             self._note_assignment(owner, key, value)
+
+        self._objects = self._find_objects()
+        by_path = {held.path: held for held in self._objects}
+        for path, content in state["rewritten"].items():
+            if path in by_path and overwrite(by_path[path].value, content):
+                self._rewritten[path] = by_path[path].value
+            else:
+                self._lost.append(path)
+
+        if self._lost and not self._may_differ:
+            raise InputError(
+                f"A handler has changed {self._lost[0]} between epochs, and a resume cannot bring that back. "
+                f"{_ADVICE} {ALLOW_DIFFERENCES}"
+            )
 
     def _find_objects(self) -> list[Held]:
         objects: list[Held] = []
@@ -103,24 +129,38 @@ class HandlerChanges:
 
     def _note_assignment(self, owner: Held, key: Any, value: Any) -> None:
         can_assign_again = not isinstance(owner.value, list | tuple | FunctionType)
-        if type(value) in PLAIN and can_assign_again:
+        path = path_of(owner, key)
+        self._rewritten.pop(path, None)
+        if can_assign_again and _can_be_kept(value):
             self._values.setdefault(owner.path, {})[key] = value
-            return
-
-        self._values.get(owner.path, {}).pop(key, None)
-        if isinstance(owner.value, list):
-            self._note_lost(owner.path)
         else:
-            self._note_lost(path_of(owner, key))
+            self._values.get(owner.path, {}).pop(key, None)
+            self._note_lost(path)
+
+    def _note_rewritten(self, held: Held) -> None:
+        if _can_be_kept(held.value):
+            self._rewritten[held.path] = held.value
+        else:
+            self._note_lost(held.path)
 
     def _note_lost(self, path: str) -> None:
         if self._lost:
             return
         self._lost.append(path)
-        console.warn(
-            f"A handler has changed {path} between epochs, and a resume does not bring that back. "
-            "Make the change in a set_epoch(epoch) method of the dataset, which a resume calls too."
-        )
+        if not self._may_differ:
+            console.warn(f"A handler has changed {path} between epochs, so a resume will be refused. {_ADVICE}")
+
+
+def _can_be_kept(value: Any) -> bool:
+    """Return whether a checkpoint can hold a value, and is not made much larger or slower by it."""
+    if isinstance(value, torch.Tensor | np.ndarray):
+        return is_storable(value) and value.nbytes <= _MOST_KEPT_BYTES
+    if isinstance(value, list | tuple | dict | set):
+        if len(value) > _MOST_KEPT_ITEMS or not is_storable(value):
+            return False
+        tensors = list(tensors_in(value))
+        return len(tensors) <= _MOST_KEPT_TENSORS and sum(tensor.nbytes for tensor in tensors) <= _MOST_KEPT_BYTES
+    return is_storable(value)
 
 
 def _appearance_of(value: Any) -> _Appearance:

@@ -1,8 +1,9 @@
 """Fetchers, which turn a batch's indices or samples into what the task is called with."""
 
 import copy
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from runner.data.batch import Batch, MicroBatch
 from runner.data.contents import wrapped
 from runner.data.generators import UserGenerators
 from runner.data.sketch import digest_of, sketch_of
+from runner.runtime.attributes import attributes_of
 from runner.runtime.seeds import GENERATORS, HostGenerator, Purpose, derive, mix, seed_host
 
 Collate = Callable[[list[Any]], Any]
@@ -43,9 +45,40 @@ class Fetcher(Dataset[Batch]):
 
     def __getitem__(self, batch: Batch) -> Batch:
         """Fetch each of the batch's micro-batches in place, and return the batch."""
+        if batch.probe or batch.trial:
+            self._fetch_extras(batch)
         for micro in batch.micro_batches:
             micro.data = self._fetch(micro, batch.data_epoch)
         return batch
+
+    def _fetch_extras(self, batch: Batch) -> None:
+        """Fetch the batch's probe and its trial. They are left out if the user's code cannot give them."""
+        probe = batch.probe
+        trial = batch.trial
+        batch.probe = ()
+        batch.trial = ()
+        if batch.reading and probe:
+            with suppress(Exception), self._counters_restored():
+                sketches = [sketch_of(self._fetch(micro, batch.data_epoch)) for micro in probe]
+                batch.reading = batch.reading._replace(samples=sketches)
+        with suppress(Exception), self._counters_restored():
+            batch.trial = [replace(micro, data=self._fetch(micro, batch.data_epoch)) for micro in trial]
+
+    @contextmanager
+    def _counters_restored(self) -> Iterator[None]:
+        """Put the integer attributes of the user's objects back after a `with` block, since they may count reads."""
+        counters = []
+        for owner in self._users_objects():
+            attributes = attributes_of(owner)
+            counters.append((attributes, {name: value for name, value in attributes.items() if type(value) is int}))
+        try:
+            yield
+        finally:
+            for attributes, integers in counters:
+                attributes.update(integers)
+
+    def _users_objects(self) -> list[Any]:
+        return [self.collate]
 
     def _fetch(self, micro: MicroBatch, data_epoch: int) -> Any:
         if self.collate is None:
@@ -108,21 +141,15 @@ class IndexFetcher(Fetcher):
     def _comes_out_the_same(self, micro: MicroBatch, fetched: Any, data_epoch: int) -> bool:
         """Fetch the latest micro-batch again, and return whether it equals `fetched`.
 
-        Fetching the latest one opens no file and fills no cache that the first time did not. The dataset's integer
-        attributes are put back afterwards, since they may count its reads.
+        Fetching the latest one opens no file and fills no cache that the first time did not.
         """
-        counters = []
-        for dataset in wrapped(self._dataset):
-            if hasattr(dataset, "__dict__"):
-                integers = {name: value for name, value in vars(dataset).items() if type(value) is int}
-                counters.append((dataset, integers))
-
         first = digest_of([sketch_of(fetched)])
-        second = digest_of([sketch_of(self._fetch(micro, data_epoch))])
-
-        for dataset, integers in counters:
-            vars(dataset).update(integers)
+        with self._counters_restored():
+            second = digest_of([sketch_of(self._fetch(micro, data_epoch))])
         return first == second
+
+    def _users_objects(self) -> list[Any]:
+        return [self.collate, *wrapped(self._dataset)]
 
     def _samples(self, micro: MicroBatch, data_epoch: int) -> list[Any]:
         indices = _indices_of(micro)

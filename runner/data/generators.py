@@ -13,9 +13,9 @@ import numpy as np
 import torch
 
 from runner.data.contents import Held, contents, library_of
+from runner.runtime.attributes import GENERATORS
 from runner.runtime.seeds import HostGenerator, mix
 
-_GENERATOR_TYPES = (np.random.Generator, np.random.RandomState, random.Random, torch.Generator)
 _GLOBAL_GENERATORS = (
     torch.default_generator,
     np.random.random.__self__,  # type: ignore[attr-defined]
@@ -62,7 +62,8 @@ class UserGenerators:
         return any(generator is known for known in (*_GLOBAL_GENERATORS, *self._known))
 
     def _should_seed(self, held: Held) -> bool:
-        if not isinstance(held.value, _GENERATOR_TYPES) or isinstance(held.value, random.SystemRandom):
+        kind = type(held.value)  # `isinstance` would ask a lazy proxy for its class, and so wake it
+        if not issubclass(kind, GENERATORS) or issubclass(kind, random.SystemRandom):
             return False
         if not self._is_stream or held.in_transform:
             return True

@@ -19,6 +19,7 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset
 
 from runner.data.batch import Batch
+from runner.data.extra_reads import ExtraReads
 from runner.data.fetch import uncollated
 from runner.data.samplers import Sampler
 from runner.data.shards import ShardSampler, merge_worker_batches
@@ -44,7 +45,7 @@ class Plan:
     def __init__(self, sampler: Sampler, cursor: Cursor, once: bool) -> None:
         self.cursor = cursor
         self.undelivered: deque[Batch] = deque()
-        self.fetch_next_twice = False
+        self.extra_reads: ExtraReads | None = None
         # A handler may change a user's sampler between epochs, so that one must not be read ahead.
         self.pauses_between_epochs = sampler.yields == "index lists" and not once
         self._sampler = sampler
@@ -63,8 +64,8 @@ class Plan:
         if self._batches is None:
             self._batches = self._sampler.batches(self.cursor, self._once)
         for batch in self._batches:
-            batch.fetch_twice = self.fetch_next_twice
-            self.fetch_next_twice = False
+            if self.extra_reads:
+                self.extra_reads.mark(batch)
             yield batch
 
     def _new_batches_remembered(self) -> Iterator[Batch]:
@@ -89,8 +90,7 @@ class Loader:
         self._pin_memory = device.type == "cuda"
         # Each evaluation starts a stream from the same state, also when the last one stopped short of its end.
         self._start = source.sampler.start()
-        # One batch is fetched twice, to check that it comes out the same. Only rank zero warns if it does not.
-        self._must_fetch_twice = source.sampler.splitter.rank == 0
+        self.extra_reads = ExtraReads(source.sampler.splitter)
 
     def one_epoch(self) -> Generator[Batch, None, None]:
         """Yield each batch of the set once, as validation reads them."""
@@ -98,8 +98,7 @@ class Loader:
 
     def read(self, plan: Plan) -> Generator[Batch, None, None]:
         """Yield a plan's batches. Workers start at the first of them, with the user's objects as they are then."""
-        plan.fetch_next_twice = self._must_fetch_twice
-        self._must_fetch_twice = False
+        plan.extra_reads = self.extra_reads
 
         if self.source.workers == 0:
             batches = _fetch_here(self.source, plan)
@@ -123,7 +122,7 @@ class Loader:
         """
         if self._weight_of is None:
             return
-        for micro in batch.micro_batches:
+        for micro in (*batch.micro_batches, *batch.trial):
             micro.weight = _checked_weight(self._weight_of(micro.data))
         # A mean over no labels has NaN gradients, even at weight zero.
         batch.micro_batches = [micro for micro in batch.micro_batches if micro.weight > 0]

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
+from runner.runtime.attributes import attributes_of
 from runner.runtime.errors import InputError
 
 _CONTAINERS = (list, tuple, Mapping)
@@ -48,7 +49,7 @@ def _moves_itself(data: Any) -> bool:
 def attributes_of_batch_object(data: Any) -> Mapping[str, Any]:
     """Return the attributes of a dataclass or of an object with `.to()`. Any other object counts as having none."""
     if _moves_itself(data) or dataclasses.is_dataclass(data):
-        return getattr(data, "__dict__", {})
+        return attributes_of(data)
     return {}
 
 
@@ -148,7 +149,7 @@ def _length_counts_fields(data: Any) -> bool:
     """Return whether an object with a length is like a dict or a tuple of its attributes, and so counts no samples."""
     if hasattr(data, "keys"):
         return True
-    fields = list(getattr(data, "__dict__", {}).values())
+    fields = list(attributes_of(data).values())
     is_iterable = hasattr(data, "__iter__") or hasattr(data, "__getitem__")
     if not is_iterable or not 0 < len(data) <= len(fields):
         return False

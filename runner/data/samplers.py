@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Literal
 
 import numpy as np
@@ -118,9 +119,15 @@ class IndexSampler(Sampler):
                 data = indices[taken : taken + samples]
                 taken += samples
                 micro_batches.append(MicroBatch(index, cursor.offset + start, data, samples, index // processes))
+            pick = partial(self._pick, cursor)
             cursor = self._advanced(cursor, size)
             ends_data_epoch = number == steps_left - 1
-            yield Batch(micro_batches, size, rounds, cursor.data_epoch, cursor, ends_data_epoch, reading=reading)
+            yield Batch(
+                micro_batches, size, rounds, cursor.data_epoch, cursor, ends_data_epoch, reading=reading, pick=pick
+            )
+
+    def _pick(self, cursor: Cursor, places: list[int]) -> NDArray[np.int64]:
+        return self._indices_at(np.array(places, dtype=np.int64), cursor)
 
     def _batch_size_at(self, offset: int) -> int:
         """Return the size of the batch that starts at this offset. A data epoch's last may be short."""

@@ -69,6 +69,7 @@ class ShardSampler(Sampler):
 
     shards: Shards
     replay: bool | None  # the config's `data.replay`
+    may_differ: bool = False  # the config's `data.allow_differences`
     worker: int = 0
     workers: int = 1
 
@@ -128,11 +129,14 @@ class ShardSampler(Sampler):
 
     def _read_one_shard(self, shard: int, cursor: Cursor, count: int) -> _LaneReader:
         """Read a lane that is a single shard, which starts again whenever it ends."""
-        groups = self._shard_samplers[shard].groups(cursor)  # of one sample each
+        sampler = self._shard_samplers[shard]
+        groups = sampler.groups(cursor)  # of one sample each
+        taken = list(itertools.islice(groups, count))
+        sampler.check_replay(cursor)
         while True:
-            taken = list(itertools.islice(groups, count))
             samples = [group.items[0] for group in taken]
-            yield samples, taken[-1].cursor
+            yield samples, sampler.marked(taken[-1].cursor, samples[-1])
+            taken = list(itertools.islice(groups, count))
 
     def _read_shards_in_turn(self, lane: int, cursor: Cursor, count: int) -> _LaneReader:
         """Read a lane's shards one after another, in a new order at each pass.
@@ -149,18 +153,18 @@ class ShardSampler(Sampler):
             key = derive(self.seed, Purpose.SHUFFLE, lane, passes)
             shuffled_place = permute(np.array([place]), len(shards), key)[0]
             sampler = self._sampler_of(shards[shuffled_place])
-            if not sampler.stateful:
-                state = None
-
             # Else its generators would be where its earlier passes left them, which a resume does not repeat.
             generators = UserGenerators(sampler.stream, sampler.name)
             generators.seed(derive(sampler.seed, Purpose.STREAM, passes))
 
-            for sample in sampler.items(Cursor(passes, offset, state)):
+            has_own_state = sampler.stateful and state and "stream" in state
+            items = sampler.items(Cursor(passes, offset, state if has_own_state else None))
+            sampler.check_replay(Cursor(passes, offset, state))
+            for sample in items:
                 samples.append(sample)
                 offset += 1
                 if len(samples) == count:
-                    yield samples, Cursor(finished_shards, offset, sampler.state())
+                    yield samples, sampler.marked(Cursor(finished_shards, offset, sampler.state()), sample)
                     samples = []
 
             if offset == 0:
@@ -184,6 +188,7 @@ class ShardSampler(Sampler):
             batch_size=1,
             stream=self.shards.streams[shard],
             replay=self.replay,
+            may_differ=self.may_differ,
         )
 
 

@@ -8,6 +8,7 @@ from typing import Any
 from torch.utils import data as torch_data
 
 from runner.config.schema import DataSection
+from runner.data.agreement import ALLOW_DIFFERENCES
 from runner.data.batch import BatchSplitter
 from runner.data.fetch import Collate, Fetcher, fetcher_for, uncollated
 from runner.data.libraries import advice_on_rank_split, advice_on_unseeded_shuffle
@@ -15,7 +16,6 @@ from runner.data.mixture import Mixture, MixtureSampler, holds_mixture
 from runner.data.samplers import IndexSampler, ItemKind, Sampler
 from runner.data.shards import ENDLESS_SHARDS, Shards, ShardSampler
 from runner.data.streams import StreamSampler
-from runner.runtime import console
 from runner.runtime.errors import InputError
 from runner.runtime.seeds import Purpose, derive
 
@@ -192,6 +192,7 @@ class SourceBuilder:
             batch_size=batch_size,
             shards=shards,
             replay=self._settings.replay,
+            may_differ=self._settings.allow_differences,
         )
         # Unlike any other stream, it can use several workers: each gets some lanes.
         return Source(sampler, Fetcher(self._seed, collate, self._name), self._workers)
@@ -209,6 +210,7 @@ class SourceBuilder:
             yields=yields,
             stream=stream,
             replay=self._settings.replay,
+            may_differ=self._settings.allow_differences,
             advice=advice,
         )
 
@@ -223,8 +225,11 @@ class SourceBuilder:
         advice = advice_on_unseeded_shuffle(stream)
         # Where several processes read the stream, they compare what they get, and give the advice if it differs.
         is_compared = has_several_processes and is_read_by_all
-        if advice and self._is_training and not is_compared:
-            console.warn(f"{self._name} shuffles without a seed, so a resume will repeat and miss samples. {advice}")
+        if advice and self._is_training and not is_compared and not self._settings.allow_differences:
+            raise InputError(
+                f"{self._name} shuffles without a seed, so a resume would repeat and miss samples. {advice} "
+                f"{ALLOW_DIFFERENCES}"
+            )
         return advice
 
     def _map_style_source(self, sampler: Sampler, dataset: Any, collate: Collate) -> Source:

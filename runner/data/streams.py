@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from runner.data.agreement import Reading
+from runner.data.agreement import ALLOW_DIFFERENCES, Reading
 from runner.data.batch import Batch, MicroBatch, ceil_div
 from runner.data.epochs import epoch_setters
 from runner.data.generators import UserGenerators
@@ -49,6 +49,7 @@ class StreamSampler(Sampler):
 
     stream: Iterable[Any]
     replay: bool | None = None  # the config's `data.replay`
+    may_differ: bool = False  # the config's `data.allow_differences`
     advice: str | None = None  # what to do about it, if the stream is known to shuffle without a seed
 
     def __post_init__(self) -> None:
@@ -94,10 +95,7 @@ class StreamSampler(Sampler):
             yield Batch([], samples=0, rounds=0, data_epoch=cursor.data_epoch, cursor=cursor, reading=reading)
 
     def _batches(self, cursor: Cursor, once: bool) -> Iterator[Batch]:
-        expected_last = None  # the digest of the item that a replay must end with
-        if cursor.state and cursor.offset > 0:
-            expected_last = cursor.state.get("last")
-
+        is_first = True
         compared = _COMPARED_IN_FIRST_BATCH
         for group in self.groups(cursor, once):
             if self.yields == "batches":
@@ -105,11 +103,11 @@ class StreamSampler(Sampler):
             else:
                 batch = self._batch_of_samples(group, compared)
 
-            if not once and not self.stateful:
-                batch.cursor = group.cursor._replace(state={"last": _digest_of_item(group.items[-1])})
-            if expected_last is not None:
-                batch.warning = self._warning_of_replay(expected_last)
-                expected_last = None
+            if not once:
+                batch.cursor = self.marked(group.cursor, group.items[-1])
+            if is_first:
+                self.check_replay(cursor)
+                is_first = False
             compared = _COMPARED_IN_FIRST_BATCH if group.ends_data_epoch else _COMPARED_IN_OTHER_BATCHES
             yield batch
 
@@ -128,6 +126,7 @@ class StreamSampler(Sampler):
             data_epoch=group.cursor.data_epoch,
             cursor=group.cursor,
             ends_data_epoch=group.ends_data_epoch,
+            pick=lambda places: [samples[place] for place in places],
         )
         if self.splitter.processes > 1:
             sketches = [sketch_of(samples[index]) for index in _spread(len(samples), compared)]
@@ -164,16 +163,24 @@ class StreamSampler(Sampler):
         if self.length is not None:
             extent += f" of {self.length}"
         extent += f", with a batch of {batch.samples}"
-        return Reading(self.name, extent, sketches, self.advice, is_order=self.yields == "index lists")
+        return Reading(self.name, extent, sketches, self.advice, has_no_noise=self.yields == "index lists")
 
-    def _warning_of_replay(self, expected_last: int) -> str | None:
-        """Return a warning if the replay did not end with the item that the checkpoint's run read last."""
-        if self._last_replayed == expected_last:
-            return None
+    def marked(self, cursor: Cursor, last_item: Any) -> Cursor:
+        """Return the cursor after an item, with what `check_replay` needs if the stream has no state of its own."""
+        if self.stateful:
+            return cursor
+        return cursor._replace(state={"last": _digest_of_item(last_item)})
+
+    def check_replay(self, cursor: Cursor) -> None:
+        """Raise if the replay up to a cursor, which has just been made, did not end with the item that it did then."""
+        if not cursor.state or not cursor.offset or "last" not in cursor.state or self.may_differ:
+            return
+        if self._last_replayed == cursor.state["last"]:
+            return
         advice = self.advice or "Give each shuffle and generator in it a fixed seed, or give it a state_dict."
-        return (
-            f"{self.name} gave other samples when it was read again up to the checkpoint's place, so this run "
-            f"differs from an unbroken one, and may repeat or miss samples in this data epoch. {advice}"
+        raise InputError(
+            f"{self.name} gave other samples when it was read again up to the checkpoint's place, so this run would "
+            f"repeat or miss some. {advice} {ALLOW_DIFFERENCES}"
         )
 
     def groups(self, cursor: Cursor, once: bool = False) -> Iterator[ItemGroup]:

@@ -29,14 +29,15 @@ class TrainLoader:
         loader: The training set's loader.
         train: The config's `train` section, which gives the run's length.
         clock: Is told of each batch, and of how long it was waited for.
+        may_differ: The config's `data.allow_differences`.
     """
 
-    def __init__(self, loader: Loader, train: TrainSection, clock: Clock) -> None:
+    def __init__(self, loader: Loader, train: TrainSection, clock: Clock, may_differ: bool = False) -> None:
         self.sampler = loader.sampler
         self.steps_per_epoch = train.steps_per_epoch or self.sampler.steps_left()
         if isinstance(self.sampler, ShardSampler) and not (train.steps or train.steps_per_epoch or train.tokens):
             raise InputError(ENDLESS_SHARDS)
-        self.changes = HandlerChanges(_user_objects(loader.source))
+        self._changes = HandlerChanges(_user_objects(loader.source), may_differ)
 
         self._loader = loader
         self._train = train
@@ -44,7 +45,7 @@ class TrainLoader:
         self._epoch_setters = epoch_setters(loader.source.dataset)
         self._dataset_epoch: int | None = None  # what the dataset was last told
         self._data_has_changed = False  # since its reading began
-        self._expected_length: int | None = None  # of a map-style dataset, until another has been warned of
+        self._expected_length: int | None = None  # of a map-style dataset
         if self.sampler.yields == "indices":
             self._expected_length = self.sampler.length
 
@@ -152,7 +153,15 @@ class TrainLoader:
 
     def watching(self) -> AbstractContextManager[None]:
         """Return a context in which changes to the training data count from the next batch on, also with workers."""
-        return self.changes.watching(self._note_change)
+        return self._changes.watching(self._note_change)
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return what handlers have changed in the data. The place in it is part of the run's `Progress`."""
+        return self._changes.state_dict()
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._changes.load_state_dict(state)
+        self._data_has_changed = True
 
     def _note_change(self) -> None:
         self._data_has_changed = True
@@ -160,12 +169,10 @@ class TrainLoader:
             return
         length = len(self._loader.source.dataset)
         if length != self._expected_length:
-            console.warn(
-                f"data.train had {self._expected_length} samples, and now has {length}. Each epoch still reads the "
-                f"first {self._expected_length}. Keep its length, or choose the samples with a DataLoader's "
-                "batch_sampler."
+            raise InputError(
+                f"data.train had {self._expected_length} samples, and now has {length}, but its length must stay. "
+                "Give it all samples from the start, and choose among them with a DataLoader's batch_sampler."
             )
-            self._expected_length = None
 
     def _take_in_changes(self) -> None:
         """Have the fetcher and the sampler look at the user's objects again, which may hold new generators."""

@@ -12,7 +12,9 @@ from runner.config.schema import TrainSection
 from runner.data.batch import Batch, MicroBatch, SyncedBatch
 from runner.data.nested import copied, moved
 from runner.data.transfer import transfer_to
+from runner.distributed.denominators import Denominator
 from runner.distributed.gradients.base import GradientSum
+from runner.distributed.model.forward_writes import ForwardWrites
 from runner.distributed.model.freezing import trainable
 from runner.distributed.model.prepared import PreparedModel
 from runner.distributed.objective import ALL, Forward, Objective
@@ -23,8 +25,11 @@ from runner.distributed.world import World
 from runner.optim.stepping import StepDecision, divide_gradients
 from runner.runtime.errors import InputError
 from runner.runtime.seeds import mix, seed_host_and_device
+from runner.tasks.cross_entropy import scaled
 from runner.tasks.outputs import Term, loss_of, read_output, terms_of
 from runner.tasks.task import members_of
+
+_AFTER_ALL = 2**40  # in place of a micro-batch's index, for the seed of what the optimizer draws
 
 
 class Engine:
@@ -48,6 +53,7 @@ class Engine:
         self.gradients = gradients
         self.observers: list[Observer] = []
         self.current: MicroBatch | None = None  # during a forward call, unless that is a dummy's or a dry run
+        self.is_batch_cut = False  # whether the latest update's batch has several micro-batches
         self.outputs: dict[str, Any] = {}  # the scalars of this process's latest training micro-batch
         self._world = world
         self._syncs_batch_norm = train.sync_batchnorm and world.data.size > 1
@@ -55,6 +61,9 @@ class Engine:
         self._transfer = transfer_to(world.device)
         self._annotate = members_of(model.task).annotate_on_host
         self._has_run = False
+        self._states_denominator = members_of(model.task).states_denominator
+        self._denominators = {name: Denominator(world) for name in (ALL, *model.optimizers)}
+        self._forward_writes = ForwardWrites({} if sharding.shards_weights else model.parameters)
         self._held = self._parameters_by_optimizer()
 
     # Training
@@ -66,15 +75,21 @@ class Engine:
             This process's values to log, and what the objective's guard decided.
         """
         self._add_trainable(self.model.freezing.unfrozen())
+        self.is_batch_cut = batch.micro_batch_count > 1
         if self._needs_closure:
             self.keep_on_device(batch.local)
+
+        for observer in self.observers:
+            observer.update_begins(batch, objective)
 
         buffers_before = self.model.buffers.begin_update()
         terms = self._accumulate(batch, objective)
         self._check_none_unfrozen()
         for observer in self.observers:
-            observer.gradients_ready(objective.guard.loss_scale)
+            observer.gradients_ready(objective.guard.gradient_scale)
 
+        if self._world.size > 1 or self._world.exact:  # so that an optimizer which draws keeps the replicas equal
+            seed_host_and_device(mix(objective.seed, _AFTER_ALL), self._world.device)
         optimizers = self._optimizers_of(objective)
         if self._needs_closure:
             decision = self._line_search(batch, objective, optimizers)
@@ -93,24 +108,36 @@ class Engine:
         rounds = self.gradients.begin(batch.local, objective, self._held[objective.optimizer], needs_dummies)
         inputs = batch.local.inputs(self._transfer, self._annotate)
 
+        denominator = None
+        if self.is_batch_cut and self.counts_labels(objective):
+            denominator = self._denominators[objective.optimizer]
+
         terms: list[Term] = []
         for number, micro in enumerate(rounds):
             self.gradients.begin_round(is_last=number + 1 == len(rounds), is_idle=micro is None)
             if micro is not None:
                 buffers.begin_micro_batch(number)
-                terms += self._run_micro_batch(micro, next(inputs), objective, share=micro.weight / batch.weight)
+                share = micro.weight / batch.weight
+                terms += self._run_micro_batch(micro, next(inputs), objective, share, denominator)
                 buffers.end_micro_batch(micro.index, counts=not is_repeat)
             elif needs_dummies:
                 self._run_dummy(dummy, objective)
             else:
                 self.gradients.join_idle_round()
         self.gradients.finish()
+        objective.guard.sum_scale = None
+        if denominator:
+            objective.guard.sum_scale, terms = denominator.finish(batch.weight)
         return terms
 
-    def _run_micro_batch(self, micro: MicroBatch, data: Any, objective: Objective, share: float) -> list[Term]:
+    def _run_micro_batch(
+        self, micro: MicroBatch, data: Any, objective: Objective, share: float, denominator: Denominator | None
+    ) -> list[Term]:
         """Run the forward and backward pass of a micro-batch that has this `share` of the batch's weight."""
         seed_host_and_device(mix(objective.seed, micro.index), self._world.device)
         function = self._loss_function(objective, micro)
+        if denominator:
+            function = denominator.watched(micro, function)
         for observer in self.observers:
             function = observer.wrap_forward(micro, function)
         with self._as_current(micro):
@@ -126,7 +153,10 @@ class Engine:
         factor = share * self._world.data.size if self.gradients.averages else share
         scale = objective.guard.loss_scale
         weighted = loss if factor == 1 else loss * factor
-        if scale is not None:
+        if denominator:
+            scale = denominator.factor(micro) * (1 if scale is None else scale)
+            weighted = scaled(weighted, scale)
+        elif scale is not None:
             weighted = weighted * scale
         self.gradients.backward(weighted, self._only_parameters(objective))
         for observer in self.observers:
@@ -134,11 +164,25 @@ class Engine:
 
         terms = terms_of(outputs, share, copy=self.model.compiler.enabled)
         self.outputs = {name: value for name, value, _ in terms}
+        if denominator:
+            denominator.note(micro, terms)
         return terms
+
+    def counts_labels(self, objective: Objective) -> bool:
+        """Return whether a micro-batch's weight is to come from its cross-entropy, if it has one. Not collective."""
+        if self._states_denominator or objective.to_loss is not None:
+            return False
+        return self._denominators[objective.optimizer].is_needed is not False
+
+    def check_denominators(self) -> None:
+        """Raise if some batch's micro-batches could not be weighed against each other. Not collective."""
+        for denominator in self._denominators.values():
+            if denominator.is_needed:
+                denominator.check()
 
     def _run_dummy(self, data: Any, objective: Objective) -> None:
         """Run both passes at weight zero, to take part in the collectives of the other processes' micro-batches."""
-        with self.model.buffers.preserved():
+        with self.state_preserved():
             output = self.gradients.forward(self._loss_function(objective, None), copied(data))
             self.gradients.backward(loss_of(read_output(output)) * 0, self._only_parameters(objective))
 
@@ -186,6 +230,12 @@ class Engine:
         with torch.no_grad(), self.model.buffers.preserved():
             yield
 
+    @contextmanager
+    def state_preserved(self) -> Iterator[None]:
+        """Undo, at the end of a `with` block, what it did to the task's buffers and attributes. Not collective."""
+        with self.model.buffers.preserved(), self.model.attributes.preserved():
+            yield
+
     def infer(self, function: Forward, data: Any) -> Any:
         """Return `function(data)`, which may call any part of the task. Call it within `inference`."""
         return self.sharding.infer(function, data)
@@ -213,7 +263,7 @@ class Engine:
         def on_copy(data: Any) -> Any:
             return copied(self.model.compiler.compiled(objective.function)(copied(data)))
 
-        with self.inference():
+        with torch.no_grad(), self.state_preserved(), self._forward_writes.undone(search=False):
             return list(self.evaluate(batch, on_copy, lambda micro: mix(objective.seed, micro.index)))
 
     def dry_run(self, batch: SyncedBatch, function: Forward) -> float:
@@ -224,10 +274,15 @@ class Engine:
         if micro_batches:
             data = self._transfer.to_device(micro_batches[0].data)
         if micro_batches or (needs_dummies and batch.weight):
-            with self.inference():
-                self.infer(function, copied(data))
-            self.sharding.drop_gathered()  # `function` may have stopped half way
+            self.try_out(function, copied(data))
         return micro_batches[0].weight if micro_batches else 0.0
+
+    def try_out(self, function: Forward, data: Any) -> None:
+        """Call `function(data)` without gradients and uncompiled, and undo whatever that does to the task."""
+        uncompiled = torch.compiler.set_stance("force_eager")
+        with uncompiled, torch.no_grad(), self.state_preserved(), self._forward_writes.undone(search=True):
+            self.infer(function, data)
+        self.sharding.drop_gathered()  # `function` may have stopped half way
 
     # A batch's data
 
@@ -291,9 +346,12 @@ class Engine:
 
     def state_dict(self) -> dict[str, Any]:
         """Return what the updates have changed besides tensors. Any strategy can load it. Not collective."""
-        return self.model.freezing.state_dict() | self.sharding.history()
+        denominators = {name: denominator.state_dict() for name, denominator in self._denominators.items()}
+        return self.model.freezing.state_dict() | self.sharding.history() | {"denominators": denominators}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Take what `state_dict` gave, before the tensors are loaded."""
         self._add_trainable(self.model.freezing.restore(state))
         self.sharding.load_history(state)
+        for name in self._denominators.keys() & state.get("denominators", {}).keys():
+            self._denominators[name].load_state_dict(state["denominators"][name])

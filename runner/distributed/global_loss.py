@@ -14,8 +14,10 @@ from torch import Tensor, nn
 from runner.data.batch import MicroBatch, SyncedBatch
 from runner.distributed.engine import Engine
 from runner.distributed.model.blocks import blocks_of
+from runner.distributed.model.buffers import set_buffer
 from runner.distributed.objective import Forward, Objective
 from runner.distributed.world import World
+from runner.runtime.attributes import Place
 from runner.runtime.errors import InputError
 from runner.runtime.seeds import mix, seed_host_and_device
 from runner.tasks.outputs import loss_of, read_output
@@ -34,6 +36,21 @@ class Joined(NamedTuple):
     rows: dict[int, slice]  # by the micro-batch's index
 
 
+class _Derivatives(NamedTuple):
+    """What `global_loss` has given for the whole batch, and the gradients of its loss."""
+
+    values: dict[str, Any]
+    of_outputs: dict[str, Tensor]
+    of_parameters: dict[str, Tensor]  # those that it uses itself, such as a temperature
+
+
+class _Effects(NamedTuple):
+    """What `global_loss` has done to the task, as when it fills a memory bank."""
+
+    buffers: dict[str, tuple[Tensor | None, Tensor]]  # each one before and after
+    attributes: dict[Place, Any]  # those that it has assigned
+
+
 class GlobalLoss:
     """Runs a task's `global_loss`. Its public methods are collective.
 
@@ -50,18 +67,24 @@ class GlobalLoss:
         self._engine = engine
         self._world = world
         self._sharded_blocks = blocks_of(task) if engine.sharding.shards_weights else []
+        self._has_rehearsed = False
+        self._effects = _Effects({}, {})
 
     def objective(self, batch: SyncedBatch, plain: Objective) -> Objective:
         """Return an objective whose micro-batches' gradients add up to that of the whole batch's loss."""
         with forbid_global_loss_calls(self._task):
+            if not self._has_rehearsed:  # the engine learns which weights a forward call writes to
+                self._has_rehearsed = True
+                self._engine.dry_run(batch, plain.function)
             joined = self.join(self._engine.rehearse(batch, plain))
         seed = mix(plain.seed, _LOSS)
 
-        def differentiate(_: None) -> tuple[dict[str, Any], dict[str, Tensor]]:
-            return self._values_and_gradients(joined, seed, plain.guard.loss_scale)
+        def differentiate(_: None) -> _Derivatives:
+            return self._differentiate(joined, seed, plain.guard.loss_scale)
 
-        with self._engine.inference():
-            values, gradients = self._engine.infer(differentiate, None)
+        with torch.no_grad(), self._effects_put_off():
+            values, gradients, own_gradients = self._engine.infer(differentiate, None)
+        parameters = self._engine.sharding.gradient_receivers()
 
         def to_loss(micro: MicroBatch | None, outputs: Mapping[str, Tensor]) -> Any:
             if micro is None:  # a dummy, whose backward pass only has to reach the same parameters
@@ -70,17 +93,43 @@ class GlobalLoss:
             # This has the gradient that the batch's loss has by way of this micro-batch's outputs.
             surrogate: Any = sum((outputs[name] * gradient[rows]).sum() for name, gradient in gradients.items())
             if rows.start == 0:  # the loss's own parameters get their gradient once
-                surrogate = surrogate + self._call_loss(joined.outputs, seed)["loss"]
+                for name, gradient in own_gradients.items():
+                    surrogate = surrogate + (parameters[name] * gradient).sum()
             # The value is the batch's, and the engine will multiply the gradient by the micro-batch's share.
             only_gradient = (surrogate - surrogate.detach()) * (batch.weight / micro.weight)
             return values | {"loss": values["loss"] + only_gradient}
 
         return plain._replace(to_loss=to_loss)
 
-    def _values_and_gradients(
-        self, joined: Joined, seed: int, scale: Tensor | None
-    ) -> tuple[dict[str, Any], dict[str, Tensor]]:
-        """Return what `global_loss` gives for the whole batch, and the loss's gradient for each output that it uses."""
+    @contextmanager
+    def _effects_put_off(self) -> Iterator[None]:
+        """Keep for `finish` what a `with` block does to the task. The update's forward calls must not see it yet."""
+        model = self._engine.model
+        attributes = model.attributes.values()
+        with model.buffers.preserved():
+            before = {name: buffer.clone() for name, buffer in model.buffers.by_name().items()}
+            yield
+            buffers = {name: (before.get(name), now.clone()) for name, now in model.buffers.by_name().items()}
+        assigned = {place: now for place, now in model.attributes.values().items() if now is not attributes.get(place)}
+        model.attributes.assign({place: attributes[place] for place in assigned if place in attributes})
+        self._effects = _Effects(buffers, assigned)
+
+    def finish(self, skipped: Tensor) -> None:
+        """Make the changes that `global_loss` made to the task. Those to buffers count only if the update does."""
+        model = self._engine.model
+        effects = self._effects
+        self._effects = _Effects({}, {})
+        model.attributes.assign(effects.attributes)
+        buffers = model.buffers.by_name()
+        for name, (before, after) in effects.buffers.items():
+            if before is not None and before.shape == after.shape == buffers[name].shape:
+                counts = (after != before).any() & (skipped == 0)
+                buffers[name].data.copy_(torch.where(counts, after, buffers[name]))
+            elif (before is None or before.shape != after.shape) and not skipped.item():
+                set_buffer(self._task, name, after, self._world.device)
+
+    def _differentiate(self, joined: Joined, seed: int, scale: Tensor | None) -> _Derivatives:
+        """Call `global_loss` for the whole batch. It is the step's only call."""
         leaves = {}
         for name, output in joined.outputs.items():
             if output.is_floating_point():
@@ -91,19 +140,18 @@ class GlobalLoss:
             if scale is not None:
                 loss = loss * scale
 
-        gradients = {}
-        if leaves:
-            found = torch.autograd.grad(loss, list(leaves.values()), allow_unused=True)
-            for name, gradient in zip(leaves, found, strict=True):
-                if gradient is not None:
-                    gradients[name] = gradient if scale is None else gradient.float() / scale
+        receivers = self._engine.sharding.gradient_receivers()
+        parameters = {name: parameter for name, parameter in receivers.items() if parameter.requires_grad}
+        found = torch.autograd.grad(loss, [*leaves.values(), *parameters.values()], allow_unused=True)
+        gradients = _unscaled(leaves, found[: len(leaves)], scale)
+        own_gradients = _unscaled(parameters, found[len(leaves) :], scale)
         torch.clear_autocast_cache()
 
         detached = dict(values)
         for name, value in values.items():
             if isinstance(value, Tensor):
                 detached[name] = value.detach()
-        return detached, gradients
+        return _Derivatives(detached, gradients, own_gradients)
 
     def _call_loss(self, outputs: dict[str, Tensor], seed: int) -> dict[str, Any]:
         """Return what `global_loss` gives for these outputs, with the random numbers that follow from `seed`."""
@@ -139,6 +187,15 @@ class GlobalLoss:
                 sent = self._world.data.concatenate(sent.contiguous().view(torch.uint8)).view(dtype)
             joined[name] = torch.cat([sent[sent_rows[index]] for index in counts])
         return Joined(joined, _consecutive_rows(counts.keys(), counts, start=0))
+
+
+def _unscaled(names: Iterable[str], gradients: Iterable[Tensor | None], scale: Tensor | None) -> dict[str, Tensor]:
+    """Return the gradients that there are by name, without the loss scale."""
+    by_name = {}
+    for name, gradient in zip(names, gradients, strict=True):
+        if gradient is not None:
+            by_name[name] = gradient if scale is None else gradient.float() / scale
+    return by_name
 
 
 def _describe(outputs: Any) -> _Shapes | str:

@@ -2,8 +2,8 @@
 
 from torch import Tensor
 
-from runner.data.batch import MicroBatch
-from runner.distributed.objective import Forward
+from runner.data.batch import MicroBatch, SyncedBatch
+from runner.distributed.objective import Forward, Objective
 from runner.optim.stepping import StepDecision
 
 
@@ -12,6 +12,9 @@ class Observer:
 
     Override the methods of interest, and append the object to `Engine.observers`.
     """
+
+    def update_begins(self, batch: SyncedBatch, objective: Objective) -> None:
+        """An update is about to begin. All processes are here together."""
 
     def wrap_forward(self, micro: MicroBatch, function: Forward) -> Forward:
         """Return the function to call with this micro-batch, which is about to run."""

@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 from runner.config.document import Problems
 from runner.config.schema import TrainSection
 from runner.config.strategies import traits_of
+from runner.distributed.model.aliases import aliased_parameters
 from runner.optim.elementwise import has_modes, is_elementwise, steps_each_alone
 from runner.optim.optimizers import sparse_parameters
 from runner.tasks.task import RENAME_GLOBAL_LOSS, members_of
@@ -44,6 +45,14 @@ def refusals(
     if optimizers and members_of(task).global_loss:
         for reason in _against_global_loss(task, optimizers, train):
             yield ("task",), f"A task with global_loss {reason} {RENAME_GLOBAL_LOSS}"
+    if optimizers and (traits.uses_deepspeed or device.type == "cuda"):
+        for first, second, *_ in aliased_parameters(task):
+            place = f"under {train.strategy}" if traits.uses_deepspeed else "on a GPU"
+            yield (
+                ("task",),
+                f"{first} and {second} are two parameters in the same memory, which would come apart {place}. "
+                "Use one parameter in both places, as in b.weight = a.weight, or give one a clone.",
+            )
     if sparse_parameters(task) and processes > 1 and device.type == "cuda":
         yield ("task",), "NCCL cannot reduce sparse gradients. Build the embedding with sparse=False, or use one GPU."
     if train.strategy == "zero3" and train.compile:

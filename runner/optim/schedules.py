@@ -8,19 +8,24 @@ from typing import Any
 
 from torch.optim import Optimizer, lr_scheduler
 
-from runner.config.schema import EvalSection, NamedOptimizerSection, OptimizerSection, ScheduleSection
+from runner.config.schema import NamedOptimizerSection, OptimizerSection, ScheduleSection
 from runner.config.targets import build_arguments, check_arguments, locate
-from runner.optim.curves import CURVES, Curve, OneCycle
+from runner.optim.curves import CURVES, Constant, Curve, OneCycle
+from runner.optim.intervals import RunSpan, interval_of
 from runner.optim.optimizers import Optimizers, class_by_name, settings_of
 from runner.runtime import console
+from runner.runtime.attributes import Attributes, Change, is_storable
 from runner.runtime.errors import InputError
 from runner.runtime.progress import Progress
 
 Monitored = Callable[[str | None], float | None]  # returns a metric's latest value; for None, that of eval.monitor
 
+Direction = Callable[[str | None], str | None]  # returns `min` or `max` for a metric, or None if that is not known
+
 # What torch's schedulers add to a parameter group.
 _KEYS_OF_SCHEDULERS = {"initial_lr", "max_lr", "min_lr", "base_momentum", "max_momentum"}
 _MOMENTUM_KEYS = ("betas", "momentum")
+_LEFT_OUT = object()
 
 
 @dataclass
@@ -29,7 +34,7 @@ class Schedule:
 
     Args:
         scheduler: One of torch's, or any object with `step` and `state_dict`.
-        interval: What it counts: `step` (or `batch`, the same) or `epoch`. Default: epochs with a monitor, else steps.
+        interval: What it counts: `step` (or `batch`, the same) or `epoch`. It may be left out where that is clear.
         frequency: It is stepped once in this many intervals.
         monitor: The metric that its `step` is called with.
     """
@@ -78,10 +83,27 @@ class SteppedSchedule:
         self._frequency = schedule.frequency
         self._monitor = schedule.monitor
         self._takes_metric = bool(self._monitor) or isinstance(self.scheduler, lr_scheduler.ReduceLROnPlateau)
-        if schedule.interval is None:
-            self._counts_epochs = self._takes_metric
-        else:
-            self._counts_epochs = schedule.interval == "epoch"
+        self.interval = schedule.interval  # `Schedules.settle_intervals` fills it in, if it is None
+        if self.interval is None and self._takes_metric:
+            self.interval = "epoch"
+
+        self._first_state = dict(self.scheduler.state_dict())
+        self._attributes = Attributes(lambda: {"": self.scheduler})
+        self._first_stamps = self._attributes.stamps()
+
+    @property
+    def _counts_epochs(self) -> bool:
+        return self.interval == "epoch"
+
+    def check_direction(self, direction: Direction) -> None:
+        """Raise if a plateau scheduler would take the gains of `eval.monitor` for losses."""
+        if not isinstance(self.scheduler, lr_scheduler.ReduceLROnPlateau) or self._monitor:
+            return
+        if self.scheduler.mode != direction(None):
+            raise InputError(
+                f"ReduceLROnPlateau has mode={self.scheduler.mode}, and would watch eval.monitor, whose best is its "
+                f'{direction(None)}. Give it that mode, or use runner.Schedule(scheduler, monitor="val/loss").'
+            )
 
     def advance(self, progress: Progress, monitored: Monitored) -> None:
         """Step the scheduler if it is due, after the step that `progress` has just counted."""
@@ -112,19 +134,46 @@ class SteppedSchedule:
                 self.scheduler.step()
 
     def state_dict(self) -> dict[str, Any]:
-        # Functions among a scheduler's attributes are code, which the config builds again.
-        return {key: value for key, value in self.scheduler.state_dict().items() if not callable(value)}
+        state: dict[str, Any] = _storable_part(dict(self.scheduler.state_dict()), self._first_state)
+        return state
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         load = getattr(self.scheduler, "load_state_dict", None)
         if load is not None:
-            load(state)
+            load({**self.scheduler.state_dict(), **state})
         else:
             vars(self.scheduler).update(state)
+
+    def held_objects_state(self) -> list[Change]:
+        """Return what has changed in the objects that the scheduler holds, such as a second scheduler."""
+        return [change for change in self._attributes.changes_since(self._first_stamps) if len(change.place) > 2]
+
+    def load_held_objects_state(self, changes: list[Any]) -> None:
+        self._attributes.apply(Change(*change) for change in changes)
+
+
+def _storable_part(value: Any, first: Any) -> Any:
+    """Return a scheduler's state without its functions and the objects that it was built with. A launch builds those.
+
+    `first` is the same value as the scheduler had it at the start. Any other object stays, for the save to refuse.
+    """
+    if is_storable(value):
+        return value
+    if callable(value) or value is first:
+        return _LEFT_OUT
+    if isinstance(value, dict) and isinstance(first, dict):
+        parts = {key: _storable_part(item, first.get(key)) for key, item in value.items()}
+        return {key: part for key, part in parts.items() if part is not _LEFT_OUT}
+    if isinstance(value, list) and isinstance(first, list) and len(value) == len(first):
+        items = [_storable_part(item, first_item) for item, first_item in zip(value, first, strict=True)]
+        return _LEFT_OUT if any(item is _LEFT_OUT for item in items) else items
+    return value
 
 
 class CurveSchedule:
     """A built-in curve, which sets the rates of one optimizer's groups from the step.
+
+    Once anything else has changed a group's rate or momentum, the curve leaves that setting alone.
 
     Args:
         curve: The curve. Its peak is the rate that each group has to begin with.
@@ -135,9 +184,11 @@ class CurveSchedule:
     def __init__(self, curve: Curve, optimizer: Optimizer, user_set_momentum: bool) -> None:
         self.curve = curve
         self._groups = list(optimizer.param_groups)
-        self._peaks = [float(group["lr"]) for group in self._groups]
-        self._rates: list[float] = []  # as they were last set
-        self._has_warned = False
+        self._peaks = [group["lr"] for group in self._groups]
+        # Both are by a group's index and a setting's key.
+        self._last_set: dict[tuple[int, str], Any] = {}
+        self._set_by_hand: set[tuple[int, str]] = set()
+        self._sets_nothing = type(curve) is Constant and not curve.warmup
         self._momentum_key = next((key for key in _MOMENTUM_KEYS if key in optimizer.defaults), None)
         self._cycles_momentum = self._should_cycle_momentum(optimizer, user_set_momentum)
 
@@ -158,34 +209,49 @@ class CurveSchedule:
 
     def set(self, step: int, total: float) -> None:
         """Set the rates, and a cycled momentum, for the update that follows `step` finished ones."""
-        self._warn_if_set_by_hand(step)
-        self._rates = [self.curve.rate(peak, step, total) for peak in self._peaks]
-        for group, rate in zip(self._groups, self._rates, strict=True):
-            group["lr"] = rate
+        if self._sets_nothing:
+            return
+        for index, peak in enumerate(self._peaks):
+            self._set(index, "lr", self.curve.rate(float(peak), step, total))
 
         if self._cycles_momentum:
             assert isinstance(self.curve, OneCycle) and self._momentum_key is not None
             momentum = self.curve.momentum(step, total)
-            for group in self._groups:
-                if "betas" in group:
-                    group[self._momentum_key] = (momentum, *group["betas"][1:])
-                else:
-                    group[self._momentum_key] = momentum
+            for index, group in enumerate(self._groups):
+                value = (momentum, *group["betas"][1:]) if "betas" in group else momentum
+                self._set(index, self._momentum_key, value)
 
-    def _warn_if_set_by_hand(self, step: int) -> None:
-        if not self._rates or self._has_warned:
-            return
-        if self._rates != [group["lr"] for group in self._groups]:
-            self._has_warned = True
-            console.warn(
-                f"A learning rate was set by hand in step {step}, but the schedule sets it again after every step. "
-                "To have yours last, use one that leaves it alone: schedule={name: ConstantLR, factor: 1}."
-            )
+    def _set(self, index: int, key: str, value: Any) -> None:
+        if not self._is_set_by_hand((index, key)):
+            self._groups[index][key] = value
+            self._last_set[index, key] = value
+
+    def _is_set_by_hand(self, setting: tuple[int, str]) -> bool:
+        if setting in self._set_by_hand:
+            return True
+        index, key = setting
+        if setting not in self._last_set or self._groups[index][key] == self._last_set[setting]:
+            return False
+        if key not in {key for _, key in self._set_by_hand}:
+            console.say(f"A handler has set the optimizer's {key}, so the schedule leaves that alone from here on.")
+        self._set_by_hand.add(setting)
+        return True
+
+    def settings_set_by_hand(self) -> list[tuple[int, str]]:
+        """Return the settings that the curve leaves alone, each as a group's index and a key."""
+        return sorted(filter(self._is_set_by_hand, self._set_by_hand | self._last_set.keys()))
+
+    def leave_alone(self, settings: list[tuple[int, str]]) -> None:
+        """Go on from a checkpoint, in which these were set by hand."""
+        self._set_by_hand = {*settings}
+        self._last_set = {}
 
     def description(self) -> str:
         """Return the curve's name and its first group's peak, for the console."""
         name = next(name for name, kind in CURVES.items() if type(self.curve) is kind)
-        return f"{name} up to lr {self._peaks[0]:g}"
+        if self._peaks[0] is None:  # the optimizer chooses its own
+            return name
+        return f"{name} up to lr {float(self._peaks[0]):g}"
 
     def restore_peaks(self) -> None:
         """Give each group the rate that it had to begin with."""
@@ -199,19 +265,21 @@ class Schedules:
     Args:
         optimizers: The optimizers whose rates they move.
         default: The config's `schedule`, for each optimizer that has none of its own.
-        evaluation: The config's `eval`, whose mode a plateau schedule takes.
+        direction: Gives a plateau schedule its mode. For None, it gives that of `eval.monitor`.
         given: What was handed to `fit` as its scheduler, which takes the place of the config's.
     """
 
-    def __init__(self, optimizers: Optimizers, default: ScheduleSection, evaluation: EvalSection, given: Any) -> None:
+    def __init__(self, optimizers: Optimizers, default: ScheduleSection, direction: Direction, given: Any) -> None:
         self._optimizers = optimizers.by_name
-        self._evaluation = evaluation
+        self._direction = direction
         self._curve_schedules: list[CurveSchedule] = []
         self._stepped_schedules: list[SteppedSchedule] = []
         self._total = 0.0
 
         if given is not None:
             self._stepped_schedules = [SteppedSchedule(schedule) for schedule in as_schedules(given)]
+            for schedule in self._stepped_schedules:
+                schedule.check_direction(direction)
             return
         for name, optimizer in self._optimizers.items():
             optimizer_section = optimizers.sections[name]
@@ -230,10 +298,26 @@ class Schedules:
 
         kind = scheduler_class(section)
         arguments = build_arguments(kind, section.arguments)
-        if kind is lr_scheduler.ReduceLROnPlateau and section.monitor in (None, self._evaluation.monitor):
-            arguments.setdefault("mode", self._evaluation.mode)
+        if kind is lr_scheduler.ReduceLROnPlateau and "mode" not in arguments:
+            arguments["mode"] = self._direction(section.monitor)
+            if arguments["mode"] is None:
+                raise InputError(
+                    f"It is not known which way {section.monitor} is better. Set schedule.mode=min or max."
+                )
         schedule = Schedule(kind(optimizer, **arguments), section.interval, section.frequency, section.monitor)
         self._stepped_schedules.append(SteppedSchedule(schedule))
+
+    def settle_intervals(self, span: RunSpan, saved: dict[str, Any] | None) -> None:
+        """Decide what each scheduler with no interval counts. A run keeps what it had in its `saved` state."""
+        for name, schedule in self._stepped_by_name().items():
+            if schedule.interval is None and saved:
+                schedule.interval = "step" if saved["intervals"] is None else saved["intervals"].get(name)
+            if schedule.interval is None:
+                schedule.interval = interval_of(schedule.scheduler, span)
+
+    def _stepped_by_name(self) -> dict[str, SteppedSchedule]:
+        numbered = enumerate(self._stepped_schedules)
+        return {f"{index}.{type(schedule.scheduler).__name__}": schedule for index, schedule in numbered}
 
     def start(self, progress: Progress, total: float | None) -> None:
         """Tell the curves the run's length in steps, and set their rates for the next update."""
@@ -278,8 +362,13 @@ class Schedules:
         groups = {}
         for name, optimizer in self._optimizers.items():
             groups[name] = [settings_of(group) for group in optimizer.param_groups]
-        schedulers = [schedule.state_dict() for schedule in self._stepped_schedules]
-        return {"groups": groups, "schedulers": schedulers}
+        return {
+            "groups": groups,
+            "schedulers": [schedule.state_dict() for schedule in self._stepped_schedules],
+            "held_objects": [schedule.held_objects_state() for schedule in self._stepped_schedules],
+            "intervals": {name: schedule.interval for name, schedule in self._stepped_by_name().items()},
+            "set_by_hand": [schedule.settings_set_by_hand() for schedule in self._curve_schedules],
+        }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         for name, optimizer in self._optimizers.items():
@@ -287,6 +376,10 @@ class Schedules:
                 group.update(saved)
         for schedule, saved in zip(self._stepped_schedules, state["schedulers"], strict=True):
             schedule.load_state_dict(saved)
+        for schedule, changes in zip(self._stepped_schedules, state["held_objects"], strict=False):
+            schedule.load_held_objects_state(changes)
+        for index, curve_schedule in enumerate(self._curve_schedules):
+            curve_schedule.leave_alone(state["set_by_hand"][index] if state["set_by_hand"] else [])
 
     def catch_up(self, progress: Progress, state: dict[str, Any]) -> None:
         """Go on from a saved state under changed settings, which `load_state_dict` would undo."""

@@ -36,6 +36,7 @@ class GradGuard:
         self.loss_scale: Tensor | None = None
         if train.precision == "fp16":
             self.loss_scale = torch.tensor(_FIRST_LOSS_SCALE, device=device)
+        self.sum_scale: Tensor | None = None  # a further factor in this update's gradient, known once it is summed
         self._good_steps = torch.zeros((), device=device)  # since the loss scale last changed
 
         self._max_norm = train.clip_grad_norm
@@ -47,12 +48,19 @@ class GradGuard:
         self._one = torch.ones((), device=device)
         self._relative_epsilon = torch.tensor(_CLIP_EPSILON / (self._max_norm or 1), device=device)
 
+    @property
+    def gradient_scale(self) -> Tensor | None:
+        """What the summed gradient has been multiplied by, if anything."""
+        if self.loss_scale is None:
+            return self.sum_scale
+        return self.loss_scale if self.sum_scale is None else self.loss_scale * self.sum_scale
+
     def decide(self, scaled_norm: Tensor) -> StepDecision:
         """Decide on one update, from the norm of its gradient with the loss scale still in it.
 
         Call it once for each update, since it also adjusts the loss scale and remembers the norm.
         """
-        scale = self.loss_scale
+        scale = self.gradient_scale
         norm = scaled_norm if scale is None else scaled_norm / scale
         # Zero times a norm that is not finite is NaN, so this is 1.0 for such a norm and else 0.0.
         skipped = (norm * self._zero).nan_to_num_(1.0)
@@ -64,7 +72,8 @@ class GradGuard:
             divisor = ratio.maximum(self._one)
         if scale is not None:
             divisor = scale if divisor is None else divisor * scale
-            self._adjust_loss_scale(scale, overflowed=skipped.bool())
+        if self.loss_scale is not None:
+            self._adjust_loss_scale(self.loss_scale, overflowed=skipped.bool())
         if self._spike_factor:
             skipped = skipped.maximum(self._detect_spike(norm, self._spike_factor))
         return StepDecision(norm, divisor, skipped)

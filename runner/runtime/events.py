@@ -1,7 +1,7 @@
 """Events, the handlers that listen to them, and callbacks, which are handlers with state."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from enum import StrEnum
 from typing import Any
@@ -76,11 +76,13 @@ class Events:
 
     Args:
         seed: Seeds the random numbers for an event's handlers.
+        around_handler: Is entered for each of the user's handlers.
     """
 
-    def __init__(self, seed: Callable[[Event], None]) -> None:
+    def __init__(self, seed: Callable[[Event], None], around_handler: AbstractContextManager[Any]) -> None:
         self.run: Any = None  # what the handlers are called with. It is a view of the trainer, so it is set later
         self._seed = seed
+        self._around_handler = around_handler
         self._handlers: dict[str, tuple[Handler, ...]] = {event.value: () for event in Event}
         self._counts: dict[str, int] = {}
         self._suspensions = 0
@@ -118,12 +120,18 @@ class Events:
         self._counts[event] = count
         if self._suspensions:
             return
-        needs_seed = isinstance(event, Event)  # a custom event may come in the middle of a forward call
+        is_custom = not isinstance(event, Event)  # such an event may come in the middle of a forward call
+        is_seeded = False
         for handler in handlers:
-            if handler.wants(self.run, count):
-                if needs_seed and not handler.is_builtin:
-                    self._seed(Event(event))
-                    needs_seed = False
+            if not handler.wants(self.run, count):
+                continue
+            if handler.is_builtin or is_custom:
+                handler.function(self.run)
+                continue
+            if not is_seeded:
+                self._seed(Event(event))
+                is_seeded = True
+            with self._around_handler:
                 handler.function(self.run)
 
     @contextmanager

@@ -18,7 +18,6 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import register_multi_grad_hook
 from torch.nn.modules.batchnorm import _BatchNorm
-from torch.nn.modules.dropout import _DropoutNd
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -26,7 +25,6 @@ from torch.utils._pytree import tree_leaves
 
 # Base classes.
 BatchNorm = _BatchNorm
-Dropout = _DropoutNd
 DispatchMode = TorchDispatchMode
 
 # Operations that use one kernel for a whole list of tensors.
@@ -36,8 +34,6 @@ foreach_div_ = torch._foreach_div_
 foreach_lerp_ = torch._foreach_lerp_
 foreach_norm = torch._foreach_norm
 foreach_zero_ = torch._foreach_zero_
-
-_MEAN_REDUCTION = 1  # how an autograd node stores reduction="mean"
 
 
 # Operators and their kernels.
@@ -61,6 +57,12 @@ def signature_of(operator: Any) -> tuple[list[str], bool]:
     """Return the names of an operator's arguments, and whether the operator returns anything."""
     schema = operator._schema
     return [argument.name for argument in schema.arguments], bool(schema.returns)
+
+
+def writes_first_argument(operator: Any) -> bool:
+    """Return whether an operator changes its first argument in place."""
+    arguments = getattr(getattr(operator, "_schema", None), "arguments", None)
+    return bool(arguments and arguments[0].alias_info and arguments[0].alias_info.is_write)
 
 
 def flop_formula(operator: Any) -> Callable[..., int] | None:
@@ -138,13 +140,6 @@ def in_func_transform() -> bool:
 def will_run(node: Any) -> bool:
     """Return whether the backward pass that is under way reaches this node of the autograd graph."""
     return torch._C._will_engine_execute_node(node)
-
-
-def takes_mean(node: Any) -> bool:
-    """Return whether a node of the autograd graph is a mean, or one of torch's losses with `reduction="mean"`."""
-    if node.name().startswith("MeanBackward"):
-        return True
-    return getattr(node, "_saved_reduction", None) == _MEAN_REDUCTION
 
 
 def is_compiled_node(node: Any) -> bool:

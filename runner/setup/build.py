@@ -3,10 +3,12 @@
 import zlib
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch import nn
 
 from runner.callbacks.lightning.hooks import hooks_for
 from runner.checkpoint.format import Checkpoint
@@ -15,9 +17,11 @@ from runner.config.strategies import traits_of
 from runner.distributed.build import build_engine
 from runner.distributed.model.late_shapes import LateBuffers, shape_like
 from runner.distributed.world import World
+from runner.optim.intervals import RunSpan
 from runner.optim.optimizers import Optimizers
 from runner.optim.schedules import Schedules
 from runner.runtime.clock import Clock
+from runner.runtime.errors import InputError
 from runner.runtime.events import Event, Events, Handler
 from runner.runtime.progress import Progress
 from runner.runtime.seeds import Purpose, derive, seed_host_and_device
@@ -33,9 +37,9 @@ from runner.setup.objects import GivenObjects
 from runner.setup.provenance import launch_provenance
 from runner.setup.ranks import align_optimizers, align_task, check_same_objects
 from runner.setup.resume import Inputs, about_launch, check_resume, launches_until_now, resume, start_new_run
-from runner.setup.shared_memory import warn_of_shared_memory
 from runner.tasks import Lightning
 from runner.tasks.lightning.names import spellings
+from runner.tasks.scores import better_direction
 from runner.trainer.checkpointer import Checkpointer
 from runner.trainer.current_batch import CurrentBatch
 from runner.trainer.ema import Ema, OptimizerModes
@@ -50,7 +54,7 @@ from runner.trainer.stages import Stages
 from runner.trainer.state import TrainState
 from runner.trainer.step import TrainStep
 from runner.trainer.sync import StepSync
-from runner.trainer.task_settings import EpochSettings, TrainEvalModes
+from runner.trainer.task_settings import TaskAttributes, TrainEvalModes
 from runner.trainer.trainer import Trainer
 from runner.trainer.validation import Validation
 
@@ -108,10 +112,14 @@ def build_run(
         optimizer, scheduler = optimizers_of(task.host, config, given.optimizer, given.scheduler)
         given = replace(given, optimizer=optimizer, scheduler=scheduler)
     optimizers = undo.enter_context(closing(Optimizers(task, config.optimizer, config.optimizers, given.optimizer)))
+    config = _with_default_schedule(config, given, checkpoint)
     definition = define(config, given, optimizers, data.train.sampler.length, data.loaders.batch_size)
     check_same_objects(definition, world)
     align_optimizers(task, optimizers.by_name, world)
-    schedules = undo.enter_context(closing(Schedules(optimizers, config.schedule, config.eval, given.scheduler)))
+    direction = partial(_direction, config, task)
+    schedules = undo.enter_context(closing(Schedules(optimizers, config.schedule, direction, given.scheduler)))
+    span = RunSpan(length.total_steps, data.train.steps_per_epoch, config.train.epochs)
+    schedules.settle_intervals(span, checkpoint["state/schedules"] if checkpoint else None)
     optimizer_state = unfinished.optimizer_state(task, optimizers.by_name) if unfinished else None
     inputs = Inputs(definition, provenance, base_samples(task) if world.is_main else {})
     changes = NO_CHANGES
@@ -119,11 +127,10 @@ def build_run(
         changes = check_resume(checkpoint, config, inputs, data, schedules, length.total_steps, world)
 
     # The engine, which shards the task, and the state around it.
-    events = Events(lambda event: _seed_handlers(event, config.seed, progress, world))
     modes = TrainEvalModes(task)  # after the optimizers, which freeze what they leave out
     stages = undo.enter_context(closing(Stages(task, config.train.freeze, _can_add_trainable(config))))
-    warn_of_shared_memory(task)
     engine = build_engine(task, optimizers.by_name, config.train, world, undo)
+    events = Events(lambda event: _seed_handlers(event, config.seed, progress, world), engine.sharding.around_handler)
     modes.train()
     if config.train.freeze:
         engine.model.freezing.staged = stages.released_later
@@ -141,13 +148,13 @@ def build_run(
         ema=ema,
         optimizer_modes=OptimizerModes(engine.sharding, optimizers.by_name.values()),
         modes=modes,
-        epoch_settings=EpochSettings(task, world),
+        attributes=TaskAttributes(task, world),
         late_buffers=late_buffers,
     )
 
     # The loop's parts.
     launches = launches_until_now(checkpoint, progress.step, changes, locked.is_branching)
-    about = about_launch(config, task, inputs, launches)
+    about = about_launch(config, task, inputs, launches) | {"size_is_default": data.micro_batch_size_is_default}
     hooks = undo.enter_context(closing(hooks_for(task, engine, world)))
     trainer = _build_trainer(config, state, data, events, hooks, locked, clock, about, given.can_be_built_again())
     undo.callback(trainer.checkpointer.close)
@@ -173,6 +180,31 @@ def _prepare_task(config: Config, data: RunData, world: World, checkpoint: Check
     return late_buffers
 
 
+def _with_default_schedule(config: Config, given: GivenObjects, checkpoint: Checkpoint | None) -> Config:
+    """Return the config with no schedule, if it asks for none and the optimizer was handed in without a scheduler.
+
+    A run that began under OneCycle keeps it.
+    """
+    if given.optimizer is None or given.scheduler is not None or not config.origin.leaves_schedule_open:
+        return config
+    if checkpoint and checkpoint["about"]["definition"].get("schedule.name") == config.schedule.name:
+        return config
+    return config.replacing({"schedule": {"name": "constant"}})
+
+
+def _direction(config: Config, task: nn.Module, metric: str | None) -> str | None:
+    """Return `min` or `max` for a metric, or None if that is not known. For `eval.monitor`, or None, it must be."""
+    settings = config.eval
+    if metric and metric != settings.monitor:
+        return better_direction(metric, task)
+    mode = better_direction(settings.monitor, task) if settings.mode == "auto" else settings.mode
+    if mode is None:
+        raise InputError(
+            f"It is not known whether less or more {settings.monitor} is better. Set eval.mode=min or max."
+        )
+    return mode
+
+
 def _build_trainer(
     config: Config,
     state: TrainState,
@@ -190,7 +222,7 @@ def _build_trainer(
     folder = locked.folder
 
     fingerprints = Fingerprints(state.engine.sharding, world, progress, folder, can_be_built_again)
-    skips = Skips(config.guard.max_skipped, config.train.precision == "fp16", folder if world.is_main else None)
+    skips = Skips(config.guard, config.train.precision == "fp16", folder if world.is_main else None)
     time_account = TimeAccount(clock, folder.read_summary())
     logger = MetricsLogger(
         every=config.log.every_steps,
@@ -216,6 +248,7 @@ def _build_trainer(
 
     validation = Validation(
         config=config,
+        mode=str(_direction(config, state.task, None)),
         measure=validate if data.val else None,
         progress=progress,
         logger=logger,

@@ -18,6 +18,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from runner.data.mixture import Mixture
+from runner.runtime.attributes import attributes_of
 from runner.runtime.own_files import sampled_digest
 from runner.runtime.redaction import is_secret_name
 from runner.setup.handed_in import is_of_layout, is_users_module
@@ -117,7 +118,7 @@ def _named_members(value: Any) -> dict[str, Any] | None:
     is_table = type(value).__module__.startswith(("pandas", "datasets.arrow_dataset"))
     if is_table or isinstance(value, torch.Tensor | np.ndarray | np.generic | range | bytes):
         return None
-    attributes = getattr(value, "__dict__", {})
+    attributes = attributes_of(value)
     return {str(name): item for name, item in attributes.items() if _is_content(item)}
 
 
@@ -262,7 +263,7 @@ def _sampled_members(value: Any) -> list[Any]:
         rows = value.iloc[_spread(len(value), _SAMPLED)]
         return [len(value), rows.to_csv().encode()]
 
-    attributes = getattr(value, "__dict__", {})
+    attributes = attributes_of(value)
     by_name = sorted(attributes.items(), key=lambda attribute: str(attribute[0]))
     return [item for _, item in by_name if _is_content(item)]
 

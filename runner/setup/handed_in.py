@@ -20,6 +20,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from runner.runtime import bundled
+from runner.runtime.attributes import attributes_of
 from runner.runtime.redaction import is_secret_name, redact_text
 from runner.runtime.torch_internals import is_compile_wrapper
 from runner.tasks import Lightning
@@ -82,7 +83,7 @@ def datasets_in(data: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
         for name, dataset in data.items():
             yield from datasets_in(dataset, f"{prefix}{name}.")
         return
-    inner = getattr(data, "__dict__", {}).get("dataset")
+    inner = attributes_of(data).get("dataset")
     if inner is not None:
         yield from datasets_in(inner, prefix)
     if not isinstance(data, DataLoader) and not type(data).__module__.startswith("runner."):
@@ -139,7 +140,7 @@ def _arguments(value: Any, seen: set[int] | None = None) -> dict[str, str]:
 
     `seen` collects the ids of the objects among them, so that a config which every layer holds is described once.
     """
-    attributes = getattr(value, "__dict__", {})
+    attributes = attributes_of(value)
     arguments: dict[str, Any] = {}
     for name in _argument_names(type(value)):
         if name in attributes:
@@ -199,7 +200,7 @@ def _fields_of(value: Any) -> Mapping[Any, Any] | None:
     is_record = dataclasses.is_dataclass(value) or isinstance(value, argparse.Namespace | SimpleNamespace)
     is_model_config = type(value).__module__.startswith("transformers.") and hasattr(value, "to_diff_dict")
     if is_model_config or (is_record and not inspect.isclass(value)):
-        return getattr(value, "__dict__", {})
+        return attributes_of(value)
     if isinstance(value, Mapping):
         return value
     return None

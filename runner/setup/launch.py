@@ -67,10 +67,10 @@ def _train(built: BuiltRun, given: GivenObjects, locked: LockedRunFolder, debug:
             "For a new run, give another name or run_dir."
         )
         trainer.checkpointer.check_best_is_kept()
-        trainer.state.epoch_settings.start()
+        trainer.state.attributes.reapply()
         return _result(trainer, "finished", summary["metrics"])
 
-    attach_listeners(built, given.callbacks, debug, undo)
+    attach_listeners(built, given, debug, undo)
     # Until here, a refusal has left the run folder as it was.
     locked.commit(trainer.config, trainer.state.progress)
     if built.checkpoint and trainer.validation.started_afresh and world.is_main:

@@ -6,6 +6,7 @@ from contextlib import ExitStack, closing
 from typing import Any, cast
 
 from runner.callbacks.checks.forward_effects import ForwardEffects
+from runner.callbacks.checks.loss_check import LossCheck
 from runner.callbacks.checks.packing import PackingCheck
 from runner.callbacks.checks.self_check import SelfCheck
 from runner.callbacks.checks.slow_ranks import SlowRanks
@@ -28,17 +29,18 @@ from runner.runtime.errors import InputError
 from runner.runtime.events import Callback, Event, Handler
 from runner.setup.build import BuiltRun
 from runner.setup.description import describe_launch, describe_mixture
-from runner.setup.mistakes import likely_mistakes
+from runner.setup.mistakes import likely_mistakes, refuse_ambiguous
+from runner.setup.objects import GivenObjects
 from runner.tasks.task import event_methods, members_of
 from runner.trainer.run import Run
 from runner.trainer.state import Stateful
 from runner.trainer.trainer import Trainer
 
 
-def attach_listeners(built: BuiltRun, given: Sequence[Any], debug: bool, undo: ExitStack) -> None:
+def attach_listeners(built: BuiltRun, given: GivenObjects, debug: bool, undo: ExitStack) -> None:
     """Attach the built-in callbacks, the task, the config's callbacks and the `given` ones. They run in that order."""
     trainer = built.trainer
-    listeners, users_trackers = _users_listeners(trainer, given)
+    listeners, users_trackers = _users_listeners(trainer, given.callbacks)
     metrics_file = MetricsFile(trainer.folder, trainer.logger)
     summary = Summary(trainer)
     trackers = _trackers(trainer, users_trackers, metrics_file, summary)
@@ -46,6 +48,7 @@ def attach_listeners(built: BuiltRun, given: Sequence[Any], debug: bool, undo: E
     undo.callback(trackers.finish, run)
 
     plan = describe_launch(built, debug)
+    refuse_ambiguous(built, given)
     warnings = list(likely_mistakes(built))
     builtin = [
         metrics_file,
@@ -53,7 +56,7 @@ def attach_listeners(built: BuiltRun, given: Sequence[Any], debug: bool, undo: E
         summary,
         ConsoleOutput(plan, warnings, trainer.validation, trainer.checkpointer.fingerprints, debug),
         trackers,
-        *_checks_and_probes(trainer, trackers),
+        *_checks_and_probes(built, trackers),
     ]
     state_names = Counter[str]()
     for callback in builtin:
@@ -74,14 +77,19 @@ def attach_only_users(built: BuiltRun) -> Run:
     return run
 
 
-def _checks_and_probes(trainer: Trainer, trackers: Trackers) -> Iterator[Callback]:
+def _checks_and_probes(built: BuiltRun, trackers: Trackers) -> Iterator[Callback]:
     """Yield the callbacks that watch the run, as the config turns them on."""
+    trainer = built.trainer
+    train = trainer.config.train
+    size_is_default = built.data.micro_batch_size_is_default
     log = trainer.config.log
     guard = trainer.config.guard
     engine = trainer.state.engine
     world = trainer.world
-    yield SelfCheck(trainer.state, trainer.batch)
-    yield ForwardEffects(engine, world, log.every_steps)
+    yield SelfCheck(trainer.state)
+    if size_is_default:
+        yield LossCheck(engine, world, train.precision)
+    yield ForwardEffects(engine, world, log.every_steps, size_is_default, train.allow_stateful_forward)
     if guard.hang_seconds:
         yield Watchdog(guard, trainer.folder, world, trainer.clock)
     if guard.slow_rank_steps and world.size > 1:

@@ -10,10 +10,10 @@ from runner.checkpoint.format import Checkpoint
 from runner.config.schema import Config, DataSection
 from runner.data.batch import BatchSplitter
 from runner.data.loader import Loader
+from runner.data.shards import Shards
 from runner.data.sources import SourceBuilder, batch_size_of
 from runner.data.train_loader import TrainLoader
 from runner.distributed.world import World
-from runner.runtime import console
 from runner.runtime.clock import Clock
 from runner.setup.content import content_digest
 from runner.setup.objects import GivenObjects, UserObjects, build_objects
@@ -27,6 +27,8 @@ def micro_batch_size(settings: DataSection, train: Any, world: World, earlier: i
     batch_size = batch_size_of(train, settings)
     if settings.micro_batch_size or earlier or not batch_size:
         return settings.micro_batch_size or earlier
+    if isinstance(train, Shards):  # a lane's part of a batch stays on one process
+        return math.ceil(batch_size / max(1, train.lanes or len(train.streams)))
     return math.ceil(batch_size / world.data.size)
 
 
@@ -66,18 +68,12 @@ class Loaders:
 
     def _build(self, data: Any, name: str, collate: Any, is_weighed: bool = True) -> Loader:
         source = SourceBuilder(name, self._settings, self._seed, self.splitter).build(data, self.batch_size, collate)
-        if source.dataset is not None and self._world.size > 1:
-            self._warn_if_unequal(source.dataset, name)
         weigh = members_of(self._objects.task).weight if is_weighed else None
-        return Loader(source, weigh, self._world.device)
-
-    def _warn_if_unequal(self, dataset: Any, name: str) -> None:
-        # The processes read different samples of a map-style dataset, so they can only compare what it holds.
-        if len(set(self._world.gather(content_digest(dataset)))) > 1:
-            console.warn(
-                f"{name} seems to hold other data on each process. If it is split by rank, remove that: Lockstep "
-                "splits each batch itself, so samples are being lost. If it is made or split at random, seed that."
-            )
+        loader = Loader(source, weigh, self._world.device)
+        if source.dataset is not None and self._world.size > 1 and not self._settings.allow_differences:
+            loader.extra_reads.compares = True
+            loader.extra_reads.seems_unequal = len(set(self._world.gather(content_digest(source.dataset)))) > 1
+        return loader
 
 
 @dataclass(frozen=True)
@@ -101,12 +97,17 @@ def build_data(
     earlier_size = checkpoint["about"].get("micro_batch_size") if checkpoint else None
     size = micro_batch_size(config.data, objects.train, world, earlier_size)
     loaders = Loaders(config.data.model_copy(update={"micro_batch_size": size}), config.seed, objects, world)
+    is_default = size != config.data.micro_batch_size and not isinstance(objects.train, Shards)
+    if checkpoint:
+        is_default = is_default and checkpoint["about"]["size_is_default"]
+    training = loaders.training()
+    training.extra_reads.tries_loss = is_default
     return RunData(
         objects=objects,
         loaders=loaders,
-        train=TrainLoader(loaders.training(), config.train, clock),
+        train=TrainLoader(training, config.train, clock, config.data.allow_differences),
         val=loaders.held_out("val"),
         test=loaders.held_out("test"),
         micro_batch_size=size,
-        micro_batch_size_is_default=size != config.data.micro_batch_size,
+        micro_batch_size_is_default=is_default,
     )

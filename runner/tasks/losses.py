@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+from torch.overrides import handle_torch_function, has_torch_function
 
 from runner.runtime.planned_device import device_kind
 from runner.tasks.task import IGNORED
@@ -20,6 +21,8 @@ def linear_cross_entropy(hidden: Tensor, head: nn.Linear, labels: Tensor) -> Ten
 
     `hidden` has one vector for each label. Logits that fit in one chunk are computed the usual way.
     """
+    if not torch.compiler.is_compiling() and has_torch_function((hidden,)):  # so that its labels can be counted
+        return handle_torch_function(linear_cross_entropy, (hidden,), hidden, head, labels)
     hidden = hidden.flatten(0, -2)
     labels = labels.flatten()
     weight: Tensor = head.weight

@@ -7,14 +7,10 @@ from torch import Tensor
 
 from runner.runtime import console
 from runner.runtime.errors import InputError
-from runner.runtime.torch_internals import takes_mean
 
 Term = tuple[str, Tensor | float, float]  # a value to log: its name, the value, and its weight in the mean
 PER = "per "  # the mean of "per x" divides that of "x", for a value that is a mean over something else than the loss
 _ADVICE = 'Return a scalar tensor such as loss.mean(), a tuple that starts with it, or a dict with it under "loss".'
-# The nodes of an autograd graph that may stand between a loss and the means that it is a weighted sum of.
-_LINEAR_NODES = ("AddBackward", "SubBackward", "MulBackward", "NegBackward", "ViewBackward", "ToCopyBackward")
-_MOST_NODES = 64
 _warned_names: set[str] = set()
 
 
@@ -76,17 +72,3 @@ def terms_of(outputs: dict[str, Any], weight: float, copy: bool = False) -> list
             _warned_names.add(name)
             console.warn(f"The task's output {name} is not a scalar, so it is not logged. Return its mean to log it.")
     return terms
-
-
-def is_surely_mean(loss: Tensor) -> bool:
-    """Return whether the loss's autograd graph shows it to be a mean, or a weighted sum of means."""
-    pending: list[Any] = [loss.grad_fn]
-    for _ in range(_MOST_NODES):
-        node = pending.pop()
-        if node is not None and not takes_mean(node):
-            if not node.name().startswith(_LINEAR_NODES):
-                return False
-            pending += [source for source, _ in node.next_functions]
-        if not pending:
-            return True
-    return False

@@ -14,6 +14,7 @@ from runner.config.targets import locate
 from runner.config.values import as_list
 from runner.runtime.errors import InputError, suggest
 from runner.tasks.outputs import PER
+from runner.tasks.targets import LossKind, has_classes_last, kind_of_loss, matched
 from runner.tasks.task import IGNORED, Task, is_torchmetric
 
 Loss = str | Callable[..., Tensor]
@@ -35,6 +36,7 @@ class _SampleNotes:
     """What `Supervised` has seen of its samples. Checkpoints keep it, under these names, for predictions."""
 
     inputs: int | None = None  # how many fields a sample has before its target
+    has_classes_last: bool = False  # whether the model's scores for a sequence have the classes in their last dimension
 
 
 class Supervised(Task):
@@ -57,21 +59,35 @@ class Supervised(Task):
         self.data_notes = _SampleNotes()
         self.model = model
         self.loss = _resolve(loss, _LOSSES, "loss")
-        if getattr(self.loss, "reduction", "mean") != "mean":
+        if getattr(self.loss, "reduction", "mean") not in ("mean", "batchmean"):
             raise InputError(f"The loss {type(self.loss).__name__} must give a mean. Use reduction='mean'.")
         self._ignored_class = getattr(self.loss, "ignore_index", IGNORED)
 
+        self._loss_kind = kind_of_loss(self.loss)
+        self._has_multiclass_loss = self._loss_kind is LossKind.CLASSES
+
         if not isinstance(metrics, Mapping | nn.ModuleDict):
             metrics = {_metric_name(metric): metric for metric in as_list(metrics)}
-        known_metrics = {"accuracy": partial(accuracy, ignore_index=self._ignored_class)}
+        threshold = 0.5 if self._gives_probabilities() else 0.0
+        known_metrics = {"accuracy": partial(accuracy, ignore_index=self._ignored_class, threshold=threshold)}
         self.metrics = {name: _resolve(metric, known_metrics, "metric") for name, metric in metrics.items()}
 
-        self._has_multiclass_loss = _is_multiclass_loss(self.loss)
-        self._has_binary_loss = _is_binary_logit_loss(self.loss)
         self._class_weights: Tensor | None = None
         if self._has_multiclass_loss and getattr(self.loss, "weight", None) is not None:
             # This copy stays on the CPU, where `weight` runs.
             self._class_weights = self.loss.weight.detach().cpu().clone()
+
+    def _gives_probabilities(self) -> bool:
+        """Return whether a yes-or-no prediction is between 0 and 1, and not a logit."""
+        if self._loss_kind in (LossKind.PROBABILITIES, LossKind.VALUES):
+            return True
+        *_, last_layer = self.model.modules()
+        return self._loss_kind is LossKind.OTHER and isinstance(last_layer, nn.Sigmoid)
+
+    @property
+    def knows_denominator(self) -> bool:
+        """Whether `weight` is what the loss divides by. A function of the user's own may ignore labels unseen."""
+        return self._loss_kind is not LossKind.OTHER or type(self).weight is not Supervised.weight
 
     def predict(self, *inputs: Any) -> Any:
         """Return the prediction for a micro-batch's `inputs`. Override it to change how the model is called."""
@@ -81,13 +97,17 @@ class Supervised(Task):
         """Return the loss and the metrics of `batch`, by name."""
         inputs, target = _inputs_and_target(batch)
         prediction = self.predict(*inputs)
+        if self._has_multiclass_loss and has_classes_last(prediction, target, self.data_notes.has_classes_last):
+            self.data_notes.has_classes_last = True
+            prediction = prediction.movedim(-1, 1)
+        prediction, target = matched(self._loss_kind, prediction, target)
         outputs: dict[str, Any] = {"loss": self.loss(prediction, target)}
         for name, metric in self.metrics.items():
             if not is_torchmetric(metric):
                 with torch.no_grad():
                     outputs[name] = metric(prediction, self._target_for_metric(name, target))
             elif not self.training:
-                outputs[name] = (self._prediction_for_torchmetric(metric, prediction), target)
+                outputs[name] = self._arguments_of_torchmetric(metric, prediction, target)
         if self._class_weights is not None and not target.is_floating_point():
             self._undo_class_weights(outputs, target)
         return outputs
@@ -98,20 +118,32 @@ class Supervised(Task):
             return target.argmax(1)
         return target
 
-    def _prediction_for_torchmetric(self, metric: Any, prediction: Any) -> Any:
-        """Return the prediction in fp32, and as probabilities if the metric is one of torchmetrics' classifiers.
+    def _arguments_of_torchmetric(self, metric: Any, prediction: Any, target: Any) -> tuple[Any, Any]:
+        """Return the prediction in fp32 and the target. torchmetrics' classifiers get probabilities and whole labels.
 
         Those would take a micro-batch's logits for probabilities if all lay between 0 and 1.
         """
-        if not isinstance(prediction, Tensor):
-            return prediction
+        if not isinstance(prediction, Tensor) or not isinstance(target, Tensor):
+            return prediction, target
         prediction = prediction.float()
-        update = type(metric).update
+        is_one_column = prediction.ndim == 2 and prediction.shape[1] == 1 and not self._has_multiclass_loss
+        if is_one_column and target.numel() == len(prediction):
+            prediction = prediction.flatten()
+            target = target.flatten()
+
+        member: Any = next(metric.children()) if isinstance(metric, nn.ModuleDict) else metric  # of a MetricCollection
+        update = type(member).update
         if not update.__module__.startswith("torchmetrics.classification"):
-            return prediction
-        if update.__qualname__.startswith("Multiclass"):
-            return prediction.softmax(1) if self._has_multiclass_loss else prediction
-        return prediction.sigmoid() if self._has_binary_loss else prediction
+            return prediction, target
+        if self._has_multiclass_loss:
+            target = target.argmax(1) if target.is_floating_point() else target
+            prediction = prediction.softmax(1)
+            if update.__qualname__.startswith("Binary") and prediction.shape[1] == 2:
+                prediction = prediction[:, 1]
+            return prediction, target
+        if self._loss_kind is LossKind.LOGITS:
+            prediction = prediction.sigmoid()
+        return prediction, (target > 0.5).long() if target.is_floating_point() else target
 
     def _undo_class_weights(self, outputs: dict[str, Any], target: Tensor) -> None:
         """Make the metrics in `outputs` count each label once, though the loss counts it by its class's weight."""
@@ -128,8 +160,10 @@ class Supervised(Task):
         input_count = self.data_notes.inputs or max(1, len(fields) - 1)
         prediction = self.predict(*fields[:input_count])
         if self._has_multiclass_loss:
+            if self.data_notes.has_classes_last:
+                prediction = prediction.movedim(-1, 1)
             return class_predictions(prediction, self._classes)
-        if self._has_binary_loss:
+        if self._loss_kind is LossKind.LOGITS:
             return {"class": (prediction > 0).long(), "score": prediction.float().sigmoid()}
         if isinstance(prediction, Mapping):
             return dict(prediction)
@@ -143,7 +177,7 @@ class Supervised(Task):
             return len(inputs[0])
         if not self._has_multiclass_loss or target.is_floating_point():
             return len(target)
-        labels = target.cpu().numpy()
+        labels = target.cpu().long().numpy()
         is_counted = labels != self._ignored_class
         if self._class_weights is None:
             return float(is_counted.sum())
@@ -199,19 +233,22 @@ class ModelLoss(Task):
         return self.model(batch)
 
 
-def accuracy(prediction: Tensor, target: Tensor, ignore_index: int = IGNORED) -> Tensor:
+def accuracy(prediction: Tensor, target: Tensor, ignore_index: int = IGNORED, threshold: float = 0.0) -> Tensor:
     """Return the share of the targets that are predicted rightly.
 
     Args:
-        prediction: Class scores along dimension 1, or one logit for each yes-or-no target.
+        prediction: Class scores along dimension 1, or one score for each yes-or-no target.
         target: Classes, or zeros and ones.
         ignore_index: The class of targets that do not count.
+        threshold: The score above which the answer is yes: 0 for logits, and 0.5 for probabilities.
     """
     if prediction.numel() == target.numel():
-        is_right = (prediction.reshape(target.shape) > 0) == (target > 0.5)
+        is_right = (prediction.reshape(target.shape) > threshold) == (target > 0.5)
         return is_right.float().mean()
+    predicted = prediction.argmax(1)
+    target = target.reshape(predicted.shape)
     is_counted = target != ignore_index
-    is_right = prediction.argmax(1) == target
+    is_right = predicted == target
     return (is_right & is_counted).sum() / is_counted.sum()
 
 
@@ -225,16 +262,6 @@ def class_predictions(logits: Tensor, names: Sequence[str]) -> dict[str, Any]:
     if names and best_classes.ndim == 1:
         classes = [names[index] for index in best_classes.tolist()]
     return {"class": classes, "score": best_scores, "scores": scores}
-
-
-def _is_multiclass_loss(loss: Any) -> bool:
-    if isinstance(loss, nn.CrossEntropyLoss | nn.NLLLoss):
-        return True
-    return loss in (functional.cross_entropy, functional.nll_loss)
-
-
-def _is_binary_logit_loss(loss: Any) -> bool:
-    return isinstance(loss, nn.BCEWithLogitsLoss) or loss is functional.binary_cross_entropy_with_logits
 
 
 def _inputs_and_target(batch: Any) -> tuple[list[Any], Any]:

@@ -10,7 +10,9 @@ from typing import Any, NoReturn
 
 from torch import Tensor, nn
 
+from runner.runtime.attributes import Attributes
 from runner.runtime.errors import InputError
+from runner.runtime.torch_internals import plain_name
 
 IGNORED = -100  # the label that torch's losses leave out
 RENAME_GLOBAL_LOSS = "If global_loss is only a helper of the task's own code, rename it."
@@ -51,6 +53,7 @@ class TaskMembers:
     """The optional members that `Task` describes, as one task has them. Those that it lacks are None."""
 
     weight: Callable[[Any], Any] | None
+    states_denominator: bool  # whether `weight` is known to be what the loss divides by
     annotate_on_host: Callable[[Any], Any] | None  # `CausalLM`'s: adds to a micro-batch before it goes to the device
     update: Callable[[Any], object] | None
     global_loss: Callable[[dict[str, Tensor]], Any] | None
@@ -85,6 +88,7 @@ def members_of(task: nn.Module) -> TaskMembers:
 
     return TaskMembers(
         weight=weight,
+        states_denominator=weight is not None and getattr(task, "knows_denominator", True),
         annotate_on_host=annotate_on_host,
         update=update,
         global_loss=_global_loss(task),
@@ -156,6 +160,16 @@ def metric_modules(task: nn.Module) -> list[nn.Module]:
         found += [metric for metric in metrics.values() if isinstance(metric, nn.Module)]
     found += [module for module in task.modules() if is_torchmetric(module)]
     return found
+
+
+def modules_of(task: nn.Module) -> dict[str, nn.Module]:
+    """Return the task and its modules, by the names that they have without `torch.compile`."""
+    return {plain_name(f"{name}.").removesuffix("."): module for name, module in task.named_modules()}
+
+
+def plain_attributes(task: nn.Module) -> Attributes:
+    """Return what the task's modules keep outside its `state_dict`. A torchmetric's state is each process's own."""
+    return Attributes(lambda: {name: module for name, module in modules_of(task).items() if not is_torchmetric(module)})
 
 
 def event_methods(task: nn.Module, events: Iterable[str]) -> dict[str, Callable[[Any], object]]:

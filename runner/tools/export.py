@@ -91,7 +91,10 @@ def _write_task(config: Config, source: Path, output: Path, adapter: bool, dtype
     with in_project(config):
         if isinstance(task, Pretrained) and (adapter or dtype) and type(task).export is Pretrained.export:
             if adapter and config.train.init_from:
-                console.warn(f"The adapter fits the weights of {config.train.init_from}, and not those of task.model.")
+                raise InputError(
+                    f"The adapter fits the weights of {config.train.init_from}, and peft would load it onto those of "
+                    "task.model. Export without --adapter, which merges it into the right ones."
+                )
             task.export(output, adapter, dtype)
         elif adapter:
             raise InputError(_NO_ADAPTER)

@@ -38,7 +38,7 @@ from runner.tasks import Lightning, Supervised
 from runner.tasks.lightning.host import KEPT_AS
 from runner.trainer.evaluator import Evaluator
 from runner.trainer.sync import StepSync
-from runner.trainer.task_settings import TrainEvalModes, load_epoch_settings
+from runner.trainer.task_settings import TrainEvalModes, load_attributes
 
 _CPU = torch.device("cpu")
 
@@ -125,7 +125,7 @@ def trained_task(
 
 def _load_settings(task: nn.Module, checkpoint: Checkpoint) -> None:
     """Give a task what a checkpoint has of it besides tensors."""
-    load_epoch_settings(task, checkpoint)
+    load_attributes(task, checkpoint)
     if isinstance(task, Pretrained | Supervised):
         vars(task.data_notes).update(checkpoint["about"]["data_notes"])
     if isinstance(task, Lightning) and f"state/{KEPT_AS}" in checkpoint:

@@ -13,12 +13,13 @@ from runner.distributed.objective import Forward
 from runner.distributed.world import World
 from runner.runtime.clock import Clock
 from runner.runtime.seeds import Purpose, derive, mix, seed_host_and_device
+from runner.tasks.cross_entropy import as_means_over_labels, call_counting_labels
 from runner.tasks.outputs import Term, read_output, terms_of
 from runner.tasks.task import forbid_global_loss_calls, members_of
 from runner.trainer.metrics.means import Means, ReadTerm, pooled, read_terms
 from runner.trainer.metrics.whole_set import WholeSetMetrics
 from runner.trainer.sync import AgreedError, StepSync
-from runner.trainer.task_settings import TrainEvalModes, attributes_restored
+from runner.trainer.task_settings import TrainEvalModes
 
 _MOST_PENDING_TERMS = 4096  # that stay on the device before they are read
 
@@ -64,7 +65,9 @@ class Evaluator:
         self._seed = derive(seed, Purpose.EVALUATION)
         self._hooks = hooks
         self._whole_set_metrics = WholeSetMetrics(self._task, world)
-        self._global_loss = members_of(self._task).global_loss
+        members = members_of(self._task)
+        self._global_loss = members.global_loss
+        self._counts_labels = not (members.states_denominator or members.global_loss)
 
     def measure(self, split: str, loaders: dict[str, Loader]) -> dict[str, float]:
         """Return metrics such as `val/loss`. Collective, and it raises `Interrupted` if a stop request comes in.
@@ -97,8 +100,7 @@ class Evaluator:
 
         def attempt(data: Any) -> None:
             try:
-                with attributes_restored(self._task):
-                    read_output(self._loss_of(data))
+                read_output(self._loss_of(data))
             except Exception as error:  # sharded weights must be put back first
                 errors.append(error)
 
@@ -158,8 +160,10 @@ class Evaluator:
 
     def _outputs(self, batch: SyncedBatch, loader: Loader) -> Iterator[tuple[MicroBatch, dict[str, Any]]]:
         """Yield the loss and metrics of each micro-batch, or under a global loss those of the batch, on rank zero."""
+        if self._counts_labels:
+            yield from self.run(batch, self._loss_over_labels)
         # How ready-made batches are grouped follows the process count, so a global loss sees each of those alone.
-        if not self._global_loss or loader.sampler.yields == "batches":
+        elif not self._global_loss or loader.sampler.yields == "batches":
             for micro, output in self.run(batch, self._loss_of):
                 yield micro, read_output(output)
         elif batch.weight:
@@ -170,6 +174,13 @@ class Evaluator:
             outputs = read_output(self._engine.infer(self._global_loss, joined.outputs))
             if self._world.is_main:
                 yield MicroBatch(index=0, position=0, data=None, weight=batch.weight, round=0), outputs
+
+    def _loss_over_labels(self, data: Any) -> dict[str, Any]:
+        """Return the task's outputs for one micro-batch, so that a cross-entropy becomes a mean over the whole set."""
+        micro = self._engine.current
+        samples = micro.weight if micro else 1
+        output, counts = call_counting_labels(self._task, data, samples)
+        return as_means_over_labels(read_output(output), counts, samples)
 
     def _loss_of(self, data: Any) -> Any:
         """Return the task's loss and metrics for one micro-batch on its own."""

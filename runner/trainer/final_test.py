@@ -51,7 +51,7 @@ class FinalTest:
         shape_like(state.task, best, device)
         state.engine.sharding.load_state_dict(weights_in(best), path)
         try:
-            with state.epoch_settings.as_in(best):
+            with state.attributes.as_in(best):
                 return self.evaluator.measure("test", self.loaders)
         finally:
             shape_like(state.task, last, device)

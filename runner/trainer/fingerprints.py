@@ -14,7 +14,7 @@ from runner.runtime.errors import RunError
 from runner.runtime.progress import Progress
 from runner.runtime.run_folder import RunFolder, read_lines
 
-_SMALL_GAP = 0.1  # of the weights' norm. Rounding at random stays within it, and a flipped exponent does not
+_SMALL_GAP = 1e-3  # of the weights' norm. The round-off of a kernel that is not deterministic stays within it
 _MOST_RANKS_NAMED = 8
 _CAUSE = "The cause is a faulty device, or a handler or an optimizer that does not do the same on every process."
 

@@ -24,7 +24,7 @@ from runner.runtime.progress import Progress
 from runner.runtime.torch_internals import plain_name
 from runner.trainer.ema import Ema, OptimizerModes
 from runner.trainer.length import RunLength
-from runner.trainer.task_settings import EpochSettings, TrainEvalModes
+from runner.trainer.task_settings import TaskAttributes, TrainEvalModes
 
 
 class Stateful(Protocol):
@@ -52,7 +52,7 @@ class TrainState:
     ema: Ema
     optimizer_modes: OptimizerModes
     modes: TrainEvalModes
-    epoch_settings: EpochSettings
+    attributes: TaskAttributes
     late_buffers: LateBuffers
 
     parts: dict[str, Stateful] = field(init=False)
@@ -61,9 +61,9 @@ class TrainState:
     def __post_init__(self) -> None:
         # These names, and those given to `keep`, are part of the checkpoint format.
         self.parts = {
-            "data": self.loader.changes,
+            "data": self.loader,
             "modes": self.modes.switches,
-            "settings": self.epoch_settings,
+            "attributes": self.attributes,
             "strategy": self.engine,
             "optimizers": ExtraOptimizerState(self.optimizers.by_name),
         }
@@ -91,11 +91,11 @@ class TrainState:
         """Return a context in which the task has the weights to evaluate, such as the moving average."""
         return self.ema.applied() if self.ema.enabled else self.optimizer_modes.applied()
 
-    def reapply_handlers_changes(self) -> None:
-        """Set again what handlers had set in earlier launches. It follows `before_run`, which every launch repeats."""
+    def reapply_changes(self) -> None:
+        """Set again what earlier launches had set on the task. It follows `before_run`, which every launch repeats."""
         self.engine.model.freezing.switches.reapply()
         self.modes.switches.reapply()
-        self.epoch_settings.start()
+        self.attributes.reapply()
 
     # Saving
 

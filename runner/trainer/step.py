@@ -66,6 +66,8 @@ class TrainStep:
         if self._global_loss:
             objective = self._global_loss.objective(batch, objective)
         terms, decision = state.engine.update(batch, objective)
+        if self._global_loss:
+            self._global_loss.finish(decision.skipped)
         self._logger.add_update(name, terms, decision)
 
     def seed_between_updates(self, updates_done: int) -> None:

@@ -90,13 +90,14 @@ class StepSync:
         weights = [micro.weight for micro in batch.micro_batches]
         order_matters = self._world.exact and any(weight % 1 for weight in weights)  # whole numbers add exactly
         is_idle = not weights
-        return [sum(weights), order_matters, is_idle, self._world.is_main and not is_idle]
+        main_is_busy = self._world.is_main and not is_idle
+        return [sum(weights), order_matters, is_idle, main_is_busy, len(weights), bool(batch.trial)]
 
     def _synced(self, batch: Batch, weight_sums: list[float]) -> SyncedBatch:
-        weight, order_matters, idle_processes, main_is_busy = weight_sums
+        weight, order_matters, idle_processes, main_is_busy, count, trials = weight_sums
         if order_matters:
             weight = self._world.total([micro.weight for micro in batch.micro_batches])
-        return SyncedBatch(batch, weight, idle_processes > 0, main_is_busy > 0)
+        return SyncedBatch(batch, weight, idle_processes > 0, main_is_busy > 0, int(count), trials > 0)
 
     def _sum_with_requests(self, values: list[float]) -> list[float]:
         """Return the sums of `values` over the processes. The requests travel in the same collective."""

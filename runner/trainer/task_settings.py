@@ -1,23 +1,19 @@
 """What is set on a task's modules outside their `state_dict`, and must outlast a validation and a resume."""
 
-import copy
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
 from runner.checkpoint.format import Checkpoint
-from runner.data.contents import PLAIN, is_same
 from runner.distributed.observer import Observer
 from runner.distributed.world import World
+from runner.runtime.attributes import SCALARS, Change, Place, Snapshot, Stamp
 from runner.runtime.switches import Switches
-from runner.runtime.torch_internals import plain_name
-from runner.tasks.task import is_torchmetric
+from runner.tasks.task import modules_of, plain_attributes
 
-Attribute = tuple[str, str]  # a module's name, and the name of one of its attributes
-_MISSING = object()
-_MOST_KEPT_ELEMENTS = 2**20
+_CONTAINERS = (list, dict, set)
 
 
 class TrainEvalModes(Observer):
@@ -76,134 +72,83 @@ class TrainEvalModes(Observer):
             self._set_flags(flags)
 
     def _flags(self) -> dict[str, bool]:
-        """Return each module's mode, or none if a handler has left the whole task in eval mode, as it never trains."""
-        if not self._task.training:
-            return {}
-        return {name: module.training for name, module in _modules(self._task).items()}
+        return {name: module.training for name, module in modules_of(self._task).items()}
 
     def _set_flags(self, flags: Mapping[str, bool]) -> None:
-        for name, module in _modules(self._task).items():  # parents first, since they switch their children too
+        for name, module in modules_of(self._task).items():  # parents first, since they switch their children too
             if name in flags and flags[name] != module.training:
                 module.train(flags[name])
 
 
-class EpochSettings:
-    """The numbers and strings that handlers set on the task's modules between epochs, such as a loss's weight.
+class TaskAttributes:
+    """Keeps in checkpoints the plain attributes that have changed since `before_run`, whoever changed them.
 
-    A resume does not fire those events again, so checkpoints keep the values on which all processes agree.
+    Every launch repeats `before_run`, so what that sets needs no saving. All processes get rank zero's values back,
+    but for a number or a text in which they differed: of that, each gets its own.
     """
 
     def __init__(self, task: nn.Module, world: World) -> None:
-        self._task = task
+        self._attributes = plain_attributes(task)
         self._world = world
-        self._originals: dict[Attribute, Any] = {}  # the values from before a handler first set them
-        self._loaded: dict[Attribute, Any] = {}
-        self._has_started = False
+        self._at_start: Snapshot | None = None
+        self._stamps: dict[Place, Stamp] = {}  # of the same moment
+        self._loaded: list[Change] = []
 
-    @contextmanager
-    def watching(self) -> Iterator[None]:
-        """Note the attributes that a `with` block sets."""
-        modules = {name: module for name, module in _modules(self._task).items() if not is_torchmetric(module)}
-        attributes_before = {name: dict(vars(module)) for name, module in modules.items()}
-        tensors_before = {name: _tensor_ids(module) for name, module in modules.items()}
-        yield
-        for name, module in modules.items():
-            # A handler that runs the model may make a layer rebuild a table, whose length is of no use without it.
-            if name and _tensor_ids(module) != tensors_before[name]:
-                continue
-            for key, value in vars(module).items():
-                old = attributes_before[name].get(key, _MISSING)
-                if type(value) in PLAIN and key != "training" and not is_same(old, value):
-                    self._originals.setdefault((name, key), old)
+    def reapply(self) -> None:
+        """Note the attributes as `before_run` has left them, and then set those that were loaded."""
+        self._at_start = self._attributes.snapshot()
+        self._stamps = self._attributes.stamps()
+        self._attributes.apply(self._loaded)
 
     @contextmanager
     def as_in(self, checkpoint: Checkpoint) -> Iterator[None]:
-        """Give the task the settings of an earlier checkpoint for the time of a `with` block."""
-        current = self._current()
-        self._put_originals_back()
-        load_epoch_settings(self._task, checkpoint)
+        """Give the task an earlier checkpoint's numbers, texts and tensors, for the time of a `with` block.
+
+        Lists and dicts stay, and so does what the block assigns, since a task may keep its test results there.
+        """
+        current = self._attributes.values()
+        earlier = {place: self._stamps[place].value for place, _, _ in self._changes() if place in self._stamps}
+        earlier |= {place: value for place, value, how in _changes_in(checkpoint) if how != "generator"}
+        swapped = {
+            place: value
+            for place, value in earlier.items()
+            if place in current and not isinstance(current[place], _CONTAINERS)
+        }
+        self._attributes.assign(swapped)
         try:
             yield
         finally:
-            _assign(self._task, current)
+            after = self._attributes.values()
+            self._attributes.assign({place: current[place] for place in swapped if after.get(place) is swapped[place]})
 
-    def start(self) -> None:
-        """Set what was loaded. It follows `before_run`, which every launch repeats."""
-        self._has_started = True
-        modules = _modules(self._task)
-        for name, key in self._loaded:
-            if name in modules:
-                self._originals.setdefault((name, key), vars(modules[name]).get(key, _MISSING))
-        _assign(self._task, self._loaded)
+    def state_dict(self) -> dict[str, Any]:
+        changes = self._changes()
+        scalars = [change for change in changes if type(change.value) in SCALARS]
+        on_main, *on_others = self._world.gather(scalars)
+        own = [[change for change in of_rank if change not in on_main] for of_rank in on_others]
+        return {"changes": changes, "by_rank": [[], *own] if any(own) else []}
 
-    def state_dict(self) -> list[tuple[str, str, Any]]:
-        first, *others = self._world.gather(self._current())
-        agreed = []
-        for (name, key), value in first.items():
-            if all(other.get((name, key), _MISSING) == value for other in others):
-                agreed.append((name, key, value))
-        return agreed
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        changes = state["changes"]
+        if self._world.rank < len(state["by_rank"]):
+            changes = [*changes, *state["by_rank"][self._world.rank]]
+        self._loaded = [Change(*change) for change in changes]
+        if self._at_start:
+            self._at_start.restore()
+            self._attributes.apply(self._loaded)
 
-    def load_state_dict(self, state: list[tuple[str, str, Any]]) -> None:
-        self._loaded = {(name, key): value for name, key, value in state}
-        if self._has_started:
-            self._put_originals_back()
-            self.start()
-
-    def _put_originals_back(self) -> None:
-        _assign(self._task, {attribute: old for attribute, old in self._originals.items() if old is not _MISSING})
-
-    def _current(self) -> dict[Attribute, Any]:
-        """Return the values of the attributes that handlers have set."""
-        modules = _modules(self._task)
-        current = {}
-        for name, key in self._originals:
-            if name in modules:
-                value = vars(modules[name]).get(key, _MISSING)
-                if type(value) in PLAIN:
-                    current[name, key] = value
-        return current
+    def _changes(self) -> list[Change]:
+        if not self._at_start:
+            return self._loaded
+        return self._attributes.changes_since(self._stamps, also=[change.place for change in self._loaded])
 
 
-def load_epoch_settings(task: nn.Module, checkpoint: Checkpoint) -> None:
-    """Give a task the attributes that `EpochSettings` has kept in a checkpoint."""
-    if "state/settings" in checkpoint:
-        _assign(task, {(name, key): value for name, key, value in checkpoint["state/settings"]})
+def load_attributes(task: nn.Module, checkpoint: Checkpoint) -> None:
+    """Give a task the attributes that `TaskAttributes` has kept in a checkpoint."""
+    plain_attributes(task).apply(_changes_in(checkpoint))
 
 
-@contextmanager
-def attributes_restored(task: nn.Module) -> Iterator[None]:
-    """Undo what a `with` block does to the plain counters, lists and small tensors of the task's modules."""
-    kept: list[tuple[dict[str, Any], str, Any, Any]] = []
-    for module in task.modules():
-        for name, value in vars(module).items():
-            if isinstance(value, int | float | list):
-                kept.append((vars(module), name, value, copy.copy(value)))
-            elif type(value) is Tensor and value.numel() <= _MOST_KEPT_ELEMENTS:
-                kept.append((vars(module), name, value, value.clone()))
-    try:
-        yield
-    finally:
-        for attributes, name, value, content in kept:
-            attributes[name] = value
-            if isinstance(value, list):
-                value[:] = content
-            elif isinstance(value, Tensor):
-                with suppress(RuntimeError):  # such as a view that repeats its elements
-                    value.data.copy_(content)
-
-
-def _assign(task: nn.Module, values: Mapping[Attribute, Any]) -> None:
-    modules = _modules(task)
-    for (name, key), value in values.items():
-        if name in modules:
-            setattr(modules[name], key, value)
-
-
-def _modules(task: nn.Module) -> dict[str, nn.Module]:
-    return {plain_name(f"{name}.").removesuffix("."): module for name, module in task.named_modules()}
-
-
-def _tensor_ids(module: nn.Module) -> list[int]:
-    held = (*vars(module).values(), *module.buffers(recurse=False))
-    return [id(value) for value in held if isinstance(value, Tensor)]
+def _changes_in(checkpoint: Checkpoint) -> list[Change]:
+    if "state/attributes" not in checkpoint:
+        return []
+    return [Change(*change) for change in checkpoint["state/attributes"]["changes"]]

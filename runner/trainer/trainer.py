@@ -64,7 +64,7 @@ class Trainer:
     def begin(self) -> None:
         """Do what comes before a launch's first step."""
         self.events.fire(Event.BEFORE_RUN)
-        self.state.reapply_handlers_changes()
+        self.state.reapply_changes()
         self.final_test.check_sets()
 
     def run_steps(self, until: float = math.inf) -> None:
@@ -129,7 +129,7 @@ class Trainer:
 
     def _fire_between_epochs(self, event: Event) -> None:
         # A resume does not fire the event again, so checkpoints must hold what its handlers change.
-        with self.loader.watching(), self.state.epoch_settings.watching():
+        with self.loader.watching():
             self.events.fire(event)
 
     def _validate_if_due(self, is_last: bool) -> None:
@@ -164,6 +164,7 @@ class Trainer:
         self.logger.log_training()
         self._validate_if_due(is_last=True)
         self.checkpointer.save_now()
+        self.logger.skips.check_whole_run(self.state.progress.step)
         self.checkpointer.save_final_weights()
         self.logger.log(self.final_test.measure(self.validation.ranked_steps()))
         self.logger.flush()

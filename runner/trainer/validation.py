@@ -34,6 +34,7 @@ class Validation:
 
     Args:
         config: The run's.
+        mode: `min` or `max`, which says what is better in the monitored metric.
         measure: Gives the validation metrics. None if there is no validation set.
         spellings: Gives the names under which a monitored metric may have been logged, if there are several.
     """
@@ -41,6 +42,7 @@ class Validation:
     def __init__(
         self,
         config: Config,
+        mode: str,
         measure: Callable[[], dict[str, float]] | None,
         progress: Progress,
         logger: MetricsLogger,
@@ -55,7 +57,7 @@ class Validation:
         self._events = events
         self._clock = clock
         self._spellings = spellings or (lambda name: [name])
-        self._sign = 1 if config.eval.mode == "min" else -1
+        self._sign = 1 if mode == "min" else -1
         self._most_ranked = config.checkpoint.keep_best + _SPARE_RANKS
 
         self.has_data = measure is not None
@@ -65,9 +67,9 @@ class Validation:
             raise InputError(f"eval.monitor is {self.monitor}, but there is no validation set. Set data.val.")
 
         data = config.recorded()["data"]
-        self.scores = Scores([self.monitor, config.eval.mode, data["val"], data["limit_val"]])
+        self.scores = Scores([self.monitor, mode, data["val"], data["limit_val"]])
         # A checkpoint may have the value itself where the config has since come to take it from the environment.
-        self._judged_by_value = [self.monitor, config.eval.mode, config.data.val, config.data.limit_val]
+        self._judged_by_value = [self.monitor, mode, config.data.val, config.data.limit_val]
         self.is_under_way = False  # it stays true if a validation raises
         self.started_afresh = False  # whether this launch has dropped the scores of the earlier ones
 

@@ -17,19 +17,19 @@ from tests.support import toys
 @example(1024)
 def test_every_process_gets_every_value_once_in_logarithmically_many_hops(size):
     plans = {rank: deque(hops(rank, size)) for rank in range(size)}
-    totals, hops = [1 << rank for rank in range(size)], [0] * size
+    totals, depths = [1 << rank for rank in range(size)], [0] * size
     mail = {(rank, to): (totals[rank], 1) for rank, plan in plans.items() if plan for to in plan[0].targets}
     while any(plans.values()):
         left = sum(map(len, plans.values()))
         for rank, plan in plans.items():
-            mail[rank, rank] = totals[rank], hops[rank]
+            mail[rank, rank] = totals[rank], depths[rank]
             if plan and all((source, rank) in mail for source in plan[0].terms):
                 values, ages = zip(*(mail.pop((source, rank)) for source in plan.popleft().terms), strict=True)
-                totals[rank], hops[rank] = sum(values), max(ages)
-                mail |= {(rank, to): (totals[rank], hops[rank] + 1) for to in (plan[0].targets if plan else ())}
+                totals[rank], depths[rank] = sum(values), max(ages)
+                mail |= {(rank, to): (totals[rank], depths[rank] + 1) for to in (plan[0].targets if plan else ())}
         assert sum(map(len, plans.values())) < left, "the processes wait for each other"
     assert totals == [2**size - 1] * size
-    assert max(hops) <= math.ceil(math.log(size, 4)) + 2
+    assert max(depths) <= math.ceil(math.log(size, 4)) + 2
 
 
 def test_real_processes_get_the_same_bits(on):

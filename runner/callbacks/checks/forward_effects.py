@@ -1,228 +1,331 @@
-"""Finds side effects of forward calls that would make the result depend on the process count or on resumes."""
+"""Refuses forward calls that change the task's state in a way that would follow the process count.
+
+A process sees only what its own micro-batches have done to that state. That is harmless if the change does not depend
+on the samples and happens once in a step, as it does while every process has one micro-batch of the default size.
+A plain attribute is harmless too if the loss does not depend on it.
+"""
+
+import math
+from contextlib import suppress
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from runner.data.batch import SyncedBatch
+from runner.data.nested import copied, map_leaves, moved, tensors_in
 from runner.distributed.engine import Engine
+from runner.distributed.objective import Objective
 from runner.distributed.observer import Observer
 from runner.distributed.world import World
-from runner.runtime import console
+from runner.runtime.attributes import Place, Stamp, content_of, is_storable
 from runner.runtime.errors import InputError
 from runner.runtime.events import Callback
+from runner.runtime.seeds import seed_host_and_device
 from runner.runtime.torch_internals import foreach_norm
-from runner.tasks.task import is_torchmetric, members_of
+from runner.tasks.outputs import read_output
 from runner.trainer.run import Run
 
 _Norms = dict[tuple[str, torch.dtype], float]  # by name and type, since unfreezing a 16-bit weight changes its norm
+_MOST_LINES_BETWEEN_WATCHES = 64
+_FAR_AHEAD = 10**6  # calls, by which a counter is moved on to see whether the loss will ever depend on it
+_TOLERANCE = 1e-6
+_MOST_NAMED = 3
 _SET_UP_ADVICE = "If a layer sets itself up from its first batch, call the model once when you build the task."
 
 
-class ForwardEffects(Callback, Observer):
-    """Reports forward calls that count up a plain attribute, change a weight, or change a buffer.
+class _Before(NamedTuple):
+    """The task's state as a watched update begins."""
 
-    It watches a launch's first two updates, and later ones ever more seldom. Watching an update means noting the task's
-    numbers and the weights' norms before it, and comparing them when the gradients are ready.
+    norms: _Norms
+    buffers: dict[str, Any]  # their contents
+    attributes: dict[Place, Stamp]
+
+
+class _Changes(NamedTuple):
+    """What one process's forward calls have changed, each with something that stands for its new value."""
+
+    weights: dict[str, float]
+    buffers: dict[str, Any]
+    resized: set[str]  # those of the buffers that are new, or have another size, as a cache may
+    attributes: dict[Place, Any]
+    has_buffers: bool  # besides BatchNorm's
+
+
+class _Suspects(NamedTuple):
+    """State that has changed, and that a trial is to judge."""
+
+    buffers: set[str]
+    attributes: set[Place]
+
+
+class ForwardEffects(Callback, Observer):
+    """Watches a launch's first two steps, and later ones ever more seldom. Its methods are collective.
 
     Args:
+        engine: Runs the task.
+        world: The processes.
         every: The steps between log lines, at which the device is read anyway.
+        size_is_default: Whether the micro-batch size has been left to the process count.
+        is_allowed: The config's `train.allow_stateful_forward`.
     """
 
-    def __init__(self, engine: Engine, world: World, every: int) -> None:
+    def __init__(self, engine: Engine, world: World, every: int, size_is_default: bool, is_allowed: bool) -> None:
         self._engine = engine
+        self._model = engine.model
         self._world = world
         self._every = every
-        self._watches_buffers = world.size > 1 or world.exact
+        self._size_is_default = size_is_default
+        self._is_allowed = is_allowed
         self._steps_done = 0  # in this launch
-        self._numbers_before: dict[str, float] | None = None  # None unless they are being watched
-        self._norms_before: _Norms | None = None  # likewise
-        self._increments: list[dict[str, float]] = []  # of the task's numbers, in each watched update
-        self._weights_to_broadcast: list[str] = []  # those that the launch's first forward calls changed
-        self._warned_of_buffers = False
-        self._warned_of_lost_changes = False
+        self._is_watching = False
+        self._batch: SyncedBatch | None = None
+        self._optimizer = ""  # of the update that is under way
+        self._before: _Before | None = None
+        self._changed_buffers: dict[str, Any] | None = None  # by this process's first micro-batch
+        self._suspects: dict[str, _Suspects] = {}  # by the optimizer in whose update they changed
+        # What a process that had no micro-batch takes from rank zero.
+        self._shared_weights: set[str] = set()
+        self._shared_attributes: set[Place] = set()
 
     def before_run(self, run: Run) -> None:
-        self._watch_next_update(run)
         self._engine.observers.append(self)
 
-    def after_step(self, run: Run) -> None:
+    def before_step(self, run: Run) -> None:
         self._steps_done += 1
-        self._norms_before = None  # a step that is passed over has not used them
-        if self._watches_buffers and self._is_due(run, steps_ahead=0):
-            self._check_buffers()
-        if self._steps_done == 1 or self._is_due(run, steps_ahead=1):  # a constraint on the weights may only bind later
-            self._watch_next_update(run)
+        lines = self._steps_done // self._every
+        is_due = lines.bit_count() <= 1 or lines % _MOST_LINES_BETWEEN_WATCHES == 0
+        self._is_watching = self._steps_done <= 2 or (is_due and (run.step + 1) % self._every == 0)
 
-    def after_run(self, run: Run) -> None:
-        if self._watches_buffers:
-            self._check_buffers()
+    def after_eval(self, run: Run) -> None:
+        self._share_attributes()
 
-    def gradients_ready(self, loss_scale: Tensor | None) -> None:
-        task = self._engine.model.task
-        self._check_counters(task)
-        self._check_weights(task)
-        self._check_lost_changes()
-        for name in self._weights_to_broadcast:
-            weight = task.get_parameter(name).detach()
-            weight.copy_(self._world.from_rank_zero(weight))
-
-    # When to look
-
-    def _is_due(self, run: Run, steps_ahead: int) -> bool:
-        """Return whether the step `steps_ahead` from the last one is this launch's 1st, 2nd, 4th, 8th... logged one."""
-        is_logged = (run.step + steps_ahead) % self._every == 0
-        intervals = (self._steps_done + steps_ahead) // self._every  # 0 if the launch began between two log lines
-        return is_logged and intervals.bit_count() <= 1
-
-    def _watch_next_update(self, run: Run) -> None:
-        def note_once(run: Run) -> None:
-            handler.remove()
-            self._note_state(run.task)
-
-        # Added this late, it follows the user's handlers, whose changes are the same on any layout.
-        handler = run.on("before_step", note_once, is_builtin=True)
-
-    def _note_state(self, task: nn.Module) -> None:
-        """Note what `gradients_ready` is to compare with."""
-        is_early = self._steps_done < 2
-        if is_early:
-            self._numbers_before = _plain_numbers(task)
+    def update_begins(self, batch: SyncedBatch, objective: Objective) -> None:
+        self._batch = batch
+        self._optimizer = objective.optimizer
+        if objective.optimizer in self._suspects:
+            self._try(self._suspects.pop(objective.optimizer), batch, objective)
 
         sharding = self._engine.sharding
+        is_alone = self._world.size == 1 and not (self._world.exact or sharding.shards_weights)
+        if not self._is_watching or (is_alone and not (self._size_is_default and batch.micro_batch_count > 1)):
+            return
         if sharding.shards_weights:
-            sharding.lost_changes = None if self._warned_of_lost_changes else set()
-            return
-        watches_weights = self._world.exact or (self._world.size > 1 and is_early)
-        if watches_weights and not members_of(task).update:
-            self._norms_before = _weight_norms(task)
+            sharding.lost_changes = set()
+        self._before = _Before(self._weight_norms(), self._buffer_contents(), self._model.attributes.stamps())
 
-    # The checks
+    def forward_done(self, loss: Tensor) -> None:
+        if self._before and self._changed_buffers is None:  # an exact run puts them back after each micro-batch
+            earlier = self._before.buffers
+            self._changed_buffers = {
+                name: content for name, content in self._buffer_contents().items() if content != earlier.get(name)
+            }
 
-    def _check_counters(self, task: nn.Module) -> None:
-        """Warn of a number on the task that grew by the same amount in both of the launch's first updates."""
-        before = self._numbers_before
-        if before is None:
-            return
-        self._numbers_before = None
-        after = _plain_numbers(task)
-        self._increments.append({name: after[name] - before[name] for name in after if name in before})
-        if len(self._increments) < 2:
-            return
+    def gradients_ready(self, loss_scale: Tensor | None) -> None:
+        assert self._batch is not None
+        if self._before:
+            self._check_lost_changes()
+            by_rank = [changes for changes in self._world.gather(self._changes(self._before)) if changes is not None]
+            self._before = None
+            self._changed_buffers = None
+            if any(changes.has_buffers for changes in by_rank):
+                self._model.buffers.look_for_new()
+            self._judge(by_rank, self._batch)
+        if self._world.size > 1 and (self._batch.any_idle or self._is_allowed):
+            for name in sorted(self._shared_weights):
+                weight = self._model.parameters[name].detach()
+                weight.copy_(self._world.from_rank_zero(weight))
+            self._share_attributes()
 
-        first, second = self._increments[:2]
-        counters = [name for name, increment in second.items() if increment != 0 and increment == first.get(name)]
-        if counters:
-            console.warn(
-                f"Forward calls count up the task's {counters[0]}, which no checkpoint holds. "
-                "If the loss depends on it, the result follows the resumes and the process count. "
-                "Set it from run.step in before_step instead."
-            )
+    # What has changed
 
-    def _check_weights(self, task: nn.Module) -> None:
-        """Report weights that this update's forward calls changed on any process. Collective."""
-        before = self._norms_before
-        if before is None:
-            return
-        self._norms_before = None
-        new_norms = {key: norm for key, norm in _weight_norms(task).items() if key in before and norm != before[key]}
-        new_norms_by_rank = self._world.gather(new_norms)
-        changed = sorted({name for norms in new_norms_by_rank for name, _ in norms})
-        if not changed:
-            return
-        if self._world.exact:
-            raise _changed_weight_error(changed[0])
+    def _weight_norms(self) -> _Norms:
+        """Return the norms of the weights that this process holds whole."""
+        weights = {}
+        for name, parameter in self._model.parameters.items():
+            has_norm = parameter.is_complex() or (parameter.is_floating_point() and parameter.itemsize > 1)
+            if parameter.layout == torch.strided and has_norm and not self._engine.sharding.cut(parameter):
+                weights[name, parameter.dtype] = parameter.detach()
+        if not weights:
+            return {}
+        norms = torch.stack(foreach_norm(list(weights.values())))
+        return dict(zip(weights, norms.nan_to_num().tolist(), strict=True))
 
-        if self._steps_done == 0:
-            self._weights_to_broadcast = changed
-            if any(norms != new_norms_by_rank[0] for norms in new_norms_by_rank):
-                console.warn(
-                    f"A forward call changed the parameter {changed[0]}. Rank zero's value is kept, but this step's "
-                    f"gradient follows the process count. {_SET_UP_ADVICE}"
-                )
-            return
+    def _buffer_contents(self) -> dict[str, Any]:
+        buffers = self._model.buffers.others()
+        return {name: content_of(buffer) for name, buffer in buffers.items() if not self._is_spectral_norms(name)}
 
-        frozen = [name for name in changed if not task.get_parameter(name).requires_grad]
-        if frozen:
-            console.warn(
-                f"Forward calls change the frozen parameter {frozen[0]}, as they do a momentum teacher's. That happens "
-                "once for each of a process's micro-batches, so it follows the process count. Change it in after_step."
-            )
+    def _is_spectral_norms(self, name: str) -> bool:
+        """Return whether a buffer is a vector of power iteration. However often that runs, it nears one value."""
+        path, _, key = name.rpartition(".")
+        owner: nn.Module = self._model.task.get_submodule(path)
+        is_older_kind = key.endswith(("_u", "_v")) and hasattr(owner, f"{key[:-2]}_orig")
+        return is_older_kind or type(owner).__name__ == "_SpectralNorm"
+
+    def _changes(self, before: _Before) -> _Changes | None:
+        """Return what this process's forward calls have changed, or None if it has made none."""
+        if self._changed_buffers is None:
+            return None
+        norms = self._weight_norms()
+        weights = {key[0]: norm for key, norm in norms.items() if norm != before.norms.get(key, norm)}
+        resized = {
+            name
+            for name, (shape, *_) in self._changed_buffers.items()
+            if name not in before.buffers or before.buffers[name][0] != shape
+        }
+        attributes = {}
+        for place, stamp in self._model.attributes.stamps().items():
+            is_changed = place not in before.attributes or before.attributes[place].content != stamp.content
+            if is_changed and is_storable(stamp.value):
+                attributes[place] = stamp.content
+        return _Changes(weights, self._changed_buffers, resized, attributes, bool(self._model.buffers.others()))
 
     def _check_lost_changes(self) -> None:
-        """Report sharded weights of which any process changed only a gathered copy. Collective."""
+        """Refuse a change to a sharded weight, which reaches only a gathered copy."""
         sharding = self._engine.sharding
         lost_here = sharding.lost_changes
         if lost_here is None:
             return
         sharding.lost_changes = None
         names = sorted(set.union(*self._world.gather(lost_here)))
-        if not names:
+        if names:
+            raise InputError(
+                f"A forward call changed the parameter {names[0]}, which is sharded, so the change is lost. "
+                f"{_SET_UP_ADVICE} Else use train.strategy=zero2 or ddp."
+            )
+
+    # Whether it matters
+
+    def _judge(self, by_rank: list[_Changes], batch: SyncedBatch) -> None:
+        """Refuse the changes that follow the process count, and note those that need a trial."""
+        weights, unequal_weights = _changed([changes.weights for changes in by_rank])
+        buffers, unequal_buffers = _changed([changes.buffers for changes in by_rank])
+        attributes, unequal_attributes = _changed([changes.attributes for changes in by_rank])
+        if weights and self._world.exact:
+            raise InputError(
+                f"A forward call changed the parameter {min(weights)}, which the micro-batches on other processes "
+                f"cannot see. {_SET_UP_ADVICE} Else change it in after_step, or turn train.exact off."
+            )
+
+        self._shared_weights |= weights
+        is_once_in_step = self._size_is_default and batch.local.rounds == 1
+        if is_once_in_step:
+            self._shared_attributes |= attributes - unequal_attributes
+        if self._is_allowed or batch.micro_batch_count == 1:
             return
-        if self._world.exact:
-            raise _changed_weight_error(names[0])
-        self._warned_of_lost_changes = True
-        console.warn(
-            f"A forward call or a handler changed only a gathered copy of the parameter {names[0]}. So the change is "
-            f"lost, and this is not the model that one process trains. {_SET_UP_ADVICE} "
-            "Else use train.strategy=zero2 or ddp."
+
+        resized = set.union(set(), *(changes.resized for changes in by_rank))
+        refused = unequal_weights | (unequal_buffers - resized)
+        if not is_once_in_step and self._steps_done > 1:
+            # A trainable weight that is changed is being kept within bounds, which does no harm when it is repeated.
+            refused |= {name for name in weights if not self._model.parameters[name].requires_grad}
+        if refused:
+            raise _stateful_error(sorted(refused))
+
+        if is_once_in_step:
+            buffers = unequal_buffers
+            attributes = unequal_attributes
+        if buffers or attributes:
+            self._suspects[self._optimizer] = _Suspects(buffers, attributes)
+
+    def _try(self, suspects: _Suspects, batch: SyncedBatch, objective: Objective) -> None:
+        """Refuse buffers that every call changes anew, and attributes that the loss depends on."""
+        values = self._model.attributes.values()
+        own = {place: values[place] for place in suspects.attributes if is_storable(values.get(place, ...))}
+        on_main = self._world.broadcast(moved(copied(_detached(own)), "cpu"))
+        on_main = {place: _placed(value, own.get(place)) for place, value in on_main.items()}
+        culprits: list[str] = []
+
+        def trial(data: Any) -> None:
+            with suppress(Exception), torch.set_grad_enabled(not self._engine.sharding.shards_weights):
+                culprits.extend(self._culprits(suspects, on_main, objective, data))
+
+        self._engine.dry_run(batch, trial)
+        names = sorted({name for names in self._world.gather(culprits) for name in names})
+        if names:
+            raise _stateful_error(names)
+
+    def _culprits(self, suspects: _Suspects, on_main: dict[Place, Any], objective: Objective, data: Any) -> list[str]:
+        """Return the suspects that matter, going by calls with one micro-batch and several states."""
+        attributes = self._model.attributes
+
+        def loss() -> float:
+            seed_host_and_device(0, self._world.device)
+            output = objective.function(copied(data))
+            if objective.to_loss is None:
+                return float(read_output(output)["loss"].detach())
+            return sum(float(tensor.detach().double().abs().sum()) for tensor in tensors_in(output))
+
+        def loss_with(values: dict[Place, Any]) -> float:
+            with self._engine.state_preserved(), suppress(Exception):  # it may not take such values
+                attributes.assign(values)
+                return loss()
+            return usual
+
+        start = attributes.snapshot()
+        with self._engine.state_preserved():
+            usual = loss()
+            buffers = self._buffer_contents()
+            stamps = attributes.stamps()
+            start.restore_generators()
+            after_a_call = loss()
+            buffers_changed_again = {name for name, now in self._buffer_contents().items() if now != buffers.get(name)}
+            changed_again = suspects.attributes.intersection(attributes.changed_since(stamps))
+            values = attributes.values()
+        far_ahead = {
+            place: values[place] + _FAR_AHEAD * (values[place] - stamps[place].value)
+            for place in changed_again & stamps.keys()
+            if type(values[place]) in (int, float) and type(stamps[place].value) in (int, float)
+        }
+
+        noise = abs(loss_with({}) - usual)
+        others = (after_a_call, loss_with(far_ahead), loss_with(on_main))
+        is_affected = math.isfinite(usual) and not all(
+            math.isclose(other, usual, rel_tol=_TOLERANCE, abs_tol=4 * noise) for other in others
         )
+        culprits = sorted(suspects.buffers & buffers_changed_again)
+        if is_affected and not culprits:
+            culprits = [".".join(place).lstrip(".") for place in changed_again or suspects.attributes]
+        return culprits
 
-    def _check_buffers(self) -> None:
-        """Warn once of buffers that forward calls change."""
-        names = self._engine.model.buffers.following_process_count()
-        if not names or self._warned_of_buffers:
+    def _share_attributes(self) -> None:
+        """Give all processes rank zero's numbers and tensors, which a process with no micro-batch has not moved on."""
+        if self._world.size == 1 or not self._shared_attributes:
             return
-        self._warned_of_buffers = True
-        listed = names[0]
-        if len(names) > 1:
-            listed += f" and {len(names) - 1} more"
-        if self._world.exact:
-            outcome = (
-                "Under train.exact, only what a batch's first micro-batch does to it is kept. To count them all, "
-                "change it in after_step."
+        values = self._model.attributes.values()
+        shared = {place: values.get(place) for place in self._shared_attributes}
+        shared = {place: value for place, value in shared.items() if isinstance(value, int | float | Tensor)}
+        on_main = self._world.broadcast(moved(_detached(shared), "cpu"))
+        if not self._world.is_main:
+            self._model.attributes.assign(
+                {place: _placed(value, values.get(place)) for place, value in on_main.items()}
             )
-        else:
-            outcome = (
-                "Rank zero's value is kept, which has seen only that process's micro-batches. So the result "
-                "follows the process count. To avoid that, change it in after_step, or keep the process count."
-            )
-        console.warn(f"Forward calls change the buffer {listed}. {outcome}")
 
 
-def _changed_weight_error(name: str) -> InputError:
+def _changed(by_rank: list[dict[Any, Any]]) -> tuple[set[Any], set[Any]]:
+    """Return what any process has changed, and what they have not all changed alike."""
+    changed = {key for changes in by_rank for key in changes}
+    unequal = {key for key in changed if any(changes.get(key) != by_rank[0].get(key) for changes in by_rank)}
+    return changed, unequal
+
+
+def _detached(values: dict[Place, Any]) -> dict[Place, Any]:
+    return dict(map_leaves(Tensor.detach, values))
+
+
+def _placed(value: Any, like: Any) -> Any:
+    """Return a value from another process, on the device of the tensor whose place it takes."""
+    if isinstance(value, Tensor) and isinstance(like, Tensor):
+        return value.to(like.device)
+    return value
+
+
+def _stateful_error(names: list[str]) -> InputError:
+    listed = ", ".join(names[:_MOST_NAMED])
+    if len(names) > _MOST_NAMED:
+        listed += f" and {len(names) - _MOST_NAMED} more"
     return InputError(
-        f"A forward call changed the parameter {name}, which the micro-batches on other processes cannot see. "
-        f"{_SET_UP_ADVICE} Else change it in after_step, or turn train.exact off."
+        f"Forward calls change the task's {listed}. A process sees only what its own micro-batches do to that, so the "
+        f"model would follow the process count. Change it in after_step. {_SET_UP_ADVICE} "
+        "To accept the difference, set train.allow_stateful_forward=true."
     )
-
-
-def _weight_norms(task: nn.Module) -> _Norms:
-    """Return the norms of the task's weights. This process must hold them whole."""
-    weights = {}
-    for name, parameter in task.named_parameters():
-        has_norm = parameter.is_complex() or (parameter.is_floating_point() and parameter.itemsize > 1)
-        if parameter.layout == torch.strided and has_norm:
-            weights[name, parameter.dtype] = parameter.detach()
-    if not weights:
-        return {}
-    norms = torch.stack(foreach_norm(list(weights.values())))
-    return dict(zip(weights, norms.nan_to_num().tolist(), strict=True))
-
-
-def _plain_numbers(task: nn.Module) -> dict[str, float]:
-    """Return the int and float attributes of a task's modules, unless a module saves such state or is a metric."""
-    if _saves_extra_state(task):
-        return {}
-    numbers = {}
-    for path, module in task.named_modules():
-        if _saves_extra_state(module) or is_torchmetric(module):
-            continue
-        for attribute, value in vars(module).items():
-            is_deepspeeds = attribute.startswith("ds_")
-            if type(value) in (int, float) and not is_deepspeeds:
-                name = f"{path}.{attribute}" if path else attribute
-                numbers[name] = value
-    return numbers
-
-
-def _saves_extra_state(module: nn.Module) -> bool:
-    return type(module).get_extra_state is not nn.Module.get_extra_state

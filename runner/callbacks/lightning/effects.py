@@ -13,9 +13,10 @@ from torch import Tensor, nn
 
 from runner.data.nested import map_leaves, moved
 from runner.distributed.world import World
+from runner.runtime.attributes import is_storable
+from runner.runtime.errors import InputError
 from runner.runtime.torch_internals import version_of
-from runner.tasks.lightning.lightning_internals import forget_result
-from runner.tasks.lightning.stand_in import warn_once
+from runner.tasks.lightning.lightning_internals import add_state, forget_result
 from runner.tasks.task import is_torchmetric
 from runner.trainer.metrics.whole_set import synced_over
 
@@ -68,13 +69,13 @@ class Effects:
         self._undo.close()
 
     @contextmanager
-    def of_step(self, split: str, index: int | None, is_collected: bool) -> Iterator[None]:
+    def of_step(self, split: str, index: int | None, read_at_end: set[str] | None) -> Iterator[None]:
         """Watch one of the module's steps, and set aside what it does to lists and torchmetrics where that is needed.
 
         Args:
             split: The split that the step is of.
             index: The micro-batch's index in its batch, or None if the step does not count.
-            is_collected: Whether a hook may read the lists that this split's steps fill.
+            read_at_end: The names in the hooks that may read what this split's steps collect, if there are such hooks.
         """
         with ExitStack() as stack:
             if index is None:
@@ -82,10 +83,10 @@ class Effects:
                 stack.enter_context(self._restore_metric_states())
             else:
                 position = (self._batch_count, index)
-                if is_collected:
+                if read_at_end is not None:
                     if self._world.size > 1:
                         stack.enter_context(self._take_appends(split, position))
-                    stack.enter_context(self._warn_of_running_sums(split))
+                    stack.enter_context(self._refuse_running_sums(split, read_at_end))
                 if self._replays_updates:
                     stack.enter_context(self._restore_metric_states())
                     stack.enter_context(self._record_updates(position))
@@ -106,6 +107,28 @@ class Effects:
         """Extend the module's lists by the items that all processes' steps of that split appended. Collective."""
         for append in self._gather_in_order(self._appends.pop(split, [])):
             _list_at(self._module, append.path).extend(append.value)
+
+    def metric_states(self) -> list[dict[str, Any]]:
+        """Return, by their paths, what the torchmetrics have been given so far in each process's steps. Collective."""
+        states = {}
+        for path, metric in self._metrics.items():
+            if (
+                not isinstance(metric, nn.ModuleDict)
+                and metric.update_called
+                and is_storable(dict(metric.metric_state))
+            ):
+                states[path] = moved(map_leaves(Tensor.detach, _copy_state(metric)), "cpu")
+        by_rank = self._world.gather(states)
+        return by_rank[:1] if self._replays_updates else by_rank
+
+    def load_metric_states(self, by_rank: list[dict[str, Any]]) -> None:
+        """Deal out what `metric_states` gave on any number of processes."""
+        own = by_rank if self._replays_updates else by_rank[self._world.rank :: self._world.size]
+        for metric in self._single_metrics:
+            metric.reset()
+        for states in own:
+            for path, state in states.items():
+                add_state(self._metrics[path], moved(state, self._world.device))
 
     def _gather_in_order(self, changes: list[_Change]) -> list[_Change]:
         """Return all processes' changes in the order of their micro-batches, with the tensors unpacked. Collective."""
@@ -130,17 +153,16 @@ class Effects:
                 self._appends.setdefault(split, []).append(_Change(position, path, _pack(appended)))
 
     @contextmanager
-    def _warn_of_running_sums(self, split: str) -> Iterator[None]:
-        """Warn if a step changes a number or a tensor of the module in which not all batches would be summed."""
+    def _refuse_running_sums(self, split: str, read_at_end: set[str]) -> Iterator[None]:
+        """Raise if a step changes a number or a tensor that a last hook reads, and that would not have all batches."""
         before = self._value_stamps(split)
         yield
         for name, stamp in self._value_stamps(split).items():
-            if name in before and before[name] != stamp:
-                warn_once(
-                    f"Steps change the module's {name}, and the epoch's last hook will not see all batches in it. "
+            if name in read_at_end and name in before and before[name] != stamp:
+                raise InputError(
+                    f"Steps change the module's {name}, and the epoch's last hook would not see all batches in it. "
                     "Use a torchmetric, or append to a list."
                 )
-                break
 
     def _value_stamps(self, split: str) -> dict[str, Any]:
         """Return, for each of those numbers and tensors, a value that changes when it does."""

@@ -1,5 +1,6 @@
 """Calls a LightningModule's hooks, at the points of a run where Lightning would."""
 
+import inspect
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,14 +11,14 @@ from torch import nn
 
 from runner.callbacks.lightning.effects import Effects
 from runner.checkpoint.format import check_storable
-from runner.data.contents import PLAIN
 from runner.distributed.engine import Engine
 from runner.distributed.world import World
 from runner.runtime import console
+from runner.runtime.attributes import is_storable
 from runner.runtime.errors import InputError
 from runner.tasks import Lightning
 from runner.tasks.lightning.host import KEPT_AS
-from runner.tasks.lightning.names import WORDS, hooks_not_called, overrides
+from runner.tasks.lightning.names import WORDS, overrides
 from runner.tasks.lightning.stand_in import warn_once
 from runner.trainer.evaluator import EvaluationHooks
 from runner.trainer.metrics.logger import MetricsLogger
@@ -46,20 +47,25 @@ class LightningHooks(EvaluationHooks):
         self._world = world
         self._effects = Effects(task.model, world)
         self._host.around_step = self._around_step
-        self._collected_splits = self._splits_with_end_hooks()
+        self._read_at_end = self._names_in_end_hooks()
         self._made_by_epoch: list[str] = []  # the attributes that on_train_epoch_start has added
-        self._resumed_within_epoch = False  # so an earlier launch made some of this epoch's steps
 
     def close(self) -> None:
         self._effects.close()
         self._host.close()
 
-    def _splits_with_end_hooks(self) -> set[str]:
-        """Return the splits for which the module has a hook that may read what their steps have collected."""
+    def _names_in_end_hooks(self) -> dict[str, set[str]]:
+        """Return, for each split with a hook that may read what its steps have collected, the names in those hooks."""
         end_hooks = {split: [f"on_{word}_epoch_end", f"on_{word}_end"] for split, word in WORDS.items()}
         # Validation's hooks often report on training too.
         end_hooks["train"] += [*end_hooks["val"], "on_validation_start", "on_validation_epoch_start"]
-        return {split for split, hooks in end_hooks.items() if self._overrides_any(*hooks)}
+        names: dict[str, set[str]] = {}
+        for split, hooks in end_hooks.items():
+            for hook in hooks:
+                if overrides(self._module, hook):
+                    code = getattr(inspect.unwrap(getattr(self._module, hook)), "__code__", None)
+                    names.setdefault(split, set()).update(code.co_names if code else ())
+        return names
 
     @contextmanager
     def _around_step(self) -> Iterator[float | None]:
@@ -68,7 +74,8 @@ class LightningHooks(EvaluationHooks):
         split = self._host.split
         index = micro.index if micro else None
         weight = micro.weight if micro else None
-        with self._effects.of_step(split, index, split in self._collected_splits):
+        self._host.is_batch_cut = micro is not None and self._engine.is_batch_cut
+        with self._effects.of_step(split, index, self._read_at_end.get(split)):
             yield weight
 
     # Checkpoints
@@ -100,11 +107,13 @@ class LightningHooks(EvaluationHooks):
             "left_out": left_out,
             "datamodule": datamodule_state,
             "made_by_epoch": self._made_by_epoch,
+            "metrics": self._effects.metric_states(),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._host.load_state_dict(state)
         self._made_by_epoch = state["made_by_epoch"]
+        self._effects.load_metric_states(state.get("metrics", []))
 
     # Training
 
@@ -118,26 +127,16 @@ class LightningHooks(EvaluationHooks):
         run.on("before_step", self._before_step)
         run.on("after_step", self._after_step)
         run.on("after_epoch", self._after_epoch)
+        run.on("before_save", lambda _: self._effects.collect_lists("train"), is_builtin=True)
         run.on("after_run", self._after_run)
 
     def _before_run(self, run: Run) -> None:
-        self._warn_of_hooks_not_called()
         for module in self._host.in_eval_mode:  # as Lightning leaves them
             module.training = False
-        self._resumed_within_epoch = run.step_in_epoch > 0 and run.step_in_epoch != run.steps_per_epoch
         self._call("on_fit_start", "on_train_start")
-        if self._resumed_within_epoch:
+        if run.step_in_epoch > 0 and run.step_in_epoch != run.steps_per_epoch:
             self._remake_epoch_attributes()
         self._pass_on_logged(run)
-
-    def _warn_of_hooks_not_called(self) -> None:
-        for owner in (self._module, self._host.datamodule):
-            hooks = hooks_not_called(owner)
-            if hooks:
-                console.warn(
-                    f"Lockstep does not call {type(owner).__name__}.{', '.join(hooks)}. If the result depends on "
-                    "that, use the config or a callback in its place."
-                )
 
     def _remake_epoch_attributes(self) -> None:
         """Call `on_train_epoch_start` again, if the module lacks an attribute that it made in an earlier launch."""
@@ -149,11 +148,10 @@ class LightningHooks(EvaluationHooks):
             self._call("on_train_epoch_start")
 
     def _before_epoch(self, run: Run) -> None:
-        self._resumed_within_epoch = False
         names_before = set(vars(self._module))
         self._call("on_train_epoch_start")
         for name, value in vars(self._module).items():
-            if name not in names_before and type(value) not in PLAIN:  # checkpoints have the numbers and texts
+            if name not in names_before and not is_storable(value):  # checkpoints have the others
                 self._made_by_epoch.append(name)
         self._pass_on_logged(run)
 
@@ -164,7 +162,7 @@ class LightningHooks(EvaluationHooks):
         first_micro_batch = next(iter(run.batch), None)
         answer = self._host.call("on_train_batch_start", first_micro_batch, run.step_in_epoch)
         if answer == -1:
-            warn_once("on_train_batch_start returned -1, which does not end the epoch here. Use data.limit_train.")
+            raise InputError("on_train_batch_start returned -1, which cannot end the epoch here. Use data.limit_train.")
         self._pass_on_logged(run)
 
     def _after_step(self, run: Run) -> None:
@@ -178,22 +176,10 @@ class LightningHooks(EvaluationHooks):
 
     def _after_epoch(self, run: Run) -> None:
         self._effects.collect_lists("train")
-        if self._resumed_within_epoch and self._accumulates_over_epoch():
-            console.warn(
-                "The module's own lists and metrics of this training epoch have only the steps since the resume."
-            )
         self._host.measured = self._logger.epoch_means()
         self._call("on_train_epoch_end")
         self._compute_metrics("train")
         self._pass_on_logged(run)
-
-    def _accumulates_over_epoch(self) -> bool:
-        """Return whether the module has logged a torchmetric, or holds a list that `on_train_epoch_end` may read."""
-        if self._host.logged_metrics.get("train"):
-            return True
-        if not overrides(self._module, "on_train_epoch_end"):
-            return False
-        return any(type(value) is list and len(value) > 0 for value in vars(self._module).values())
 
     def _after_run(self, run: Run) -> None:
         if run.status == "finished":

@@ -1,1 +1,1 @@
-"""What the subcommands do. Their arguments are declared in `runner.cli.config_commands` and `runner.cli.folder_commands`."""
+"""What the subcommands do. Their arguments are declared in `config_commands.py` and `folder_commands.py`."""

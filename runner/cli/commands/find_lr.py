@@ -52,7 +52,7 @@ def _range_test_settings(config: Config, lowest: float, highest: float, steps: i
     optimizer["lr"] = lowest
     return {
         "optimizer": optimizer,
-        "schedule": {"name": "ExponentialLR", "gamma": (highest / lowest) ** (1 / (steps - 1))},
+        "schedule": {"name": "ExponentialLR", "gamma": (highest / lowest) ** (1 / (steps - 1)), "interval": "step"},
         "data.val": None,
         "eval": {},
         "guard.spike_factor": None,

@@ -60,6 +60,7 @@ def _trial_settings(run_dir: Path, steps: int) -> dict[str, Any]:
         "train.epochs": None,
         "train.tokens": None,
         "train.max_minutes": None,
+        "guard.max_skipped_share": 1,
         "train.resume": "auto",
         "train.init_progress": False,  # a trial counts its steps from 0
     }

@@ -44,11 +44,13 @@ class Recorder(Callback):
 
 
 def _digest(micro_batch: Any) -> str:
-    digest = hashlib.sha256()
+    """Return a digest of a micro-batch's tensors, whatever their order: a dict's may follow that of a set."""
+    digests = []
     for tensor in tensors_in(micro_batch):
-        flat = tensor.to_dense().cpu().contiguous().view(-1)
-        digest.update(flat.view(torch.uint8).numpy().tobytes())
-    return digest.hexdigest()
+        dense = tensor.to_padded_tensor(0) if tensor.is_nested else tensor.to_dense()
+        flat = torch.empty(dense.numel(), dtype=dense.dtype).copy_(dense.detach().reshape(-1))
+        digests.append(hashlib.sha256(flat.view(torch.uint8).numpy().tobytes()).digest())
+    return hashlib.sha256(b"".join(sorted(digests))).hexdigest()
 
 
 class Trace:

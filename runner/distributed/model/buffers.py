@@ -1,6 +1,5 @@
 """A task's buffers: undoing what a forward call that does not count did to them, and keeping them equal everywhere."""
 
-import itertools
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -98,14 +97,6 @@ class BufferSnapshot:
         self.layout = _layout(slots)
         self._copies = [(group, group.copy()) for group in _grouped(slots)]
 
-    def bytes_by_name(self) -> dict[str, Tensor]:
-        """Return the bytes that each buffer had."""
-        by_name = {}
-        for group, flat in self._copies:
-            for slot, piece in zip(group.slots, group.split(flat), strict=True):
-                by_name[slot.name] = piece
-        return by_name
-
     def restore(self) -> None:
         """Give the buffers these values, and the sizes that they had."""
         for group, flat in self._copies:
@@ -135,6 +126,10 @@ class Buffers:
             prefix = f"{name}." if name else ""
             _, registry, _ = registries(submodule)
             self._owners.append((prefix, registry, unsaved_buffers(submodule)))
+
+    def by_name(self) -> dict[str, Tensor]:
+        """Return the buffers themselves."""
+        return {slot.name: slot.tensor for slot in self._slots()}
 
     def snapshot(self) -> BufferSnapshot | None:
         """Return a copy of the buffers, or None if there are none."""
@@ -169,7 +164,7 @@ class SharedBuffers(Buffers):
     """Gives all processes the same buffers after each update.
 
     BatchNorm's running statistics become what one process gets from the same micro-batches in order. Any other buffer
-    becomes rank zero's, which follows the process count if forward calls keep changing it.
+    becomes rank zero's.
     """
 
     _statistics_class = RunningStatistics
@@ -180,11 +175,7 @@ class SharedBuffers(Buffers):
         self._task = task
         self._world = world
         self._statistics = self._statistics_class(task, world)
-        # The rest is about the other buffers, which are not BatchNorm's.
-        self._agreed_layout: Layout | None = None  # as the processes last agreed on it
-        self._change_flags: Tensor | None = None  # on the device: for each buffer, whether an update has changed it
-        self._changed: set[str] = set()
-        self._resized: set[str] = set()  # once is usual, at the first forward call
+        self._agreed_layout: Layout | None = None  # of the other buffers, as the processes last agreed on it
 
     def begin_update(self) -> BufferSnapshot | None:
         """Return a copy of the buffers as an update begins, for `end_update`."""
@@ -208,35 +199,30 @@ class SharedBuffers(Buffers):
         if self._world.data.size > 1 or self._world.exact:
             self._statistics.combine(rounds * self._world.data.size, self.leader)
             if self._agreed_layout is None or self._agreed_layout:  # a task with no other buffers needs no collective
-                self._share_others(before)
+                self._share_others()
         if before:
             before.restore_if(skipped.bool(), self._slots())
 
-    def following_process_count(self) -> list[str]:
-        """Return the buffers, other than BatchNorm's, that any process changed after the first update. Collective."""
-        self._read_change_flags()
-        changed: set[str] = set()
-        any_has_others = False
-        for names, has_others in self._world.gather((self._changed, bool(self._other_slots()))):
-            changed |= names
-            any_has_others |= has_others
-        if any_has_others and not self._agreed_layout:
-            self._agreed_layout = None  # some have appeared
-        return sorted(changed)
+    def others(self) -> dict[str, Tensor]:
+        """Return the buffers that are not BatchNorm's, by name."""
+        return {slot.name: slot.tensor for slot in self._other_slots()}
+
+    def look_for_new(self) -> None:
+        """Have this update share the other buffers although there were none so far. All processes must call it."""
+        if not self._agreed_layout:
+            self._agreed_layout = None
 
     def _other_slots(self) -> list[_Slot]:
         return [slot for slot in self._slots() if slot.name not in self._statistics.names]
 
-    def _share_others(self, before: BufferSnapshot | None) -> None:
-        """Give all processes the leader's other buffers, and note which of them the update changed. Collective."""
+    def _share_others(self) -> None:
+        """Give all processes the leader's other buffers. Collective."""
         slots = self._other_slots()
         layout = _layout(slots)
         (any_layout_is_new,) = self._world.sum([layout != self._agreed_layout])
         if any_layout_is_new:
             self._adopt_leaders(slots)
             return
-        if slots and before and set(layout) <= set(before.layout):
-            self._flag_changes(slots, before)
         if self._world.data.size > 1:
             for group in _grouped(slots):
                 flat = group.read()
@@ -248,13 +234,6 @@ class SharedBuffers(Buffers):
 
         This is the slow way, for the first update and for one in which a buffer appeared or changed its size.
         """
-        self._read_change_flags()
-        if self._agreed_layout is not None:
-            new_entries = set(_layout(slots)) - set(self._agreed_layout)
-            resized = {name for name, _, _ in new_entries}
-            self._changed |= self._resized & resized
-            self._resized |= resized
-
         local = {slot.name: slot.tensor.detach().cpu() for slot in slots}
         leaders = self._world.broadcast(local, self.leader)
         for name in local.keys() - leaders.keys():
@@ -263,28 +242,6 @@ class SharedBuffers(Buffers):
         for name, value in leaders.items():
             set_buffer(self._task, name, value, self._world.device)
         self._agreed_layout = _layout(self._other_slots())
-
-    def _flag_changes(self, slots: list[_Slot], before: BufferSnapshot) -> None:
-        """Flag the buffers that differ from `before`, without waiting for the device."""
-        earlier = before.bytes_by_name()
-        flags = torch.stack([_differ(slot.as_bytes(), earlier[slot.name]) for slot in slots])
-        if self._change_flags is None:
-            self._change_flags = flags
-        else:
-            self._change_flags.logical_or_(flags)
-
-    def _read_change_flags(self) -> None:
-        """Bring the flags to the host, as the names of the changed buffers."""
-        if self._change_flags is not None and self._agreed_layout:
-            names = [name for name, _, _ in self._agreed_layout]
-            self._changed.update(itertools.compress(names, self._change_flags.tolist()))
-        self._change_flags = None
-
-
-def _differ(one: Tensor, other: Tensor) -> Tensor:
-    """Compare two runs of bytes piece by piece, since the comparison of a piece takes as much room as the piece."""
-    pieces = zip(one.split(_GROUP_BYTES), other.split(_GROUP_BYTES), strict=True)
-    return torch.stack([(first != second).any() for first, second in pieces]).any()
 
 
 def set_buffer(task: nn.Module, name: str, value: Tensor, device: torch.device) -> None:

@@ -19,7 +19,7 @@ from runner.distributed.model.half_weights import HalvedFrozenWeights, casts_not
 from runner.distributed.objective import Forward
 from runner.distributed.world import World
 from runner.runtime.torch_internals import plain_name
-from runner.tasks.task import members_of
+from runner.tasks.task import members_of, plain_attributes
 
 _AUTOCAST_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -76,6 +76,7 @@ class PreparedModel:
         self.root = Root(task, train, world.device)
         self.buffers = ExactBuffers(task, world) if train.exact else SharedBuffers(task, world)
         _equalise_buffers(task, world)
+        self.attributes = plain_attributes(task)
 
         self._forwards = undo.enter_context(closing(ReplacedForwards()))
         self.compiler = undo.enter_context(closing(Compiler(task, train, self._forwards)))

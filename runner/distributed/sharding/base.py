@@ -3,6 +3,7 @@
 import itertools
 from collections import ChainMap
 from collections.abc import Collection, Iterator, Mapping, Sequence, Set
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -42,6 +43,7 @@ class Sharding:
         self.shard_size = min(shard_size or world.data.size, world.data.size)
         # While it is a set, it collects the names of weights of which only a gathered copy was changed.
         self.lost_changes: set[str] | None = None
+        self.around_handler: AbstractContextManager[Any] = nullcontext()  # entered for each of the user's handlers
         self._model = model
         self._world = world
         self._parameters = model.parameters
@@ -63,6 +65,13 @@ class Sharding:
         """Return which process holds which part of a parameter, or None if each holds all of it. Not collective."""
         return None
 
+    def start(self, parameter: nn.Parameter) -> int:
+        """Return the element of the flattened parameter at which this process's part starts. Not collective."""
+        cut = self.cut(parameter)
+        if not cut:
+            return 0
+        return int(cut.part(self._world.data.rank % self.shard_size, self.shape(parameter).numel()).start)
+
     def gather(self, parameter: nn.Parameter) -> Tensor:
         """Return the whole parameter."""
         return parameter.detach()
@@ -72,7 +81,7 @@ class Sharding:
 
     def _load_parameter(self, parameter: nn.Parameter, saved: Tensor) -> None:
         """Set a parameter from its whole value, of which only this process's part is read."""
-        fill(self.local(parameter), saved, self._start(parameter))
+        fill(self.local(parameter), saved, self.start(parameter))
 
     # Calling the task, and stepping it
 
@@ -155,7 +164,7 @@ class Sharding:
             parameter = self._parameters[name]
             part = self.local(parameter)
             if self.cut(parameter):
-                start = self._start(parameter)
+                start = self.start(parameter)
                 yield name, part.view(-1)[: self.shape(parameter).numel() - start], start  # without any padding
             else:
                 yield name, part, None
@@ -222,16 +231,9 @@ class Sharding:
 
     def _differs(self, parameter: nn.Parameter, saved: Tensor) -> bool:
         built = self.local(parameter).cpu()
-        return not torch.equal(built, fill(built.clone(), saved, self._start(parameter)))
+        return not torch.equal(built, fill(built.clone(), saved, self.start(parameter)))
 
     # Helpers for subclasses
-
-    def _start(self, parameter: nn.Parameter) -> int:
-        """Return the element of the flattened parameter at which this process's part starts."""
-        cut = self.cut(parameter)
-        if not cut:
-            return 0
-        return int(cut.part(self._world.data.rank % self.shard_size, self.shape(parameter).numel()).start)
 
     def _as_shard(self, local: Tensor, parameter: nn.Parameter) -> Shard:
         """Describe `local` as this process's part of a tensor that is cut as the parameter is."""
@@ -261,20 +263,25 @@ class Sharding:
         others = {}
         for key, value in state.items():
             if is_elementwise_state(key, value, self.shape(parameter)):
-                parts[key] = fill(torch.empty_like(local, dtype=value.dtype), value, self._start(parameter))
+                parts[key] = fill(torch.empty_like(local, dtype=value.dtype), value, self.start(parameter))
             else:
                 others[key] = read_whole(value)
         optimizer.state[held] = placed(others, local, optimizer) | parts
 
     def _note_lost_changes(self, gathered: Mapping[str, Tensor]) -> None:
         """Add to `lost_changes` those of these whole copies, which are about to be freed, that have been changed."""
-        if self.lost_changes is None:
-            return
+        if self.lost_changes is not None:
+            self.lost_changes.update(self._changed_copies(gathered))
+
+    def _changed_copies(self, gathered: Mapping[str, Tensor]) -> list[str]:
+        """Return those of these whole copies that differ from this process's part of their parameters."""
+        changed = []
         for name, whole in gathered.items():
             parameter = self._parameters[name]
             local = self.local(parameter).flatten()
-            start = self._start(parameter)
+            start = self.start(parameter)
             # The copy may have been gathered in 16 bits.
             part = whole.detach().flatten()[start : start + len(local)].to(self._model.root.dtype or local.dtype)
             if not torch.allclose(part, local[: len(part)].to(part), rtol=0, atol=0, equal_nan=True):
-                self.lost_changes.add(name)
+                changed.append(name)
+        return changed

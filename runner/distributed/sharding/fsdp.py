@@ -16,14 +16,16 @@ from torch.optim import Optimizer
 
 from runner.checkpoint.shards import Cut, fill
 from runner.config.schema import TrainSection
+from runner.distributed.model.aliases import aliased_parameters, take_from_rank_zero
 from runner.distributed.model.blocks import blocks_of
 from runner.distributed.model.half_weights import Fp32Views, gatherable_in_half, is_small
 from runner.distributed.model.prepared import PreparedModel
 from runner.distributed.objective import Forward
 from runner.distributed.sharding.base import Sharding
+from runner.distributed.sharding.handlers import WholeWhereNeeded
 from runner.distributed.sharding.itinerary import Itinerary
-from runner.distributed.sharding.whole_matrices import WholeMatrices
 from runner.distributed.sharding.padded_step import Place, step_shards
+from runner.distributed.sharding.whole_matrices import WholeMatrices
 from runner.distributed.world import Axis, World
 from runner.optim.elementwise import is_elementwise
 from runner.optim.stepping import StepDecision
@@ -37,7 +39,7 @@ class Fsdp(Sharding):
 
     FSDP gathers a whole block in one type. So under bf16 and fp16, the small parameters that autocast leaves in fp32,
     such as a norm's, are replicated and not sharded. At any precision, so is what FSDP cannot take: scalars, empty
-    parameters and those of scripted modules.
+    parameters, those of scripted modules, and those that are tied by way of their `data`.
 
     With `train.shard_size`, each group of that many processes has a copy of everything.
 
@@ -63,6 +65,11 @@ class Fsdp(Sharding):
         self._shard_axis = Axis.of(mesh.get_group(mesh.ndim - 1))
 
         halved = gatherable_in_half(model.task) if model.root.dtype and not train.exact else set()
+        self._aliased: set[nn.Parameter] = set()
+        for group in aliased_parameters(model.task):
+            take_from_rank_zero(group, world)
+            self._aliased.update(group.values())
+        halved -= self._aliased
         self.replicated = self._choose_replicated(halved)
         undo.callback(Fp32Views(model.task, halved, world.device).close)
         self._units = self._shard_modules(mesh, halved)
@@ -71,7 +78,7 @@ class Fsdp(Sharding):
 
         self.shards = {name: self._new_shard(parameter) for name, parameter in model.parameters.items()}
         self._places: dict[Tensor, Place] = {
-            self.shards[name]: Place(self._start(parameter), parameter.numel())
+            self.shards[name]: Place(self.start(parameter), parameter.numel())
             for name, parameter in model.parameters.items()
         }
         self._whole_steps = {
@@ -95,11 +102,13 @@ class Fsdp(Sharding):
         self.itinerary = Itinerary(world, lambda key: self.stand_ins[key[0]](key[1]))
         for index in range(len(self.groups)):
             self._watch_group(index)
+        sharded = [parameter for parameter in model.parameters.values() if self.cut(parameter)]
+        self.around_handler: WholeWhereNeeded = WholeWhereNeeded(self, sharded)
 
     # Setting up
 
     def _choose_replicated(self, halved: set[nn.Parameter]) -> set[nn.Parameter]:
-        candidates: set[nn.Parameter] = set()
+        candidates = set(self._aliased)
         for module in self._model.task.modules():
             if isinstance(module, torch.jit.ScriptModule):
                 candidates.update(module.parameters())
@@ -118,7 +127,7 @@ class Fsdp(Sharding):
         """Shard rank zero's weights one block at a time, so that no device ever holds them all. The root comes last."""
         root = self._model.root
         for parameter in self._parameters.values():
-            if parameter in self.replicated:
+            if parameter in self.replicated and parameter not in self._aliased:
                 parameter.data = self._world.from_rank_zero(parameter)
         units = []
         for module in (*blocks_of(self._model.task), root):
@@ -258,6 +267,7 @@ class Fsdp(Sharding):
         return output
 
     def infer(self, function: Forward, data: Any) -> Any:
+        self.around_handler.write_back()
         self.itinerary.begin("infer")
         output = self.forward(function, data)
         self.itinerary.end()
@@ -271,7 +281,7 @@ class Fsdp(Sharding):
         for name, gradient in gradients.items():
             parameter = self._parameters[name]
             self.set_local_gradient(
-                name, fill(torch.empty_like(self.local(parameter)), gradient, self._start(parameter))
+                name, fill(torch.empty_like(self.local(parameter)), gradient, self.start(parameter))
             )
 
     def set_local_gradient(self, name: str, gradient: Tensor) -> None:

@@ -18,9 +18,10 @@ from runner.distributed.model.half_weights import gatherable_in_half
 from runner.distributed.model.prepared import PreparedModel
 from runner.distributed.objective import Forward
 from runner.distributed.sharding.base import Sharding
+from runner.distributed.sharding.handlers import RefuseReleased
+from runner.distributed.sharding.padded_step import Place, step_shards
 from runner.distributed.sharding.pieces import IN_FLAT, Pieces
 from runner.distributed.sharding.same_collectives import SameCollectives
-from runner.distributed.sharding.padded_step import Place, step_shards
 from runner.distributed.sharding.zero_settings import engine_settings
 from runner.distributed.world import World
 from runner.optim.elementwise import is_elementwise_state, placed
@@ -213,6 +214,7 @@ class Zero3(Zero):
         self.same_collectives = SameCollectives(world)
         self._watch_collectives(undo)
         self._watch_gathered_weights(undo)
+        self.around_handler = RefuseReleased(model.parameters, self._changed_copies)
 
     def _place_task(self, settings: dict[str, Any], undo: ExitStack) -> None:
         # DeepSpeed puts a function of its own in this one's place, for the whole process, and never takes it back.

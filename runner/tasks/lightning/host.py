@@ -35,6 +35,7 @@ class Host:
         self.run: Any = None
         self.split = "train"
         self.batch_number = 0
+        self.is_batch_cut = False  # whether a training step is given only a part of its batch
         self.set_number: int | None = None  # None if the split has only one set
         # Entered around each of the module's steps. It gives the micro-batch's sample count.
         self.around_step: Callable[[], AbstractContextManager[float | None]] = nullcontext
@@ -238,7 +239,8 @@ class Host:
             self.logged[f"{self.split}/{key}"] = value
             return
         if getattr(reduce_fx, "__name__", reduce_fx) not in ("mean", "avg", "default"):
-            warn_once(f"{name} is logged as a mean, and not by its reduce_fx. Use a torchmetric such as SumMetric.")
+            warn_once(f"{name} is not logged, since only means are. Use a torchmetric such as SumMetric.")
+            return
         if batch_size and self._step_samples and not is_training:
             # The value is a mean over something else than the samples.
             items_per_sample = batch_size / self._step_samples

@@ -18,3 +18,13 @@ def batch_value(metric: Any) -> Any:
 def forget_result(metric: Any) -> None:
     """Drop a torchmetric's cached result, which is stale once its state has been set from outside."""
     metric._computed = None
+
+
+def add_state(metric: Any, state: dict[str, Any]) -> None:
+    """Add to a torchmetric the state of another of its kind, as if it had been given that one's updates."""
+    if metric.update_called:
+        metric._reduce_states(state)
+    else:
+        for name, value in state.items():
+            setattr(metric, name, value)
+    metric._update_count += 1

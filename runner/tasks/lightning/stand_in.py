@@ -36,6 +36,7 @@ class HostView(Protocol):
     run: Any
     split: str
     batch_number: int
+    is_batch_cut: bool
     loaders: dict[str, Any]
     scheduler_configs: list[Any]
     saved: dict[str, Any]
@@ -269,10 +270,10 @@ class StandInTrainer(_StandIn):
 
     def all_gather(self, data: Any, *_: Any, **__: Any) -> Any:
         """Replace the module's `all_gather`. An epoch's lists and metrics have all processes' samples already."""
-        if self._host.is_in_step:
-            warn_once(
-                "self.all_gather in a step gives only that micro-batch. For a loss over the whole batch, write a "
-                "runner.Task with global_loss."
+        if self._host.is_in_step and self._host.split == "train" and self._host.is_batch_cut:
+            raise InputError(
+                "self.all_gather in training_step would give only that micro-batch. Set data.micro_batch_size to the "
+                "batch's size, or write a runner.Task with global_loss."
             )
         return map_leaves(lambda tensor: tensor.unsqueeze(0), data)
 

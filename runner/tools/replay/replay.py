@@ -57,6 +57,7 @@ def _as_replayed(config: Config, overrides: Sequence[str]) -> Config:
         "checkpoint": {"every_minutes": _NEVER, "keep_best": 0},
         "train.max_minutes": None,
         "guard.max_skipped": _NEVER,
+        "guard.max_skipped_share": 1,
         "log.peak_tflops": None,
     }
     if process_count() == 1 and not any("train.strategy" in override for override in overrides):

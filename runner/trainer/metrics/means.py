@@ -1,6 +1,7 @@
 """Weighted means of values that stay on the device until somebody needs them."""
 
 import itertools
+import math
 import struct
 from collections.abc import Iterable, Sequence
 
@@ -103,7 +104,7 @@ class Means:
                 divisor, _ = self.sums[divisor_name]
             else:
                 divisor = weight
-            means[name] = _rounded_to_fp32(total / divisor)
+            means[name] = _rounded_to_fp32(total / divisor) if divisor else math.nan
         return means
 
 

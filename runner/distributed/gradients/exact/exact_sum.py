@@ -19,10 +19,7 @@ from runner.distributed.sharding.base import Sharding
 from runner.distributed.world import World
 from runner.runtime.collectives import collectives_refused
 from runner.runtime.errors import InputError
-from runner.runtime.seeds import mix, seed_host_and_device
 from runner.runtime.torch_internals import foreach_norm
-
-_AFTER_ALL = 2**40  # in place of a micro-batch's index, for the seed of what the optimizer draws
 
 
 class ExactSum(GradientSum):
@@ -50,7 +47,6 @@ class ExactSum(GradientSum):
         self._exchange = self._exchanges[objective.optimizer]
         self._exchange.begin_update()
         self._looks_for_collectives = is_first_update and self._world.size > 1 and not self._model.compiler.enabled
-        self._seed = objective.seed
 
         batch.micro_batches.sort(key=lambda micro: micro.round)
         by_round = {micro.round: micro for micro in batch.micro_batches}
@@ -77,7 +73,6 @@ class ExactSum(GradientSum):
     def finish(self) -> None:
         world = self._world
         exchange = self._exchange
-        seed_host_and_device(mix(self._seed, _AFTER_ALL), world.device)
         any_used_all, main_is_first = world.sum([not exchange.unused, world.is_main and self._first_round == 0])
         unused = self._unused_everywhere(exchange.unused, bool(any_used_all))
         # The buffers that are kept are those of the process that ran the batch's first micro-batch.
