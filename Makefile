@@ -1,5 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
+unexport PYTHONDONTWRITEBYTECODE  # else each of the tests' processes would compile the package anew
 FOLDER ?= runs/gpu-check
 SIMULATED := SIMULATED_GPUS=2 PYTHONPATH=$(CURDIR):$(CURDIR)/tests/support/simulated_gpu/autoload
 

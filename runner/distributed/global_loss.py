@@ -67,14 +67,14 @@ class GlobalLoss:
         self._engine = engine
         self._world = world
         self._sharded_blocks = blocks_of(task) if engine.sharding.shards_weights else []
-        self._has_rehearsed = False
+        self._may_have_teacher = any(not parameter.requires_grad for parameter in task.parameters())
         self._effects = _Effects({}, {})
 
     def objective(self, batch: SyncedBatch, plain: Objective) -> Objective:
         """Return an objective whose micro-batches' gradients add up to that of the whole batch's loss."""
         with forbid_global_loss_calls(self._task):
-            if not self._has_rehearsed:  # the engine learns which weights a forward call writes to
-                self._has_rehearsed = True
+            if self._may_have_teacher:  # once, for the engine to learn which weights a forward call writes to
+                self._may_have_teacher = False
                 self._engine.dry_run(batch, plain.function)
             joined = self.join(self._engine.rehearse(batch, plain))
         seed = mix(plain.seed, _LOSS)

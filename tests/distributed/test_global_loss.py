@@ -8,6 +8,7 @@ import torch
 import runner
 from runner.setup.check import load_checked
 from runner.tools.preflight import Preflight
+from tests.support import plain, toys
 from tests.support.contrastive import Clip, config, pairs
 from tests.support.exact import assert_same_bits, through
 from tests.support.runs import assert_close, curve, weights
@@ -115,3 +116,38 @@ def test_what_cannot_work_is_refused():
         runner.fit(config(), task=Scalar())
     found = Preflight(print).check(load_checked(config(strategy="zero3")))
     assert [message for _, message in found if "global_loss cannot use zero3" in message]
+
+
+class Bank(runner.Task):
+    """Its loss fills a memory bank, and `forward` counts, moves a teacher and reads what the loss has changed."""
+
+    def __init__(self):
+        super().__init__()
+        self.student, self.teacher = torch.nn.Linear(8, 4), torch.nn.Linear(8, 4).requires_grad_(False)
+        self.scale, self.position, self.calls = torch.nn.Parameter(torch.ones(())), 0, 0
+        self.register_buffer("bank", torch.zeros(32, 4))
+
+    def forward(self, batch):
+        if self.moves_teacher:
+            self.calls += 1
+            self.teacher.weight.data.lerp_(self.student.weight.data, 0.1 * self.calls)
+        query = self.student(batch[0]) * (1 + self.position / 99) - self.bank.mean(0)
+        return {"query": query, "key": self.teacher(batch[0].flip(1))}
+
+    def global_loss(self, outputs):
+        count = len(outputs["key"])
+        logits = self.scale * outputs["query"] @ torch.cat([outputs["key"], self.bank]).T
+        self.bank[self.position : self.position + count] = outputs["key"].detach()
+        self.position = (self.position + 8) % 32
+        return torch.nn.functional.cross_entropy(logits, torch.arange(count))
+
+
+@pytest.mark.parametrize(("processes", "strategy", "size"), [(1, "ddp", None), (1, "ddp", 3), (2, "fsdp", 3)])
+def test_it_runs_once_in_a_step(fit_on, processes, strategy, size):
+    task = plain.seeded(Bank)
+    task.moves_teacher = size is None
+    config = plain.config(data={"micro_batch_size": size}, train={"strategy": strategy})
+    for stop in (3, None):
+        fit_on(processes, config, task=task, train=plain.DATA, callbacks=[toys.interrupt_at(stop)])
+    task.register_forward_hook(lambda task, _, outputs: task.global_loss(outputs))
+    assert_close(weights("runs/run"), plain.loop(task))

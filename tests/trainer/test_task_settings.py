@@ -1,8 +1,10 @@
 """Frozen parts of a task, and what handlers set on its modules."""
 
 import copy
+from collections import defaultdict, deque
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 from torch.nn import functional
@@ -10,9 +12,9 @@ from torch.nn import functional
 import runner
 from runner.config.schema import GuardSection, TrainSection
 from runner.distributed.join import join_processes
-from runner.trainer.task_settings import EpochSettings, TrainEvalModes
-from tests.support import toys
-from tests.support.runs import assert_close, weights
+from runner.trainer.task_settings import TaskAttributes, TrainEvalModes
+from tests.support import plain, toys
+from tests.support.runs import assert_close, assert_same_run, weights
 
 
 class Distil(runner.Task):
@@ -139,14 +141,87 @@ def test_a_switch_to_eval_mode_lasts_unless_it_was_meant_for_the_validation(even
     assert seen == [not lasts] * 3
 
 
-def test_a_setting_is_not_kept_if_the_processes_differ_or_it_goes_with_a_table(on):
+@pytest.mark.parametrize("every", [3, 8])
+def test_a_task_that_is_left_in_eval_mode_stays_so_as_in_a_plain_loop(every):
+    config, data = plain.config(eval={"every_steps": every}), toys.points(32)
+    sample = runner.on("after_step", lambda run: run.task.eval(), once=2)
+    for stop in (5, None):
+        task = toys.supervised(batchnorm=True)
+        runner.fit(config, task=task, train=data, val=data, callbacks=[sample, toys.interrupt_at(stop)])
+    task = toys.supervised(batchnorm=True)
+    assert_close(weights("runs/run"), plain.loop(task, data=data, after_step=lambda step: step == 2 and task.eval()))
+
+
+class Annealer:
+    def __init__(self):
+        self.value = 1.0
+
+
+class Stateful(plain.Line):
+    """It keeps state in every way that a `state_dict` does not show."""
+
+    def __init__(self):
+        super().__init__()
+        self.calls, self.stage, self.centre, self.total = 0, "warm", torch.zeros(1), np.zeros(2)
+        self.recent, self.counts, self.annealers = deque(maxlen=3), defaultdict(int), [Annealer()]
+        self.generator = torch.Generator().manual_seed(0)
+        self.register_buffer("unsaved", torch.ones(()), persistent=False)
+
+    def forward(self, batch):
+        self.calls += 1
+        self.centre = 0.5 * self.centre + batch[1].mean()
+        self.total += self.centre.item()
+        self.recent.append(self.centre.item())
+        self.counts[self.calls % 7] += 1
+        self.unsaved.data.mul_(0.9)
+        self.first_size = getattr(self, "first_size", len(batch[0]))
+        state = self.calls + self.centre + self.total[0] + sum(self.recent) + len(self.counts) + len(self.stage)
+        state = (
+            state + self.annealers[0].value + self.unsaved + self.first_size + torch.rand((), generator=self.generator)
+        )
+        return super().forward((batch[0], batch[1] + 0.01 * state))
+
+    def after_step(self, run):
+        self.annealers[0].value *= 0.8
+        if self.calls == 2:
+            self.stage = "cooled"
+
+
+def test_plain_attributes_outlast_resumes_whoever_changes_them():
+    for stop in (1, 3, 5, None):
+        runner.fit(plain.config(), task=plain.seeded(Stateful), train=plain.DATA, callbacks=[toys.interrupt_at(stop)])
+    task = plain.seeded(Stateful)
+    assert_close(weights("runs/run"), plain.loop(task, after_step=task.after_step))
+    loaded = runner.load_task("runs/run", checkpoint="last", task=Stateful())
+    assert (loaded.calls, loaded.stage, loaded.recent.maxlen) == (8, "cooled", 3)
+
+
+class Lazy(plain.Line):
+    def forward(self, batch):
+        if not getattr(self, "is_ready", False):
+            self.is_ready, self.function = True, torch.tanh
+        if len(batch[0]) > getattr(self, "length", 0):
+            self.length = len(batch[0])
+            self.register_buffer("table", torch.arange(self.length)[:, None] / 9, persistent=False)
+        return super().forward((self.function(batch[0]) + self.table[: len(batch[0])], batch[1]))
+
+
+def test_a_module_that_sets_itself_up_and_keeps_a_cache_resumes():
+    for name, stop in (("run", 3), ("run", None), ("unbroken", None)):
+        task = plain.seeded(Lazy)
+        runner.fit(plain.config(name=name), task=task, train=plain.DATA, callbacks=[toys.interrupt_at(stop)])
+    assert_same_run("runs/run", "runs/unbroken")
+
+
+def test_each_process_gets_its_own_number_back_and_no_secret_is_kept(on):
     def kept():
         with join_processes(TrainSection(device="cpu"), GuardSection()) as world:
-            task = staged()
-            settings = EpochSettings(task, world)
-            with settings.watching():
-                task.rank, task.stage = world.rank, "late"
-                task.model.length, task.model.table = 7, torch.arange(7)
-            return settings.state_dict()
+            task, fresh = staged(), staged()
+            attributes, loaded = TaskAttributes(task, world), TaskAttributes(fresh, world)
+            attributes.reapply()
+            task.rank, task.stage, task.api_key = world.rank, "late", "sk-1"
+            loaded.load_state_dict(world.broadcast(attributes.state_dict()))
+            loaded.reapply()
+            return fresh.rank, fresh.stage, hasattr(fresh, "api_key")
 
-    assert on(2, kept)[0] == [("", "stage", "late")]
+    assert on(2, kept) == [(0, "late", False), (1, "late", False)]

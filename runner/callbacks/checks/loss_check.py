@@ -4,6 +4,7 @@ import math
 import statistics
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -17,7 +18,7 @@ from runner.distributed.observer import Observer
 from runner.distributed.world import World
 from runner.runtime.errors import InputError
 from runner.runtime.events import Callback
-from runner.runtime.seeds import seed_host_and_device
+from runner.runtime.seeds import mix, seed_host_and_device
 from runner.runtime.torch_internals import BatchNorm, DispatchMode
 from runner.tasks.cross_entropy import call_counting_labels
 from runner.tasks.outputs import read_output
@@ -122,14 +123,14 @@ class LossCheck(Callback, Observer):
         losses: list[Tensor] = []
         weights: list[float] = []
 
-        def measure(_: None) -> None:
+        def measure(micro: MicroBatch, _: None) -> None:
             with suppress(Exception), self._called(way):  # not every task takes a batch of any size
-                for micro in trial:
-                    loss, weight = self._loss_and_weight(micro, objective, seed)
-                    losses.append(loss)
-                    weights.append(weight)
+                loss, weight = self._loss_and_weight(micro, objective, seed)
+                losses.append(loss)
+                weights.append(weight)
 
-        self._engine.try_out(measure, None)
+        for micro in trial:
+            self._engine.try_out(partial(measure, micro), None)
         comparison = None
         values = [float(loss) for loss in losses]
         if len(values) == len(trial) and all(weights) and all(map(math.isfinite, values)):
@@ -150,12 +151,12 @@ class LossCheck(Callback, Observer):
     def _loss_and_weight(self, micro: MicroBatch, objective: Objective, seed: int) -> tuple[Tensor, float]:
         """Return a micro-batch's loss, and the weight that training would give it."""
         data = moved(copied(micro.data), self._world.device)
-        seed_host_and_device(seed, self._world.device)
-        with self._engine.state_preserved():
-            if self._engine.counts_labels(objective):
-                output, counts = call_counting_labels(objective.function, data, micro.weight)
-            else:
-                output, counts = objective.function(data), None
+        seed_host_and_device(mix(objective.seed, seed), self._world.device)
+        if self._engine.counts_labels(objective):
+            output, counts = call_counting_labels(objective.function, data, micro.weight)
+        else:
+            output = objective.function(data)
+            counts = None
         return read_output(output)["loss"].detach(), float(counts.denominator) if counts else micro.weight
 
     def _tolerance(self, way: _Way, dtype: torch.dtype) -> float:

@@ -1,11 +1,11 @@
-"""Forward calls that count, or that change weights."""
+"""Forward calls that change the task's state."""
 
 import pytest
 import torch
 from torch import nn
 
 import runner
-from tests.support import toys
+from tests.support import plain, toys
 from tests.support.runs import assert_close, assert_same_run, weights
 
 
@@ -25,17 +25,16 @@ class ActNorm(nn.Module):
 
 
 @pytest.mark.parametrize("strategy", ["ddp", "zero2"])
-def test_replicas_stay_equal_when_a_forward_call_sets_a_parameter(on, capsys, strategy):
+def test_where_it_is_allowed_that_a_forward_call_sets_a_parameter_the_replicas_stay_equal(on, strategy):
     def fit(name, stop=99):
         torch.manual_seed(0)
         task = runner.tasks.Supervised(nn.Sequential(ActNorm(), nn.Linear(5, 3)))
-        overrides = [f"train.strategy={strategy}"]
+        overrides = [f"train.strategy={strategy}", "train.allow_stateful_forward=true"]
         runner.fit(toys.noisy(name=name), overrides=overrides, task=task, callbacks=[toys.interrupt_at(stop)])
         return task.model[0].shift.tolist()
 
     first, second = on(2, lambda: fit("unbroken"))
     assert first == second
-    assert capsys.readouterr().out.count("changed the parameter model.0.shift. Rank zero's value is kept") == 1
     on(2, lambda: (fit("run", stop=2), fit("run")))
     assert_same_run("runs/run", "runs/unbroken")
 
@@ -79,20 +78,17 @@ def test_a_weight_that_forward_calls_move_to_new_memory_still_trains(fit_on, cap
 
 
 @pytest.mark.parametrize("strategy", ["zero2", "zero3", "fsdp"])
-def test_a_constraint_that_binds_later_is_kept_or_pointed_out(fit_on, capsys, strategy):
+def test_a_constraint_that_binds_later_is_kept_or_refused(fit_on, strategy):
     config, layout = constrained(limit=0.2, binds_from=5), f"train.strategy={strategy}"
-    fit_on(2, config, "name=two", layout)
-    warnings = capsys.readouterr().out.count("only a gathered copy of the parameter blocks.1.linear.weight")
-    assert warnings == (strategy != "zero2")
     if strategy == "zero2":
+        fit_on(2, config, "name=two", layout)
         runner.fit(config, overrides=["name=one"])
         assert_close(weights("runs/two"), weights("runs/one"))
-    if strategy != "zero3":
-        with pytest.raises(runner.InputError, match=r"changed the parameter blocks\.1\.linear\.weight"):
-            fit_on(2, config, "name=exact", "train.exact=true", layout)
+    with pytest.raises(runner.InputError, match=r"changed the parameter blocks\.1\.linear\.weight"):
+        fit_on(2, config, f"train.exact={strategy == 'zero2'}", layout)
 
 
-def test_a_handler_may_assign_a_weight_under_zero_and_is_told_where_that_is_lost(fit_on, capsys):
+def test_a_handler_may_assign_a_weight_under_zero2(fit_on):
     def halve(run):
         run.task.blocks[1].linear.weight.data = run.task.blocks[1].linear.weight.data / 2
 
@@ -101,9 +97,6 @@ def test_a_handler_may_assign_a_weight_under_zero_and_is_told_where_that_is_lost
         fit_on(2, toys.language(name="two"), "train.strategy=zero2", callbacks=[*callbacks, toys.interrupt_at(stop)])
     expected, _ = toys.plain_language(after_step=lambda task: task.blocks[1].linear.weight.data.div_(2))
     assert_close(weights("runs/two"), expected.state_dict())
-    assert "warning" not in capsys.readouterr().out
-    fit_on(2, toys.language(name="lost"), "train.strategy=zero3", callbacks=callbacks)
-    assert capsys.readouterr().out.count("only a gathered copy of the parameter blocks.1.linear.weight") == 1
 
 
 def test_a_layer_that_casts_itself_to_fp32_trains_under_fsdp_in_bf16(fit_on):
@@ -127,42 +120,77 @@ def test_a_layer_that_casts_itself_to_fp32_trains_under_fsdp_in_bf16(fit_on):
     assert_close(weights("runs/fsdp"), weights("runs/ddp"))
 
 
-class Taught(toys.Language):
-    """Its frozen layer follows a trained one, as MoCo's teacher does."""
+class Changing(nn.Module):
+    def __init__(self, kind):
+        super().__init__()
+        self.kind, self.student, self.teacher = kind, nn.Linear(8, 1), nn.Linear(8, 1).requires_grad_(False)
+        self.calls, self.temperature, self.mean, self.last, self.table = 0, 1.0, None, None, torch.zeros(0, 1)
+        self.register_buffer("centre", torch.zeros(8))
+        self.register_buffer("steps", torch.zeros(()))
+        if kind == "spectral norm":
+            nn.utils.parametrizations.spectral_norm(self.student)
 
     def forward(self, batch):
-        self.frozen.weight.data.lerp_(self.blocks[0].linear.weight.data, 0.1)
-        return super().forward(batch)
+        x, y = batch
+        with torch.no_grad():
+            self.change(x, y)
+        warm_up = 0.5 if self.kind == "calls" and self.calls > 5 else 1
+        shift = self.teacher(x) + self.steps / 9 + (0 if self.mean is None else self.mean)
+        return warm_up * (self.student(x - self.centre) - shift - self.temperature * y).square().mean()
+
+    def change(self, x, y):
+        match self.kind:
+            case "centre":
+                self.centre.lerp_(x.mean(0), 0.5)
+            case "student.bias" if not self.calls:
+                self.student.bias.copy_(y.mean())
+            case "mean" if self.mean is None:
+                self.mean = y.mean()
+            case "teacher.weight":
+                self.teacher.weight.data = self.teacher.weight.lerp(self.student.weight, 0.1)
+            case "temperature":
+                self.temperature *= 0.9
+            case "steps":
+                self.steps += 1
+            case "harmless":
+                self.last, self.table = y.sum().item(), torch.zeros(max(len(x), len(self.table)), 1)
+        self.calls += self.kind in ("calls", "student.bias", "harmless")
 
 
-def test_a_teacher_that_forward_calls_update_is_pointed_out(fit_on, capsys):
-    config = toys.language(task={"_target_": f"{__name__}.Taught"})
-    fit_on(2, config)
-    assert capsys.readouterr().out.count("Forward calls change the frozen parameter frozen.weight") == 1
-    with pytest.raises(runner.InputError, match=r"changed the parameter frozen\.weight"):
-        runner.fit(config, overrides=["name=exact", "train.exact=true"])
+FROM_THE_SAMPLES = ["centre", "student.bias", "mean"]
+ONCE_IN_EACH_CALL = ["teacher.weight", "temperature", "steps", "calls"]
 
 
-class Annealed(runner.tasks.Supervised):
-    def __init__(self):
-        super().__init__(toys.net())
-        self.calls, self.step, self.last = 0, 0, 0.0
-
-    def before_step(self, run):
-        self.step = run.step
-
-    def predict(self, x):
-        self.last = x.sum().item()
-        self.calls += type(self) is not Steady
-        return self.model(x)
+@pytest.mark.parametrize(
+    ("kind", "size"),
+    [*((kind, None) for kind in FROM_THE_SAMPLES), *((kind, 4) for kind in FROM_THE_SAMPLES + ONCE_IN_EACH_CALL)],
+)
+def test_state_that_would_follow_the_process_count_is_refused_by_name(fit_on, kind, size):
+    config = plain.config(data={"micro_batch_size": size})
+    with pytest.raises(runner.InputError, match=f"change the task's {kind}.*allow_stateful_forward|not a mean over"):
+        fit_on(2, config, task=Changing(kind), train=plain.DATA)
 
 
-class Steady(Annealed):
-    pass
+@pytest.mark.parametrize("kind", [*ONCE_IN_EACH_CALL, "spectral norm"])
+def test_what_happens_once_in_a_step_gives_the_plain_loops_weights_also_with_an_idle_process(on, kind):
+    data = torch.utils.data.Subset(plain.DATA, range(19))  # an epoch's last batch is one micro-batch
+
+    def fit(stop):
+        runner.fit(plain.config(), task=plain.seeded(Changing, kind), train=data, callbacks=[toys.interrupt_at(stop)])
+
+    on(2, lambda: (fit(3), fit(None)))
+    assert_close(weights("runs/run"), plain.loop(plain.seeded(Changing, kind), data=data))
 
 
-@pytest.mark.parametrize(("task", "warnings"), [(Annealed, 1), (Steady, 0)])
-def test_a_counter_that_no_checkpoint_holds_is_pointed_out(capsys, task, warnings):
-    runner.fit(toys.noisy(), task=task(), debug=True)
-    printed = capsys.readouterr().err
-    assert printed.count("warning") == printed.count("count up the task's calls") == warnings
+def test_it_is_refused_when_a_resume_on_fewer_processes_would_do_it_twice(fit_on):
+    fit_on(2, plain.config(), task=Changing("temperature"), train=plain.DATA, callbacks=[toys.interrupt_at(2)])
+    with pytest.raises(runner.InputError, match="change the task's temperature"):
+        runner.fit(plain.config(), task=Changing("temperature"), train=plain.DATA)
+
+
+@pytest.mark.parametrize("strategy", ["ddp", "fsdp", "zero3"])
+def test_what_the_loss_does_not_depend_on_is_let_through(fit_on, capsys, strategy):
+    config = plain.config(data={"micro_batch_size": 3}, train={"strategy": strategy})
+    fit_on(2, config, task=plain.seeded(Changing, "harmless"), train=plain.DATA)
+    assert_close(weights("runs/run"), plain.loop(plain.seeded(Changing, "harmless")))
+    assert "warning" not in capsys.readouterr().out

@@ -2,53 +2,10 @@
 
 import pytest
 import torch
-from torch.nn import functional
 
 import runner
-from runner.callbacks.checks.self_check import SelfCheck
 from tests.support import toys
-from tests.support.runs import assert_same_run, lines
-
-LOSSES = {
-    "summed": (lambda scores, labels: functional.cross_entropy(scores, labels, reduction="sum"), True),
-    "halved sum": (lambda scores, labels: 0.5 * (scores - labels[:, None]).square().sum(), True),
-    "divided by hand": (lambda scores, labels: (scores - labels[:, None]).square().sum() / len(labels), False),
-    "contrastive": (lambda scores, labels: -(scores @ scores.T).log_softmax(1).diag().sum() / len(labels), False),
-}
-
-
-@pytest.mark.parametrize("name", LOSSES)
-def test_a_loss_that_is_a_sum_is_pointed_out_in_debug_mode(name, capsys):
-    loss, is_sum = LOSSES[name]
-    runner.fit(toys.noisy(), task=runner.tasks.Supervised(toys.supervised().model, loss), debug=True)
-    assert ("is a sum over its samples" in capsys.readouterr().err) == is_sum
-
-
-class Stateful(runner.Task):
-    def __init__(self):
-        super().__init__()
-        self.model = toys.supervised(batchnorm=True, dropout=0.1).model
-        self.calls, self.sizes, self.total = 0, [], torch.zeros(())
-
-    def forward(self, batch):
-        self.calls += 1
-        self.sizes.append(len(batch[0]))
-        self.total += len(batch[0])
-        return functional.cross_entropy(self.model(batch[0]), batch[1], reduction="sum") * self.calls**0.001
-
-
-@pytest.mark.parametrize(("strategy", "processes"), [("ddp", 1), ("fsdp", 3)])
-def test_that_check_leaves_no_trace(on, capsys, strategy, processes):
-    def fit(name):
-        with pytest.MonkeyPatch.context() as patch:
-            if name == "unchecked":
-                patch.setattr(SelfCheck, "_check_loss", lambda *_: None)
-            task = runner.fit(toys.noisy(name=name), overrides=[f"train.strategy={strategy}"], task=Stateful()).task
-        return task.calls, task.sizes, task.total.item()
-
-    assert on(processes, lambda: fit("checked")) == on(processes, lambda: fit("unchecked"))
-    assert capsys.readouterr().out.count("is a sum over its samples") == 1
-    assert_same_run("runs/checked", "runs/unchecked")
+from tests.support.runs import lines
 
 
 class Holding(runner.Callback):

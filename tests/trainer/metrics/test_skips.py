@@ -54,3 +54,13 @@ def test_a_spike_is_skipped_also_just_after_a_resume(fit_on, strategy):
     assert [(skip["step"], skip["cause"]) for skip in history(result.run_dir, "skip")] == [(7, "spike")]
     clean = Subset(data, [index for index in range(80) if index // 8 != 6])
     assert_close(weights(result.run_dir), weights(fit_on(2, STEADY, "name=clean", task=task, train=clean).run_dir))
+
+
+@pytest.mark.parametrize(("rows", "steps", "message"), [([0, 8, 16], 100, "25 of 41"), (slice(None), 2, "2 of 2")])
+def test_a_run_that_skips_a_large_share_of_its_updates_fails(rows, steps, message):
+    data = toys.points(40)
+    data.tensors[0][rows, 0] = torch.nan
+    config = STEADY | {"train": {"steps": steps}}
+    with pytest.raises(runner.RunError, match=f"{message} steps had a non-finite gradient"):
+        runner.fit(config, task=toys.supervised(), train=data)
+    assert runner.fit(config, overrides=["guard.max_skipped_share=1"], task=toys.supervised(), train=data).step == steps
