@@ -16,6 +16,17 @@ setup: .venv/installed
 demo: setup
 	$(BIN)/lockstep run gpt train.exact=true data.micro_batch_size=8 --processes 2 $(ARGS)
 
+# These need few processes, and cover the loop, the config and the checkpoints' files.
+QUICK := $(addprefix tests/, optim datasets test_structure.py \
+    config/test_compare.py config/test_layers.py config/test_problems.py config/test_targets.py config/test_write_docs.py \
+    data/test_fetch.py data/test_loader.py data/test_epochs.py \
+    tasks/test_outputs.py tasks/test_ready_made.py tasks/test_scores.py tasks/test_targets.py \
+    checkpoint/test_format.py checkpoint/test_migrate.py checkpoint/test_store.py checkpoint/test_values.py \
+    trainer/test_events.py trainer/test_plain_torch.py trainer/test_step.py trainer/test_trainer.py)
+
+test-quick: setup
+	$(BIN)/pytest --numprocesses 2 --dist loadfile -m 'not slow' $(QUICK) $(ARGS)
+
 test: setup
 	$(BIN)/pytest --numprocesses 2 --dist loadfile -m 'not slow and not cluster and not ecosystem' $(ARGS)
 

@@ -125,7 +125,7 @@ class Run:
             run_dir=str(self.folder),
             train={"steps": STEPS, "device": "cpu"},
             schedule={"name": "constant"},
-            eval={"every_steps": 2, "monitor": "score"},
+            eval={"every_steps": 2, "monitor": "score", "mode": "min"},
             checkpoint={"every_steps": 2, "keep": 1, "keep_every_steps": MILESTONE, "mirror": str(self.mirror)},
             log={"every_steps": 1, "wandb": {"mode": "disabled"}},
         )

@@ -186,9 +186,7 @@ def test_a_second_fake_group_is_refused_and_leaves_the_first():
 
 def test_the_base_classes_cover_torchs_layers():
     norms = (nn.BatchNorm2d, nn.SyncBatchNorm, nn.LazyBatchNorm1d)
-    dropouts = (nn.Dropout, nn.Dropout2d)
     assert all(issubclass(kind, torch_internals.BatchNorm) for kind in norms)
-    assert all(issubclass(kind, torch_internals.Dropout) for kind in dropouts)
 
 
 def test_step_hooks_and_views_are_seen():

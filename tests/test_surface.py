@@ -12,6 +12,8 @@ from tests.support.surface import arguments_of, public_objects, surface
 RELEASES = sorted((ROOT / "tests/fixtures/released").glob("surface-*.json"))
 REMOVED = ("runner.datasets.JsonLines",)  # on purpose, with their members
 
+CHANGED_DEFAULTS = {"EvalSection.mode": "auto"}  # each has its line in CHANGELOG.md
+
 
 @pytest.fixture(params=RELEASES, ids=lambda path: path.stem)
 def released(request):
@@ -41,7 +43,7 @@ def test_a_removed_name_is_gone_and_the_changelog_says_so(name):
 def test_config_keys_keep_their_defaults_and_choices(released):
     now = surface()["keys"]
     for key, field in released["keys"].items():
-        assert now[key]["default"] == field["default"], key
+        assert now[key]["default"] == CHANGED_DEFAULTS.get(key, field["default"]), key
         assert set(now[key]["choices"]) >= set(field["choices"]), key
 
 

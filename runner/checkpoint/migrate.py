@@ -60,6 +60,7 @@ def _complete_about(about: dict[str, Any]) -> dict[str, Any]:
         "late_buffers": [],
         "data_notes": {},
         "fingerprint": None,
+        "momentum_teachers": [],
         "size_is_default": False,  # such a run goes on with the micro-batches that it had, whatever its loss
         # That release left frozen weights out of its checkpoints even if they had come from train.init_from.
         "omits_initial_weights": is_first_release,

@@ -1,6 +1,7 @@
 """The few samples that are read besides a batch's own, so that a launch can check its data and its loss."""
 
 import copy
+from collections.abc import Callable
 from contextlib import suppress
 
 from runner.data.batch import Batch, BatchSplitter, MicroBatch
@@ -18,17 +19,17 @@ class ExtraReads:
     Attributes:
         compares: Whether the processes are to compare some samples of a map-style dataset.
         seems_unequal: Whether what that dataset holds looks different on each of them.
-        tries_loss: Whether the 1st, 4th, 16th... batch that is cut gets a trial.
+        is_trial_due: If the loss is to be tried, says by a batch's number from 1 whether it is, besides the first.
     """
 
     def __init__(self, splitter: BatchSplitter) -> None:
         self.compares = False
         self.seems_unequal = False
-        self.tries_loss = False
+        self.is_trial_due: Callable[[int], bool] | None = None
         self._splitter = splitter
         self._batches = 0  # so far
         self._probed_batches = 0
-        self._cut_batches = 0
+        self._has_tried = False
 
     def mark(self, batch: Batch) -> None:
         """Tell the fetcher, by way of the next batch, what else to read."""
@@ -39,11 +40,11 @@ class ExtraReads:
             return
         if self.compares and self._probed_batches < (_MORE_PROBED_BATCHES if self.seems_unequal else 1):
             self._add_probe(batch)
-        if self.tries_loss and is_main and batch.samples > self._splitter.micro_batch_size:
-            self._cut_batches += 1
-            if self._cut_batches.bit_count() == 1 and self._cut_batches.bit_length() % 2:
-                with suppress(Exception):  # a stream's samples may not let themselves be copied
-                    self._add_trial(batch)
+        may_try = is_main and batch.samples > self._splitter.micro_batch_size
+        if self.is_trial_due and may_try and (not self._has_tried or self.is_trial_due(self._batches)):
+            self._has_tried = True
+            with suppress(Exception):  # a stream's samples may not let themselves be copied
+                self._add_trial(batch)
         batch.pick = None
 
     def _add_probe(self, batch: Batch) -> None:

@@ -1,10 +1,22 @@
-"""Settings of well-known libraries that split a stream by rank or shuffle it without a seed, and advice on each."""
+"""Signs that data is split by rank or shuffled without a seed, with advice for well-known libraries."""
 
 from types import FunctionType
 from typing import Any
 
 from runner.data.contents import contents, library_of, members
 from runner.data.generators import is_unseeded
+from runner.runtime.attributes import attributes_of
+
+_NAMES_OF_THE_RANK = frozenset(("rank", "local_rank", "global_rank", "get_rank", "process_index", "environ", "getenv"))
+
+
+def may_look_at_rank(dataset: Any) -> bool:
+    """Return whether a dataset, or a function that it uses, names something that tells the processes apart."""
+    for _, value, _ in contents(dataset, ""):
+        names = value.__code__.co_names if type(value) is FunctionType else attributes_of(value)
+        if not _NAMES_OF_THE_RANK.isdisjoint(names):
+            return True
+    return False
 
 
 def advice_on_rank_split(stream: Any) -> str | None:

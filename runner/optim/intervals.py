@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 from torch.optim import lr_scheduler
 
 from runner.runtime.errors import InputError
+from runner.runtime.torch_internals import last_phase_of
 
 _STEPPED_AFTER_EACH_BATCH = (lr_scheduler.OneCycleLR, lr_scheduler.CyclicLR)
 _LIBRARIES_THAT_COUNT_STEPS = ("transformers.", "diffusers.")
@@ -26,7 +27,7 @@ def interval_of(scheduler: Any, span: RunSpan) -> str:
     if not _has_several_epochs(span) or span.steps_per_epoch == 1:
         return "step"
 
-    lengths = {getattr(scheduler, name, None) for name in _LENGTH_ATTRIBUTES} - {None}
+    lengths = _lengths_of(scheduler)
     steps_of_all_epochs = (span.epochs or 0) * (span.steps_per_epoch or 0)
     if lengths & {span.steps, steps_of_all_epochs or None}:
         return "step"
@@ -41,6 +42,15 @@ def interval_of(scheduler: Any, span: RunSpan) -> str:
         f"{type(scheduler).__name__} may count steps or epochs. Say which: schedule.interval=step or epoch in a "
         'config, or runner.Schedule(scheduler, interval="epoch") for one that is handed to fit.'
     )
+
+
+def _lengths_of(scheduler: Any) -> set[int]:
+    """Return what a scheduler says of how often it is to be stepped."""
+    if isinstance(scheduler, lr_scheduler.SequentialLR):
+        start, last = last_phase_of(scheduler)
+        return {start + length for length in _lengths_of(last)}
+    lengths = [getattr(scheduler, name, None) for name in _LENGTH_ATTRIBUTES]
+    return {length for length in lengths if isinstance(length, int)}
 
 
 def _counts_steps_by_kind(scheduler: Any) -> bool:

@@ -95,6 +95,11 @@ class SteppedSchedule:
     def _counts_epochs(self) -> bool:
         return self.interval == "epoch"
 
+    def description(self) -> str:
+        """Return the scheduler's name and what it watches, for the console."""
+        name = type(self.scheduler).__name__
+        return f"{name} on {self._monitor or 'eval.monitor'}" if self._takes_metric else name
+
     def check_direction(self, direction: Direction) -> None:
         """Raise if a plateau scheduler would take the gains of `eval.monitor` for losses."""
         if not isinstance(self.scheduler, lr_scheduler.ReduceLROnPlateau) or self._monitor:
@@ -345,8 +350,12 @@ class Schedules:
     def descriptions(self) -> list[str]:
         """Return a few words on each schedule, for the console."""
         curves = [schedule.description() for schedule in self._curve_schedules]
-        schedulers = [type(schedule.scheduler).__name__ for schedule in self._stepped_schedules]
+        schedulers = [schedule.description() for schedule in self._stepped_schedules]
         return curves + schedulers
+
+    def schedulers(self) -> list[Any]:
+        """Return the schedulers that are stepped."""
+        return [schedule.scheduler for schedule in self._stepped_schedules]
 
     def can_stretch(self, step: int, old_total: int | None, new_total: int | None) -> bool:
         """Return whether the first `step` updates have the same rates under both lengths of the run."""

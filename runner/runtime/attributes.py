@@ -22,6 +22,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.utils.data import DataLoader, Dataset
 
 from runner.runtime.redaction import is_secret_name
 from runner.runtime.torch_internals import registries, unsaved_buffers, version_of
@@ -33,7 +34,7 @@ GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, rando
 _SEQUENCES = (list, tuple, deque, set, frozenset, torch.Size)
 _MAPPINGS = (dict, OrderedDict, Counter)
 _MODULES_OWN = frozenset(vars(nn.Module()))  # its registries, hooks and mode
-_NO_HELPERS = (nn.Module, Tensor, torch.optim.Optimizer, torch.utils.data.Dataset, type, Enum)
+_NO_HELPERS = (nn.Module, Tensor, torch.optim.Optimizer, Dataset, DataLoader, type, Enum)
 _MOST_HELPERS_IN_CONTAINER = 16
 _MOST_COMPARED_ITEMS = 4096  # of a container
 _DEEPEST_PLACE = 4
@@ -273,13 +274,13 @@ def _held_objects(owner: Any) -> Iterator[tuple[str, Any]]:
 
 
 def _is_helper(value: Any, owner: Any) -> bool:
-    """Return whether a value's attributes count as its owner's: it is the user's own, or of the owner's library."""
+    """Return whether a value's attributes count as its owner's: it has state, or is of the same code."""
     kind = type(value)
     if issubclass(kind, _NO_HELPERS) or not attributes_of(value):
         return False
-    if issubclass(kind, SimpleNamespace | Namespace | torch.optim.lr_scheduler.LRScheduler):
-        return True
     package = _package_of(kind)
+    if issubclass(kind, SimpleNamespace | Namespace) or (hasattr(kind, "state_dict") and package != "runner"):
+        return True
     return is_users_code(kind.__module__) or (
         package == _package_of(type(owner)) and package not in ("torch", "runner")
     )

@@ -129,6 +129,11 @@ def has_step_hooks(optimizer: Optimizer) -> bool:
     return bool(optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks)
 
 
+def last_phase_of(sequential: Any) -> tuple[int, Any]:
+    """Return the count at which a `SequentialLR` hands over to its last scheduler, and that scheduler."""
+    return max(sequential._milestones, default=0), sequential._schedulers[-1]
+
+
 # The autograd graph.
 
 

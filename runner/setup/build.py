@@ -54,7 +54,7 @@ from runner.trainer.stages import Stages
 from runner.trainer.state import TrainState
 from runner.trainer.step import TrainStep
 from runner.trainer.sync import StepSync
-from runner.trainer.task_settings import TaskAttributes, TrainEvalModes
+from runner.trainer.task_settings import TaskAttributes, TrainEvalModes, momentum_teachers
 from runner.trainer.trainer import Trainer
 from runner.trainer.validation import Validation
 
@@ -127,7 +127,11 @@ def build_run(
         changes = check_resume(checkpoint, config, inputs, data, schedules, length.total_steps, world)
 
     # The engine, which shards the task, and the state around it.
-    modes = TrainEvalModes(task)  # after the optimizers, which freeze what they leave out
+    # After the optimizers, which freeze what they leave out.
+    teachers = (
+        checkpoint["about"]["momentum_teachers"] if checkpoint else world.on_main(lambda: momentum_teachers(task))
+    )
+    modes = TrainEvalModes(task, teachers)
     stages = undo.enter_context(closing(Stages(task, config.train.freeze, _can_add_trainable(config))))
     engine = build_engine(task, optimizers.by_name, config.train, world, undo)
     events = Events(lambda event: _seed_handlers(event, config.seed, progress, world), engine.sharding.around_handler)
@@ -154,7 +158,8 @@ def build_run(
 
     # The loop's parts.
     launches = launches_until_now(checkpoint, progress.step, changes, locked.is_branching)
-    about = about_launch(config, task, inputs, launches) | {"size_is_default": data.micro_batch_size_is_default}
+    about = about_launch(config, task, inputs, launches)
+    about |= {"size_is_default": data.micro_batch_size_is_default, "momentum_teachers": teachers}
     hooks = undo.enter_context(closing(hooks_for(task, engine, world)))
     trainer = _build_trainer(config, state, data, events, hooks, locked, clock, about, given.can_be_built_again())
     undo.callback(trainer.checkpointer.close)

@@ -12,6 +12,7 @@ from runner.callbacks.checks.self_check import SelfCheck
 from runner.callbacks.checks.slow_ranks import SlowRanks
 from runner.callbacks.checks.watchdog import Watchdog
 from runner.callbacks.console_output import ConsoleOutput
+from runner.callbacks.handler_state import HandlerState
 from runner.callbacks.histograms import Histograms
 from runner.callbacks.history import History
 from runner.callbacks.lightning.hooks import LightningHooks
@@ -164,11 +165,24 @@ def _attach_users(built: BuiltRun, run: Run, listeners: Sequence[Any], state_nam
         built.hooks.listen(run, trainer.state, trainer.logger)
     for event, method in event_methods(trainer.state.task, Event).items():
         trainer.events.add(Handler(event, method))
+    _keep_handlers_state(built, listeners)
     for listener in listeners:
         if isinstance(listener, Handler):
             trainer.events.add(listener)
         else:
             _attach(trainer, listener, state_names, is_builtin=False)
+
+
+def _keep_handlers_state(built: BuiltRun, listeners: Sequence[Any]) -> None:
+    state = built.trainer.state
+    saved_elsewhere = [
+        *state.task.modules(),
+        *state.optimizers.by_name.values(),
+        *state.schedules.schedulers(),
+        built.data.objects.train,
+        *listeners,
+    ]
+    state.keep("handlers", HandlerState(listeners, saved_elsewhere, state.parts))
 
 
 def _attach(trainer: Trainer, callback: Any, state_names: Counter[str], is_builtin: bool) -> None:

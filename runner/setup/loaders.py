@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ import torch
 from runner.checkpoint.format import Checkpoint
 from runner.config.schema import Config, DataSection
 from runner.data.batch import BatchSplitter
+from runner.data.libraries import may_look_at_rank
 from runner.data.loader import Loader
 from runner.data.shards import Shards
 from runner.data.sources import SourceBuilder, batch_size_of
@@ -71,8 +73,10 @@ class Loaders:
         weigh = members_of(self._objects.task).weight if is_weighed else None
         loader = Loader(source, weigh, self._world.device)
         if source.dataset is not None and self._world.size > 1 and not self._settings.allow_differences:
-            loader.extra_reads.compares = True
-            loader.extra_reads.seems_unequal = len(set(self._world.gather(content_digest(source.dataset)))) > 1
+            by_rank = self._world.gather((content_digest(source.dataset), may_look_at_rank(source.dataset)))
+            seems_unequal = len({digest for digest, _ in by_rank}) > 1
+            loader.extra_reads.seems_unequal = seems_unequal
+            loader.extra_reads.compares = seems_unequal or any(may_look for _, may_look in by_rank)
         return loader
 
 
@@ -101,7 +105,9 @@ def build_data(
     if checkpoint:
         is_default = is_default and checkpoint["about"]["size_is_default"]
     training = loaders.training()
-    training.extra_reads.tries_loss = is_default
+    if is_default:
+        first_step = checkpoint["state/progress"]["step"] if checkpoint else 0
+        training.extra_reads.is_trial_due = partial(_is_trial_due, first_step, config.log.every_steps)
     return RunData(
         objects=objects,
         loaders=loaders,
@@ -111,3 +117,9 @@ def build_data(
         micro_batch_size=size,
         micro_batch_size_is_default=is_default,
     )
+
+
+def _is_trial_due(first_step: int, log_every: int, number: int) -> bool:
+    """Return whether a launch's batch of this number is its 1st, 4th, 16th... with a log line, which waits anyway."""
+    lines = (first_step + number) // log_every - first_step // log_every
+    return (first_step + number) % log_every == 0 and lines.bit_count() == 1 and lines.bit_length() % 2 == 1

@@ -1,9 +1,11 @@
 """What is set on a task's modules outside their `state_dict`, and must outlast a validation and a resume."""
 
-from collections.abc import Iterator, Mapping
+import itertools
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
+import torch
 from torch import nn
 
 from runner.checkpoint.format import Checkpoint
@@ -11,6 +13,7 @@ from runner.distributed.observer import Observer
 from runner.distributed.world import World
 from runner.runtime.attributes import SCALARS, Change, Place, Snapshot, Stamp
 from runner.runtime.switches import Switches
+from runner.runtime.torch_internals import BatchNorm
 from runner.tasks.task import modules_of, plain_attributes
 
 _CONTAINERS = (list, dict, set)
@@ -21,16 +24,23 @@ class TrainEvalModes(Observer):
 
     A part is frozen when none of its parameters needs a gradient, and it is either a direct child of the task or
     arrived in eval mode. So a teacher is, and the dropout in a LoRA model's frozen blocks stays on.
+
+    Args:
+        task: The user's module.
+        momentum_teachers: The names of parts that train in training mode all the same.
     """
 
-    def __init__(self, task: nn.Module) -> None:
+    def __init__(self, task: nn.Module, momentum_teachers: Collection[str] = ()) -> None:
         self._task = task
+        self.assumed: list[str] = []  # the frozen parts with a BatchNorm that arrived in training mode
         self._frozen: list[str] = []  # by name, since SyncBatchNorm takes the place of the modules that it converts
         children = set(task.children())
         for name, module in task.named_modules():
             is_candidate = module in children or not module.training
-            if is_candidate and {parameter.requires_grad for parameter in module.parameters()} == {False}:
+            if is_candidate and _is_frozen(module) and name not in momentum_teachers:
                 self._frozen.append(name)
+                if _trains_batch_norm(module):
+                    self.assumed.append(name)
         self._before_validation: dict[str, bool] | None = None
         self.switches = Switches(self._flags, self._set_flags)
 
@@ -78,6 +88,29 @@ class TrainEvalModes(Observer):
         for name, module in modules_of(self._task).items():  # parents first, since they switch their children too
             if name in flags and flags[name] != module.training:
                 module.train(flags[name])
+
+
+def momentum_teachers(task: nn.Module) -> list[str]:
+    """Return the task's frozen children with a BatchNorm in training mode that are copies of a trainable part."""
+    trainable = [module for module in task.modules() if any(each.requires_grad for each in module.parameters())]
+    return [
+        name
+        for name, child in task.named_children()
+        if _is_frozen(child) and _trains_batch_norm(child) and any(_is_copy(child, other) for other in trainable)
+    ]
+
+
+def _is_frozen(module: nn.Module) -> bool:
+    return {parameter.requires_grad for parameter in module.parameters()} == {False}
+
+
+def _trains_batch_norm(module: nn.Module) -> bool:
+    return any(isinstance(layer, BatchNorm) and layer.training for layer in module.modules())
+
+
+def _is_copy(module: nn.Module, other: nn.Module) -> bool:
+    pairs = itertools.zip_longest(module.parameters(), other.parameters())
+    return all(one is not None and two is not None and torch.equal(one, two) for one, two in pairs)
 
 
 class TaskAttributes:

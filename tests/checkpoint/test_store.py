@@ -20,7 +20,8 @@ EVERY_TWO = {"every_steps": 2, "keep_best": 0}
 def test_the_newest_and_the_best_are_kept():
     scores = {2: 5, 4: 1, 6: 2, 8: 7, 10: 8, 12: 9}
     config = toys.noisy(
-        eval={"every_steps": 2, "monitor": "score"}, checkpoint={"every_steps": 1, "keep": 2, "keep_best": 2}
+        eval={"every_steps": 2, "monitor": "score", "mode": "min"},
+        checkpoint={"every_steps": 1, "keep": 2, "keep_best": 2},
     )
     result = runner.fit(config, callbacks=[runner.on("after_eval", lambda run: run.log({"score": scores[run.step]}))])
     assert sorted(path.name for path in Path("runs/run/checkpoints").iterdir()) == [

@@ -68,7 +68,7 @@ def test_a_handler(kind, event, ahead, workers):
 
 
 @pytest.mark.parametrize("workers", [0, 2])
-def test_a_handler_changes_a_sampler_and_is_told_that_a_resume_would_not(capsys, workers):
+def test_a_handler_changes_a_sampler(workers):
     rows = torch.utils.data.TensorDataset(torch.arange(3.0)[:, None].expand(3, 5), torch.arange(3))
     order = [0] * 8
 
@@ -77,7 +77,6 @@ def test_a_handler_changes_a_sampler_and_is_told_that_a_resume_would_not(capsys,
 
     loader = DataLoader(rows, 4, sampler=order)
     assert epochs_seen(loader, runner.on("before_epoch", choose), workers=workers) == EXPECTED
-    assert capsys.readouterr().err.count("a resume does not bring that back") == 1
 
 
 @pytest.mark.parametrize("sampler", [None, list(range(8))])

@@ -127,8 +127,7 @@ def test_reading_twice_leaves_a_counter_alone():
     assert seen(Counting())[0][:, 0].tolist() == list(range(1, 25))
 
 
-@pytest.mark.parametrize(("seed", "warnings"), [(0, 0), (1, 1)])
-def test_a_replay_that_gives_other_samples_is_warned_of(capsys, seed, warnings):
+def test_a_replay_that_gives_other_samples_is_refused():
     class Numbers(IterableDataset):
         def __init__(self, seed):
             self.order = lambda: random.Random(seed).sample(range(99), 12)  # which no look at the object shows
@@ -137,13 +136,17 @@ def test_a_replay_that_gives_other_samples_is_warned_of(capsys, seed, warnings):
             return ((torch.full((5,), float(number)), 0) for number in self.order())
 
     seen(Numbers(0), stop=2)
-    seen(Numbers(seed))
-    assert capsys.readouterr().err.count("gave other samples when it was read again") == warnings
+    with pytest.raises(runner.InputError, match="gave other samples when it was read again"):
+        seen(Numbers(1))
+    seen(Numbers(0))
 
 
-@pytest.mark.parametrize(("seed", "warnings"), [(0, 0), (None, 1)])
-def test_an_unseeded_shuffle_is_warned_of_on_one_process(capsys, seed, warnings):
-    stream = datasets.Dataset.from_dict({"y": [0, 1, 2] * 8}).to_iterable_dataset().shuffle(seed=seed, buffer_size=9)
-    _, y = seen(stream, collate=lambda rows: (torch.ones(len(rows), 5), torch.tensor([row["y"] for row in rows])))
-    assert capsys.readouterr().err.count("shuffles without a seed") == warnings
-    assert seed is None or y.tolist() == [row["y"] for row in stream]
+def test_an_unseeded_shuffle_is_refused_on_one_process_too():
+    def collate(rows):
+        return torch.ones(len(rows), 5), torch.tensor([row["y"] for row in rows])
+
+    stream = datasets.Dataset.from_dict({"y": [0, 1, 2] * 8}).to_iterable_dataset()
+    with pytest.raises(runner.InputError, match="shuffles without a seed"):
+        seen(stream.shuffle(buffer_size=9), collate=collate)
+    stream = stream.shuffle(seed=0, buffer_size=9)
+    assert seen(stream, collate=collate)[1].tolist() == [row["y"] for row in stream]

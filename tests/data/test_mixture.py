@@ -16,12 +16,12 @@ from tests.support.runs import curve, lines
 
 
 class Reader(runner.Task):
-    def __init__(self):
+    def __init__(self, seen):
         super().__init__()
-        self.scale, self.seen = torch.nn.Parameter(torch.ones(())), []
+        self.scale, self.note = torch.nn.Parameter(torch.ones(())), seen.extend
 
     def forward(self, batch):
-        self.seen += batch.tolist()
+        self.note(batch.tolist())
         return self.scale * batch.float().mean()
 
 
@@ -30,9 +30,9 @@ def read(lengths, weights, steps, *overrides, stop=None, batch_size=7):
     sources = {str(n): list(range(1000 * n, 1000 * n + length)) for n, length in enumerate(lengths)}
     mixture = Mixture(sources, dict(zip(sources, weights, strict=True)))
     config = toys.bare(data={"batch_size": batch_size}, train={"steps": steps}, schedule={"name": "constant"})
-    task, callbacks = Reader(), [toys.interrupt_at(stop)]
+    task, callbacks = Reader(seen := []), [toys.interrupt_at(stop)]
     runner.fit(config, overrides=overrides, task=task, train=mixture, callbacks=callbacks)
-    return task.seen
+    return seen
 
 
 def assert_whole_passes(seen, lengths):

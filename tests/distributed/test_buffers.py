@@ -93,9 +93,9 @@ def test_a_buffer_may_appear_with_the_first_batch(fit_on, capsys, strategy, decl
     assert "warning" not in capsys.readouterr().out
 
 
-def test_another_buffer_that_forward_calls_change_is_pointed_out_once(fit_on, capsys):
-    fit_on(2, CONFIG, task=Centred(follows=True), train=toys.points(34))
-    assert capsys.readouterr().out.count("warning: Forward calls change the buffer centre.") == 1
+def test_another_buffer_that_forward_calls_change_is_refused(fit_on):
+    with pytest.raises(runner.InputError, match="Forward calls change the task's centre"):
+        fit_on(2, CONFIG, task=Centred(follows=True), train=toys.points(34))
 
 
 def quantised():
@@ -114,5 +114,6 @@ def test_quantisation_aware_training_whose_buffers_grow(fit_on):
     )
     for name, stop in (("unbroken", 99), ("run", 2), ("run", 99)):
         given = {"task": quantised(), "train": data, "val": data, "callbacks": [toys.interrupt_at(stop)]}
-        fit_on(3, CONFIG, f"name={name}", "data.micro_batch_size=7", **given)  # one process is always idle
+        overrides = f"name={name}", "data.micro_batch_size=7", "train.allow_stateful_forward=true"
+        fit_on(3, CONFIG, *overrides, **given)  # one process is always idle
     assert_same_run("runs/run", "runs/unbroken")

@@ -61,7 +61,7 @@ def test_zero3_gathers_the_next_layer_while_a_large_one_runs(on):
             once=3,
         )
         config = toys.bare(data={"batch_size": 2}, train={"steps": 3, "strategy": "zero3"}, optimizer={"name": "SGD"})
-        data = TensorDataset(torch.randn(6, 2900), torch.arange(6))
+        data = TensorDataset(torch.ones(6, 2900), torch.arange(6))
         runner.fit(config, task=runner.tasks.Supervised(model), train=data, callbacks=[watch])
         return seen, nn.functional.linear is torch._C._nn.linear
 

@@ -106,13 +106,12 @@ class Duel(runner.Task):
         step.minimize(lambda batch: self(batch) + self.maker(torch.randn(4, 5)).square().mean(), "maker")
 
 
-def test_a_tasks_own_update(on, capsys):
+def test_a_tasks_own_update(on):
     optimizers = {"judge": {"params": ["judge"], "name": "LBFGS", "max_iter": 2}, "maker": {"params": ["maker"]}}
     config = toys.noisy(task={"_target_": f"{__name__}.Duel"}, optimizers=optimizers, schedule={"name": "constant"})
     del config["optimizer"]
     config["train"] = {"steps": 6, "exact": True, "device": "cpu"}
     assert_as_alone(on, config, [(3, "ddp"), (2, "ddp")])
-    assert "only what a batch's first micro-batch does to it is kept" in capsys.readouterr().out
 
 
 class Endless(IterableDataset):

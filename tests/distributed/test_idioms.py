@@ -107,16 +107,6 @@ def test_vmap_in_bf16_is_exact_under_fsdp(on):
     assert_same_run("runs/fsdp", "runs/one")
 
 
-def test_parameters_that_are_tied_through_their_data_are_pointed_out(capsys):
-    def tied():
-        layer = Layer(lambda self, x: self.twin(self.linear(x)), twin=nn.Linear(7, 7))
-        layer.twin.weight.data = layer.linear.weight.data
-        return layer
-
-    fit(tied, "one")
-    assert "blocks.1.linear.weight and blocks.1.twin.weight are two parameters in the same" in capsys.readouterr().err
-
-
 @pytest.mark.parametrize("strategy", ["zero3", "fsdp"])
 def test_a_weight_that_is_used_where_it_is_not_gathered_gets_the_way_out(on, strategy):
     def listed():

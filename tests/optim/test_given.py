@@ -64,6 +64,11 @@ class WarmUpThen(lr_scheduler.LRScheduler):
         return self.then[0].get_last_lr()
 
 
+def warm_up_and_decay(optimizer):
+    phases = [lr_scheduler.LinearLR(optimizer, total_iters=2), lr_scheduler.PolynomialLR(optimizer, total_iters=6)]
+    return lr_scheduler.SequentialLR(optimizer, phases, [2])
+
+
 def scheduled(make):
     objects = with_sgd()
     return objects | {"scheduler": make(objects["optimizer"])}
@@ -85,6 +90,7 @@ def plain_rates(make, steps_per_call):
         (WarmUpThen, {"steps": 8}, 1),
         (lambda optimizer: lr_scheduler.OneCycleLR(optimizer, 0.1, total_steps=9), {"epochs": 2}, 1),
         (lambda optimizer: lr_scheduler.CosineAnnealingLR(optimizer, 8), {"epochs": 2}, 1),
+        (warm_up_and_decay, {"epochs": 2}, 1),
         (lambda optimizer: lr_scheduler.CosineAnnealingLR(optimizer, 2), {"epochs": 2}, 4),
     ],
 )

@@ -31,7 +31,9 @@ def test_a_change_to_what_is_learned_is_refused(override, message):
     assert contents("runs") == before
 
 
-@pytest.mark.parametrize("schedule", [{"name": "constant"}, {"name": "StepLR", "step_size": 3, "gamma": 0.5}])
+@pytest.mark.parametrize(
+    "schedule", [{"name": "constant"}, {"name": "StepLR", "step_size": 3, "gamma": 0.5, "interval": "step"}]
+)
 def test_allowed_changes_take_effect(schedule):
     config = toys.noisy(schedule=schedule, log={"every_steps": 1, "wandb": {"mode": "disabled"}})
     runner.fit(config, callbacks=[interrupt_at(5)])

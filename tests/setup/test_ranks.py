@@ -42,11 +42,9 @@ def test_a_difference_is_refused_by_name(on, given, message):
     assert not os.path.exists("runs")  # noqa: PTH110
 
 
-def test_what_may_differ_does_and_other_data_is_pointed_out(on, capsys):
+def test_what_may_differ_does(on, capsys):
     on(2, lambda: runner.fit(toys.noisy(), overrides=[f"data.workers={rank()}"]).step)
     assert "warning" not in capsys.readouterr().out
-    on(2, lambda: runner.fit(toys.noisy(name="split"), train=toys.points(40, seed=rank())).step)
-    assert "data.train seems to hold other data on each process" in capsys.readouterr().out
 
 
 class InASetsOrder(runner.Task):

@@ -197,7 +197,10 @@ def kill_at(step, event="after_step"):
 
 def scored(**changes):
     """`noisy`, with a checkpoint and a score at every other step. The best is step 4, and the next best is step 8."""
-    sections = {"eval": {"every_steps": 2, "monitor": "score"}, "checkpoint": {"every_steps": 2, "keep": 2}}
+    sections = {
+        "eval": {"every_steps": 2, "monitor": "score", "mode": "min"},
+        "checkpoint": {"every_steps": 2, "keep": 2},
+    }
     log = {"every_steps": 1, "wandb": {"mode": "disabled"}}
     return noisy(**sections | {"log": log, "callbacks": [{"_target_": f"{HERE}.Scores"}]} | changes)
 

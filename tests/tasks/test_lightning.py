@@ -1,5 +1,6 @@
 """LightningModules, beside Lightning itself."""
 
+import re
 from collections import defaultdict
 from types import SimpleNamespace
 
@@ -227,7 +228,7 @@ def test_a_half_finished_run_of_lightning_goes_on_as_it_would_have():
     assert_close(result.task.model.state_dict(), module.state_dict())
 
 
-def test_the_older_package_its_own_loaders_a_logger_and_hooks_that_are_not_called(capsys):
+def test_the_older_package_its_own_loaders_a_logger_and_hooks_that_are_not_called():
     class Old(pytorch_lightning.LightningModule):
         def __init__(self):
             super().__init__()
@@ -247,9 +248,11 @@ def test_the_older_package_its_own_loaders_a_logger_and_hooks_that_are_not_calle
 
         def training_epoch_end(self, outputs): ...
 
-    result = runner.fit(toys.bare(train={"epochs": 1}), task=Lightning(module := Old()))
+    hooks = ["on_after_backward", "training_epoch_end"]
+    with pytest.raises(runner.InputError, match=re.escape(f"ignore_hooks={hooks}")):
+        runner.fit(toys.bare(train={"epochs": 1}), task=Lightning(Old()))
+    result = runner.fit(toys.bare(train={"epochs": 1}), task=Lightning(module := Old(), ignore_hooks=hooks))
     assert curve(result.run_dir, "train/size") == [4, 4]
-    assert "does not call Old.on_after_backward, training_epoch_end" in capsys.readouterr().err
     assert "log" not in vars(module)
     module.automatic_optimization = False
     with pytest.raises(runner.InputError, match="manual optimization"):
@@ -283,7 +286,7 @@ class Collecting(Module):
         self.by_set = [[], []]
 
 
-def test_outputs_that_are_kept_by_hand_are_whole_on_every_process(on, capsys):
+def test_outputs_that_are_kept_by_hand_are_whole_on_every_process(on):
     sets = {"a": toys.points(17, 1), "b": toys.points(8, 2)}
 
     def fit(stop):
@@ -297,7 +300,41 @@ def test_outputs_that_are_kept_by_hand_are_whole_on_every_process(on, capsys):
         x = torch.cat([2 * each.tensors[0][:, 0] for each in sets.values()])
         assert seen == (x.tolist(), [each.tensors[1].tolist() for each in sets.values()], 55)
         assert [metrics[f"val/{name}"] for name in ("loss", "loss_2", "0/count", "1/count")] == [1, 2, 17, 8]
-    assert "Steps change the module's total" in capsys.readouterr().out
+
+
+class Summing(Module):
+    def __init__(self):
+        super().__init__("bare")
+        self.total, self.rows, self.kept = 0, torchmetrics.SumMetric(), []
+
+    def training_step(self, batch, index):
+        self.rows.update(len(batch[0]))
+        self.kept.append(len(batch[0]))
+        self.total += len(batch[0])
+        self.log("rows_by_hand", len(batch[0]), reduce_fx="sum")
+        return nn.functional.cross_entropy(self.net(batch[0]), batch[1])
+
+    def on_train_epoch_end(self):
+        self.log_dict({"rows": self.rows.compute(), "kept": sum(self.kept)})
+
+
+class SummingByHand(Summing):
+    def on_train_epoch_end(self):
+        self.log("rows", self.total)
+
+
+def test_an_epochs_lists_and_metrics_are_whole_after_a_resume_and_a_sum_by_hand_is_refused(on):
+    def fit(module, stop=None, *overrides):
+        settings = toys.bare(data={"batch_size": 8, "micro_batch_size": 2}, train={"epochs": 1})
+        given = {"task": Lightning(module()), "train": toys.points(40), "callbacks": [toys.interrupt_at(stop)]}
+        return runner.fit(settings, overrides=overrides, **given).metrics
+
+    on(3, lambda: fit(Summing, 1))
+    on(2, lambda: fit(Summing, 3))
+    metrics = fit(Summing)
+    assert (metrics["train/rows"], metrics["train/kept"], "train/rows_by_hand" in metrics) == (40, 40, False)
+    with pytest.raises(runner.InputError, match="Steps change the module's total"):
+        on(2, lambda: fit(SummingByHand, None, "name=by-hand"))
 
 
 def test_a_collate_function_reaches_every_set_and_the_test_is_set_up_apart():

@@ -164,7 +164,7 @@ class Scorer(runner.Callback):
 
 
 def test_a_monitor_that_only_rank_zero_logs_holds_for_all(fit_on):
-    result = fit_on(2, toys.noisy(eval={"monitor": "score", "patience": 1}), callbacks=[Scorer()])
+    result = fit_on(2, toys.noisy(eval={"monitor": "score", "mode": "min", "patience": 1}), callbacks=[Scorer()])
     assert (result.step, result.best["step"]) == (8, 4)
 
 

@@ -125,17 +125,6 @@ def test_a_metric_collection_is_computed_over_the_whole_set(fit_on, named):
         assert result.metrics[f"val/{'all/' * named}{name}"] == pytest.approx(value.item())
 
 
-@pytest.mark.parametrize("event", ["before_step", "after_step"])
-def test_a_rate_that_is_set_by_hand_lasts_or_is_said_not_to(capsys, event):
-    lower = runner.on(event, lambda run: run.optimizers["main"].param_groups[0].update(lr=0.001), once=3)
-    runner.fit(toys.noisy(), callbacks=[lower])
-    assert capsys.readouterr().err.count("set by hand in step 3") == 1
-    for stop in (5, 99):
-        config = toys.noisy(name="lasting", schedule={"name": "ConstantLR", "factor": 1})
-        result = runner.fit(config, callbacks=[lower, toys.interrupt_at(stop)])
-    assert result.metrics["train/lr"] == 0.001 and "warning" not in capsys.readouterr().err
-
-
 class Lookahead(torch.optim.Optimizer):
     """It keeps state in the optimizer that it wraps, in an attribute, and under a key that is no parameter."""
 

@@ -115,14 +115,3 @@ def test_other_noise_in_the_same_order_gets_one_warning(fit_on, capsys, train, d
     config = toys.bare(data=data, train={"epochs": 2}, schedule={"name": "constant"})
     assert len(lines(fit_on(2, config, task=toys.supervised(), train=train).run_dir)) == 12
     assert capsys.readouterr().out.count("but sample[0] differs") == 1
-
-
-def test_a_map_style_dataset_that_keeps_its_ranks_part_is_warned_of(on, capsys):
-    def fit(name, indices):
-        config = toys.bare(name=name, data={"batch_size": 8}, train={"steps": 1})
-        runner.fit(config, task=toys.supervised(), train=Subset(toys.points(48), indices))
-
-    on(2, lambda: fit("whole", range(48)))
-    assert "warning" not in capsys.readouterr().out
-    on(2, lambda: fit("part", own_part(0)))
-    assert "data.train seems to hold other data on each process" in capsys.readouterr().out

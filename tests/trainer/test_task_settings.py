@@ -225,3 +225,33 @@ def test_each_process_gets_its_own_number_back_and_no_secret_is_kept(on):
             return fresh.rank, fresh.stage, hasattr(fresh, "api_key")
 
     assert on(2, kept) == [(0, "late", False), (1, "late", False)]
+
+
+class Bootstrapped(runner.Task):
+    """As BYOL is written: the teacher is frozen, follows the student, and is left in training mode."""
+
+    def __init__(self, is_copy):
+        super().__init__()
+        self.student = toys.net(batchnorm=True)
+        self.teacher = (copy.deepcopy(self.student) if is_copy else toys.net(batchnorm=True)).requires_grad_(False)
+
+    def forward(self, batch):
+        return functional.mse_loss(self.student(batch[0]), self.teacher(batch[0].flip(1)))
+
+    def after_step(self, run):
+        for teacher, student in zip(self.teacher.parameters(), self.student.parameters(), strict=True):
+            teacher.data = teacher.data.lerp(student.data, 0.1)
+
+
+@pytest.mark.parametrize("is_copy", [True, False])
+def test_a_momentum_teacher_trains_as_in_a_plain_loop_or_is_asked_about(is_copy):
+    data, callbacks = toys.points(32), []
+    if not is_copy:
+        with pytest.raises(runner.InputError, match=r"call teacher.train\(\) in before_run"):
+            runner.fit(plain.config(), task=Bootstrapped(is_copy), train=data)
+        callbacks = [runner.on("before_run", lambda run: run.task.teacher.train())]
+    for stop in (5, None):
+        task = plain.seeded(Bootstrapped, is_copy)
+        runner.fit(plain.config(), task=task, train=data, val=data, callbacks=[*callbacks, toys.interrupt_at(stop)])
+    task = plain.seeded(Bootstrapped, is_copy)
+    assert_close(weights("runs/run"), plain.loop(task, data=data, after_step=task.after_step))

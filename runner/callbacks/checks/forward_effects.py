@@ -7,18 +7,20 @@ A plain attribute is harmless too if the loss does not depend on it.
 
 import math
 from contextlib import suppress
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from runner.data.batch import SyncedBatch
+from runner.data.batch import MicroBatch, SyncedBatch
 from runner.data.nested import copied, map_leaves, moved, tensors_in
 from runner.distributed.engine import Engine
-from runner.distributed.objective import Objective
+from runner.distributed.objective import Forward, Objective
 from runner.distributed.observer import Observer
 from runner.distributed.world import World
 from runner.runtime.attributes import Place, Stamp, content_of, is_storable
+from runner.runtime.collectives import collectives_refused
 from runner.runtime.errors import InputError
 from runner.runtime.events import Callback
 from runner.runtime.seeds import seed_host_and_device
@@ -32,6 +34,8 @@ _FAR_AHEAD = 10**6  # calls, by which a counter is moved on to see whether the l
 _TOLERANCE = 1e-6
 _MOST_NAMED = 3
 _SET_UP_ADVICE = "If a layer sets itself up from its first batch, call the model once when you build the task."
+_SAMPLES_ADVICE = "If it follows the samples, change it in global_loss, which sees the whole batch."
+_ALLOW_ADVICE = "To accept the difference, set train.allow_stateful_forward=true."
 
 
 class _Before(NamedTuple):
@@ -79,10 +83,17 @@ class ForwardEffects(Callback, Observer):
         self._is_allowed = is_allowed
         self._steps_done = 0  # in this launch
         self._is_watching = False
+        self._was_uneven = False  # whether the processes have once had unequal numbers of micro-batches
+        # An exact run refuses them anyway, and SyncBatchNorm has idle processes repeat a micro-batch.
+        syncs = any(isinstance(module, nn.SyncBatchNorm) for module in self._model.task.modules())
+        self._may_refuse_collectives = not (world.exact or syncs or self._model.compiler.enabled)
+        self._refuses_collectives = False
+        self._after_forward: dict[Place, Stamp] | None = None  # the attributes in the last watched update
         self._batch: SyncedBatch | None = None
         self._optimizer = ""  # of the update that is under way
         self._before: _Before | None = None
         self._changed_buffers: dict[str, Any] | None = None  # by this process's first micro-batch
+        self._unequal_by_handlers: set[Place] = set()
         self._suspects: dict[str, _Suspects] = {}  # by the optimizer in whose update they changed
         # What a process that had no micro-batch takes from rank zero.
         self._shared_weights: set[str] = set()
@@ -106,6 +117,10 @@ class ForwardEffects(Callback, Observer):
         if objective.optimizer in self._suspects:
             self._try(self._suspects.pop(objective.optimizer), batch, objective)
 
+        is_uneven = batch.micro_batch_count % self._world.size != 0 and not self._engine.gradients.needs_dummies
+        self._refuses_collectives = is_uneven and not self._was_uneven and self._may_refuse_collectives
+        self._was_uneven |= is_uneven
+
         sharding = self._engine.sharding
         is_alone = self._world.size == 1 and not (self._world.exact or sharding.shards_weights)
         if not self._is_watching or (is_alone and not (self._size_is_default and batch.micro_batch_count > 1)):
@@ -113,6 +128,11 @@ class ForwardEffects(Callback, Observer):
         if sharding.shards_weights:
             sharding.lost_changes = set()
         self._before = _Before(self._weight_norms(), self._buffer_contents(), self._model.attributes.stamps())
+        if self._world.size > 1 and not self._is_allowed:
+            self._check_handlers(self._before)
+
+    def wrap_forward(self, micro: MicroBatch, function: Forward) -> Forward:
+        return partial(_call_without_collectives, function) if self._refuses_collectives else function
 
     def forward_done(self, loss: Tensor) -> None:
         if self._before and self._changed_buffers is None:  # an exact run puts them back after each micro-batch
@@ -153,7 +173,7 @@ class ForwardEffects(Callback, Observer):
 
     def _buffer_contents(self) -> dict[str, Any]:
         buffers = self._model.buffers.others()
-        return {name: content_of(buffer) for name, buffer in buffers.items() if not self._is_spectral_norms(name)}
+        return {name: content_of(buffer.data) for name, buffer in buffers.items() if not self._is_spectral_norms(name)}
 
     def _is_spectral_norms(self, name: str) -> bool:
         """Return whether a buffer is a vector of power iteration. However often that runs, it nears one value."""
@@ -174,7 +194,8 @@ class ForwardEffects(Callback, Observer):
             if name not in before.buffers or before.buffers[name][0] != shape
         }
         attributes = {}
-        for place, stamp in self._model.attributes.stamps().items():
+        self._after_forward = self._model.attributes.stamps()
+        for place, stamp in self._after_forward.items():
             is_changed = place not in before.attributes or before.attributes[place].content != stamp.content
             if is_changed and is_storable(stamp.value):
                 attributes[place] = stamp.content
@@ -195,6 +216,23 @@ class ForwardEffects(Callback, Observer):
             )
 
     # Whether it matters
+
+    def _check_handlers(self, before: _Before) -> None:
+        """Look for state that handlers have made unequal, as from what a process's own forward calls have kept."""
+        earlier = self._after_forward or before.attributes
+        attributes = {
+            place: stamp.content
+            for place, stamp in before.attributes.items()
+            if place in earlier and earlier[place].content != stamp.content and is_storable(stamp.value)
+        }
+        by_rank = self._world.gather((before.buffers, attributes))
+        _, unequal_buffers = _changed([buffers for buffers, _ in by_rank])
+        _, self._unequal_by_handlers = _changed([attributes for _, attributes in by_rank])
+        if unequal_buffers:
+            raise InputError(
+                f"A handler has given the task's {min(unequal_buffers)} another value on each process. Each has seen "
+                f"only its own micro-batches. {_SAMPLES_ADVICE} {_ALLOW_ADVICE}"
+            )
 
     def _judge(self, by_rank: list[_Changes], batch: SyncedBatch) -> None:
         """Refuse the changes that follow the process count, and note those that need a trial."""
@@ -225,6 +263,7 @@ class ForwardEffects(Callback, Observer):
         if is_once_in_step:
             buffers = unequal_buffers
             attributes = unequal_attributes
+        attributes = attributes | self._unequal_by_handlers
         if buffers or attributes:
             self._suspects[self._optimizer] = _Suspects(buffers, attributes)
 
@@ -320,12 +359,24 @@ def _placed(value: Any, like: Any) -> Any:
     return value
 
 
+def _call_without_collectives(function: Forward, data: Any) -> Any:
+    def error(call: str) -> InputError:
+        return InputError(
+            f"{call} in a forward call, which a process with fewer micro-batches would never join. Remove it, and use "
+            "global_loss for what needs the whole batch; or set data.drop_last and a micro-batch size that fills every "
+            "process."
+        )
+
+    with collectives_refused(error):
+        return function(data)
+
+
 def _stateful_error(names: list[str]) -> InputError:
     listed = ", ".join(names[:_MOST_NAMED])
     if len(names) > _MOST_NAMED:
         listed += f" and {len(names) - _MOST_NAMED} more"
     return InputError(
         f"Forward calls change the task's {listed}. A process sees only what its own micro-batches do to that, so the "
-        f"model would follow the process count. Change it in after_step. {_SET_UP_ADVICE} "
-        "To accept the difference, set train.allow_stateful_forward=true."
+        f"model would follow the process count. Change it in after_step. {_SAMPLES_ADVICE} {_SET_UP_ADVICE} "
+        f"{_ALLOW_ADVICE}"
     )

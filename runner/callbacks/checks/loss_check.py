@@ -29,6 +29,7 @@ _FP32_TOLERANCE = 2e-5
 _TF32_TOLERANCE = 2e-3
 _HALF_TOLERANCE = 1e-2
 _LEAST_GAP = 1e-6
+_SUM_TOLERANCE = 1e-2
 # A loss that is still random is tried with several seeds, and its mean gap must be this many times the gaps' spread.
 _SEEDS = 6
 _SPREADS = 4
@@ -82,7 +83,7 @@ class LossCheck(Callback, Observer):
             if not isinstance(layer, nn.SyncBatchNorm):
                 raise InputError(
                     f"The BatchNorm {name} sees one micro-batch at a time, whose size is left to the process count. "
-                    f"{self._size_advice(batch)}"
+                    f"{self._size_advice(batch)} On GPUs, train.sync_batchnorm=true lets it see the whole batch."
                 )
         if (
             batch.has_trial and not layers and objective.to_loss is None
@@ -110,13 +111,20 @@ class LossCheck(Callback, Observer):
 
         others = [self._compare(trial, objective, way, seed) for seed in range(1, _SEEDS)]
         gaps = [each.whole - each.parts for each in (first, *others) if each is not None]
-        if abs(statistics.mean(gaps)) > first.allowed_gap + _SPREADS * statistics.pstdev(gaps):
-            raise InputError(
-                f"The task's loss is not a mean over samples: it is {first.whole:.6g} for some together, and "
-                f"{first.parts:.6g} for them in two micro-batches. So the model would follow the process count, which "
-                "has cut the batch. If it is a mean over something else, such as tokens, return their count from "
-                f"weight(batch). If it compares samples, use global_loss. Else: {self._size_advice(batch)}"
+        if abs(statistics.mean(gaps)) <= first.allowed_gap + _SPREADS * statistics.pstdev(gaps):
+            return
+        found = (
+            f"The task's loss is not a mean over samples: it is {first.whole:.6g} for some together, and "
+            f"{first.parts:.6g} for them in two micro-batches. So the model would follow the process count."
+        )
+        if math.isclose(first.whole, 2 * first.parts, rel_tol=_SUM_TOLERANCE):
+            advice = "It looks like a sum, and micro-batches are averaged. Divide it by their number of samples."
+        else:
+            advice = (
+                "If it is a mean over something else, such as tokens, return their count from weight(batch). If it "
+                "compares samples, use global_loss. If it counts padding, leave that out."
             )
+        raise InputError(f"{found} {advice} Else: {self._size_advice(batch)}")
 
     def _compare(self, trial: Sequence[MicroBatch], objective: Objective, way: _Way, seed: int) -> _Comparison | None:
         """Return rank zero's comparison, or None if the task gives no finite loss for these samples. Collective."""

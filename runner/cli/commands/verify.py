@@ -28,9 +28,8 @@ _CAUSES = {
         "For a stream, correct its state_dict or set data.replay. Else keep that state with run.keep."
     ),
     ("resume", "task"): (
-        "The task or a callback has state outside its state_dict, such as a counter, a plain tensor, or a "
-        "number that a handler sets just once. "
-        "Make it a buffer, or keep it with run.keep."
+        "The task or a callback has state that no checkpoint holds, such as a global variable, a function that a "
+        "handler sets, or a callback's counter. Set it in before_run, or keep it with run.keep."
     ),
     ("resume", "validation"): "The validation data or a metric keeps state from one validation to the next.",
     ("worker", "data"): "A sample depends on the loader's worker, or on something that changes while workers run.",

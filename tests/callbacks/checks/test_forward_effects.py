@@ -194,3 +194,35 @@ def test_what_the_loss_does_not_depend_on_is_let_through(fit_on, capsys, strateg
     fit_on(2, config, task=plain.seeded(Changing, "harmless"), train=plain.DATA)
     assert_close(weights("runs/run"), plain.loop(plain.seeded(Changing, "harmless")))
     assert "warning" not in capsys.readouterr().out
+
+
+class Centring(plain.Line):
+    def __init__(self, is_buffer):
+        super().__init__()
+        if is_buffer:
+            self.register_buffer("centre", torch.zeros(8))
+        else:
+            self.centre = torch.zeros(8)
+
+    def forward(self, batch):
+        self.seen = batch[0].mean(0)
+        return super().forward((batch[0] - self.centre, batch[1]))
+
+    def after_step(self, run):
+        self.centre.lerp_(self.seen, 0.5)
+
+
+@pytest.mark.parametrize("is_buffer", [True, False])
+def test_so_is_state_that_a_handler_makes_from_its_own_processs_samples(fit_on, is_buffer):
+    with pytest.raises(runner.InputError, match=r"the task's (centre|seen).*global_loss"):
+        fit_on(2, plain.config(), task=Centring(is_buffer), train=plain.DATA)
+
+
+def test_a_collective_that_an_idle_process_would_not_join_is_refused(pools):
+    class Pooling(plain.Line):
+        def forward(self, batch):
+            torch.distributed.all_reduce(torch.ones(1))
+            return super().forward(batch)
+
+    with pytest.raises(runner.InputError, match="calls all_reduce in a forward call, which a process with fewer"):
+        pools.fit(2, plain.config(data={"micro_batch_size": 8}), task=Pooling(), train=plain.DATA)

@@ -45,7 +45,9 @@ class Scored(nn.Linear):
 @pytest.mark.parametrize("name", NO_MEANS)
 def test_a_loss_that_is_no_mean_is_refused_before_the_first_update_and_the_line_mends_it(fit_on, name):
     objects = {"task": plain.seeded(Scored, NO_MEANS[name]), "train": plain.DATA}
-    with pytest.raises(runner.InputError, match=r"not a mean over samples.*weight.*global_loss.*=4 for this.*or 8 to"):
+    with pytest.raises(
+        runner.InputError, match=r"not a mean over samples.*(a sum|weight.*global_loss).*=4 for this.*or 8 to"
+    ):
         fit_on(2, plain.config(), **objects)
     assert lines("runs/run") == []
     if "noise" not in name:

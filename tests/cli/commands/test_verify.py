@@ -85,13 +85,13 @@ class ScoringByHand(runner.tasks.Supervised):
 
 
 class ByEpoch(runner.tasks.Supervised):
-    scale = 1
+    scaled = torch.abs
 
     def before_epoch(self, run):
-        self.scale = torch.tensor(run.epoch + 1)  # a plain number would come back at a resume
+        self.scaled = lambda x, scale=run.epoch + 1: x * scale  # a number would come back at a resume
 
     def predict(self, x):
-        return self.model(x) * self.scale
+        return self.scaled(self.model(x))
 
 
 class Summing(toys.Language):
@@ -123,10 +123,10 @@ class Drifting(runner.tasks.Supervised):
         ("data.train.CountingReads", "resumed: DIFFERS at step 4, first in the batch\n.*data has state"),
         ("data.train.ByWorker", "worker: DIFFERS at step 1, first in the batch\n.*loader's worker"),
         ("data.train.ByRank", "worker: DIFFERS at step 1, first in the batch\n.*depends on the rank"),
-        ("task.Counting", "resumed: DIFFERS at step 4, first in train/loss.*\n.*state outside"),
-        ("task.ByEpoch", "resumed: DIFFERS at step 4, first in train/loss.*\n.*state outside"),
+        ("task.Counting", "resumed: agrees\n.*REFUSED\n.*change the task's calls"),
+        ("task.ByEpoch", "resumed: DIFFERS at step 4, first in train/loss.*\n.*state that no checkpoint holds"),
         ("task.Drifting", "resumed: DIFFERS.*first in the tensor noise.*\n.*not seeded"),
-        ("task.Tracking", "worker: DIFFERS.*first in the tensor centre.*\n.*rank zero's value is kept"),
+        ("task.Tracking", "worker: REFUSED\n.*change the task's centre"),
         ("task.ScoringByHand", "worker: DIFFERS at step 2, first in val/seen.*\n.*gathered by hand"),
     ],
 )

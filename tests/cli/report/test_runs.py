@@ -32,7 +32,11 @@ def test_runs_are_overlaid_with_marks_and_differences_and_names_stay_text():
     data = toys.points(55)
     data.tensors[0][0] = float("nan")
     for stop in (5, 99):
-        runner.fit(toys.noisy(name=NAME, run_dir="runs/a"), train=data, callbacks=[toys.interrupt_at(stop)])
+        runner.fit(
+            toys.noisy(name=NAME, run_dir="runs/a", guard={"max_skipped_share": 1}),
+            train=data,
+            callbacks=[toys.interrupt_at(stop)],
+        )
     while_going = runner.on("after_step", lambda run: lockstep("report", "runs"), once=7)
     runner.fit(toys.noisy(name="b"), overrides=["optimizer.lr=0.5"], callbacks=[while_going])
 

@@ -1,0 +1,80 @@
+"""Keeps the state of what handlers work with, such as a moving average or a scheduler that one of them steps."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from types import FunctionType
+from typing import Any
+
+from torch.utils.data import DataLoader, Dataset
+
+from runner.data.contents import members
+from runner.runtime.attributes import content_of, is_storable
+from runner.runtime.events import Handler
+
+
+class HandlerState:
+    """Saves the objects with a `state_dict` that handlers name, once that state has changed.
+
+    A function names the variables of its closure and the global ones that it uses. A callback names its attributes,
+    unless it has a `state_dict` of its own.
+
+    Args:
+        listeners: The user's handlers and callbacks.
+        saved_elsewhere: The objects that checkpoints hold anyway, such as the task's modules.
+        kept: The run's parts by name, to which `run.keep` may still add one of these objects.
+    """
+
+    def __init__(self, listeners: Sequence[Any], saved_elsewhere: Iterable[Any], kept: Mapping[str, Any]) -> None:
+        self._kept = kept
+        self._objects: dict[str, Any] = {}
+        seen = {id(value) for value in saved_elsewhere}
+        counts = Counter[str]()
+        for listener in listeners:
+            for variable, value in _named_by(listener):
+                if id(value) not in seen and _has_state(value):
+                    seen.add(id(value))
+                    name = f"{variable} ({type(value).__name__})"
+                    counts[name] += 1
+                    self._objects[f"{name} {counts[name]}"] = value
+        self._first_contents = {name: content_of(_state_of(value)) for name, value in self._objects.items()}
+
+    def state_dict(self) -> dict[str, Any]:
+        kept = {id(part) for part in self._kept.values()}
+        states = {name: _state_of(value) for name, value in self._objects.items() if id(value) not in kept}
+        return {
+            name: state
+            for name, state in states.items()
+            if state is not None and content_of(state) != self._first_contents.get(name)
+        }
+
+    def load_state_dict(self, states: dict[str, Any]) -> None:
+        for name in states.keys() & self._objects.keys():
+            self._objects[name].load_state_dict(states[name])
+            self._first_contents.pop(name, None)
+
+
+def _named_by(listener: Any) -> Iterator[tuple[str, Any]]:
+    function = listener.function if isinstance(listener, Handler) else listener
+    if _has_state(function):
+        return
+    for name, value in members(function).items():
+        if name in ("args", "keywords") and not isinstance(function, FunctionType):  # of a partial
+            yield from members(value).items()
+        elif name != "__class__":
+            yield name, value
+
+
+def _has_state(value: Any) -> bool:
+    kind = type(value)
+    has_methods = hasattr(kind, "state_dict") and hasattr(kind, "load_state_dict")
+    return has_methods and not issubclass(kind, Dataset | DataLoader)
+
+
+def _state_of(value: Any) -> Any:
+    """Return an object's state, or None if it has none yet, or one that a checkpoint cannot hold."""
+    with suppress(Exception):
+        state = value.state_dict()
+        if is_storable(state):
+            return state
+    return None
