@@ -108,8 +108,8 @@ def test_tokens_are_the_batches_weights():
 
 def test_lanes_read_every_stream_once_in_a_pass():
     streams = [range(100 * number, 100 * number + 6) for number in range(6)]
-    config, task = toys.bare(data={"batch_size": 4}, train={"steps": 18}), Reader()
+    config, task = toys.bare(data={"batch_size": 4}, train={"steps": 18}), Reader(seen := [])
     runner.fit(config, task=task, train=runner.Shards(streams, lanes=2))
     every = Counter(sample for stream in streams for sample in stream)
-    assert Counter(task.seen[:36]) == every == Counter(task.seen[36:])
-    assert task.seen[:36] != task.seen[36:]
+    assert Counter(seen[:36]) == every == Counter(seen[36:])
+    assert seen[:36] != seen[36:]
