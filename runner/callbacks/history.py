@@ -44,6 +44,7 @@ class History(Callback):
             strategy=run.config.train.strategy,
             device=self._world.device.type,
             device_name=device_name(self._world.device),
+            exact_sum="grid" if run.config.train.exact else None,
             threads=torch.get_num_threads(),
             host=socket.gethostname(),
             job=os.environ.get("SLURM_JOB_ID"),

@@ -56,7 +56,7 @@ def build_engine(
 def _ddp(model: PreparedModel, train: TrainSection, world: World, undo: ExitStack) -> Strategy:
     sharding = Replicated(model, world)
     if train.exact:
-        return sharding, ExactSum(model, sharding, world, undo)
+        return sharding, ExactSum(model, sharding, world, undo, traits_of(train.strategy).shards_gradients)
     if world.data.size == 1 or not model.optimizers:
         return sharding, GradientSum(model, sharding, world)
     return sharding, DdpSum(model, sharding, world, undo)
@@ -65,7 +65,7 @@ def _ddp(model: PreparedModel, train: TrainSection, world: World, undo: ExitStac
 def _zero(model: PreparedModel, train: TrainSection, world: World, undo: ExitStack) -> Strategy:
     sharding = Zero(model, train, world, undo)
     if train.exact:
-        return sharding, ExactSum(model, sharding, world, undo)
+        return sharding, ExactSum(model, sharding, world, undo, traits_of(train.strategy).shards_gradients)
     return sharding, ZeroSum(model, sharding, world, undo)
 
 

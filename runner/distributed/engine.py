@@ -52,7 +52,7 @@ class Engine:
         self.sharding = sharding
         self.gradients = gradients
         self.observers: list[Observer] = []
-        self.current: MicroBatch | None = None  # during a forward call, unless that is a dummy's or a dry run
+        self.current: MicroBatch | None = None  # while it runs, unless it is a dummy, a repeat or a dry run
         self.is_batch_cut = False  # whether the latest update's batch has several micro-batches
         self.outputs: dict[str, Any] = {}  # the scalars of this process's latest training micro-batch
         self._world = world
@@ -102,10 +102,18 @@ class Engine:
 
     def _accumulate(self, batch: SyncedBatch, objective: Objective, is_repeat: bool = False) -> list[Term]:
         """Add up the gradient of the global batch's weighted mean loss, and return this process's values to log."""
+        terms = self._run_rounds(batch, objective, is_repeat)
+        while self.gradients.must_repeat:
+            with self.state_preserved():
+                self._run_rounds(batch, objective, is_repeat=True)
+        return terms
+
+    def _run_rounds(self, batch: SyncedBatch, objective: Objective, is_repeat: bool) -> list[Term]:
+        """Run all of a batch's passes. A repeat's micro-batches do not count for BatchNorm, or for a task's hooks."""
         buffers = self.model.buffers
         needs_dummies = self.gradients.needs_dummies or self._syncs_batch_norm
         dummy = self._dummy_input(batch) if needs_dummies else None
-        rounds = self.gradients.begin(batch.local, objective, self._held[objective.optimizer], needs_dummies)
+        rounds = self.gradients.begin(batch, objective, self._held[objective.optimizer], needs_dummies)
         inputs = batch.local.inputs(self._transfer, self._annotate)
 
         denominator = None
@@ -118,7 +126,11 @@ class Engine:
             if micro is not None:
                 buffers.begin_micro_batch(number)
                 share = micro.weight / batch.weight
-                terms += self._run_micro_batch(micro, next(inputs), objective, share, denominator)
+                data = next(inputs)
+                if self.gradients.may_repeat or self._needs_closure:  # `forward` may change what it is given
+                    data = copied(data)
+                with self._as_current(None if is_repeat else micro):
+                    terms += self._run_micro_batch(micro, data, objective, share, denominator)
                 buffers.end_micro_batch(micro.index, counts=not is_repeat)
             elif needs_dummies:
                 self._run_dummy(dummy, objective)
@@ -140,8 +152,7 @@ class Engine:
             function = denominator.watched(micro, function)
         for observer in self.observers:
             function = observer.wrap_forward(micro, function)
-        with self._as_current(micro):
-            outputs = read_output(self.gradients.forward(function, data))
+        outputs = read_output(self.gradients.forward(function, data))
         loss = loss_of(outputs)
         for observer in self.observers:
             observer.forward_done(loss)
@@ -307,7 +318,7 @@ class Engine:
         return self._transfer.to_device(copied(data))
 
     @contextmanager
-    def _as_current(self, micro: MicroBatch) -> Iterator[None]:
+    def _as_current(self, micro: MicroBatch | None) -> Iterator[None]:
         self.current = micro
         try:
             yield
@@ -347,11 +358,13 @@ class Engine:
     def state_dict(self) -> dict[str, Any]:
         """Return what the updates have changed besides tensors. Any strategy can load it. Not collective."""
         denominators = {name: denominator.state_dict() for name, denominator in self._denominators.items()}
-        return self.model.freezing.state_dict() | self.sharding.history() | {"denominators": denominators}
+        state = self.model.freezing.state_dict() | self.sharding.history() | self.gradients.state_dict()
+        return state | {"denominators": denominators}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Take what `state_dict` gave, before the tensors are loaded."""
         self._add_trainable(self.model.freezing.restore(state))
         self.sharding.load_history(state)
+        self.gradients.load_state_dict(state)
         for name in self._denominators.keys() & state.get("denominators", {}).keys():
             self._denominators[name].load_state_dict(state["denominators"][name])

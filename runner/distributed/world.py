@@ -38,10 +38,10 @@ class Axis:
     def of(cls, group: dist.ProcessGroup) -> "Axis":
         return cls(group.rank(), group.size(), group)
 
-    def all_reduce(self, tensor: Tensor) -> None:
-        """Replace `tensor` with the sum of all these processes' tensors."""
+    def all_reduce(self, tensor: Tensor, operation: Any = dist.ReduceOp.SUM) -> None:
+        """Replace `tensor` with the sum of all these processes' tensors, or with what another operation gives."""
         if self.size > 1:
-            dist.all_reduce(tensor, group=self.group)
+            dist.all_reduce(tensor, operation, group=self.group)
 
     def broadcast(self, tensor: Tensor, source: int) -> None:
         """Replace `tensor` with that of the process whose rank on this axis is `source`."""

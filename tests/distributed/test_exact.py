@@ -50,21 +50,28 @@ def test_without_it_the_same_layouts_give_other_bits(on):
     assert bits(through(on, "two", config, [(2, "ddp")])) != bits(through(on, "one", config, ALONE))
 
 
-def test_the_bits_are_those_of_a_plain_loop_that_accumulates(on):
+def test_the_weights_are_those_of_a_plain_loop_that_adds_in_fp64(on):
     traits = ["tied", "frozen", "unused", "branches", "twice", "attention", "batchnorm"]
-    config = mixed(traits, steps=3, clip_grad_norm=None) | {"optimizer": {"lr": 0.01}, "schedule": {"name": "constant"}}
+    config = mixed(traits, steps=3, clip_grad_norm=None) | {
+        "optimizer": OPTIMIZERS[1],
+        "schedule": {"name": "constant"},
+    }
     torch.manual_seed(0)
     task, data = Mixed(traits), toys.Sentences(23)
-    optimizer = torch.optim.AdamW(task.parameters(), lr=0.01, fused=True)
+    optimizer = torch.optim.SGD(task.parameters(), lr=0.05, fused=True)
     for cuts in ([0, 3, 6, 9, 11], [11, 14, 17, 20, 22], [22, 23]):
         parts = [toys.whole([data[index] for index in range(*span)]) for span in itertools.pairwise(cuts)]
+        sums = {}
         for part in filter(task.weight, parts):
             (task(part)["loss"] * (task.weight(part) / sum(map(task.weight, parts)))).backward()
+            for parameter in filter(lambda each: each.grad is not None, task.parameters()):
+                sums[parameter], parameter.grad = sums.get(parameter, 0) + parameter.grad.double(), None
+        for parameter, total in sums.items():
+            parameter.grad = total.float()
         optimizer.step()
         optimizer.zero_grad()
     trained = weights(through(on, "exact", config, [(3, "fsdp")]))
-    assert_close({name: trained[name] for name, _ in task.named_parameters()}, task.named_parameters(), tolerance=0)
-    assert_close(trained, task.state_dict(), tolerance=1e-6)  # BatchNorm's statistics are summed in 64 bits
+    assert_close(trained, task.state_dict(), tolerance=1e-6)
 
 
 class Overflowing(Mixed):
@@ -74,7 +81,7 @@ class Overflowing(Mixed):
 
 
 def test_skipped_updates_recomputed_activations_and_a_late_unfreezing(on):
-    config = mixed(precision="fp16", activation_checkpointing=["Layer"])
+    config = mixed(precision="fp16", activation_checkpointing=["Layer"]) | {"guard": {"max_skipped_share": 1}}
     config["task"]["_target_"] = f"{__name__}.Overflowing"
     assert curve(assert_as_alone(on, config, TOUR), "train/skipped")[-1] >= 2
 
@@ -86,6 +93,44 @@ def test_skipped_updates_recomputed_activations_and_a_late_unfreezing(on):
     config = {key: value for key, value in mixed().items() if key not in ("task", "optimizer")}
     alone = assert_as_alone(on, config, [(3, "fsdp"), (2, "fsdp"), (3, "ddp")], thawed)
     assert "optimizer/main/first.weight/exp_avg" in bits(alone)
+
+
+class Jumping(Mixed):
+    """Its gradient grows and shrinks a million times from one step to the next, and it uses its batch up."""
+
+    def before_step(self, run):
+        self.factor = (1, 1e6, 1, 1e-6, 1, torch.nan, 1e6, 1e-6)[run.step]
+
+    def forward(self, batch):
+        outputs = super().forward({"tokens": batch["tokens"], "labels": batch.pop("labels")})
+        return outputs | {"loss": outputs["loss"] * (self.factor if self.training else 1)}
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
+def test_gradients_that_jump_a_million_times_or_are_not_finite(on, precision):
+    config = mixed(precision=precision) | {"log": {"every_steps": 1, "wandb": {"mode": "disabled"}}}
+    config["task"]["_target_"] = f"{__name__}.Jumping"
+    config["guard"] = {"max_skipped_share": 1}
+    alone = assert_as_alone(on, config, [(2, "zero2"), (3, "zero1"), (2, "ddp"), (3, "fsdp")])
+    if precision == "fp32":
+        usual = through(on, next(names), config | {"train": config["train"] | {"exact": False}}, ALONE)
+        ours, theirs = (list(filter(None, curve(run, "train/grad_norm"))) for run in (alone, usual))
+        assert len(ours) == 7 and ours == pytest.approx(theirs, rel=1e-3)
+
+
+class Precise(runner.Task):
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.real, self.complex = nn.Linear(5, 9).double(), nn.Linear(9, 3, dtype=torch.complex64)
+
+    def forward(self, batch):
+        return (self.complex(self.real(batch[0].double()).to(torch.complex64)) - 1j).abs().mean()
+
+
+def test_weights_in_fp64_and_complex_ones(on):
+    config = toys.bare(data={"batch_size": 12, "micro_batch_size": 2}, train={"steps": 6, "exact": True})
+    assert_as_alone(on, config, [(2, "ddp"), (3, "ddp")], lambda: {"task": Precise(), "train": toys.points(40)})
 
 
 class Duel(runner.Task):

@@ -109,3 +109,19 @@ def test_the_plan_has_the_types_of_cudas_autocast():
     with as_on_gpu.as_on_gpu():
         traced = types("cpu")
     assert traced == types("cuda") != types("cpu")
+
+
+@pytest.mark.parametrize(("strategy", "bytes_per_parameter"), [("ddp", 4), ("fsdp", 4), ("zero1", 4), ("zero2", 2)])
+def test_what_an_exact_run_adds_is_planned_and_at_most_four_bytes_a_parameter(
+    on, device, strategy, bytes_per_parameter
+):
+    skip_unless_possible(strategy, 2)
+    config, overrides = gpt()
+    overrides += [*SHORT, device, f"train.strategy={strategy}", "task.model={width: 256, layers: 8}"]
+    usual = max(on(2, lambda: peak_of(config, [*overrides, "name=usual"])))
+    overrides.append("train.exact=true")
+    exact = max(on(2, lambda: peak_of(config, overrides)))
+    parameters = sum(each.numel() for each in runner.load_task("runs/gpt").parameters())
+    print(strategy, (exact - usual) / parameters, planned(config, overrides, 2) / exact)
+    assert exact - usual <= bytes_per_parameter * parameters
+    assert planned(config, overrides, 2) == pytest.approx(exact, rel=0.1)

@@ -20,11 +20,16 @@ def count(on, processes, *overrides, micro_batches=4, task=None, train=None):
 
 @pytest.mark.parametrize("processes", [1, 2])
 @pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
-@pytest.mark.parametrize("settings", ["train.precision=fp32", "train.precision=fp16", "train.exact=true"])
+@pytest.mark.parametrize("settings", ["train.precision=fp32", "train.precision=fp16"])
 def test_ddp_and_fsdp_never_wait(on, device, processes, strategy, settings):
     if torch.cuda.device_count() < processes:
         pytest.skip("gloo, which carries the tensors of a shared GPU, waits for them")
     assert count(on, processes, device, f"train.strategy={strategy}", settings, "train.ema_decay=0.9") == 0
+
+
+@pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
+def test_an_exact_run_waits_once_to_learn_whether_its_grid_has_suited(on, device, strategy):
+    assert count(on, min(2, torch.cuda.device_count()), device, f"train.strategy={strategy}", "train.exact=true") == 1
 
 
 def test_an_optimizer_that_is_not_fused_waits_once(on, device):

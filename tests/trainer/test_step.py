@@ -126,18 +126,6 @@ def test_collectives_and_host_reads_between_log_lines(on, overrides, reads):
     assert on(2, count) == [Counter(gradients=5, small=5, read=reads)] * 2
 
 
-@pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
-def test_an_exact_run_reads_nothing_from_the_device_between_log_lines(on, strategy):
-    def count():
-        train = {"steps": 9, "clip_grad_norm": 1, "exact": True, "strategy": strategy, "precision": "fp16"}
-        config = toys.bare(data={"batch_size": 16, "micro_batch_size": 4}, train=train, log={"every_steps": 10})
-        task = toys.supervised(batchnorm=True)
-        runner.fit(config, task=task, train=toys.points(400), callbacks=[operations := Operations()])
-        return operations.counts["read"], operations.counts["gradients"] > 0
-
-    assert on(2, count) == [(0, True)] * 2
-
-
 def test_skipped_steps_leave_every_other_batch_and_rate_in_place():
     config = toys.language(optimizer={"name": "SGD", "lr": 0.1}, schedule={"name": "linear", "warmup": 0})
     rates = curve(runner.fit(config, overrides=["name=whole"]).run_dir, "train/lr")

@@ -1,13 +1,13 @@
 """What every way of adding up gradients does."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from runner.data.batch import Batch, MicroBatch
+from runner.data.batch import MicroBatch, SyncedBatch
 from runner.distributed.model.prepared import PreparedModel
 from runner.distributed.objective import Forward, Objective
 from runner.distributed.sharding.base import Sharding
@@ -26,6 +26,8 @@ class GradientSum:
     averages = True  # whether the processes' gradients are averaged. Else they are summed
     needs_dummies = False  # whether a process with fewer micro-batches than the others must still run both passes
     waits_in_backward = False  # whether every backward pass waits for the other processes
+    may_repeat = False  # whether `finish` may ask for an update's passes to be made again
+    must_repeat = False  # whether it has
 
     def __init__(self, model: PreparedModel, sharding: Sharding, world: World) -> None:
         self._model = model
@@ -36,16 +38,16 @@ class GradientSum:
         self._is_idle_round = False
 
     def begin(
-        self, batch: Batch, objective: Objective, wanted: Sequence[nn.Parameter], with_dummies: bool
+        self, batch: SyncedBatch, objective: Objective, wanted: Sequence[nn.Parameter], with_dummies: bool
     ) -> list[MicroBatch | None]:
         """Begin an update of the `wanted` parameters, and return this process's micro-batch for each round.
 
         None stands for a round in which this process is idle, and still has to take part.
         """
         self._wanted = wanted
-        rounds: list[MicroBatch | None] = list(batch.micro_batches)
+        rounds: list[MicroBatch | None] = list(batch.local.micro_batches)
         if with_dummies:
-            rounds += [None] * (batch.rounds - len(rounds))
+            rounds += [None] * (batch.local.rounds - len(rounds))
         return rounds
 
     def begin_round(self, is_last: bool, is_idle: bool) -> None:
@@ -83,6 +85,13 @@ class GradientSum:
 
     def add_trainable(self) -> None:
         """Add up the gradients of the parameters that have just joined the training, too."""
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return what a resume needs to add as an unbroken run does."""
+        return {}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Take what `state_dict` gave, under this way of adding or another."""
 
     def gather_gradients(self) -> Iterator[tuple[str, Tensor, Tensor]]:
         """Yield the name, whole value and whole gradient of each parameter that has one. Call it before the step."""

@@ -108,7 +108,7 @@ class RunningStatistics:
             written = self._written()
             terms[written.place] = torch.where(is_called, terms.get(written.place, 0), written.statistics)
 
-        added = self._total(terms, start.statistics, micro_batches)
+        added = self._total(terms, start.statistics)
         final = torch.where(is_called, added + left_at_end(start, total_calls), added)
         self._write(final, final_counts)
 
@@ -120,7 +120,7 @@ class RunningStatistics:
         """Return the snapshot that holds for the layers that no micro-batch called."""
         return self._snapshots[-1]
 
-    def _total(self, terms: dict[int, Tensor], like: Tensor, micro_batches: int) -> Tensor:
+    def _total(self, terms: dict[int, Tensor], like: Tensor) -> Tensor:
         """Return the sum of all processes' terms, which are given by their micro-batches' indices. Collective."""
         total = sum(terms.values(), torch.zeros_like(like))
         self._world.data.all_reduce(total)

@@ -186,7 +186,7 @@ class SharedBuffers(Buffers):
         """Note that a training micro-batch is about to run."""
 
     def end_micro_batch(self, index: int, counts: bool) -> None:
-        """Note what the micro-batch at `index` in the global batch has done, if it `counts`. A line search's do not."""
+        """Note what the micro-batch at `index` in the global batch has done, if it `counts`. A repeat does not."""
         if counts:
             self._statistics.note(index)
 

@@ -2,36 +2,36 @@
 
 from contextlib import AbstractContextManager
 
+import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 
 from runner.distributed.model.batch_norm import Change, RunningStatistics, StatisticsSnapshot
 from runner.distributed.model.buffers import BufferSnapshot, SharedBuffers
-from runner.distributed.ordered_sum import OrderedSum
 from runner.distributed.world import World
+
+_MOST_MICRO_BATCHES = 2**16  # of a batch
 
 
 class _OrderedStatistics(RunningStatistics):
-    """Adds up the micro-batches' changes to BatchNorm's statistics in one order, on any number of processes.
+    """Adds up the micro-batches' changes to BatchNorm's statistics, to the same bits on any number of processes.
 
-    A micro-batch's index is here its place in that order: its round's number times the process count, plus the rank.
+    A micro-batch's index is here its place in the batch: its round's number times the process count, plus the rank.
     """
 
     def _changes(self) -> list[Change]:
         start, *later = self._snapshots
         return [(start, after) for after in later]
 
-    def _total(self, terms: dict[int, Tensor], like: Tensor, micro_batches: int) -> Tensor:
-        length = len(like)
-        total = OrderedSum(length, like.dtype, self._world)
-        for place in range(self._world.data.rank, micro_batches, self._world.data.size):
-            term = total.new_term()
-            if place in terms:
-                term[:length] = terms[place]
-            wait = total.add(term)
-            wait()
-        whole, wait = total.gather()
-        wait()
-        return whole[:length]
+    def _total(self, terms: dict[int, Tensor], like: Tensor) -> Tensor:
+        # Adding and taking away a number that is far larger rounds each term to a grid, on which all sums are exact.
+        own = torch.stack([torch.zeros_like(like), *terms.values()])
+        large = own.abs().amax(0)
+        self._world.data.all_reduce(large, dist.ReduceOp.MAX)
+        large *= 2 * _MOST_MICRO_BATCHES
+        total = (own + large - large).sum(0)
+        self._world.data.all_reduce(total)
+        return total
 
     def _written(self) -> StatisticsSnapshot:
         return self._snapshots[1]  # after the first micro-batch
@@ -49,7 +49,7 @@ class ExactBuffers(SharedBuffers):
         super().__init__(task, world)
         self._before: BufferSnapshot | None = None  # the update
         self._after_first: BufferSnapshot | None = None  # of this process's micro-batches
-        self._place = 0  # of the current micro-batch, in the order of addition
+        self._place = 0  # of the current micro-batch, in the batch
 
     def begin_update(self) -> BufferSnapshot | None:
         self._before = super().begin_update()

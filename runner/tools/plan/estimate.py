@@ -141,7 +141,10 @@ def arithmetic(sizes: Sizes, train: TrainSection, processes: int) -> Counter[Kin
     memory = Counter[Kind]()
     if train.offload != "all":
         memory[Kind.WEIGHTS] = sizes.weights // weights_group
-    if not (traits.shards_gradients or train.exact):
+    if train.exact:  # the sums are in fp64. A sharded optimizer gets its share of them apart, in the weights' type
+        sums = 2 * sizes.trainable // (processes if traits.shards_gradients else 1)
+        memory[Kind.GRADIENTS] = sums + (sizes.trainable // group if traits.shards_optimizer else 0)
+    elif not traits.shards_gradients:
         memory[Kind.GRADIENTS] = sizes.trainable
     elif _is_zero_1_or_2(train):  # which keeps a second copy of its share
         memory[Kind.GRADIENTS] = 2 * sizes.trainable // group
@@ -169,8 +172,9 @@ def bytes_sent(sizes: Sizes, train: TrainSection, processes: int, rounds: int) -
     else:
         weights = scatter if traits.shards_optimizer else 0
         gradients = 2 * scatter * (rounds if traits.shards_gradients else 1)
-    if train.exact:
-        gradients = (rounds + 1) * scatter
+    if train.exact:  # each round's gradients or else their fp64 sum, and then the gathered result
+        sent_copies = rounds if traits.shards_gradients else min(rounds, 2)
+        gradients = (sent_copies + 1) * scatter
     return weights + gradients
 
 

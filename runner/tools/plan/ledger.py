@@ -18,7 +18,7 @@ from torch.distributed.tensor import DTensor
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from runner.data.nested import tensors_in
-from runner.distributed import ordered_sum
+from runner.distributed.gradients.exact import grid
 from runner.distributed.model import buffers
 from runner.runtime.torch_internals import DispatchMode, fake_tensors, in_fake_mode, is_fake, registries, signature_of
 
@@ -28,7 +28,7 @@ _MOST_REAL_OTHERS = 2**24  # masks and positions stay real, since models look at
 
 # A new storage's kind follows from the modules of the innermost frames on the stack.
 _FRAMES_SEEN = 12
-_COMMUNICATING = (fsdp.__name__, ordered_sum.__name__)
+_COMMUNICATING = (fsdp.__name__, grid.__name__)
 _COPYING_BUFFERS = buffers.__name__
 
 

@@ -96,6 +96,7 @@ class Verdict:
     gaps: list[Gap]
     exact: bool
     precision: str
+    added_in_order: bool = False  # whether an earlier release made the steps of this exact run
 
     @property
     def tolerance(self) -> float:
@@ -115,9 +116,12 @@ class Verdict:
         """Return the verdict in words. If it does not hold, they name the first wrong value and its likely causes."""
         if not self.gaps:
             return "The run has logged nothing since that checkpoint, so there is nothing to compare with."
-        if self.holds:
-            return self._describe_match(record)
-        return "\n".join([self._describe_first_mismatch(), *self._likely_causes(record, device)])
+        lines = [self._describe_match(record)]
+        if not self.holds:
+            lines = [self._describe_first_mismatch(), *self._likely_causes(record, device)]
+        if self.added_in_order:
+            lines.append("An earlier release made these steps, and its sum of the gradients rounded differently.")
+        return "\n".join(lines)
 
     def _describe_match(self, record: RecordedStep) -> str:
         last_step = self.gaps[-1].step
@@ -146,6 +150,6 @@ class Verdict:
                 changed.append(f"{name} {in_run[name]}")
         if changed:
             yield f"The run had {', '.join(changed)}, and this machine does not. That alone changes the round-off."
-        if not self.exact:
+        if not self.exact and not self.added_in_order:
             yield "Without train.exact, round-off differs between layouts, and grows with each step."
         yield "If the code, the data and the config are as they were, and `lockstep verify` agrees, suspect a device."

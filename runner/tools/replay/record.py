@@ -52,6 +52,7 @@ class RecordedStep:
 
         starts: list[Line] = [line for line in read_lines(folder.history) if line.get("event") == "start"]
         self.launch: Line = self._start_line(starts, launches)
+        self._has_earlier_release = any("exact_sum" not in line for line in starts)
         self._launch_end: int | None = None  # the earliest step at which a later launch began
         if self.launch:
             later_starts = starts[starts.index(self.launch) + 1 :]
@@ -62,6 +63,12 @@ class RecordedStep:
         changing_after = [launch for launch in launches if launch.changed and launch.step >= step]
         self._changed_before = changing_before[-1] if changing_before else None
         self._changed_after = changing_after[0] if changing_after else None
+
+    def may_have_added_in_order(self, first_step: int) -> bool:
+        """Return whether an earlier release may have made a step from this one on. Its exact runs had no grid."""
+        if self.launch and self.launch["step"] < first_step:
+            return "exact_sum" not in self.launch
+        return self._has_earlier_release
 
     def _newest_lineage(self) -> Lineage | None:
         """Return the lineage of the run's newest whole checkpoint."""

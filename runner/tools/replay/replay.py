@@ -73,6 +73,7 @@ def _examine(built: BuiltRun, record: RecordedStep, stop_in: int | None) -> Exit
     if total_steps and record.step > total_steps and not trainer.config.train.tokens:
         raise InputError(f"{record.folder.path} has {total_steps} steps. Give a --step up to that.")
 
+    first_step = state.progress.step + 1
     recorded = trainer.world.on_main(lambda: record.lines(after=state.progress.step))
     logged_steps = {line["step"] for line in recorded if is_training(line)}
     last_step = max([record.step, *logged_steps])
@@ -88,7 +89,7 @@ def _examine(built: BuiltRun, record: RecordedStep, stop_in: int | None) -> Exit
         replayed.append(line)
 
     attach_only_users(built).on("on_log", note_line)
-    console.say(findings.opening(state.progress.step + 1, last_step, built.checkpoint, trainer.world, trainer.config))
+    console.say(findings.opening(first_step, last_step, built.checkpoint, trainer.world, trainer.config))
     try:
         trainer.begin()
         trainer.run_steps(until=last_step)
@@ -99,11 +100,16 @@ def _examine(built: BuiltRun, record: RecordedStep, stop_in: int | None) -> Exit
         raise InputError(f"{record.folder.path} ends at step {state.progress.step}. Give a --step up to that.")
     if stop_in is not None and not examiner.has_stopped:
         console.warn(f"Step {record.step} runs no micro-batch {stop_in}, so there was nowhere to stop.")
-    return _report(trainer, record, recorded, replayed, examiner)
+    return _report(trainer, record, first_step, recorded, replayed, examiner)
 
 
 def _report(
-    trainer: Trainer, record: RecordedStep, recorded: list[Line], replayed: list[Line], examiner: Examiner
+    trainer: Trainer,
+    record: RecordedStep,
+    first_step: int,
+    recorded: list[Line],
+    replayed: list[Line],
+    examiner: Examiner,
 ) -> Exit:
     """Print the findings, and return whether the replay matched the run's own lines. Collective."""
     world = trainer.world
@@ -111,7 +117,9 @@ def _report(
     training_lines = [line for line in recorded if is_training(line)]
     last_line_before = max((line["step"] for line in training_lines if line["step"] < record.step), default=0)
     is_exact = train.exact and all("fingerprint" in line for line in training_lines)
-    verdict = findings.Verdict(list(gaps(recorded, replayed, is_exact)), is_exact, train.precision)
+    added_in_order = is_exact and record.may_have_added_in_order(first_step)
+    is_exact = is_exact and not added_in_order
+    verdict = findings.Verdict(list(gaps(recorded, replayed, is_exact)), is_exact, train.precision, added_in_order)
 
     updates = findings.pooled(world.gather(examiner.updates))
     of_line = [update for update in updates if update.step > last_line_before]

@@ -38,6 +38,15 @@ def test_a_step_of_an_exact_sharded_run_is_replayed_on_one_process_and_on_severa
     assert contents(run) == before
 
 
+def test_an_exact_step_of_an_earlier_release_is_compared_within_a_tolerance(capsys):
+    run = runner.fit(mixed(), overrides=KEPT).run_dir
+    history, curve = run / "history.jsonl", run / "metrics.jsonl"
+    history.write_text(history.read_text().replace('"exact_sum"', '"unknown"'))
+    curve.write_text(re.sub(r'"fingerprint": "\w+"', f'"fingerprint": "{0:016}"', curve.read_text()))
+    assert replay(run, 5, []) == 0
+    assert "An earlier release made these steps" in capsys.readouterr().out
+
+
 @pytest.mark.parametrize("processes", [1, 2])
 def test_each_micro_batchs_loss_and_norm_and_the_largest_gradients_are_plain_torchs(fit_on, on, capsys, processes):
     run = fit_on(2, toys.language(), "train.strategy=zero3").run_dir

@@ -1,1 +1,1 @@
-"""`train.exact`: strategies that add the micro-batches' gradients in one order, wherever they were computed."""
+"""`train.exact`: a sum of the micro-batches' gradients that is the same wherever they were computed."""

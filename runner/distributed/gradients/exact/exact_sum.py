@@ -1,16 +1,19 @@
 """Gradients under `train.exact`, whose sum has the same bits on any number of processes and under any sharding."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, closing
 from functools import partial
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 
-from runner.data.batch import Batch, MicroBatch
+from runner.data.batch import MicroBatch, SyncedBatch
 from runner.distributed.gradients.base import GradientSum
-from runner.distributed.gradients.exact.exchange import GradientExchange
+from runner.distributed.gradients.exact.exchange import UNUSED, GradientExchange
+from runner.distributed.gradients.exact.grid import Grids
 from runner.distributed.gradients.gradient_queue import backward_order
 from runner.distributed.gradients.reentrant import ReentrantCheckpoints
 from runner.distributed.model.prepared import PreparedModel
@@ -19,39 +22,52 @@ from runner.distributed.sharding.base import Sharding
 from runner.distributed.world import World
 from runner.runtime.collectives import collectives_refused
 from runner.runtime.errors import InputError
-from runner.runtime.torch_internals import foreach_norm
+from runner.runtime.torch_internals import foreach_norm, is_fake
 
 
 class ExactSum(GradientSum):
     """Each micro-batch is computed as on one process, and only its finished gradient travels.
 
-    The gradients are added in the micro-batches' order. Norms are taken of whole tensors, in one order too. The
-    sharding is then given the whole gradients, and keeps the part that it steps.
+    The gradients are added on a grid, which makes their order irrelevant. If the grid turns out not to have suited
+    them, the engine makes the update's passes again. Norms are taken of whole tensors, in one order. The sharding is
+    then given the whole gradients, and keeps the part that it steps.
+
+    Args:
+        shards_gradients: Whether a process is to hold only its slice of the sums.
     """
 
     averages = False
+    may_repeat = True
 
-    def __init__(self, model: PreparedModel, sharding: Sharding, world: World, undo: ExitStack) -> None:
+    def __init__(
+        self, model: PreparedModel, sharding: Sharding, world: World, undo: ExitStack, shards_gradients: bool
+    ) -> None:
         super().__init__(model, sharding, world)
-        self.waits_in_backward = sharding.shards_optimizer
+        self._keeps_whole = not shards_gradients or world.data.size == 1
+        self.waits_in_backward = not self._keeps_whole
+        self._grids: dict[str, Grids] = {}  # by the optimizer's name
         self._checkpoints = undo.enter_context(closing(ReentrantCheckpoints()))
         self._exchanges: dict[str, GradientExchange] = {}  # by the optimizer's name
         undo.callback(self._drop_exchanges)
 
     def begin(
-        self, batch: Batch, objective: Objective, wanted: Sequence[nn.Parameter], with_dummies: bool
+        self, batch: SyncedBatch, objective: Objective, wanted: Sequence[nn.Parameter], with_dummies: bool
     ) -> list[MicroBatch | None]:
         is_first_update = objective.optimizer not in self._exchanges
         if is_first_update:
             self._exchanges[objective.optimizer] = self._new_exchange(wanted)
         self._exchange = self._exchanges[objective.optimizer]
-        self._exchange.begin_update()
+        self._grid = self._grids.setdefault(objective.optimizer, Grids({}))
+        self._term_count = batch.micro_batch_count
+        local = batch.local
+        start_of = self._grid.start if self._term_count > 1 else lambda name: 0.0  # a single term needs no grid
+        self._exchange.begin_update(start_of, local.rounds)
         self._looks_for_collectives = is_first_update and self._world.size > 1 and not self._model.compiler.enabled
 
-        batch.micro_batches.sort(key=lambda micro: micro.round)
-        by_round = {micro.round: micro for micro in batch.micro_batches}
-        self._first_round = min(by_round, default=batch.rounds)
-        return [by_round.get(number) for number in range(batch.rounds)]
+        local.micro_batches.sort(key=lambda micro: micro.round)
+        by_round = {micro.round: micro for micro in local.micro_batches}
+        self._first_round = min(by_round, default=local.rounds)
+        return [by_round.get(number) for number in range(local.rounds)]
 
     def begin_round(self, is_last: bool, is_idle: bool) -> None:
         self._exchange.begin_round(is_last)
@@ -73,22 +89,46 @@ class ExactSum(GradientSum):
     def finish(self) -> None:
         world = self._world
         exchange = self._exchange
-        any_used_all, main_is_first = world.sum([not exchange.unused, world.is_main and self._first_round == 0])
-        unused = self._unused_everywhere(exchange.unused, bool(any_used_all))
-        # The buffers that are kept are those of the process that ran the batch's first micro-batch.
-        first_rounds = [0] if main_is_first else world.gather(self._first_round)
-        self._model.buffers.leader = first_rounds.index(min(first_rounds))
-
+        largest = self._largest_elements()
         exchange.end_update()
+        self.must_repeat = self._term_count > 1 and not self._grid.follow(largest, self._term_count)
+        if self.must_repeat:
+            return
+
         norms: list[Tensor] = []
         for bucket in exchange.buckets:
-            gradients = {name: total for name, total in bucket.totals().items() if name not in unused}
+            gradients = {name: total for name, total in bucket.totals().items() if largest[name] != UNUSED}
             if gradients:
                 norms += foreach_norm(list(gradients.values()))
                 self._sharding.set_gradients(gradients)
         if not norms:
             norms.append(torch.zeros((), device=world.device))
         self._norm: Tensor = torch.linalg.vector_norm(torch.stack(norms)).float()
+
+    def _largest_elements(self) -> dict[str, float]:
+        """Return the largest magnitude in any process's gradients of each parameter. It waits for the device.
+
+        The same collective finds the process that ran the batch's first micro-batch, whose buffers are kept.
+        """
+        axis = self._world.data
+        buckets = self._exchange.buckets
+        names = [name for bucket in buckets for name in bucket.parameters]
+        own_place = self._first_round * axis.size + axis.rank
+        values = [bucket.largest.double() for bucket in buckets]
+        values.append(torch.full((1,), -own_place, dtype=torch.float64, device=self._world.device))
+        maxima = torch.cat(values).nan_to_num(math.inf, math.inf)
+        if is_fake(maxima):  # `lockstep plan` is tracing
+            return dict.fromkeys(names, 0.0)
+        axis.all_reduce(maxima, dist.ReduceOp.MAX)
+        *largest, first_place = maxima.tolist()
+        self._model.buffers.leader = int(-first_place) % axis.size
+        return dict(zip(names, largest, strict=True))
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"grids": {name: dict(grids.exponents) for name, grids in self._grids.items()}}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._grids = {name: Grids(exponents) for name, exponents in state.get("grids", {}).items()}
 
     def norm(self, parameters: Sequence[Tensor]) -> Tensor:
         return self._norm
@@ -102,8 +142,8 @@ class ExactSum(GradientSum):
         in_task_order = [parameter for parameter in self._model.parameters.values() if parameter in is_wanted]
         order = [names[parameter] for parameter in backward_order(self._model.task, in_task_order)]
         receivers = self._sharding.gradient_receivers()
-        keeps_whole = not self._sharding.shards_optimizer
-        return GradientExchange({name: receivers[name] for name in order}, self._world, keeps_whole, self._send_ready)
+        parameters = {name: receivers[name] for name in order}
+        return GradientExchange(parameters, self._world, self._keeps_whole, self._send_ready)
 
     def _drop_exchanges(self) -> None:
         while self._exchanges:

@@ -1,7 +1,8 @@
-"""Takes each micro-batch's gradients to their ordered sums, bucket by bucket, while its backward pass goes on."""
+"""Takes each micro-batch's gradients to their sums, bucket by bucket, while its backward pass goes on."""
 
+import math
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple
@@ -10,15 +11,16 @@ import torch
 from torch import Tensor
 
 from runner.distributed.alignment import aligned
+from runner.distributed.gradients.exact.grid import GridSum, Span, Wait, add_terms, prepare_terms
 from runner.distributed.gradients.reentrant import ReentrantCheckpoints
 from runner.distributed.model.freezing import trainable
-from runner.distributed.ordered_sum import OrderedSum, Wait
 from runner.distributed.world import World
 from runner.runtime.errors import InputError
-from runner.runtime.torch_internals import foreach_add_, foreach_copy_, will_run
+from runner.runtime.torch_internals import foreach_copy_, foreach_norm, will_run
 
 _BUCKETS = 8  # with two under way, each sent and received, they take half the gradients' memory
 _UNDER_WAY = 2
+UNUSED = -1.0  # in place of the largest element, for a parameter that has had no gradient
 # The bounds of the size at which a bucket is full.
 _LEAST_BYTES = 2**20
 _MOST_BYTES = 2**27
@@ -31,6 +33,9 @@ class Bucket:
         parameters: By name. They all have one type.
         world: The processes.
         keeps_whole: Whether this process keeps the whole sum. Else it keeps its slice.
+
+    Attributes:
+        largest: For each parameter, the largest magnitude in any of this process's gradients of this update.
     """
 
     def __init__(self, parameters: dict[str, Tensor], world: World, keeps_whole: bool) -> None:
@@ -43,10 +48,51 @@ class Bucket:
             length += aligned(parameter.numel())
 
         dtype = next(iter(parameters.values())).dtype
-        self.sum = OrderedSum(length, dtype, world, keeps_whole)
-        self._kept_totals: dict[str, Tensor] | None = None
-        if self.sum.whole is not None:
-            self._kept_totals = self.views(self.sum.whole)
+        self.sum = GridSum(length, dtype, world, keeps_whole)
+        self._own_sums = self.views(self.sum.wide) if keeps_whole else {}
+        self._kept_totals = None if self.sum.total is None else self.views(self.sum.total)
+        self._starts: dict[str, float] = {}
+        self._adds_first = False
+        self._unused = torch.full((), UNUSED, dtype=dtype.to_real(), device=world.device)
+        self.largest = self._unused.expand(len(parameters))
+
+    def begin_update(self, start_of: Callable[[str], float], adds_first: bool) -> None:
+        """Start the sums. If it `adds_first`, this process adds up its own gradients, and sends only their sum."""
+        self._starts = {name: start_of(name) for name in self.parameters}
+        self._adds_first = adds_first
+        self.largest = self._unused.expand(len(self.parameters))
+        spans = [Span(offset, shape.numel(), self._starts[name]) for name, (shape, _, offset) in self._places.items()]
+        self.sum.begin(spans, adds_first)
+
+    @torch.no_grad()
+    def add_gradients(self, is_last_round: bool) -> Wait | None:
+        """Take the parameters' gradients of one round, and return what finishes the collective, if one has begun."""
+        gradients = self._take_gradients()
+        self._note_largest(gradients)
+        terms = list(gradients.values())
+        prepare_terms(terms, [self._starts[name] for name in gradients])
+        if self._adds_first:
+            add_terms([self._own_sums[name] for name in gradients], terms)
+            if not is_last_round:
+                return None
+            self.sum.take_starts_away()
+            return self.sum.reduce()
+
+        term = self.sum.new_term(zeroed=len(gradients) < len(self.parameters))  # the gaps are never read
+        if gradients:
+            views = self.views(term)
+            foreach_copy_([views[name] for name in gradients], terms)
+        wait = self.sum.send(term)
+        if not is_last_round:
+            return wait
+        return lambda: (wait(), self.sum.take_starts_away())
+
+    def _note_largest(self, gradients: Mapping[str, Tensor]) -> None:
+        with_elements = {name: gradient for name, gradient in gradients.items() if gradient.numel()}
+        if not with_elements:
+            return
+        by_name = dict(zip(with_elements, _largest_magnitudes(list(with_elements.values())), strict=True))
+        self.largest = self.largest.maximum(torch.stack([by_name.get(name, self._unused) for name in self.parameters]))
 
     def views(self, flat: Tensor) -> dict[str, Tensor]:
         """Return each parameter's part of a vector that is laid out as this bucket."""
@@ -60,7 +106,7 @@ class Bucket:
         wait()
         return self.views(whole)
 
-    def take_gradients(self) -> dict[str, Tensor]:
+    def _take_gradients(self) -> dict[str, Tensor]:
         """Return the gradients of the parameters that have one, and leave those parameters with none."""
         gradients = {}
         for name, parameter in self.parameters.items():
@@ -68,6 +114,13 @@ class Bucket:
                 gradients[name] = parameter.grad
                 parameter.grad = None
         return gradients
+
+
+def _largest_magnitudes(tensors: list[Tensor]) -> Sequence[Tensor]:
+    if not tensors[0].is_cpu or tensors[0].is_complex():
+        return foreach_norm(tensors, math.inf)
+    extremes = [value for tensor in tensors for value in tensor.aminmax()]  # a CPU's norm is several times slower
+    return torch.stack(extremes).abs().view(-1, 2).amax(1).unbind()
 
 
 def _in_buckets(parameters: Mapping[str, Tensor]) -> list[dict[str, Tensor]]:
@@ -90,13 +143,16 @@ def _in_buckets(parameters: Mapping[str, Tensor]) -> list[dict[str, Tensor]]:
 class _SentBucket(NamedTuple):
     """A bucket that has been sent in some round, and is still to be added to its sum."""
 
-    sum: OrderedSum
+    sum: GridSum
     wait: Wait
     is_last_round: bool
 
 
 class GradientExchange:
-    """Has every process send every bucket once in each round, in order: zeros, where it has no gradient.
+    """Has every process hand in every bucket once in each round, in order, whichever gradients it has.
+
+    A process that keeps whole sums adds up its own gradients, and sends only their sum, in the last round. Otherwise,
+    and in an update of one round, each round's gradients are sent as they are.
 
     Args:
         parameters: By name, in the order in which their gradients are likely to come.
@@ -111,7 +167,6 @@ class GradientExchange:
         self.buckets = [Bucket(members, world, keeps_whole) for members in _in_buckets(parameters)]
         self.ready = 0  # how many buckets, from the first on, have all their gradients of this round
         self.sent = 0  # how many have been sent in this round
-        self.unused: set[str] = set()  # the parameters that got no gradient on this process in this update
         self._parameters = parameters
         self._world = world
         self._keeps_whole = keeps_whole
@@ -140,11 +195,11 @@ class GradientExchange:
         for hook in self._hooks:
             hook.remove()
 
-    def begin_update(self) -> None:
-        """Start the sums at zero."""
-        self.unused = set(self._parameters)
+    def begin_update(self, start_of: Callable[[str], float], rounds: int) -> None:
+        """Start each parameter's sum at the value for its name."""
+        adds_first = self._keeps_whole and (rounds > 1 or self._world.data.size == 1)
         for bucket in self.buckets:
-            bucket.sum.local.zero_()
+            bucket.begin_update(start_of, adds_first)
 
     def begin_round(self, is_last: bool) -> None:
         """Begin a round, in which each process has one micro-batch or none."""
@@ -176,17 +231,11 @@ class GradientExchange:
         while self.sent < count:
             bucket = self.buckets[self.sent]
             self.sent += 1
-            gradients = bucket.take_gradients()
-            self.unused -= gradients.keys()
-            if self._world.data.size == 1:
-                _apply_by_name(foreach_add_, bucket.totals(), gradients)
-                continue
             if len(self._under_way) == _UNDER_WAY:
                 self._finish_oldest()
-            lacks_some = len(gradients) < len(bucket.parameters)
-            term = bucket.sum.new_term(zeroed=lacks_some)  # the gaps between the parameters are never read
-            _apply_by_name(foreach_copy_, bucket.views(term), gradients)
-            self._under_way.append(_SentBucket(bucket.sum, bucket.sum.add(term), self._is_last_round))
+            wait = bucket.add_gradients(self._is_last_round)
+            if wait:
+                self._under_way.append(_SentBucket(bucket.sum, wait, self._is_last_round))
 
     def end_update(self) -> None:
         """Wait for all that is under way, after which the buckets have their `totals`. Collective."""
@@ -231,12 +280,3 @@ class GradientExchange:
             self.ready += 1
         if self.ready > ready_before:
             self._on_ready()
-
-
-def _apply_by_name(
-    operation: Callable[..., Any], targets: Mapping[str, Tensor], gradients: Mapping[str, Tensor]
-) -> None:
-    """Call an in-place `foreach` operation with the gradients and the targets of the same names."""
-    if gradients:
-        with torch.no_grad():
-            operation([targets[name] for name in gradients], list(gradients.values()))

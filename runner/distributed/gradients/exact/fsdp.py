@@ -18,7 +18,7 @@ class ExactFsdpSum(ExactSum):
     """
 
     def __init__(self, model: PreparedModel, fsdp: Fsdp, world: World, undo: ExitStack) -> None:
-        super().__init__(model, fsdp, world, undo)
+        super().__init__(model, fsdp, world, undo, shards_gradients=True)
         self._fsdp = fsdp
         fsdp.root_unit.set_requires_gradient_sync(False)
         for group in fsdp.groups:
