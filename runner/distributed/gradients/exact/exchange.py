@@ -83,9 +83,13 @@ class Bucket:
             views = self.views(term)
             foreach_copy_([views[name] for name in gradients], terms)
         wait = self.sum.send(term)
-        if not is_last_round:
-            return wait
-        return lambda: (wait(), self.sum.take_starts_away())
+
+        def finish() -> None:
+            wait()
+            if is_last_round:
+                self.sum.take_starts_away()
+
+        return finish
 
     def _note_largest(self, gradients: Mapping[str, Tensor]) -> None:
         with_elements = {name: gradient for name, gradient in gradients.items() if gradient.numel()}
