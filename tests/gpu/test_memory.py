@@ -78,7 +78,7 @@ class Remembering(runner.Task):
 def test_a_buffer_is_held_twice_or_in_an_exact_run_three_times(on, device, processes, exact, copies):
     data = {"train": {"_target_": "tests.support.toys.points", "count": 32}, "batch_size": 8, "micro_batch_size": 2}
     config = toys.bare(task={"_target_": f"{__name__}.Remembering"}, data=data)
-    overrides = [*SHORT, device, f"train.exact={exact}"]
+    overrides = [*SHORT, device, f"train.exact={exact}", "train.allow_stateful_forward=true"]
     peak = max(on(processes, lambda: peak_of(config, overrides)))
     assert peak < (copies + 0.25) * 32 * MB
     assert planned(config, overrides, processes) == pytest.approx(peak, rel=0.1)
@@ -122,6 +122,6 @@ def test_what_an_exact_run_adds_is_planned_and_at_most_four_bytes_a_parameter(
     overrides.append("train.exact=true")
     exact = max(on(2, lambda: peak_of(config, overrides)))
     parameters = sum(each.numel() for each in runner.load_task("runs/gpt").parameters())
-    print(strategy, (exact - usual) / parameters, planned(config, overrides, 2) / exact)
-    assert exact - usual <= bytes_per_parameter * parameters
+    maxima = 16 * 512  # each bucket's few largest elements take a whole block of the allocator
+    assert exact - usual <= bytes_per_parameter * parameters + maxima
     assert planned(config, overrides, 2) == pytest.approx(exact, rel=0.1)

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import faulthandler
 import io
 import os
 import subprocess
@@ -16,6 +17,8 @@ import cloudpickle
 import runner
 from runner.runtime import bundled
 from tests.support.commands import ACCELERATE, end_family
+
+_PATIENCE = 240  # seconds
 
 
 class Pools:
@@ -33,7 +36,7 @@ class Pools:
             while len(replies) < processes:
                 # After one process has failed, the others may wait for it for ever.
                 failed = any(error for _, error, _ in replies.values())
-                ready = wait([each for each in connections if each not in replies], 5 if failed else 240)
+                ready = wait([each for each in connections if each not in replies], 5 if failed else _PATIENCE)
                 if not ready:
                     break
                 replies.update({each: cloudpickle.loads(each.recv_bytes()) for each in ready})
@@ -73,6 +76,7 @@ def _serve(address):
     with contextlib.suppress(EOFError):
         while message := connection.recv_bytes():
             result, error, output = None, None, io.StringIO()
+            faulthandler.dump_traceback_later(_PATIENCE - 5)  # shows where it hangs
             try:
                 with contextlib.redirect_stdout(output), contextlib.redirect_stderr(output):
                     folder, function = cloudpickle.loads(message)
@@ -82,6 +86,7 @@ def _serve(address):
                 error = caught
             except Exception:
                 error = RuntimeError(traceback.format_exc())
+            faulthandler.cancel_dump_traceback_later()
             connection.send_bytes(cloudpickle.dumps((result, error, output.getvalue())))
 
 

@@ -213,7 +213,8 @@ def estimate(objects: UserObjects, sizes: Sizes, config: Config, processes: int)
         del traced[Kind.GRADIENTS]
     else:
         del memory[Kind.GRADIENTS]
-    if _reduces_in_each_pass(train):  # its second copy of the gradients grows only as the activations are freed
+    if _reduces_in_each_pass(train) or (train.exact and _is_zero_1_or_2(train)):
+        # The optimizer's copy of the gradients grows only as the activations are freed.
         traced[Kind.ACTIVATIONS] -= min(traced[Kind.ACTIVATIONS], sizes.trainable // processes)
     memory[Kind.WEIGHTS] = 0 if train.offload == "all" else weights
     return Estimate(memory + traced, batch.rounds, untraced=None)

@@ -123,7 +123,7 @@ class Drifting(runner.tasks.Supervised):
         ("data.train.CountingReads", "resumed: DIFFERS at step 4, first in the batch\n.*data has state"),
         ("data.train.ByWorker", "worker: DIFFERS at step 1, first in the batch\n.*loader's worker"),
         ("data.train.ByRank", "worker: DIFFERS at step 1, first in the batch\n.*depends on the rank"),
-        ("task.Counting", "resumed: agrees\n.*REFUSED\n.*change the task's calls"),
+        ("task.Counting", "(?s)resumed: agrees\n.*REFUSED\n.*change the task's calls"),
         ("task.ByEpoch", "resumed: DIFFERS at step 4, first in train/loss.*\n.*state that no checkpoint holds"),
         ("task.Drifting", "resumed: DIFFERS.*first in the tensor noise.*\n.*not seeded"),
         ("task.Tracking", "worker: REFUSED\n.*change the task's centre"),
