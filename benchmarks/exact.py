@@ -10,7 +10,7 @@ import torch.distributed as dist
 from benchmarks import harness, loops
 from benchmarks.harness import DEVICE, compare
 
-ROUNDS = 15
+ROUNDS = 25
 
 
 def main() -> None:

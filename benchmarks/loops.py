@@ -126,6 +126,5 @@ def lockstep(workload: Workload, task: nn.Module, tick: Tick, **settings: Any) -
             "optimizer": {"lr": workload.lr},
             "log": {"every_steps": LOG_EVERY, "wandb": {"mode": "disabled"}},
         }
-        runner.fit(
-            config, task=task, train=workload.data, callbacks=[Handler("after_step", lambda _: tick(), draws=False)]
-        )
+        stopwatch = Handler("after_step", lambda _: tick(), is_builtin=True)  # no part of the workload
+        runner.fit(config, task=task, train=workload.data, callbacks=[stopwatch])

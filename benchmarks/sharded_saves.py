@@ -34,7 +34,7 @@ from runner.distributed.checksums import with_shared_checksums
 from runner.distributed.world import World
 from runner.runtime.run_folder import RunFolder
 from runner.trainer.fingerprints import Fingerprints
-from runner.trainer.state import RunState
+from runner.trainer.state import TrainState
 
 PROCESSES, WIDTH, LAYERS, SAVES = 4, 2048, 23, 6
 
@@ -87,15 +87,15 @@ class Stopwatch(runner.Callback):
         self.seconds["async_save"].append(seconds)
         if run.step > 2:
             self.seconds["load"].append(timed(lambda: dcp.load(state, checkpoint_id=self._folder / "torch"))[0])
-            self._resume(run, _only(RunState))
+            self._resume(run, _only(TrainState))
             self.seconds["fingerprint"].append(timed(_only(Fingerprints).take)[0])
 
-    def _resume(self, run: Any, state: RunState) -> None:
+    def _resume(self, run: Any, state: TrainState) -> None:
         """All that a resume does with a checkpoint's tensors: finding it, its checksums, and loading it."""
         world, store = World(torch.device("cpu"), dist.get_rank(), PROCESSES), CheckpointStore(RunFolder(run.run_dir))
         checking, path = timed(lambda: with_shared_checksums(world, store.newest_whole))
         self.seconds["checksums"].append(checking)
-        self.seconds["resume"].append(checking + timed(lambda: state.restore_tensors(Checkpoint(path)))[0])
+        self.seconds["resume"].append(checking + timed(lambda: state._load_tensors(Checkpoint(path)))[0])
 
     def before_save(self, run: Any) -> None:
         self._began = time.perf_counter()
@@ -149,7 +149,7 @@ def simulated(ranks: int) -> list[str]:
             width = -(-shape[0] // ranks) * shape[1:].numel()
             shard = shards.Shard(torch.empty(width, device="meta"), shape, shards.Cut(width), ranks)
             entries.append((f"{kind}/model.layers.{number}.self_attn.q_proj.weight", shard))
-    index = shards.place(dict(entries), ranks, 2**28)
+    index = shards.make_index(dict(entries), ranks, 2**28)
     files: dict[str, Any] = {}
     seconds, written = [], []
     for rank in range(ranks):

@@ -44,7 +44,8 @@ def _foreign_caller() -> str | None:
         module: str = frame.f_globals.get("__name__", "")
         if module.startswith("torch.distributed.fsdp"):
             return None
-        if module == __name__ or module.startswith("torch."):
+        only_hands_on = frame.f_code.co_name == "__torch_function__"  # another mode, such as a watch on the loss
+        if only_hands_on or module == __name__ or module.startswith("torch."):
             continue
         if module.startswith(_LOCKSTEP_PACKAGES):
             return None

@@ -46,7 +46,6 @@ def speech(reduction):
         lambda: Loss(transformers.Wav2Vec2ForCTC(config), lambda model, batch: model(batch[0], labels=batch[1]).loss),
         lambda: TensorDataset(noise(400), tokens(4)),
         optimizer=lambda parameters: torch.optim.SGD(parameters, lr=1e-3),
-        warns="is a sum over its samples" if reduction == "sum" else None,
     )
 
 
@@ -110,7 +109,7 @@ def quantiser():
     return Case(
         lambda: Loss(nn.ModuleList([nn.Linear(4, 4), VectorQuantize(4, codebook_size=8)]), loss),
         lambda: TensorDataset(noise(5, 4)),
-        warns="Forward calls change the buffer model.1._codebook",
+        refused=("Forward calls change the task's model.1._codebook", "train.allow_stateful_forward=true"),
         inexact="vector_quantize_pytorch calls all_reduce in a forward call",
     )
 

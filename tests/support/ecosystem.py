@@ -37,7 +37,7 @@ class Case:
     strategy: str = "ddp"  # of the two processes
     overrides: tuple = (f"data.batch_size={BATCH}", f"data.micro_batch_size={MICRO_BATCH}")
     count: Callable | None = None  # what a micro-batch's loss is a mean over, unless all have the same size
-    warns: str | None = None  # what two processes must say, since they cannot give one process's result
+    refused: tuple[str, str] | None = None  # why two processes cannot give one's result, and the override to accept it
     inexact: str | None = None  # why train.exact is refused
 
     def fit(self, name, *overrides, stop=99, seen=None):
@@ -76,15 +76,17 @@ class Case:
         assert any((each - expected[name]).abs().max() > 1e-4 for name, each in self.task().named_parameters())
 
         strategy = f"train.strategy={self.strategy}"
+        if self.refused:
+            reason, acceptance = self.refused
+            with pytest.raises(runner.InputError, match=reason):
+                on(2, lambda: self.fit("refused", strategy))
+            self.overrides = (*self.overrides, acceptance)
         on(2, lambda: self.fit("two", strategy))
         for stop in (2, 99):
             on(2, lambda stop=stop: self.fit("resumed", strategy, stop=stop))
         assert_same_run("runs/resumed", "runs/two")
-        printed = "".join(capsys.readouterr())
-        if self.warns:
-            assert self.warns in printed
-        else:
-            assert "warning:" not in printed
+        assert "warning:" not in "".join(capsys.readouterr())
+        if not self.refused:
             assert_close(weights("runs/two"), expected)
         self.fit("exact", "train.exact=true")
         with pytest.raises(runner.InputError, match=self.inexact) if self.inexact else contextlib.nullcontext():

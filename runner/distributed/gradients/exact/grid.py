@@ -23,7 +23,7 @@ _NO_TIES = 1 + 2**-52
 _HEADROOM = 8  # bits by which a gradient may grow from one update to the next
 _SLACK = 8  # bits by which it may shrink
 _FEWEST_TERMS = 4  # that room is left for, so that `_NO_TIES` moves no term by half a step of the grid
-_CHUNK = 2**15  # elements, of which an fp64 copy stays in a CPU's cache
+_CHUNK = 2**17  # elements, of which an fp64 copy stays in a CPU's cache
 
 
 class Grids:
