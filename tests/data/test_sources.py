@@ -80,6 +80,7 @@ KINDS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
 def test_the_same_model_on_any_layout_and_after_resumes(fit_on, kind):
     make, data = KINDS[kind]

@@ -14,8 +14,16 @@ from tests.support.toys import interrupt_at
 @pytest.mark.parametrize(
     ("strategy", "processes", "precision"),
     [
-        *((strategy, 2, precision) for strategy in ("ddp", "zero2", "zero3") for precision in ("fp32", "bf16")),
-        *[("ddp", 1, "fp16"), ("ddp", 3, "fp32"), ("zero1", 3, "fp32"), ("fsdp", 2, "bf16")],
+        ("ddp", 1, "fp16"),
+        ("ddp", 2, "fp32"),
+        ("fsdp", 2, "bf16"),
+        ("zero2", 2, "bf16"),
+        pytest.param("ddp", 2, "bf16", marks=pytest.mark.slow),
+        pytest.param("ddp", 3, "fp32", marks=pytest.mark.slow),
+        pytest.param("zero1", 3, "fp32", marks=pytest.mark.slow),
+        pytest.param("zero2", 2, "fp32", marks=pytest.mark.slow),
+        pytest.param("zero3", 2, "fp32", marks=pytest.mark.slow),
+        pytest.param("zero3", 2, "bf16", marks=pytest.mark.slow),
     ],
 )
 def test_resumes_are_bit_identical(fit_on, strategy, processes, precision):

@@ -1,5 +1,6 @@
 """Measures a replay's updates, and each micro-batch and parameter of one step."""
 
+import gc
 import math
 import pdb
 from contextlib import ExitStack
@@ -142,8 +143,12 @@ def _values_of(gradient: Tensor) -> Tensor:
 
 def _run_in_debugger(function: Forward, data: Any) -> Any:
     debugger = pdb.Pdb(skip=["torch.*", "runner.distributed.*"])
-    with torch.compiler.set_stance("force_eager"):
-        output = debugger.runcall(function, data)
+    gc.disable()  # else the debugger may stop in a finalizer, where not even quitting works
+    try:
+        with torch.compiler.set_stance("force_eager"):
+            output = debugger.runcall(function, data)
+    finally:
+        gc.enable()
     if output is None:  # which is how pdb tells that the user has quit
         raise Quit
     return output
