@@ -3,21 +3,24 @@
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from types import FunctionType
+from functools import partial
+from types import FunctionType, MethodType, SimpleNamespace
 from typing import Any
 
 from torch.utils.data import DataLoader, Dataset
 
 from runner.data.contents import members
-from runner.runtime.attributes import content_of, is_storable
+from runner.runtime.attributes import content_of, is_storable, is_users_code
 from runner.runtime.events import Handler
+
+_DEPTH = 3  # of helpers and containers between a listener and an object
 
 
 class HandlerState:
     """Saves the objects with a `state_dict` that handlers name, once that state has changed.
 
     A function names the variables of its closure and the global ones that it uses. A callback names its attributes,
-    unless it has a `state_dict` of its own.
+    unless it has a `state_dict` of its own. The user's helper functions and containers are followed.
 
     Args:
         listeners: The user's handlers and callbacks.
@@ -54,15 +57,26 @@ class HandlerState:
             self._first_contents.pop(name, None)
 
 
-def _named_by(listener: Any) -> Iterator[tuple[str, Any]]:
-    function = listener.function if isinstance(listener, Handler) else listener
-    if _has_state(function):
+def _named_by(holder: Any, depth: int = 0) -> Iterator[tuple[Any, Any]]:
+    """Yield what a listener names, and what the helper functions, containers and plain objects among that name."""
+    if isinstance(holder, Handler):
+        holder = holder.function
+    if _has_state(holder):
         return
-    for name, value in members(function).items():
-        if name in ("args", "keywords") and not isinstance(function, FunctionType):  # of a partial
-            yield from members(value).items()
-        elif name != "__class__":
+    for name, value in members(holder).items():
+        if name != "__class__":
             yield name, value
+            if depth < _DEPTH and _may_hold_state(value):
+                yield from _named_by(value, depth + 1)
+
+
+def _may_hold_state(value: Any) -> bool:
+    kind = type(value)
+    if kind in (list, tuple, dict, SimpleNamespace, MethodType, partial):
+        return True
+    if kind is FunctionType:
+        return is_users_code(value.__module__)
+    return is_users_code(kind.__module__) and not issubclass(kind, Dataset | DataLoader)
 
 
 def _has_state(value: Any) -> bool:

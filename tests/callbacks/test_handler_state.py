@@ -1,35 +1,65 @@
-"""What handlers work with outlasts a resume."""
+"""What a handler works with outlasts a resume, however the handler gets at it."""
 
+from functools import partial
+from types import SimpleNamespace
+
+import pytest
 import torch
-from torch.optim.swa_utils import AveragedModel
 
 import runner
-from tests.support import plain, toys
-from tests.support.runs import assert_close, weights
+from tests.support import toys
 
 
-def objects():
-    task = plain.seeded(plain.Line)
-    optimizer = torch.optim.SGD(task.parameters(), lr=0.1)
-    average, scheduler = AveragedModel(task), torch.optim.lr_scheduler.StepLR(optimizer, 2, 0.5)
-    fixed = torch.nn.Linear(999, 99)
+class Average:
+    def __init__(self):
+        self.value = torch.zeros(())
 
-    def after_step(run):
-        average.update_parameters(task)
-        scheduler.step()
-        assert fixed.training
+    def update(self, run):
+        self.value = 0.9 * self.value + 0.1 * next(run.task.parameters()).detach().sum()
 
-    return task, optimizer, average, after_step
+    def state_dict(self):
+        return {"value": self.value}
+
+    def load_state_dict(self, state):
+        self.value = state["value"]
 
 
-def test_a_moving_average_and_a_scheduler_that_a_handler_steps():
-    for stop in (3, 5, None):
-        task, optimizer, average, after_step = objects()
-        callbacks = [runner.on("after_step", after_step), toys.interrupt_at(stop)]
-        config = plain.config(optimizer=None, schedule=None)
-        result = runner.fit(config, task=task, optimizer=optimizer, train=plain.DATA, callbacks=callbacks)
+class Script:
+    def __init__(self, average):
+        self.average = average
 
-    task, optimizer, expected, after_step = objects()
-    assert_close(weights(result.run_dir), plain.loop(task, optimizer=optimizer, after_step=after_step))
-    assert_close(average.state_dict(), expected.state_dict())
-    assert max(path.stat().st_size for path in result.run_dir.glob("checkpoints/*/*")) < 999 * 99
+    def after_step(self, run):
+        self.average.update(run)
+
+
+def through_a_helper(average):
+    helpers = SimpleNamespace(update=lambda run: average.update(run))
+    return lambda run: helpers.update(run)
+
+
+def through_a_list(average):
+    averages = [average]
+    return lambda run: averages[0].update(run)
+
+
+WAYS = {
+    "closure": lambda average: lambda run: average.update(run),
+    "its method": lambda average: average.update,
+    "partial": lambda average: partial(Average.update, average),
+    "another object's method": lambda average: Script(average).after_step,
+    "helper": through_a_helper,
+    "list": through_a_list,
+}
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_a_handlers_moving_average_outlasts_a_resume(way):
+    def fit(name, stop):
+        average = Average()
+        callbacks = [runner.on("after_step", WAYS[way](average)), toys.interrupt_at(stop)]
+        runner.fit(toys.noisy(), overrides=[f"name={name}", "train.steps=6"], callbacks=callbacks)
+        return average.value
+
+    straight = fit("straight", stop=99)
+    assert fit("resumed", stop=3) != straight
+    assert fit("resumed", stop=99) == straight
