@@ -34,6 +34,14 @@ GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, rando
 _SEQUENCES = (list, tuple, deque, set, frozenset, torch.Size)
 _MAPPINGS = (dict, OrderedDict, Counter)
 _MODULES_OWN = frozenset(vars(nn.Module()))  # its registries, hooks and mode
+_DEEPSPEEDS_OWN = (
+    "ds_",
+    "applied_pre_backward",
+    "pre_bwd_fn",
+    "post_bwd_fn",
+    "_original_parameters",
+    "_external_params",
+)
 _NO_HELPERS = (nn.Module, Tensor, torch.optim.Optimizer, Dataset, DataLoader, type, Enum)
 _MOST_HELPERS_IN_CONTAINER = 16
 _MOST_COMPARED_ITEMS = 4096  # of a container
@@ -256,7 +264,7 @@ def _plain_items(owner: Any) -> list[tuple[str, Any]]:
     for key in attributes.keys() - _MODULES_OWN:
         # Pruning and the older weight and spectral norms compute such a weight anew in each call.
         is_derived = f"{key}_orig" in parameters or f"{key}_v" in parameters
-        if not is_derived and not key.startswith("ds_"):  # DeepSpeed's
+        if not is_derived and not key.startswith(_DEEPSPEEDS_OWN):
             items.append((key, attributes[key]))
     return sorted(items, key=lambda item: item[0])
 

@@ -86,7 +86,7 @@ def test_no_rank_holds_the_model_and_the_result_is_that_of_ddp(on, kind):
 
     def train(strategy):
         task, gathers = Deep(kind), Gathers()
-        overrides = [*layout(strategy), "train.steps=6"]
+        overrides = [*layout(strategy), "train.steps=6", "train.allow_stateful_forward=true"]  # for `held`
         runner.fit(toys.bare(**BF16), overrides=overrides, task=task, train=data, callbacks=[gathers])
         return max(task.held[2:]) / (DEPTH * WIDTH**2), gathers.bytes / (DEPTH * WIDTH**2) / 2
 
