@@ -104,7 +104,7 @@ class Engine:
         """Add up the gradient of the global batch's weighted mean loss, and return this process's values to log."""
         terms = self._run_rounds(batch, objective, is_repeat)
         while self.gradients.must_repeat:
-            with self.state_preserved():
+            with self.model.attributes.preserved():  # an exact run puts the buffers back after each micro-batch
                 self._run_rounds(batch, objective, is_repeat=True)
         return terms
 
