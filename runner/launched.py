@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+import socket
 import sys
 import time
 import traceback
@@ -15,8 +16,8 @@ import psutil
 
 from runner.distributed.join import first_to_fail, process_count
 from runner.runtime import console, environment
-from runner.runtime.errors import Exit, RunError
-from runner.runtime.launcher_folder import LauncherFolder
+from runner.runtime.errors import Exit, OtherProcessFailed, RunError
+from runner.runtime.launcher_folder import LauncherFolder, tell_of_failure
 from runner.runtime.os_errors import explain_os_error, flush_output
 from runner.runtime.redaction import scrub
 from runner.setup.check import load_checked
@@ -74,36 +75,31 @@ def run_and_exit(function: Callable[[], Exit]) -> NoReturn:
         if launcher:
             launcher.report(code)
     except Exception as error:
-        _fail(error, launcher)
+        _fail(error)
     flush_output()
     if launcher or environment.may_restart():
         sys.exit(0)  # with any other code, elastic would restart a run that was stopped on purpose
     sys.exit(code)
 
 
-def _fail(error: Exception, launcher: LauncherFolder | None) -> NoReturn:
+def _fail(error: Exception) -> NoReturn:
     """Report an error and exit. Of several processes that fail, only the first gives its message."""
     code = error.exit_code if isinstance(error, RunError) else Exit.FAILED
-    is_final = isinstance(error, RunError)  # an OS error may pass, so a restart or a requeue tries again
-    explanation = error if is_final else explain_os_error(error)
+    # An OS error may pass, and a lost process may come back, so a restart or a requeue tries again.
+    is_final = isinstance(error, RunError) and not isinstance(error, OtherProcessFailed)
+    explanation = error if isinstance(error, RunError) else explain_os_error(error)
     if explanation:
-        message = f"error: {explanation}"
+        message = "\n".join([f"error: {explanation}", *getattr(error, "__notes__", ())])
     else:
         message = "".join(traceback.format_exception(error)).rstrip()
         if process_count() > 1:
-            message = f"Rank {environment.rank()} failed:\n{message}"
+            message = f"Rank {environment.rank()} on {socket.gethostname()} failed:\n{message}"
     message = scrub(message)
 
-    is_first = first_to_fail()
-    if launcher:
-        try:
-            launcher.report(code, message if is_first else "", final=is_final)
-        except OSError:  # its folder may be on the disk that is full
-            launcher = None
-    if launcher is None:
+    is_first = not getattr(error, "is_told_elsewhere", False) and first_to_fail()
+    if not tell_of_failure(message if is_first else "", code, is_final):
         if is_first:
             with suppress(OSError):
-                print(message, file=sys.stderr)
                 _tell_elastic("See the message above." if explanation else message)
         else:  # let elastic end this process, so that it blames the right one
             signal.signal(signal.SIGTERM, signal.SIG_DFL)

@@ -11,6 +11,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from runner.data.contents import members
 from runner.runtime.attributes import content_of, is_storable, is_users_code
+from runner.runtime.copies import Copier, Deferred
 from runner.runtime.events import Handler
 
 _DEPTH = 3  # of helpers and containers between a listener and an object
@@ -26,9 +27,12 @@ class HandlerState:
         listeners: The user's handlers and callbacks.
         saved_elsewhere: The objects that checkpoints hold anyway, such as the task's modules.
         kept: The run's parts by name, to which `run.keep` may still add one of these objects.
+        saves_all: Whether to save a state that has not changed, too. A run needs that to go back in its own process.
     """
 
-    def __init__(self, listeners: Sequence[Any], saved_elsewhere: Iterable[Any], kept: Mapping[str, Any]) -> None:
+    def __init__(
+        self, listeners: Sequence[Any], saved_elsewhere: Iterable[Any], kept: Mapping[str, Any], saves_all: bool
+    ) -> None:
         self._kept = kept
         self._objects: dict[str, Any] = {}
         seen = {id(value) for value in saved_elsewhere}
@@ -40,11 +44,21 @@ class HandlerState:
                     name = f"{variable} ({type(value).__name__})"
                     counts[name] += 1
                     self._objects[f"{name} {counts[name]}"] = value
-        self._first_contents = {name: content_of(_state_of(value)) for name, value in self._objects.items()}
+        compared = {} if saves_all else self._objects
+        self._first_contents = {name: content_of(_state_of(value)) for name, value in compared.items()}
 
     def state_dict(self) -> dict[str, Any]:
+        return self._changed(self._states())
+
+    def defer_state(self, copier: Copier) -> Deferred:
+        states = copier.copy(self._states())
+        return lambda: self._changed(states)
+
+    def _states(self) -> dict[str, Any]:
         kept = {id(part) for part in self._kept.values()}
-        states = {name: _state_of(value) for name, value in self._objects.items() if id(value) not in kept}
+        return {name: _state_of(value) for name, value in self._objects.items() if id(value) not in kept}
+
+    def _changed(self, states: dict[str, Any]) -> dict[str, Any]:
         return {
             name: state
             for name, state in states.items()

@@ -1,6 +1,8 @@
 """metrics.jsonl, in which each step stands once however often the run is resumed."""
 
+import json
 import zlib
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
@@ -8,9 +10,12 @@ from runner.checkpoint.migrate import complete_curve_state
 from runner.runtime import console
 from runner.runtime.appending import Appender
 from runner.runtime.events import Callback
-from runner.runtime.run_folder import RunFolder, step_of_line, to_json, write_atomically
+from runner.runtime.progress import Progress
+from runner.runtime.run_folder import RunFolder, kind_of, step_of_line, to_json, write_atomically
 from runner.trainer.metrics.logger import MetricsLogger
 from runner.trainer.run import Run
+
+_MOST_LINES_OF_A_STEP = 64
 
 
 class MetricsFile(Callback):
@@ -19,11 +24,13 @@ class MetricsFile(Callback):
     A checkpoint holds the file's length and checksum, and a resume cuts off what was written after it. If the file
     does not begin that way any more, it is mended line by line. The checkpoint holds its last step's lines for that,
     since some lines of a step come before the save and some after. The state is kept under this class's name.
+
+    Only rank zero writes. The others keep the last step's lines, in case they have to save without it.
     """
 
-    main_only = True
-
-    def __init__(self, folder: RunFolder, logger: MetricsLogger) -> None:
+    def __init__(self, folder: RunFolder, logger: MetricsLogger, progress: Progress, is_main: bool) -> None:
+        self._progress = progress
+        self._is_main = is_main
         self._folder = folder
         self._path = folder.metrics
         self._logger = logger
@@ -40,13 +47,22 @@ class MetricsFile(Callback):
         return self._length_at_start + self._appender.written
 
     def before_run(self, run: Run) -> None:
-        kept = self._curve_at_checkpoint(run.step)
+        self.cut_back(run.step)
+
+    def cut_back(self, step: int) -> None:
+        """Make the file what it was at the checkpoint that has been loaded."""
+        self._last_step = step
+        self._last_lines = ""
+        if not self._is_main:
+            return
+        self.close()
+        self._appender = Appender(self._path)
+        kept = self._curve_at_checkpoint(step)
         with self._path.open("ab") as file:
             file.truncate(len(kept))
         self._length_at_start = len(kept)
         self._checksum = zlib.crc32(kept)
-        self._last_step = run.step
-        self._last_lines = _final_lines(kept, run.step).decode()
+        self._last_lines = _final_lines(kept, step).decode()
 
     def _curve_at_checkpoint(self, step: int) -> bytes:
         """Return the part of the file that was logged before the checkpoint. A damaged file is mended first."""
@@ -73,6 +89,8 @@ class MetricsFile(Callback):
             self._last_step = int(run.line["step"])
             self._last_lines = ""
         self._last_lines += line
+        if not self._is_main:
+            return
         self._checksum = zlib.crc32(line.encode(), self._checksum)
 
         was_behind = bool(self._appender.unwritten)
@@ -97,8 +115,30 @@ class MetricsFile(Callback):
             "last_lines": self._last_lines,
         }
 
+    def defer_state(self, copier: object) -> Callable[[], dict[str, Any]]:
+        state = self.state_dict()
+        if self._is_main:
+            return lambda: state
+        last_whole_step = self._progress.step if self._progress.settled else self._progress.step - 1
+        return lambda: self._state_from_file(last_whole_step, state["last_lines"].encode())
+
+    def _state_from_file(self, step: int, own_lines: bytes) -> dict[str, Any]:
+        """Return the state of the file up to `step`, with any of `own_lines` that rank zero did not live to write."""
+        kept = _whole_lines_before(self._folder.read_curve(), step + 1)
+        written = [_step_and_kind(line) for line in kept.splitlines()[-_MOST_LINES_OF_A_STEP:]]
+        kept += b"".join(line for line in own_lines.splitlines(keepends=True) if _step_and_kind(line) not in written)
+        last_step = step_of_line(kept.splitlines(keepends=True)[-1]) if kept else 0
+        last_lines = _final_lines(kept, last_step or 0).decode()
+        return {"length": len(kept), "crc32": zlib.crc32(kept), "last_step": last_step, "last_lines": last_lines}
+
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._saved = state
+
+
+def _step_and_kind(line: bytes) -> tuple[int, str]:
+    values = json.loads(line)
+    first_name = next(name for name in values if name not in ("step", "epoch"))
+    return values["step"], kind_of(first_name)
 
 
 def _whole_lines_before(curve: bytes, step: int) -> bytes:

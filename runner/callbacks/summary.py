@@ -5,6 +5,7 @@ from contextlib import suppress
 from time import monotonic
 from typing import Any
 
+from runner.config.values import joined_steps
 from runner.runtime.events import Callback
 from runner.runtime.run_folder import read_lines, read_object
 from runner.trainer.run import Run
@@ -22,6 +23,7 @@ class Summary(Callback):
         self._skips = trainer.logger.skips
         self._account = trainer.logger.throughput.account
         self._sync = trainer.sync
+        self._going_back = trainer.going_back
         self._fingerprints = trainer.checkpointer.fingerprints
         self._restarts = 0
         self._parent: dict[str, Any] | None = None
@@ -99,6 +101,7 @@ class Summary(Callback):
             "fingerprint": fingerprint,
             "fingerprint_step": self._fingerprints.step if fingerprint else None,
             "skipped": self._skips.count,
+            "rolled_back": joined_steps(self._going_back.rolled_back),
             "restarts": self._restarts,
             "parent": self._parent,
             "seconds": {phase: round(seconds, 3) for phase, seconds in self._account.seconds().items()},

@@ -152,7 +152,8 @@ class Mirror:
             return True
 
         head = Lineage.of(folder.checkpoint(steps[-1]))
-        if self._listing is None or not mirrored_identity:
+        has_gone_back = rewinds_in(local_identity) != rewinds_in(mirrored_identity)
+        if self._listing is None or not mirrored_identity or has_gone_back:
             self._listing = self._reconcile(head, local_identity, mirrored_identity)
         listing = self._listing
         if local_identity != mirrored_identity:

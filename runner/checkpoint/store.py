@@ -55,6 +55,14 @@ class CheckpointStore:
         finally:
             self.discard(partial)
 
+    def finish(self, step: int, partial: Path, files: manifest.Files, keep_every_steps: int | None) -> None:
+        """Give the `files` that a run has written their manifest, and make them the checkpoint of `step`."""
+        if keep_every_steps and step % keep_every_steps == 0:
+            pin(partial, "checkpoint.keep_every_steps keeps this checkpoint.")
+        manifest.write(partial, step, files)
+        self.commit(step, partial)
+        self._folder.record("save", step=step)
+
     def commit(self, step: int, partial: Path) -> None:
         """Make `partial` the checkpoint of `step`. All of its files must be on disk."""
         folder = self._folder
@@ -121,6 +129,15 @@ class CheckpointStore:
             advice = "No checkpoint is whole. Restore one from a backup, or give a new run_dir to start over."
             raise RunError("\n".join([*faults, advice]))
         return None
+
+    def whole_near(self, step: int, verify: Verify) -> Path:
+        """Return the newest whole checkpoint up to `step`, or else the oldest after it."""
+        steps = self._folder.checkpoint_steps()
+        earlier = [saved for saved in steps if saved <= step]
+        for saved in (*reversed(earlier), *steps[len(earlier) :]):
+            if manifest.fault(self._folder.checkpoint(saved), verify) is None:
+                return self._folder.checkpoint(saved)
+        raise RunError(f"The run is to go back to step {step}, but {self._folder.checkpoints} has no whole checkpoint.")
 
 
 def _finish_replacing(replaced: Path) -> None:

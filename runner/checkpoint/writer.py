@@ -18,7 +18,7 @@ from torch import Tensor
 from runner.checkpoint import manifest
 from runner.checkpoint.format import Contents
 from runner.checkpoint.shards import Shard
-from runner.checkpoint.store import CheckpointStore, pin
+from runner.checkpoint.store import CheckpointStore
 from runner.config.schema import CheckpointSection
 from runner.runtime import environment
 from runner.runtime.process import available_memory
@@ -60,7 +60,6 @@ class CheckpointWriter:
         on_end: Callable[[], None],
     ) -> None:
         self._settings = settings
-        self._folder = folder
         self._store = CheckpointStore(folder)
         self._ranks = ranks
         self._in_use = in_use
@@ -177,11 +176,7 @@ class CheckpointWriter:
             if isinstance(report, str):
                 raise OSError(report)
             files.update(report)
-        if settings.keep_every_steps and step % settings.keep_every_steps == 0:
-            pin(partial, "checkpoint.keep_every_steps keeps this checkpoint.")
-        manifest.write(partial, step, files)
-        self._store.commit(step, partial)
-        self._folder.record("save", step=step)
+        self._store.finish(step, partial, files, settings.keep_every_steps)
         self._store.prune(settings.keep, ranked_steps, settings.keep_best, self._in_use())
 
 

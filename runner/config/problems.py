@@ -210,6 +210,11 @@ def _training_problems(config: Config) -> Problems:
         yield ("data", "predict"), "data.predict has no _target_. Give it that of one set."
     if not (config.train.epochs or config.train.steps or config.train.tokens):
         yield ("train",), "the run has no length. Set train.epochs, train.steps or train.tokens."
+    if config.guard.audit_steps and not config.train.exact:
+        yield (
+            ("guard", "audit_steps"),
+            "guard.audit_steps compares bits, which only an exact run repeats. Set train.exact.",
+        )
     if config.optimizers and config.optimizer != Config().optimizer:
         yield ("optimizers",), "optimizer and optimizers are both given. Keep one."
 
@@ -219,12 +224,15 @@ def _batch_problems(config: Config) -> Problems:
     if data.batches_per_step and (data.batch_size or data.micro_batch_size or data.collate):
         yield ("data",), "ready-made batches are not cut or collated. Remove batch_size, micro_batch_size and collate."
 
-    if data.micro_batch_size or data.batches_per_step:
+    if data.fixed_micro_batch_size or data.batches_per_step:
         return  # a batch is cut alike on any number of processes
-    if isinstance(config.slurm.nodes, str):
+    if isinstance(config.slurm.nodes, str) and not data.micro_batch_size:
         yield ("slurm", "nodes"), "on a range of nodes the model is the same only with data.micro_batch_size. Set it."
     if config.train.exact:
-        message = "the bits are the same only if every layout cuts a batch alike. Set data.micro_batch_size."
+        message = "the bits are the same only if every layout cuts a batch alike. Set data.micro_batch_size"
+        message += (
+            " to a number, such as the one that auto finds without train.exact." if data.micro_batch_size else "."
+        )
         yield ("train", "exact"), message
 
 
@@ -314,7 +322,7 @@ def idle_processes(config: Config) -> Iterator[str]:
         micro_batches = data.batches_per_step
         way_out = "Raise data.batches_per_step"
     elif data.batch_size:
-        micro_batch_size = data.micro_batch_size or math.ceil(data.batch_size / processes)
+        micro_batch_size = data.fixed_micro_batch_size or math.ceil(data.batch_size / processes)
         micro_batches = math.ceil(data.batch_size / micro_batch_size)
         way_out = "Lower data.micro_batch_size" if micro_batch_size > 1 else "Raise data.batch_size"
     else:

@@ -114,8 +114,8 @@ class DataSection(Section):
     """A function's import path, or a `_target_`. Default: torch's `default_collate`."""
     batch_size: Learned[Count | None] = None
     """Samples per update, over all processes."""
-    micro_batch_size: Free[Count | None] = None
-    """Most samples in one call of the task. Default: a process's share at the first start, kept at a resume."""
+    micro_batch_size: Free[Annotated[Count | Literal["auto"] | None, any_case]] = None
+    """Most samples in a call of the task. Default: a process's share; `auto`: the most that fit. Kept at a resume."""
     batches_per_step: Learned[Count | None] = None
     """For data that yields ready-made batches: how many of them make one update. Default: 1."""
     shuffle: Learned[bool] = True
@@ -134,6 +134,11 @@ class DataSection(Section):
     """The same for each validation set."""
     limit_test: Free[Limit | None] = None
     """The same for each test set."""
+
+    @property
+    def fixed_micro_batch_size(self) -> int | None:
+        """The `micro_batch_size`, if it is a number."""
+        return None if self.micro_batch_size == "auto" else self.micro_batch_size
 
 
 class FreezeSection(Section):
@@ -292,7 +297,7 @@ class CheckpointSection(Section):
     every_steps: Free[Count | None] = None
     """Default: on the timer. Always after the last step, at a new best, and on a stop request."""
     every_minutes: Free[Positive | None] = None
-    """The timer. Default: 10 minutes, unless `every_steps` is set."""
+    """The timer. Default: 200 times what a save stalls the run, from 1 to 10 minutes; off with `every_steps`."""
     keep: Free[Count] = 3
     """How many of the newest to keep."""
     keep_best: Free[Whole] = 1
@@ -342,6 +347,19 @@ class LogSection(Section):
     profile: ProfileSection = Field(default_factory=ProfileSection)
 
 
+class RollbackSection(Section):
+    """When a rise of the training loss takes the run back."""
+
+    factor: Annotated[float, Field(gt=1)] = 2.0
+    """A step's loss is high if it is over this many times the median of the 50 steps before the rise."""
+    steps: Count = 5
+    """The run goes back after this many high steps in a row, and passes over them."""
+    margin: Whole = 2
+    """It also passes over this many steps before them."""
+    limit: Count = 5
+    """It fails if it would have to go back more often than this."""
+
+
 class GuardSection(Section):
     """What to do about bad updates, hangs, and ranks that drift or are slow."""
 
@@ -353,10 +371,14 @@ class GuardSection(Section):
     """Skip an update whose gradient norm is this many times the recent median."""
     spike_window: Learned[Annotated[Count, Field(ge=4)]] = 50
     """How many recent norms that median is taken over. It applies once half of them are there."""
-    hang_seconds: Free[Positive | None] = 1800.0
-    """Write every rank's stack and exit when no step ends for this long. `null`: never."""
+    hang_seconds: Free[Annotated[Positive | Literal["auto"] | None, any_case]] = "auto"
+    """Save and exit when no step ends for this long. `auto`: ten times the longest so far, and at least 90."""
     grace_seconds: Free[Positive] = 7200.0
     """The same limit for the first step, a validation batch or a save."""
+    rollback: Free[RollbackSection | None] = None
+    """Go back when the loss rises and stays high, and pass over those steps. `{}` turns it on with the defaults."""
+    audit_steps: Free[Count | None] = None
+    """In an exact run, have all processes repeat one micro-batch once in this many steps, and compare the bits."""
     drift_steps: Free[Count | None] = 500
     """Compare the processes' copies of the weights once in this many steps, besides at each save. `null`: only then."""
     slow_rank_steps: Free[Count | None] = 100

@@ -1,6 +1,7 @@
 """Types of value that several config keys share. Each accepts the ways in which people type it."""
 
 import re
+import sys
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
 from typing import Annotated, Any
@@ -110,7 +111,7 @@ def step_range(value: int | str) -> range:
     return range(int(first), int(last) + 1)
 
 
-def steps_up_to(values: list[int | str], last: int) -> list[str]:
+def joined_steps(values: list[int | str], last: int = sys.maxsize) -> list[int | str]:
     """Return the steps and ranges in `values`, cut off after the step `last`.
 
     They are sorted and joined, so that the same steps give the same list however they were written.
@@ -126,7 +127,7 @@ def steps_up_to(values: list[int | str], last: int) -> list[str]:
             joined[-1] = range(previous.start, max(previous.stop, stop))
         else:
             joined.append(range(steps.start, stop))
-    return [str(_spelled(steps)) for steps in joined]
+    return [_spelled(steps) for steps in joined]
 
 
 def _spelled(steps: range) -> int | str:

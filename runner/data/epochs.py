@@ -121,6 +121,12 @@ class HandlerChanges:
                 f"{_ADVICE} {ALLOW_DIFFERENCES}"
             )
 
+    def are_covered_by(self, state: dict[str, Any]) -> bool:
+        """Return whether loading an earlier `state` would set all that has been changed until now."""
+        assigned = {(path, key) for path, key, _ in self.state_dict()["values"]}
+        is_assigned_again = assigned <= {(path, key) for path, key, _ in state["values"]}
+        return is_assigned_again and self._rewritten.keys() <= state["rewritten"].keys() and not self._lost
+
     def _find_objects(self) -> list[Held]:
         objects: list[Held] = []
         for name, root in self._roots.items():

@@ -1,6 +1,7 @@
 """Streams that the processes and their workers share out, so that each sample is read once."""
 
 import itertools
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -17,6 +18,8 @@ from runner.runtime.progress import Cursor
 from runner.runtime.seeds import Purpose, derive
 
 ENDLESS_SHARDS = "Shards never end. Set train.steps, train.tokens or train.steps_per_epoch, and not data.limit_train."
+
+_KNOWN_AT = "known at"  # in a cursor's state: the earlier offset at which the lanes were where it has them
 
 _LaneReader = Iterator[tuple[list[Any], Cursor]]  # yields a lane's samples of each batch, and its place after them
 
@@ -123,9 +126,14 @@ class ShardSampler(Sampler):
         lane_cursor = Cursor()
         if cursor.state and lane in cursor.state:
             lane_cursor = Cursor(*cursor.state[lane])
-        if self.shards.lanes:
-            return self._read_shards_in_turn(lane, lane_cursor, count)
-        return self._read_one_shard(lane, lane_cursor, count)
+        read = self._read_shards_in_turn if self.shards.lanes else self._read_one_shard
+        if cursor.state and cursor.state.get(_KNOWN_AT, cursor.offset) < cursor.offset:
+            behind = (cursor.offset - cursor.state[_KNOWN_AT]) // self.lanes
+            stride = math.gcd(behind, count)
+            passed_over = read(lane, lane_cursor, stride)
+            for _ in range(behind // stride):
+                _, lane_cursor = next(passed_over)
+        return read(lane, lane_cursor, count)
 
     def _read_one_shard(self, shard: int, cursor: Cursor, count: int) -> _LaneReader:
         """Read a lane that is a single shard, which starts again whenever it ends."""
@@ -190,6 +198,12 @@ class ShardSampler(Sampler):
             replay=self.replay,
             may_differ=self.may_differ,
         )
+
+
+def as_of_earlier(cursor: Sequence[Any], earlier: Cursor) -> tuple[Any, ...]:
+    """Return a cursor whose lanes are to be read on to its offset, from where the `earlier` cursor has them."""
+    state = {_KNOWN_AT: earlier.offset} | (earlier.state or {})
+    return tuple(Cursor(*cursor)._replace(state=state))
 
 
 def merge_worker_batches(parts: Sequence[Batch]) -> Batch:

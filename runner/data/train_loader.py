@@ -69,7 +69,9 @@ class TrainLoader:
                             plan = self._plan_of_stream_after(batch)
                         batches = self._loader.read(plan)
 
+                self._clock.is_reading_data = True
                 batch = next(batches)
+                self._clock.is_reading_data = False
                 self._clock.beat()
                 self._clock.waited_for_data += self._clock.last_beat - asked_at
                 yield batch
@@ -162,6 +164,10 @@ class TrainLoader:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._changes.load_state_dict(state)
         self._data_has_changed = True
+
+    def can_go_back_to(self, state: dict[str, Any]) -> bool:
+        """Return whether loading an earlier `state` gives the data as it was then. A stream has to be built anew."""
+        return self.sampler.yields == "indices" and self._changes.are_covered_by(state)
 
     def _note_change(self) -> None:
         self._data_has_changed = True

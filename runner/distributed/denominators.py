@@ -39,6 +39,12 @@ class Denominator:
         self._usual = torch.ones((), dtype=torch.float64, device=world.device)
         self._was_mixed = torch.zeros((), dtype=torch.bool, device=world.device)
 
+    def for_a_repeat(self) -> "Denominator":
+        """Return a denominator that gives the same factors, and whose counts nobody uses."""
+        other = Denominator(self._world)
+        other._usual = self._usual
+        return other
+
     def watched(self, micro: MicroBatch, function: Forward) -> Forward:
         """Return the function to call with this micro-batch."""
 
@@ -98,8 +104,8 @@ class Denominator:
             )
 
     def state_dict(self) -> dict[str, Any]:
-        return {"is_needed": self.is_needed, "usual": float(self._usual)}
+        return {"is_needed": self.is_needed, "usual": self._usual}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.is_needed = state["is_needed"]
-        self._usual = torch.full_like(self._usual, state["usual"])
+        self._usual = torch.full_like(self._usual, float(state["usual"]))

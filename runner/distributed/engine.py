@@ -82,20 +82,28 @@ class Engine:
         for observer in self.observers:
             observer.update_begins(batch, objective)
 
-        buffers_before = self.model.buffers.begin_update()
+        buffers = self.model.buffers
+        buffers_before = buffers.begin_update()
         terms = self._accumulate(batch, objective)
         self._check_none_unfrozen()
         for observer in self.observers:
             observer.gradients_ready(objective.guard.gradient_scale)
+
+        # All that needs the other processes comes first, so that losing one does not tear an update.
+        if not self._needs_closure:
+            buffers.combine(batch.local.rounds)
+        for observer in self.observers:
+            observer.optimizers_begin(terms)
 
         if self._world.size > 1 or self._world.exact:  # so that an optimizer which draws keeps the replicas equal
             seed_host_and_device(mix(objective.seed, _AFTER_ALL), self._world.device)
         optimizers = self._optimizers_of(objective)
         if self._needs_closure:
             decision = self._line_search(batch, objective, optimizers)
+            buffers.combine(batch.local.rounds)
         else:
             decision = self.gradients.clip_and_step(optimizers, objective.guard)
-        self.model.buffers.end_update(buffers_before, decision.skipped, batch.local.rounds)
+        buffers.undo_if(decision.skipped, buffers_before)
         for observer in self.observers:
             observer.update_done(objective.optimizer, decision)
         return terms, decision
@@ -178,6 +186,27 @@ class Engine:
         if denominator:
             denominator.note(micro, terms)
         return terms
+
+    def repeat(self, batch: SyncedBatch, objective: Objective) -> None:
+        """Run each process's one micro-batch just as the update that is beginning would, but unobserved.
+
+        The gradient sum must have been told to drop the gradients. Nothing else is left of the passes.
+        """
+        (micro,) = batch.local.micro_batches
+        denominator = None
+        if self.is_batch_cut and self.counts_labels(objective):
+            denominator = self._denominators[objective.optimizer].for_a_repeat()
+        observers, self.observers = self.observers, []
+        outputs = self.outputs
+        try:
+            with self.state_preserved():
+                self.gradients.begin(batch, objective, self._held[objective.optimizer], with_dummies=False)
+                self.gradients.begin_round(is_last=True, is_idle=False)
+                data = next(batch.local.inputs(self._transfer, self._annotate))
+                self._run_micro_batch(micro, data, objective, micro.weight / batch.weight, denominator)
+        finally:
+            self.observers = observers
+            self.outputs = outputs
 
     def counts_labels(self, objective: Objective) -> bool:
         """Return whether a micro-batch's weight is to come from its cross-entropy, if it has one. Not collective."""
@@ -361,9 +390,15 @@ class Engine:
         state = self.model.freezing.state_dict() | self.sharding.history() | self.gradients.state_dict()
         return state | {"denominators": denominators}
 
+    def defer_state(self, copier: object) -> Callable[[], dict[str, Any]]:
+        # The state shares no container with the engine. A resume that repeats `after_step` shows it the outputs.
+        state = self.state_dict() | {"outputs": self.outputs}
+        return lambda: state
+
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Take what `state_dict` gave, before the tensors are loaded."""
         self._add_trainable(self.model.freezing.restore(state))
+        self.outputs = dict(state.get("outputs", {}))
         self.sharding.load_history(state)
         self.gradients.load_state_dict(state)
         for name in self._denominators.keys() & state.get("denominators", {}).keys():

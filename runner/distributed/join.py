@@ -33,7 +33,8 @@ def join_processes(train: TrainSection, guard: GuardSection, alone: bool = False
         return
 
     # A process that waits for a slow save must outlast the watchdog, which knows more than a timeout does.
-    timeout = timedelta(seconds=2 * max(guard.grace_seconds, guard.hang_seconds or 0, 900))
+    hang_seconds = guard.hang_seconds if isinstance(guard.hang_seconds, float) else 0
+    timeout = timedelta(seconds=2 * max(guard.grace_seconds, hang_seconds, 900))
     if size > 1 and not (dist.is_initialized() and dist.get_backend() == "gloo"):
         network.choose_gloo_interface(_text_of_last_rank)
     with ExitStack() as stack:

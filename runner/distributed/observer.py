@@ -5,6 +5,7 @@ from torch import Tensor
 from runner.data.batch import MicroBatch, SyncedBatch
 from runner.distributed.objective import Forward, Objective
 from runner.optim.stepping import StepDecision
+from runner.tasks.outputs import Term
 
 
 class Observer:
@@ -28,6 +29,12 @@ class Observer:
 
     def gradients_ready(self, loss_scale: Tensor | None) -> None:
         """The batch's gradients are whole, and not yet clipped. All processes are here together."""
+
+    def optimizers_begin(self, terms: list[Term]) -> None:
+        """The optimizers are about to step, on a batch of which this process has these values to log.
+
+        All processes are here together. Nothing of the update has changed a weight yet.
+        """
 
     def update_done(self, optimizer: str, decision: StepDecision) -> None:
         """The optimizer of this name, or `ALL`, has been stepped or skipped."""

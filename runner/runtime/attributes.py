@@ -59,7 +59,7 @@ class Change(NamedTuple):
     how: str  # "assigned", "in place", "buffer" for one that is not persistent, or "generator" for such a one's state
 
 
-class _Slot(NamedTuple):
+class Slot(NamedTuple):
     """Where an attribute is kept."""
 
     owner: Any
@@ -121,11 +121,11 @@ class Attributes:
 
     def values(self) -> dict[Place, Any]:
         """Return each attribute's value."""
-        return {place: slot.holder[slot.key] for place, slot in self._slots().items()}
+        return {place: slot.holder[slot.key] for place, slot in self.slots().items()}
 
     def assign(self, values: Mapping[Place, Any]) -> None:
         """Put these values in the places of attributes that are there."""
-        for place, slot in self._slots().items():
+        for place, slot in self.slots().items():
             if place in values:
                 slot.holder[slot.key] = values[place]
 
@@ -138,14 +138,24 @@ class Attributes:
         now = self.stamps()
         return [place for place, stamp in now.items() if place not in stamps or stamps[place].content != stamp.content]
 
-    def changes_since(self, stamps: Mapping[Place, "Stamp"], also: Iterable[Place] = ()) -> list[Change]:
-        """Return the changes that a checkpoint can hold, with the values at the places in `also` among them."""
+    def changes_since(
+        self,
+        stamps: Mapping[Place, "Stamp"],
+        also: Iterable[Place] = (),
+        read: Callable[[Slot], tuple[Any, Any]] | None = None,
+    ) -> list[Change]:
+        """Return the changes that a checkpoint can hold, with the values at the places in `also` among them.
+
+        For the changes up to an earlier moment, `read` gives the object that a slot held then and a copy of it.
+        """
         always = set(also)
-        slots = self._slots()
         changes = []
         set_up_owners = set()
-        for place, slot in slots.items():
-            value = slot.holder[slot.key]
+        for place, slot in self.slots().items():
+            try:
+                held, value = read(slot) if read else (slot.holder[slot.key], slot.holder[slot.key])
+            except KeyError:  # it has appeared since
+                continue
             before = stamps.get(place)
             if before and place not in always and before.content == content_of(value):
                 continue
@@ -155,7 +165,7 @@ class Attributes:
                 if (before is None or before.value is None) and not _is_result(value):
                     set_up_owners.add(place[:-1])
             elif not is_secret_name(slot.key) or not isinstance(value, str | bytes):
-                changes.append(Change(place, value, _how_changed(slot, before)))
+                changes.append(Change(place, value, _how_changed(slot, held, before)))
 
         # An object that has given itself something which cannot be stored must not be told that it has done so.
         return [change for change in changes if not (change.place[:-1] in set_up_owners and type(change.value) is bool)]
@@ -179,7 +189,7 @@ class Attributes:
 
     def snapshot(self) -> "Snapshot":
         """Return a copy of the attributes as they are now."""
-        return Snapshot(self._slots)
+        return Snapshot(self.slots)
 
     @contextmanager
     def preserved(self) -> Iterator[None]:
@@ -189,6 +199,10 @@ class Attributes:
             yield
         finally:
             before.restore()
+
+    def holders(self) -> list[dict[str, Any]]:
+        """Return the `__dict__` of each root and helper."""
+        return [attributes_of(owner) for owner in self._owners().values()]
 
     def _owners(self) -> dict[Place, Any]:
         """Return the roots and the helper objects within them, each once."""
@@ -206,16 +220,17 @@ class Attributes:
                     pending.append(((*place, key), value))
         return owners
 
-    def _slots(self) -> dict[Place, _Slot]:
+    def slots(self) -> dict[Place, Slot]:
+        """Return where each attribute is kept."""
         slots = {}
         for place, owner in self._owners().items():
             attributes = attributes_of(owner)
             for key, _ in _plain_items(owner):
-                slots[*place, key] = _Slot(owner, attributes, key)
+                slots[*place, key] = Slot(owner, attributes, key)
             if isinstance(owner, nn.Module):
                 _, buffers, _ = registries(owner)
                 for key in sorted(unsaved_buffers(owner)):
-                    slots[*place, key] = _Slot(owner, buffers, key)
+                    slots[*place, key] = Slot(owner, buffers, key)
         return slots
 
 
@@ -229,7 +244,7 @@ class Stamp(NamedTuple):
 class Snapshot:
     """The attributes at one moment. It holds containers' items, and copies of all but the large tensors."""
 
-    def __init__(self, find_slots: Callable[[], dict[Place, _Slot]]) -> None:
+    def __init__(self, find_slots: Callable[[], dict[Place, Slot]]) -> None:
         self._find_slots = find_slots
         self._kept = {}
         for place, slot in find_slots().items():
@@ -303,10 +318,9 @@ def _is_result(value: Any) -> bool:
     return isinstance(value, Tensor | torch.distributions.Distribution | list | tuple | dict)
 
 
-def _how_changed(slot: _Slot, before: Stamp | None) -> str:
+def _how_changed(slot: Slot, value: Any, before: Stamp | None) -> str:
     if slot.holder is not attributes_of(slot.owner):
         return "buffer"
-    value = slot.holder[slot.key]
     if before and before.value is value and type(value) not in SCALARS:
         return "in place"
     return "assigned"

@@ -18,6 +18,7 @@ class Clock:
         self.phase = "startup"
         self.before = before
         self.last_beat = perf_counter()
+        self.is_reading_data = False  # it stays true if the reading raises
         self.waited_for_data = 0.0  # a part of the steps' time
         self._phase_began = self.last_beat - started_ago
         self._seconds: dict[str, float] = defaultdict(float)

@@ -12,6 +12,8 @@ from typing import Any
 import torch.distributed as dist
 from torch.overrides import TorchFunctionMode
 
+from runner.runtime.errors import InputError
+
 _LOCKSTEP_PACKAGES = ("runner.distributed.", "runner.runtime.")
 
 
@@ -22,6 +24,16 @@ def collectives_refused(error: Callable[[str], Exception]) -> AbstractContextMan
         error: Makes the exception from a text such as "my_model calls all_reduce".
     """
     return _RefuseCollectives(error)
+
+
+def without_collectives(function: Callable[[Any], Any], why: str) -> Callable[[Any], Any]:
+    """Return a `function` of the user's that raises if it calls a collective. `why` goes on from "x calls y"."""
+
+    def call(data: Any) -> Any:
+        with collectives_refused(lambda caller: InputError(f"{caller} {why}")):
+            return function(data)
+
+    return call
 
 
 class _RefuseCollectives(TorchFunctionMode):

@@ -56,6 +56,11 @@ def may_restart() -> bool:
     return _number("TORCHELASTIC_MAX_RESTARTS") > 0
 
 
+def will_restart() -> bool:
+    """Return whether torch elastic has a restart left for this launch."""
+    return restart_count() < _number("TORCHELASTIC_MAX_RESTARTS")
+
+
 def job() -> str | None:
     """Return the id of this process's SLURM job, if `lockstep job` looks after it."""
     return os.environ.get(JOB_VARIABLE)

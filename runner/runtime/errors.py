@@ -30,6 +30,22 @@ class InputError(RunError):
     exit_code = Exit.BAD_INPUT
 
 
+class BuildAgain(Exception):
+    """The launch is to start over from the run's newest checkpoint. All processes raise it at the same place."""
+
+
+class OtherProcessFailed(RunError):
+    """Another process of the run has died, hung or raised. A restart may well succeed.
+
+    Args:
+        is_told_elsewhere: Whether that process reports its error itself, and in full.
+    """
+
+    def __init__(self, message: str, is_told_elsewhere: bool = False) -> None:
+        super().__init__(message)
+        self.is_told_elsewhere = is_told_elsewhere
+
+
 def suggest(word: str, choices: Iterable[str]) -> str:
     """Return a sentence that names the choice nearest to a mistyped word, or lists the choices if none is near."""
     by_lower_case = {choice.lower(): choice for choice in choices}

@@ -110,9 +110,17 @@ class Events:
                 f"Give it a method named after an event: {', '.join(self._handlers)}."
             )
 
-    def has_users_handlers(self, event: Event) -> bool:
-        """Return whether the task, a callback or a handler of the user's listens to an event on this process."""
-        return any(not handler.is_builtin and not handler.removed for handler in self._handlers[event])
+    def has_users_handlers(self, *events: Event) -> bool:
+        """Return whether the task, a callback or a handler of the user's listens to any of these on this process."""
+        for event in events:
+            for handler in self._handlers[event]:
+                if not handler.is_builtin and not handler.removed:
+                    return True
+        return False
+
+    def has_custom_events(self) -> bool:
+        """Return whether the user has declared events, which may be fired in the middle of a forward call."""
+        return len(self._handlers) > len(Event)
 
     def fire(self, event: str) -> None:
         handlers = self._listening_to(event)
@@ -156,6 +164,10 @@ class Events:
         # It is saved before after_save fires, and is only ever loaded from a save that did end.
         counts = {**self._counts, Event.AFTER_SAVE: self._counts.get(Event.AFTER_SAVE, 0) + 1}
         return {str(event): count for event, count in counts.items()}
+
+    def defer_state(self, copier: object) -> Callable[[], dict[str, int]]:
+        counts = self._counts.copy()  # a save after a fault fires no event
+        return lambda: {str(event): count for event, count in counts.items()}
 
     def load_state_dict(self, state: dict[str, int]) -> None:
         self._counts = dict(state)

@@ -10,6 +10,8 @@ from pathlib import Path
 
 import psutil
 
+USABLE_GPU_MEMORY = 0.9  # the rest is for CUDA's context, NCCL's buffers and the allocator's gaps
+
 
 def available_memory(groups: Path = Path("/proc/self/cgroup"), root: Path = Path("/sys/fs/cgroup")) -> int:
     """Return the bytes that are free on the machine, or fewer under a control group's limit, such as a SLURM job's.

@@ -23,7 +23,8 @@ class Progress:
     weight: float = 0.0  # samples or tokens, as the task counts them
     cursor: Cursor = field(default_factory=Cursor)
     epoch_done: bool = False
-    settled: bool = True  # whether what follows a step (validation, the epoch's end, schedulers) has been done
+    announced: bool = True  # whether the step's training line and its `after_step` have been done
+    settled: bool = True  # whether all that follows a step (validation, the epoch's end, schedulers) has been done
     stopped_early: bool = False
 
     @property
@@ -46,6 +47,7 @@ class Progress:
         self.weight += weight
         self.cursor = cursor
         self.epoch_done = ends_epoch
+        self.announced = False
         self.settled = False
 
     def state_dict(self) -> dict[str, Any]:

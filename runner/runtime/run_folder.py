@@ -139,6 +139,7 @@ class RunFolder:
         self.job = path / "job.json"
         self.lock = path / ".lock"
         self.stop = path / ".stop"
+        self.faults = path / ".faults"
 
     @classmethod
     def existing(cls, path: Path) -> "RunFolder":

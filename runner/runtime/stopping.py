@@ -38,6 +38,12 @@ def _on_signal(number: int, frame: FrameType | None) -> None:
     _received_signals.append(number)
 
 
+def has_been_signalled() -> bool:
+    """Return whether this process, or the launcher that started it, has got a stop signal."""
+    launcher = LauncherFolder.inherited()
+    return bool(_received_signals) or (launcher is not None and launcher.stop.exists())
+
+
 @contextmanager
 def catching_signals() -> Iterator[None]:
     """Only note a stop signal, for `StopRequests` to find, within a `with` block. It may be nested."""

@@ -46,10 +46,13 @@ from runner.trainer.ema import Ema, OptimizerModes
 from runner.trainer.evaluator import EvaluationHooks, Evaluator
 from runner.trainer.final_test import FinalTest
 from runner.trainer.fingerprints import Fingerprints
+from runner.trainer.going_back import GoingBack
 from runner.trainer.length import RunLength
+from runner.trainer.marks import Marks
 from runner.trainer.metrics.logger import MetricsLogger
 from runner.trainer.metrics.skips import Skips
 from runner.trainer.metrics.throughput import Throughput, TimeAccount
+from runner.trainer.rescue import Rescue
 from runner.trainer.stages import Stages
 from runner.trainer.state import TrainState
 from runner.trainer.step import TrainStep
@@ -73,7 +76,13 @@ class BuiltRun:
 
 
 def build_run(
-    config: Config, given: GivenObjects, world: World, locked: LockedRunFolder, clock: Clock, undo: ExitStack
+    config: Config,
+    given: GivenObjects,
+    world: World,
+    locked: LockedRunFolder,
+    clock: Clock,
+    undo: ExitStack,
+    found_size: int | None = None,
 ) -> BuiltRun:
     """Build every part of one launch, and load the checkpoint that it goes on from. It writes nothing. Collective.
 
@@ -84,11 +93,12 @@ def build_run(
         locked: The run folder, and the checkpoint to go on from.
         clock: It has been running since the process started.
         undo: Gets what must be closed, and what undoes the changes to the user's objects.
+        found_size: The micro-batch size that a new run's `auto` stands for.
     """
     checkpoint = locked.checkpoint
 
     # The data and the task, and how far the run has come.
-    data = build_data(config, given, world, checkpoint, clock)
+    data = build_data(config, given, world, checkpoint, clock, found_size)
     config = config.replacing({"data.micro_batch_size": data.micro_batch_size})
     task = data.objects.task
     progress = Progress()
@@ -166,6 +176,7 @@ def build_run(
 
     if checkpoint:
         resume(trainer, checkpoint, changes, launches)
+        trainer.going_back.take_noted()
     else:
         start_new_run(trainer, optimizer_state)
     return BuiltRun(trainer, data, checkpoint, changes, hooks)
@@ -283,6 +294,14 @@ def _build_trainer(
     state.keep("validation", validation)
     state.keep("time", time_account)
 
+    batch = CurrentBatch(state.engine, data.train, sync, events)
+    marks = Marks(state, batch, sync, events, clock)
+    going_back = GoingBack(checkpointer, marks, train_step, can_be_built_again)
+    state.keep("rolled_back", going_back)
+    if marks.is_enabled and world.size > 1:
+        state.engine.observers.append(logger.spare_terms)
+    state.engine.observers.append(marks)
+
     return Trainer(
         config=config,
         world=world,
@@ -292,7 +311,7 @@ def _build_trainer(
         state=state,
         loader=data.train,
         sync=sync,
-        batch=CurrentBatch(state.engine, data.train, sync, events),
+        batch=batch,
         train_step=train_step,
         logger=logger,
         evaluator=evaluator,
@@ -301,6 +320,9 @@ def _build_trainer(
             state, evaluator, folder, data.test, data.objects.test, data.objects.train, data.loaders.alone
         ),
         checkpointer=checkpointer,
+        marks=marks,
+        going_back=going_back,
+        rescue=Rescue(marks, checkpointer, config.guard.grace_seconds),
     )
 
 

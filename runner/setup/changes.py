@@ -16,7 +16,7 @@ from runner.checkpoint.store import pin
 from runner.config import compare
 from runner.config.load import run_dir_of
 from runner.config.schema import Config, Effect, keys_marked
-from runner.config.values import steps_up_to
+from runner.config.values import joined_steps
 from runner.data.mixture import Mixture
 from runner.distributed.numerics import threads_of
 from runner.optim.optimizers import Optimizers, settings_of
@@ -202,7 +202,7 @@ def _carry_over_start(stored: dict[str, Any], definition: dict[str, Any]) -> Non
 def _comparable(definition: dict[str, Any], other: dict[str, Any], step: int) -> dict[str, Any]:
     """Return the part of a definition that must match the `other` at a resume from `step`."""
     kept = {key: value for key, value in definition.items() if key in other or key not in _LEARNED_IF_EXACT}
-    skipped_so_far = steps_up_to(kept.get("train.skip_steps", []), step)
+    skipped_so_far = map(str, joined_steps(kept.get("train.skip_steps", []), step))
     kept["train.skip_steps"] = f"[{', '.join(skipped_so_far)}]"
     return kept
 

@@ -7,18 +7,18 @@ from typing import Any
 
 from runner.config.external.accelerate import check_process_count
 from runner.config.schema import Config
-from runner.runtime import console
+from runner.runtime import console, environment
 from runner.runtime.clock import Clock
-from runner.runtime.errors import InputError
+from runner.runtime.errors import BuildAgain, InputError
 from runner.runtime.stopping import catching_signals
 from runner.setup.build import BuiltRun, build_run
 from runner.setup.changes import keep_earlier_best
+from runner.setup.fitting_size import fitting_size
 from runner.setup.folder import LockedRunFolder
 from runner.setup.hints import add_hint
 from runner.setup.listeners import attach_listeners
 from runner.setup.objects import GivenObjects
 from runner.setup.session import enter_session
-from runner.trainer.fingerprints import Drifted
 from runner.trainer.result import Result
 from runner.trainer.trainer import Trainer
 
@@ -38,18 +38,26 @@ def launch(config: Config, given: GivenObjects, debug: bool, started_ago: float 
         if not debug:
             check_process_count()
             stack.enter_context(catching_signals())
+        if config.guard.hang_seconds:  # NCCL would end the processes that are left before they have saved
+            stack.enter_context(environment.setting("TORCH_NCCL_ASYNC_ERROR_HANDLING", "0"))
         config, world = enter_session(config, stack, debug)
         locked = stack.enter_context(LockedRunFolder(config, world))
         while True:
+            size = None  # of a micro-batch, once it is known
             try:
+                is_searched = config.data.micro_batch_size == "auto" and not locked.checkpoint
+                found_size = fitting_size(config, given, world, locked) if is_searched else None
                 with ExitStack() as undo:
-                    result = _train(build_run(config, given, world, locked, clock, undo), given, locked, debug, undo)
+                    built = build_run(config, given, world, locked, clock, undo, found_size)
+                    size = built.data.micro_batch_size
+                    result = _train(built, given, locked, debug, undo)
                 break
-            except Drifted:  # the processes' weights differ, so everything is built again from the checkpoint
+            except BuildAgain:
+                del built
                 clock = Clock(before=monotonic() - began)
                 locked.find_newest()
             except Exception as error:
-                add_hint(error, config.train.strategy)
+                add_hint(error, config.train, size)
                 raise
             gc.collect()  # the device may have room for only one task
     world.on_main(locked.check_mirrored)  # nobody goes on before rank zero has written all and let go of the folder

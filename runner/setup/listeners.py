@@ -5,8 +5,10 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing
 from typing import Any, cast
 
+from runner.callbacks.checks.audit import Audit
 from runner.callbacks.checks.forward_effects import ForwardEffects
 from runner.callbacks.checks.loss_check import LossCheck
+from runner.callbacks.checks.loss_spikes import LossSpikes
 from runner.callbacks.checks.packing import PackingCheck
 from runner.callbacks.checks.self_check import SelfCheck
 from runner.callbacks.checks.slow_ranks import SlowRanks
@@ -42,7 +44,8 @@ def attach_listeners(built: BuiltRun, given: GivenObjects, debug: bool, undo: Ex
     """Attach the built-in callbacks, the task, the config's callbacks and the `given` ones. They run in that order."""
     trainer = built.trainer
     listeners, users_trackers = _users_listeners(trainer, given.callbacks)
-    metrics_file = MetricsFile(trainer.folder, trainer.logger)
+    metrics_file = MetricsFile(trainer.folder, trainer.logger, trainer.state.progress, trainer.world.is_main)
+    trainer.going_back.listeners.append(metrics_file.cut_back)
     summary = Summary(trainer)
     trackers = _trackers(trainer, users_trackers, metrics_file, summary)
     run = _show_run(trainer, trackers)
@@ -91,8 +94,12 @@ def _checks_and_probes(built: BuiltRun, trackers: Trackers) -> Iterator[Callback
     if size_is_default:
         yield LossCheck(engine, world, train.precision)
     yield ForwardEffects(engine, world, log.every_steps, size_is_default, train.allow_stateful_forward)
-    if guard.hang_seconds:
-        yield Watchdog(guard, trainer.folder, world, trainer.clock)
+    if guard.hang_seconds or world.size > 1:
+        yield Watchdog(guard, trainer.folder, world, trainer.clock, trainer.rescue)
+    if guard.rollback:
+        yield LossSpikes(guard.rollback, trainer.going_back, trainer.checkpointer)
+    if guard.audit_steps:
+        yield Audit(guard.audit_steps, trainer.checkpointer)
     if guard.slow_rank_steps and world.size > 1:
         yield SlowRanks(guard.slow_rank_steps, engine, world, trainer.clock, trainer.folder)
     if log.histograms_every_steps:
@@ -182,7 +189,8 @@ def _keep_handlers_state(built: BuiltRun, listeners: Sequence[Any]) -> None:
         built.data.objects.train,
         *listeners,
     ]
-    state.keep("handlers", HandlerState(listeners, saved_elsewhere, state.parts))
+    may_go_back = bool(built.trainer.checkpointer.may_go_back_to)
+    state.keep("handlers", HandlerState(listeners, saved_elsewhere, state.parts, saves_all=may_go_back))
 
 
 def _attach(trainer: Trainer, callback: Any, state_names: Counter[str], is_builtin: bool) -> None:

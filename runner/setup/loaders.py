@@ -27,8 +27,8 @@ _UNSPLIT = 2**31
 def micro_batch_size(settings: DataSection, train: Any, world: World, earlier: int | None) -> int | None:
     """Return the config's size, else that of the `earlier` launches, else a process's share of a batch of `train`."""
     batch_size = batch_size_of(train, settings)
-    if settings.micro_batch_size or earlier or not batch_size:
-        return settings.micro_batch_size or earlier
+    if settings.fixed_micro_batch_size or earlier or not batch_size:
+        return settings.fixed_micro_batch_size or earlier
     if isinstance(train, Shards):  # a lane's part of a batch stays on one process
         return math.ceil(batch_size / max(1, train.lanes or len(train.streams)))
     return math.ceil(batch_size / world.data.size)
@@ -43,7 +43,7 @@ class Loaders:
         self._objects = objects
         self._world = world
         self.batch_size = batch_size_of(objects.train, settings)
-        self.splitter = BatchSplitter(settings.micro_batch_size or _UNSPLIT, world.data.rank, world.data.size)
+        self.splitter = BatchSplitter(settings.fixed_micro_batch_size or _UNSPLIT, world.data.rank, world.data.size)
 
     def training(self) -> Loader:
         """Return the loader of the training set. Collective."""
@@ -94,11 +94,16 @@ class RunData:
 
 
 def build_data(
-    config: Config, given: GivenObjects, world: World, checkpoint: Checkpoint | None, clock: Clock
+    config: Config,
+    given: GivenObjects,
+    world: World,
+    checkpoint: Checkpoint | None,
+    clock: Clock,
+    found_size: int | None = None,
 ) -> RunData:
     """Build the task and the data of a launch that goes on from `checkpoint`, if there is one. Collective."""
     objects = build_objects(config, given, world)
-    earlier_size = checkpoint["about"].get("micro_batch_size") if checkpoint else None
+    earlier_size = checkpoint["about"].get("micro_batch_size") if checkpoint else found_size
     size = micro_batch_size(config.data, objects.train, world, earlier_size)
     loaders = Loaders(config.data.model_copy(update={"micro_batch_size": size}), config.seed, objects, world)
     is_default = size != config.data.micro_batch_size and not isinstance(objects.train, Shards)

@@ -54,7 +54,7 @@ def list_samples(run_dir: Path, step: int, overrides: Sequence[str]) -> str:
 
 def _training_source(config: Config) -> Source:
     data = _training_data(config)
-    splitter = BatchSplitter(config.data.micro_batch_size or _NO_LIMIT)
+    splitter = BatchSplitter(config.data.fixed_micro_batch_size or _NO_LIMIT)
     builder = SourceBuilder("data.train", config.data, config.seed, splitter)
     return builder.build(data, batch_size_of(data, config.data), None)
 

@@ -1,13 +1,17 @@
 """When to save. All processes go through a save together, and each writes its shards."""
 
+import bisect
 import math
 from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from time import monotonic
 from typing import Any
 
 from runner.checkpoint import manifest
 from runner.checkpoint.format import Checkpoint
+from runner.checkpoint.lineage import Lineage
 from runner.checkpoint.mirror import Mirror
 from runner.checkpoint.weight_files import save_weights
 from runner.checkpoint.writer import CheckpointWriter
@@ -23,7 +27,10 @@ from runner.trainer.state import TrainState
 from runner.trainer.sync import Request, StepSync
 from runner.trainer.validation import Validation
 
-_DEFAULT_MINUTES = 10
+# The default timer runs for this many times the last save's stall, within these seconds.
+_TIMES_THE_STALL = 200
+_LEAST_SECONDS = 60.0
+_MOST_SECONDS = 600.0
 _MOST_FAILURES = 3  # in a row
 
 
@@ -46,17 +53,20 @@ class Checkpointer:
     def __post_init__(self) -> None:
         self._world = self.state.world
         self._progress = self.state.progress
-        in_use = self.mirror.in_use if self.mirror else tuple[int, ...]
-        self._writer = CheckpointWriter(self.settings, self.folder, self._world, in_use, self._on_written)
-        self._period = self._seconds_between_saves()
-        self._due_at = monotonic() + self._period
+        self.may_go_back_to: list[Callable[[], int]] = []  # each gives a step up to which a checkpoint must be kept
+        self._writer = CheckpointWriter(self.settings, self.folder, self._world, self._in_use, self._on_written)
+        self._safe_steps: list[int] = []  # what `may_go_back_to` gave as the last save began
+        self._stall = 0.0  # the seconds that the last save has kept the run waiting
+        self._saving_seconds = 0.0  # as that save began
+        self._began_at = monotonic()
+        self._due_at = self._began_at + self._seconds_between_saves()
         self._writing: int | None = None  # the step whose save has not been seen to end
         self._saved_position: object = None
         self._failures = 0
 
     def load(self, checkpoint: Checkpoint, has_new_rates: bool = False) -> None:
         """Load a checkpoint as `TrainState.load` does, and note that the run as it then is needs no save."""
-        self._finish_save(must_succeed=False)
+        self.wait()
         self.state.load(checkpoint, has_new_rates)
         self._saved_position = self._position()
         self.fingerprints.latest = checkpoint["about"]["fingerprint"]
@@ -83,6 +93,15 @@ class Checkpointer:
         if self._position() != self._saved_position:
             self._begin_save(may_overlap=False)
             self._finish_save(must_succeed=True)
+
+    def wait(self) -> None:
+        """Return once no save is being written."""
+        self._finish_save(must_succeed=False)
+
+    def save_start(self) -> None:
+        """Save a new run before its first step, if it may have to go back there."""
+        if self.may_go_back_to and self._saved_position is None:
+            self._begin_save(may_overlap=True)
 
     def save_before_first_validation(self) -> None:
         """Save a run that has no checkpoint yet. If validation fails on one process, the others cannot save with it."""
@@ -122,20 +141,23 @@ class Checkpointer:
     def _begin_save(self, may_overlap: bool) -> None:
         """Take the state, and start writing it. If `may_overlap`, training may go on while it is written."""
         self._finish_save(must_succeed=False)
+        self._saving_seconds = self.clock.seconds("saving")
         with self.clock.during("saving"):
             self.events.fire(Event.BEFORE_SAVE)
             self.sync.sync()  # a handler's request to finish must be in this checkpoint
             self._progress.stopped_early |= self.sync.consume(Request.FINISH)
             self.sync.cancel(Request.SAVE)
             self.logger.collect()
-            self.logger.flush()
+            self.logger.flush(before_validation=not self._progress.settled)
             entries = self.state.entries(self.about | {"fingerprint": self.fingerprints.take()})
             ranked = self.validation.ranked_steps()
+            self._safe_steps = [safe_step() for safe_step in self.may_go_back_to]
             self._writer.start(self._progress.step, entries, ranked, may_overlap, self.fingerprints.replicas_agree)
             self._world.barrier()  # waiting for rank zero is saving too, as the watchdog counts it
         self._writing = self._progress.step
         self._saved_position = self._position()
-        self._due_at = monotonic() + self._period
+        self._began_at = monotonic()
+        self._set_timer()
 
     def _finish_save(self, must_succeed: bool) -> None:
         """Wait for the save that is being written, if there is one, and act on how it ended."""
@@ -146,6 +168,7 @@ class Checkpointer:
         with self.clock.during("saving"):
             error = self._world.broadcast(self._writer.wait())
         self.sync.cancel(Request.WRITTEN)
+        self._set_timer()
         if error is None:
             self._failures = 0
             self.events.fire(Event.AFTER_SAVE)
@@ -169,12 +192,31 @@ class Checkpointer:
         progress = self._progress
         return progress.step, progress.settled, progress.stopped_early, self.validation.scores.step
 
+    def _set_timer(self) -> None:
+        self._stall = self.clock.seconds("saving") - self._saving_seconds
+        self._due_at = self._began_at + self._seconds_between_saves()
+
     def _seconds_between_saves(self) -> float:
         if not self._world.is_main:
             return math.inf
         if self.settings.every_minutes:
             return self.settings.every_minutes * 60
-        return math.inf if self.settings.every_steps else _DEFAULT_MINUTES * 60
+        if self.settings.every_steps:
+            return math.inf
+        return min(max(_TIMES_THE_STALL * self._stall, _LEAST_SECONDS), _MOST_SECONDS)
+
+    def _in_use(self) -> list[int]:
+        """Return the steps whose checkpoints must not be pruned. The writer's thread calls it, on rank zero."""
+        in_use = self.mirror.in_use() if self.mirror else []
+        steps = self.folder.checkpoint_steps()
+        for safe_step in self._safe_steps:
+            # The next one is kept too. Else each might be pruned before it has become safe.
+            index = max(0, bisect.bisect_right(steps, safe_step) - 1)
+            for step in steps[index : index + 2]:
+                in_use.append(step)
+                with suppress(manifest.Damaged):
+                    in_use += Lineage.of(self.folder.checkpoint(step)).best_steps()
+        return in_use
 
     def _lost_best(self, ranked: list[int]) -> list[int]:
         """Return the steps that rank above the best one that still has its checkpoint."""

@@ -23,6 +23,8 @@ class CurrentBatch:
         self._task_weighs = members_of(engine.model.task).weight is not None
         self._synced: SyncedBatch | None = None
         self._was_shown = False
+        self._is_trained_on = False
+        self.is_shown_after_steps = False  # whether a handler has ever read a batch after its update
 
     @property
     def synced(self) -> SyncedBatch:
@@ -36,17 +38,20 @@ class CurrentBatch:
             self._sync.request(Request.REWEIGH)  # such a handler may be on this process alone
         self._synced = self._sync.sync_batch(batch)
         self._was_shown = False
+        self._is_trained_on = False
 
     def show(self) -> list[Any]:
         """Return this process's micro-batches on the device, for a handler to read or to change."""
         if self._synced is None:
             return []
         self._was_shown = True
+        self.is_shown_after_steps |= self._is_trained_on
         self._engine.keep_on_device(self._synced.local)
         return [micro.data for micro in self._synced.local.micro_batches]
 
     def after_handlers(self) -> SyncedBatch:
         """Return the batch to train on, weighed as `before_step` has left it. Collective."""
+        self._is_trained_on = True
         if self._sync.consume(Request.REWEIGH):
             local = self.synced.local
             if self._was_shown:

@@ -10,17 +10,13 @@ from runner.distributed.fingerprint import MODULUS, hash_of
 from runner.distributed.sharding.base import Sharding
 from runner.distributed.world import World
 from runner.runtime import console
-from runner.runtime.errors import RunError
+from runner.runtime.errors import BuildAgain, RunError
 from runner.runtime.progress import Progress
 from runner.runtime.run_folder import RunFolder, read_lines
 
 _SMALL_GAP = 1e-3  # of the weights' norm. The round-off of a kernel that is not deterministic stays within it
 _MOST_RANKS_NAMED = 8
 _CAUSE = "The cause is a faulty device, or a handler or an optimizer that does not do the same on every process."
-
-
-class Drifted(Exception):
-    """The run is to go back to its checkpoint. It is raised on all processes, at the same place."""
 
 
 class Fingerprints:
@@ -88,7 +84,7 @@ class Fingerprints:
         place = f"its checkpoint of step {saved_step}" if saved_step else "its start"
         if outcome == "went back":
             console.warn(f"{found} The run goes back to {place}.")
-            raise Drifted(found)
+            raise BuildAgain(found)
         if outcome == "failed":
             raise RunError(f"{found} {_CAUSE} Remove it, and the same command goes on from {place}.")
         self._tolerates_small_gaps = True

@@ -8,6 +8,7 @@ from typing import Any, Protocol
 from torch import Tensor, nn
 
 from runner.checkpoint.format import Checkpoint
+from runner.checkpoint.shards import Shard
 from runner.checkpoint.tensor_files import within
 from runner.checkpoint.weight_files import weights_in
 from runner.data.shards import ShardSampler
@@ -20,7 +21,7 @@ from runner.optim.extra_state import ExtraOptimizerState
 from runner.optim.optimizers import Optimizers
 from runner.optim.schedules import Schedules
 from runner.runtime.errors import InputError
-from runner.runtime.progress import Progress
+from runner.runtime.progress import Cursor, Progress
 from runner.runtime.torch_internals import plain_name
 from runner.trainer.ema import Ema, OptimizerModes
 from runner.trainer.length import RunLength
@@ -56,6 +57,7 @@ class TrainState:
     late_buffers: LateBuffers
 
     parts: dict[str, Stateful] = field(init=False)
+    whole_cursor: Cursor = field(default_factory=Cursor, init=False)  # the last with all processes' places in the data
     _loaded: Checkpoint | None = field(default=None, init=False)
 
     def __post_init__(self) -> None:
@@ -105,17 +107,18 @@ class TrainState:
         Args:
             about: What the checkpoint is to say of its run, besides what this state knows.
         """
-        about = (
-            about | self._about | {"total_steps": self.length.total_steps, "late_buffers": self.late_buffers.names()}
-        )
-        entries = [("about", about), ("state/progress", self._gather_progress())]
+        entries = [("about", self.about(about)), ("state/progress", self._gather_progress())]
         entries += [(f"state/{name}", part.state_dict()) for name, part in self.parts.items()]
         entries.append(("state/schedules", self.schedules.state_dict()))
         sharding = self.engine.sharding
-        entries += [(f"ema/{name}", value) for name, value in self._sharded_eval_weights()]
+        entries += [(f"ema/{name}", value) for name, value in self.sharded_eval_weights()]
         entries += [(f"model/{name}", value) for name, value in sharding.sharded_state_dict()]
         entries += [(f"optimizer/{name}", value) for name, value in sharding.sharded_optimizer_state()]
         return entries
+
+    def about(self, run: dict[str, Any]) -> dict[str, Any]:
+        """Return a checkpoint's `about`: what is known of its `run`, and what this state adds."""
+        return run | self._about | {"total_steps": self.length.total_steps, "late_buffers": self.late_buffers.names()}
 
     def final_weights(self) -> Iterator[tuple[str, Any]]:
         """Yield the task's whole `state_dict`. Collective."""
@@ -131,10 +134,11 @@ class TrainState:
             cursors: dict[Any, Any] = {}
             for cursors_of_rank in self.world.gather(self.progress.cursor.state):
                 cursors.update(cursors_of_rank or {})
-            state["cursor"] = tuple(self.progress.cursor._replace(state=cursors))
+            self.whole_cursor = self.progress.cursor._replace(state=cursors)
+            state["cursor"] = tuple(self.whole_cursor)
         return state
 
-    def _sharded_eval_weights(self) -> Iterator[tuple[str, Any]]:
+    def sharded_eval_weights(self) -> Iterator[tuple[str, Any]]:
         """Yield the weights to evaluate, if they are not the trained ones."""
         sharding = self.engine.sharding
         if self.ema.enabled:
@@ -144,9 +148,11 @@ class TrainState:
                 weights = [weight.clone() for weight in sharding.local_weights()]
         else:
             return
-        by_name = dict(zip(self.engine.model.freezing.joined, weights, strict=True))
-        for name, shard in sharding.sharded_state_dict(only_trainable=True):
-            yield name, shard._replace(local=by_name[name])
+        model = self.engine.model
+        for name, weight in zip(model.freezing.joined, weights, strict=True):
+            shard = sharding.entry_of(model.parameters[name])
+            assert isinstance(shard, Shard)
+            yield name, shard._replace(local=weight)
 
     # Loading
 
@@ -161,6 +167,7 @@ class TrainState:
             has_new_rates: Whether the user has changed the optimizer or the schedule. The saved rates would undo that.
         """
         self.progress.load_state_dict(checkpoint["state/progress"])
+        self.whole_cursor = self.progress.cursor
         self.loader.set_epoch(self.progress.epoch)
         for name in self.parts:
             self._load_part(name, checkpoint)

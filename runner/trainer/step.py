@@ -24,7 +24,7 @@ class TrainStep:
         self._logger = logger
         self._seed = config.seed
         self._forward_seed = derive(config.seed, Purpose.FORWARD)
-        self._skip_steps = [step_range(steps) for steps in config.train.skip_steps]
+        self.skip_steps = [step_range(steps) for steps in config.train.skip_steps]
         self._guards = {
             name: GradGuard(config.train, config.guard, state.world.device) for name in (ALL, *state.optimizers.by_name)
         }
@@ -41,7 +41,7 @@ class TrainStep:
         state.engine.model.freezing.check_unfrozen_have_optimizer()
         if not batch.weight:  # every label is masked
             return
-        if any(number in steps for steps in self._skip_steps):
+        if any(number in steps for steps in self.skip_steps):
             return
         if self._custom_update:
             state.engine.keep_on_device(batch.local)

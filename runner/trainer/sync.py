@@ -50,6 +50,10 @@ class StepSync:
         self._agreed.remove(request)
         return True
 
+    def is_pending(self, request: Request) -> bool:
+        """Return whether this process knows of such a request, of its own or brought by a sync."""
+        return bool(self._requested or self._agreed) and (request in self._requested or request in self._agreed)
+
     def cancel(self, request: Request) -> None:
         """Drop a request that has been met another way. Every process must do so."""
         self._requested.discard(request)

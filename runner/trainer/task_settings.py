@@ -12,6 +12,7 @@ from runner.checkpoint.format import Checkpoint
 from runner.distributed.observer import Observer
 from runner.distributed.world import World
 from runner.runtime.attributes import SCALARS, Change, Place, Snapshot, Stamp
+from runner.runtime.copies import AttributeCopies, Copier, Deferred
 from runner.runtime.switches import Switches
 from runner.runtime.torch_internals import BatchNorm
 from runner.tasks.task import modules_of, plain_attributes
@@ -122,6 +123,7 @@ class TaskAttributes:
 
     def __init__(self, task: nn.Module, world: World) -> None:
         self._attributes = plain_attributes(task)
+        self._copies = AttributeCopies(self._attributes)
         self._world = world
         self._at_start: Snapshot | None = None
         self._stamps: dict[Place, Stamp] = {}  # of the same moment
@@ -160,6 +162,15 @@ class TaskAttributes:
         on_main, *on_others = self._world.gather(scalars)
         own = [[change for change in of_rank if change not in on_main] for of_rank in on_others]
         return {"changes": changes, "by_rank": [[], *own] if any(own) else []}
+
+    def defer_state(self, copier: Copier) -> Deferred:
+        read = self._copies.take(copier)
+
+        def state() -> dict[str, Any]:
+            loaded = [change.place for change in self._loaded]
+            return {"changes": self._attributes.changes_since(self._stamps, loaded, read), "by_rank": []}
+
+        return state
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         changes = state["changes"]

@@ -8,13 +8,17 @@ from runner.config.schema import Config
 from runner.data.train_loader import TrainLoader
 from runner.distributed.world import World
 from runner.runtime.clock import Clock
+from runner.runtime.errors import BuildAgain, RunError
 from runner.runtime.events import Event, Events
 from runner.runtime.run_folder import RunFolder
 from runner.trainer.checkpointer import Checkpointer
 from runner.trainer.current_batch import CurrentBatch
 from runner.trainer.evaluator import Evaluator
 from runner.trainer.final_test import FinalTest
+from runner.trainer.going_back import GoBack, GoingBack
+from runner.trainer.marks import Marks
 from runner.trainer.metrics.logger import MetricsLogger
+from runner.trainer.rescue import Rescue
 from runner.trainer.state import TrainState
 from runner.trainer.step import TrainStep
 from runner.trainer.sync import AgreedError, Interrupted, Request, StepSync
@@ -43,6 +47,9 @@ class Trainer:
     validation: Validation  # knows when to validate, and which step was the best
     final_test: FinalTest
     checkpointer: Checkpointer
+    marks: Marks  # keeps the last moment at which the state was whole
+    rescue: Rescue  # saves that moment after a fault
+    going_back: GoingBack  # loads an earlier checkpoint, when a check asks for that
 
     status: str = field(default="running", init=False)
     exception: BaseException | None = field(default=None, init=False)
@@ -50,8 +57,11 @@ class Trainer:
     def fit(self) -> None:
         """Train to the end, or until the processes agree to stop. `status` then says which it was."""
         try:
+            self.rescue.begin()
             self.begin()
+            self.rescue.note_parts()
             self.status = self._train_and_test()
+            self.rescue.end()
             self.events.fire(Event.AFTER_RUN)
             self.logger.flush()
         except BaseException as error:
@@ -99,22 +109,48 @@ class Trainer:
         self.train_step.run(batch)
         local = batch.local
         progress.advance(local.samples, batch.weight, local.cursor, self.loader.ends_epoch(local, progress))
-        self.logger.after_step(is_last=self.loader.exhausted(progress))
-        self.events.fire(Event.AFTER_STEP)
 
     def _settle_step(self) -> None:
-        """Validate, advance the schedules and save, each if it is due. A resume finishes this if it was cut short."""
+        """Announce the step; then validate, advance the schedules and save, each if it is due.
+
+        A resume finishes this if it was cut short.
+        """
         progress = self.state.progress
         if progress.settled:
+            self._mark_before_step()
             return
-        self._validate_if_due(is_last=self.loader.exhausted(progress))
+        is_last = self.loader.exhausted(progress)
+        if not progress.announced:
+            self._mark_before_announcing(is_last)
+            self.logger.after_step(is_last)
+            self.events.fire(Event.AFTER_STEP)
+            progress.announced = True
+        if progress.epoch_done or self.validation.is_due(is_last):
+            self.marks.take(may_change_all=True)
+        self._validate_if_due(is_last)
         progress.stopped_early |= self.sync.consume(Request.FINISH)  # which validation's syncs may have brought
         self.state.schedules.advance(progress, self.validation.monitored)
         if progress.epoch_done:
             self._fire_between_epochs(Event.AFTER_EPOCH)
         progress.settled = True
         self.logger.flush()
+        self._mark_before_step()
         self.checkpointer.save_if_due()
+
+    def _mark_before_step(self) -> None:
+        if self.state.progress.between_epochs:
+            self.marks.take(Event.BEFORE_EPOCH, Event.BEFORE_STEP)
+        else:
+            self.marks.take(Event.BEFORE_STEP)
+
+    def _mark_before_announcing(self, is_last: bool) -> None:
+        """Take a mark if the step's line or its handlers may fail."""
+        waits_for_others = self.world.size > 1 and (is_last or self.logger.is_due(self.state.progress.step))
+        has_handlers = self.events.has_users_handlers(Event.AFTER_STEP, Event.ON_LOG)
+        if waits_for_others or has_handlers:
+            self.marks.take(may_change_all=True)
+        else:
+            self.marks.void()  # a step that made no update has not done so
 
     def _apply_stop_requests(self) -> bool:
         """Act on the last sync: return whether it ends the run, or raise `Interrupted` if it ends this launch."""
@@ -145,22 +181,41 @@ class Trainer:
     def _train_and_test(self) -> str:
         """Return the launch's status."""
         try:
-            self.run_steps()
-            self._finish()
-        except Interrupted:
-            self.checkpointer.save_now()
-            return "interrupted"
+            while True:
+                try:
+                    return self._train_to_the_end()
+                except GoBack as request:
+                    self.going_back.go(request)
         except Exception as error:
             # A save takes all processes, at one place between two steps.
             can_save = isinstance(error, AgreedError) or (self.world.size == 1 and self.validation.is_under_way)
             if can_save:
                 with suppress(Exception):  # the first error is the one to show
                     self.checkpointer.save_now()
+            elif self._is_fault(error):
+                self.rescue.after_error(error)
             raise
+
+    def _train_to_the_end(self) -> str:
+        try:
+            self.checkpointer.save_start()
+            self.run_steps()
+            self._finish()
+        except Interrupted:
+            self.sync.request(Request.INTERRUPT)  # again, since the save may yet find that the run must go back
+            self.checkpointer.save_now()
+            return "interrupted"
         return "finished"
+
+    def _is_fault(self, error: Exception) -> bool:
+        """Return whether an error befell a run that was sound. Lockstep's own refusals are of the run so far, too."""
+        if isinstance(error, RunError | BuildAgain):
+            return self.clock.is_reading_data or self.validation.is_under_way
+        return True
 
     def _finish(self) -> None:
         # After an early stop, the last training line and the last validation are still to do.
+        self.marks.take(may_change_all=True)
         self.logger.log_training()
         self._validate_if_due(is_last=True)
         self.checkpointer.save_now()

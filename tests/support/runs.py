@@ -1,7 +1,9 @@
 """Reading run folders back, without Lockstep's help."""
 
+import functools
 import json
 import os
+import socket
 import sys
 import traceback
 from pathlib import Path
@@ -70,10 +72,33 @@ def written(config, path="config.yaml"):
 
 def in_child(function):
     """Call a function in a forked process, which may be killed. Returns the status that `lockstep` would have."""
+    return _status_of(_forked(function))
+
+
+def in_children(processes, function):
+    """The same on several processes, as srun starts them: none is ended because another has. Returns each status."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    shared = {"WORLD_SIZE": processes, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, "GLOO_SOCKET_IFNAME": "lo"}
+
+    def as_rank(rank):
+        os.environ.update({name: str(value) for name, value in (shared | {"RANK": rank, "LOCAL_RANK": rank}).items()})
+        torch.set_num_threads(1)
+        return function()
+
+    pids = [_forked(functools.partial(as_rank, rank)) for rank in range(processes)]
+    return [_status_of(pid) for pid in pids]
+
+
+def _status_of(pid):
+    return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+
+
+def _forked(function):
     import torch._dynamo  # noqa: F401  # once, and not in each child
 
     if pid := os.fork():
-        return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+        return pid
     code = 99
     try:
         code = 75 if getattr(function(), "status", None) == "interrupted" else 0

@@ -7,7 +7,6 @@ A plain attribute is harmless too if the loss does not depend on it.
 
 import math
 from contextlib import suppress
-from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -20,7 +19,7 @@ from runner.distributed.objective import Forward, Objective
 from runner.distributed.observer import Observer
 from runner.distributed.world import World
 from runner.runtime.attributes import Place, Stamp, content_of, is_storable
-from runner.runtime.collectives import collectives_refused
+from runner.runtime.collectives import without_collectives
 from runner.runtime.errors import InputError
 from runner.runtime.events import Callback
 from runner.runtime.seeds import seed_host_and_device
@@ -36,6 +35,10 @@ _MOST_NAMED = 3
 _SET_UP_ADVICE = "If a layer sets itself up from its first batch, call the model once when you build the task."
 _SAMPLES_ADVICE = "If it follows the samples, change it in global_loss, which sees the whole batch."
 _ALLOW_ADVICE = "To accept the difference, set train.allow_stateful_forward=true."
+_NO_COLLECTIVES = (
+    "in a forward call, which a process with fewer micro-batches would never join. Remove it, and use global_loss for "
+    "what needs the whole batch; or set data.drop_last and a micro-batch size that fills every process."
+)
 
 
 class _Before(NamedTuple):
@@ -132,7 +135,7 @@ class ForwardEffects(Callback, Observer):
             self._check_handlers(self._before)
 
     def wrap_forward(self, micro: MicroBatch, function: Forward) -> Forward:
-        return partial(_call_without_collectives, function) if self._refuses_collectives else function
+        return without_collectives(function, _NO_COLLECTIVES) if self._refuses_collectives else function
 
     def forward_done(self, loss: Tensor) -> None:
         if self._before and self._changed_buffers is None:  # an exact run puts them back after each micro-batch
@@ -357,18 +360,6 @@ def _placed(value: Any, like: Any) -> Any:
     if isinstance(value, Tensor) and isinstance(like, Tensor):
         return value.to(like.device)
     return value
-
-
-def _call_without_collectives(function: Forward, data: Any) -> Any:
-    def error(call: str) -> InputError:
-        return InputError(
-            f"{call} in a forward call, which a process with fewer micro-batches would never join. Remove it, and use "
-            "global_loss for what needs the whole batch; or set data.drop_last and a micro-batch size that fills every "
-            "process."
-        )
-
-    with collectives_refused(error):
-        return function(data)
 
 
 def _stateful_error(names: list[str]) -> InputError:

@@ -69,7 +69,7 @@ class LossCheck(Callback, Observer):
         self._micro_batch_size: int | None = None
 
     def before_run(self, run: Run) -> None:
-        self._micro_batch_size = run.config.data.micro_batch_size
+        self._micro_batch_size = run.config.data.fixed_micro_batch_size
         self._engine.observers.append(self)
 
     def update_begins(self, batch: SyncedBatch, objective: Objective) -> None:

@@ -24,7 +24,7 @@ class PackingCheck(Callback):
             return
         self._is_done = True
         if self._task.data_notes.is_packed or self._is_packed_anywhere():
-            rows = min(2, run.config.data.micro_batch_size or 2)
+            rows = min(2, run.config.data.fixed_micro_batch_size or 2)
             check_separation(self._task.model, self._evaluator.infer, rows)
 
     def _is_packed_anywhere(self) -> bool:

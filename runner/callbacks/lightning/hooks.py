@@ -2,7 +2,7 @@
 
 import inspect
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -79,6 +79,9 @@ class LightningHooks(EvaluationHooks):
             yield weight
 
     # Checkpoints
+
+    def defer_state(self, copier: object) -> Callable[[], dict[str, Any]]:
+        return self.state_dict  # `on_save_checkpoint` is called only if there is a save
 
     def state_dict(self) -> dict[str, Any]:
         """Return what `on_save_checkpoint` adds, and the DataModule's state."""

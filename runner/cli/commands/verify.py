@@ -84,7 +84,7 @@ class _Verifier:
         self._scratch = scratch
         self._is_repeatable = True  # whether the same launch gives the same result twice
 
-        self._micro_batch_size = config.data.micro_batch_size
+        self._micro_batch_size = config.data.fixed_micro_batch_size
         if not self._micro_batch_size and config.data.batch_size:
             self._micro_batch_size = math.ceil(config.data.batch_size / processes)
 
@@ -144,7 +144,7 @@ class _Verifier:
         That applies only if the config leaves the size unset, which makes it one process's share of the batch.
         """
         straight_size = _micro_batch_size_of(self._straight)
-        if self._config.data.micro_batch_size or self._processes == 1 or straight_size in (None, 1):
+        if self._config.data.fixed_micro_batch_size or self._processes == 1 or straight_size in (None, 1):
             return True
 
         # The straight trial had a share of the batch if the config gives the batch's size, and else all of it.

@@ -4,14 +4,16 @@ import json
 import logging
 import os
 import signal
+import socket
 import sys
-from collections.abc import Mapping
+from typing import cast
 
 from runner.cli.launcher.local import Layout
 from runner.runtime import bundled
 from runner.runtime.errors import Exit
-from runner.runtime.launcher_folder import LauncherFolder, Outcome
+from runner.runtime.launcher_folder import LauncherFolder
 from runner.runtime.process import fast_imports
+from runner.runtime.run_folder import RunFolder
 
 _DEFAULT_PORT = 29500
 _ANY_FREE_PORT = 0
@@ -50,14 +52,17 @@ def main() -> None:
     options.same_network = True
     options.signals_to_handle = "SIGHUP,SIGQUIT"
     logging.getLogger("torch.distributed.elastic").setLevel(logging.CRITICAL)
+    kills = _KillReporter(launcher, first_rank=layout.machine_rank * processes)
+    kills.listen()
 
     try:
         launch_command(options)
-    except ChildFailedError as error:
+    except ChildFailedError:
         outcome = launcher.outcome()
-        message = _killed_rank_message({rank: failure.exitcode for rank, failure in error.failures.items()})
-        if message and not _explains_failure(outcome):
-            launcher.report(Exit.FAILED, message, attempt=sys.maxsize)
+        if kills.was_last_attempt_killed and not (
+            outcome and outcome.attempt == layout.max_restarts and outcome.message
+        ):
+            launcher.report(Exit.FAILED, "Run the same command to continue.", attempt=sys.maxsize)
         elif not outcome or outcome.code == Exit.DONE:
             raise  # no process said what went wrong, so elastic's report is all there is
     except ConnectionError as error:
@@ -73,24 +78,39 @@ def _usable_cores() -> int:
     return min(cores, int(os.environ.get("SLURM_CPUS_ON_NODE", cores)))  # not every cluster sets the affinity
 
 
-def _killed_rank_message(exit_codes: Mapping[int, int]) -> str | None:
-    """Return the message about the first rank that a signal killed, if there is one."""
-    for rank, exit_code in exit_codes.items():
-        # Elastic itself sends TERM to the other ranks, and then KILL.
-        if exit_code >= 0 or -exit_code == signal.SIGTERM:
-            continue
-        cause = signal.Signals(-exit_code).name
-        if -exit_code == signal.SIGKILL:
-            cause += " (out of memory?)"
-        return f"error: Rank {rank} was killed by {cause}. Run the same command to continue."
-    return None
+class _KillReporter(logging.Handler):
+    """Tells of each attempt that ends because a signal has killed a process.
 
+    Only elastic, as their parent, learns the signal. Of an attempt that it restarts, it tells nobody but its log.
+    """
 
-def _explains_failure(outcome: Outcome | None) -> bool:
-    """Return whether a process reported a cause. A broken gloo connection is none: it follows from a killed rank."""
-    if outcome is None or not outcome.message:
-        return False
-    return "gloo" not in outcome.message
+    def __init__(self, launcher: LauncherFolder, first_rank: int) -> None:
+        super().__init__(logging.ERROR)
+        self.was_last_attempt_killed = False
+        self._launcher = launcher
+        self._first_rank = first_rank
+
+    def listen(self) -> None:
+        logger = logging.getLogger("torch.distributed.elastic.multiprocessing.api")
+        logger.setLevel(logging.ERROR)
+        logger.propagate = False
+        logger.addHandler(self)
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if not str(record.msg).startswith("failed (exitcode:") or not isinstance(record.args, tuple):
+            return
+        exit_code, local_rank, pid = cast(tuple[int, int, int], record.args[:3])
+        self.was_last_attempt_killed = exit_code < 0 and not self._launcher.was_ended_on_purpose(pid)
+        if not self.was_last_attempt_killed:
+            return
+        rank = self._first_rank + local_rank
+        host = socket.gethostname()
+        name = signal.Signals(-exit_code).name
+        guess = " (out of memory?)" if name == "SIGKILL" else ""
+        print(f"error: Rank {rank} on {host} was killed by {name}{guess}.", file=sys.stderr, flush=True)
+        run_dir = self._launcher.run_dir()
+        if run_dir:
+            RunFolder(run_dir).record("killed", rank=rank, host=host, signal=name)
 
 
 if __name__ == "__main__":

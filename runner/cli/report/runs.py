@@ -19,7 +19,7 @@ from runner.runtime.errors import InputError
 from runner.runtime.redaction import redact
 from runner.runtime.run_folder import RunFolder, parse_line, read_lines
 
-_MARK_OF_EVENT = {"start": "restart", "skip": "skip", "save": "checkpoint"}
+_MARK_OF_EVENT = {"start": "restart", "skip": "skip", "save": "checkpoint", "rollback": "rollback"}
 _PHASE_LABELS = {
     "steps": "steps kept",
     "lost": "steps lost",
@@ -129,7 +129,8 @@ def _read_marks(folder: RunFolder) -> list[Mark]:
     marks = []
     for event in events[1:]:  # the first is the run's start, which is no restart
         kind = _MARK_OF_EVENT[event["event"]]
-        marks.append(Mark(event["step"], kind, f"{kind} at step {event['step']}"))
+        place = f"over steps {event['step']} to {event['last']}" if "last" in event else f"at step {event['step']}"
+        marks.append(Mark(event["step"], kind, f"{kind} {place}"))
     return marks
 
 

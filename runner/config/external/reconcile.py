@@ -130,6 +130,9 @@ def _adopt_accumulation(config: Config, setting: ExternalSetting, processes: int
     if micro_batch_size is None:
         return config.replacing({"data.micro_batch_size": math.ceil(batch_size / processes / setting.value)})
 
+    if micro_batch_size == "auto":
+        raise InputError(f"data.micro_batch_size is auto, but {setting.source} is {setting.value}. Make both auto.")
+
     micro_batches = math.ceil(batch_size / micro_batch_size)
     accumulation = math.ceil(micro_batches / processes)
     if accumulation != setting.value:

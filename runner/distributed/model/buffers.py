@@ -102,6 +102,14 @@ class BufferSnapshot:
         for group, flat in self._copies:
             group.write(flat)
 
+    def tensors(self) -> dict[str, Tensor]:
+        """Return the values by the buffers' names."""
+        values = {}
+        for group, flat in self._copies:
+            for slot, piece in zip(group.slots, group.split(flat), strict=True):
+                values[slot.name] = piece.view(slot.dtype).view(slot.shape)
+        return values
+
     def restore_if(self, condition: Tensor, slots: list[_Slot]) -> None:
         """Restore the buffers, which are now in `slots`, if a scalar on the device is true.
 
@@ -178,7 +186,7 @@ class SharedBuffers(Buffers):
         self._agreed_layout: Layout | None = None  # of the other buffers, as the processes last agreed on it
 
     def begin_update(self) -> BufferSnapshot | None:
-        """Return a copy of the buffers as an update begins, for `end_update`."""
+        """Return a copy of the buffers as an update begins, for `undo_if`."""
         self._statistics.begin()
         return self.snapshot()
 
@@ -194,12 +202,15 @@ class SharedBuffers(Buffers):
         """Return the context for one micro-batch without gradients. Here, the next one sees what it has changed."""
         return nullcontext()
 
-    def end_update(self, before: BufferSnapshot | None, skipped: Tensor, rounds: int) -> None:
-        """Combine the processes' buffers, or undo the update's changes if it was skipped. Collective."""
+    def combine(self, rounds: int) -> None:
+        """Combine the processes' buffers, after an update's passes. Collective."""
         if self._world.data.size > 1 or self._world.exact:
             self._statistics.combine(rounds * self._world.data.size, self.leader)
             if self._agreed_layout is None or self._agreed_layout:  # a task with no other buffers needs no collective
                 self._share_others()
+
+    def undo_if(self, skipped: Tensor, before: BufferSnapshot | None) -> None:
+        """Undo an update's changes if it was skipped."""
         if before:
             before.restore_if(skipped.bool(), self._slots())
 

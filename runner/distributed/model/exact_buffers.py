@@ -69,9 +69,9 @@ class ExactBuffers(SharedBuffers):
     def around_evaluation(self) -> AbstractContextManager[None]:
         return self.preserved()
 
-    def end_update(self, before: BufferSnapshot | None, skipped: Tensor, rounds: int) -> None:
+    def combine(self, rounds: int) -> None:
         if self._after_first:
             self._after_first.restore()
         self._before = None
         self._after_first = None
-        super().end_update(before, skipped, rounds)
+        super().combine(rounds)

@@ -64,7 +64,6 @@ def entries(
     value_of: Callable[[nn.Parameter], Any],
     also: Set[str],
     every_key: bool = False,
-    only: Set[str] | None = None,
 ) -> Iterator[tuple[str, Any]]:
     """Yield what is saved of a task by name, one entry at a time.
 
@@ -73,13 +72,10 @@ def entries(
         value_of: Returns a parameter's entry.
         also: The frozen parameters that are saved whatever the task says.
         every_key: Whether a tied weight comes under each of its names, or only under the first.
-        only: If it is given, nothing but these names is saved.
     """
     save_frozen = members_of(task).save_frozen
     for item in _items_of(task):
         first_name = item.names[0]
-        if only is not None and first_name not in only:
-            continue
         if not _is_saved(item.value, save_frozen or first_name in also):
             continue
         entry = item.value

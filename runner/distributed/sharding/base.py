@@ -49,6 +49,7 @@ class Sharding:
         self._parameters = model.parameters
         self._fused_steps: dict[Optimizer, FusedAdam] = {}
         self._before_training: dict[str, Tensor] = {}  # weights that earlier checkpoints left out as frozen
+        self._compared: set[nn.Parameter] = set()  # the weights whose copies a fingerprint shows to be equal
         self._loaded_frozen: set[str] = set()  # weights that the task cannot build again, so checkpoints hold them
 
     # Where a parameter lives
@@ -176,19 +177,27 @@ class Sharding:
         self.drop_gathered()
         return state_dict.entries(self._model.task, self.gather, every_key=True, also=self._saved_even_if_frozen())
 
-    def sharded_state_dict(self, only_trainable: bool = False) -> Iterator[tuple[str, Any]]:
+    def sharded_state_dict(self) -> Iterator[tuple[str, Any]]:
         """Yield the task's state, with a `Shard` for each weight that any rank may save. A tied weight comes once."""
         self.drop_gathered()
-        trained = self._model.freezing.joined.keys()
-        compared = {self._parameters[name] for name in trained}  # a fingerprint has shown that their copies are equal
+        return state_dict.entries(self._model.task, self.entry_of, also=self._saved_even_if_frozen())
 
-        def entry(parameter: nn.Parameter) -> Shard | Tensor:
-            if parameter in compared or self.cut(parameter):
-                return self._as_shard(self.local(parameter), parameter)
-            return self.local(parameter)
+    def saved_items(self) -> Iterator[tuple[str, Any]]:
+        """Yield what `sharded_state_dict` does, with the parameters themselves. Not collective."""
+        return state_dict.entries(self._model.task, lambda parameter: parameter, also=self._saved_even_if_frozen())
 
-        only = trained if only_trainable else None
-        return state_dict.entries(self._model.task, entry, also=self._saved_even_if_frozen(), only=only)
+    def entry_of(self, parameter: nn.Parameter) -> Shard | Tensor:
+        """Return a checkpoint's entry for a parameter. Not collective."""
+        joined = self._model.freezing.joined
+        if len(joined) != len(self._compared):
+            self._compared = {self._parameters[name] for name in joined}
+        if parameter in self._compared or self.cut(parameter):
+            return self._as_shard(self.local(parameter), parameter)
+        return self.local(parameter)
+
+    def why_saves_together(self) -> str | None:
+        """Return why a save needs collectives, as a part of a sentence, or None if it needs none. Not collective."""
+        return None
 
     def load_state_dict(self, saved: Mapping[str, Any], source: Path, skipped: Set[str] | None = None) -> None:
         """Give the task the `saved` weights and buffers, of which each process reads its part.

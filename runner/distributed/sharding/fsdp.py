@@ -325,6 +325,9 @@ class Fsdp(Sharding):
             else:
                 self._set_local_state(optimizer, self.shards[name], name, state)
 
+    def why_saves_together(self) -> str | None:
+        return "under fsdp this optimizer's state can only be saved by all processes" if self._whole_steps else None
+
     def history(self) -> dict[str, Any]:
         # The plan decides which gradients are added first.
         return {"fsdp_plan": list(self.itinerary.plans.get("train", []))}

@@ -190,6 +190,9 @@ class Zero(Sharding):
         flat_state.update(placed(others, flat, self.optimizer))
         return placed(others, flat, self.optimizer) | dict.fromkeys(elementwise, IN_FLAT)
 
+    def why_saves_together(self) -> str | None:
+        return "DeepSpeed's state can only be saved by all processes, between two steps"
+
     def history(self) -> dict[str, Any]:
         # A kernel may round a flat slice differently from its pieces.
         return {"zero_steps_apart": self.pieces.apart}

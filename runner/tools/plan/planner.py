@@ -18,6 +18,7 @@ from runner.distributed.refusals import refusals
 from runner.optim.check import optimizer_sections, trial_optimizer
 from runner.runtime import console
 from runner.runtime.errors import InputError
+from runner.runtime.process import USABLE_GPU_MEMORY
 from runner.runtime.seeds import generators_restored
 from runner.runtime.torch_internals import join_fake_group
 from runner.setup.loaders import micro_batch_size
@@ -25,7 +26,6 @@ from runner.setup.objects import GivenObjects, build_objects, build_task
 from runner.tools.plan.estimate import Estimate, OneOfMany, arithmetic, bytes_sent, estimate, sizes_of
 from runner.tools.plan.ledger import Kind, without_weights
 
-USABLE = 0.9  # of a device's memory. The rest is for CUDA's context, NCCL's buffers and the allocator's gaps
 _UNITS = ("B", "KiB", "MiB", "GiB", "TiB")
 
 Changes = dict[str, Any]  # new values for a config, by dotted key
@@ -36,6 +36,7 @@ class Planner:
 
     def __init__(self, config: Config, processes: int) -> None:
         self._processes = processes
+        self._finds_size = config.data.micro_batch_size == "auto"
         config = reconcile(config, processes)
         with ExitStack() as stack:
             stack.enter_context(in_project(config))
@@ -62,7 +63,12 @@ class Planner:
 
     def report(self, memory: int) -> bool:
         """Print the plan for devices of `memory` bytes, and return whether it fits."""
+        room = int(USABLE_GPU_MEMORY * memory)
         needs = self.estimate({})
+        fitting = self._shrink_to_fit({}, needs, room) if self._finds_size else None
+        if fitting and fitting[0]:
+            self.config = self.config.replacing(fitting[0])
+            needs = self.estimate({})
         console.say(console.table(self._rows(needs)) + "\n")
         self._warn_of_idle_processes()
         if needs.untraced:
@@ -71,7 +77,6 @@ class Planner:
             console.say("The step was traced uncompiled. Compiled code usually keeps fewer activations.")
 
         peak = needs.memory.total()
-        room = int(USABLE * memory)
         fits = peak <= room
         if not fits:
             verdict = "It does not fit"
@@ -79,7 +84,8 @@ class Planner:
             verdict = "It fits, but for its activations"
         else:
             verdict = "It fits"
-        console.say(f"{verdict}: {in_units(peak)} of {in_units(room)}, which is {USABLE:.0%} of {in_units(memory)}.")
+        of_memory = f"{USABLE_GPU_MEMORY:.0%} of {in_units(memory)}"
+        console.say(f"{verdict}: {in_units(peak)} of {in_units(room)}, which is {of_memory}.")
         if not fits:
             console.say(self._advice(needs, room))
         return fits
@@ -116,9 +122,9 @@ class Planner:
 
     def _warn_of_idle_processes(self) -> None:
         data = self.config.data
-        if not data.batch_size or not data.micro_batch_size:
+        if not data.batch_size or not data.fixed_micro_batch_size:
             return
-        busy = math.ceil(data.batch_size / data.micro_batch_size)
+        busy = math.ceil(data.batch_size / data.fixed_micro_batch_size)
         if busy < self._processes:
             console.warn(f"A batch has work for {busy} of the processes. Lower data.micro_batch_size to use the rest.")
 
@@ -198,7 +204,7 @@ class Planner:
         peak = needs.memory.total()
         if peak <= room:
             return changes, peak
-        size = self.config.data.micro_batch_size
+        size = self.config.data.fixed_micro_batch_size
         if not size or size == 1 or needs.untraced:
             return None
         peak_at_one = self.estimate(changes | {"data.micro_batch_size": 1}).memory.total()

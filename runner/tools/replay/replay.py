@@ -8,6 +8,7 @@ from typing import Any
 
 from runner.config.schema import Config
 from runner.config.targets import in_project
+from runner.config.values import step_range
 from runner.data.shards import ShardSampler
 from runner.distributed.join import process_count
 from runner.runtime import console
@@ -80,6 +81,7 @@ def _examine(built: BuiltRun, record: RecordedStep, stop_in: int | None) -> Exit
     trainer.logger.is_due = logged_steps.__contains__
     examiner = Examiner(state.engine, state.progress, record.step, stop_in)
     state.engine.observers.append(examiner)
+    trainer.train_step.skip_steps += map(step_range, record.folder.read_summary().get("rolled_back", []))
     replayed: list[Line] = []
 
     def note_line(run: Run) -> None:

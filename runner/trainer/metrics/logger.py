@@ -6,16 +6,19 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
+import torch
 from torch.optim import Optimizer
 
 from runner.distributed.world import World
 from runner.optim.stepping import StepDecision
+from runner.runtime.copies import Copier, Deferred
 from runner.runtime.events import Event, Events
 from runner.runtime.progress import Progress
 from runner.runtime.run_folder import KINDS, kind_of
 from runner.tasks.outputs import Term
 from runner.trainer.metrics.means import Means, ReadTerm, pooled, read_terms
 from runner.trainer.metrics.skips import Skips
+from runner.trainer.metrics.spare_terms import SpareTerms, SummedTerms
 from runner.trainer.metrics.throughput import Throughput
 
 _MOST_PENDING = 1000  # updates whose values may wait on the device
@@ -30,6 +33,7 @@ class _PendingUpdate(NamedTuple):
     optimizer: str  # "" for all of them
     terms: list[Term]
     decision: StepDecision
+    summed: SummedTerms | None = None  # the terms of all processes
 
 
 class MetricsLogger:
@@ -58,11 +62,13 @@ class MetricsLogger:
         fingerprint: Callable[[], str] | None,
     ) -> None:
         self.is_due: Callable[[int], bool] = lambda step: step % every == 0  # whether a step has a training line
+        self.on_step_loss: Callable[[int, float], None] | None = None  # is told each step's, when they are read
         self.skips = skips
         self.throughput = throughput
         self.fingerprint: str | None = None  # for the latest training line. A handler's line has only numbers
         self.latest: dict[str, float] = {}  # the last value that was logged under each name
         self.line: dict[str, Any] = {}  # during on_log
+        self.spare_terms = SpareTerms(world)  # it has any only if it observes the engine
         self._world = world
         self._optimizers = optimizers
         self._progress = progress
@@ -80,7 +86,8 @@ class MetricsLogger:
 
     def add_update(self, optimizer: str, terms: list[Term], decision: StepDecision) -> None:
         """Keep what `Engine.update` returned for the optimizer of this name, without waiting for the device."""
-        self._pending.append(_PendingUpdate(self._progress.step + 1, optimizer, terms, decision))
+        step = self._progress.step + 1
+        self._pending.append(_PendingUpdate(step, optimizer, terms, decision, self.spare_terms.latest))
         self._rates = [stepped.param_groups[0]["lr"] for stepped in self._optimizers.values()]
 
     def after_step(self, is_last: bool) -> None:
@@ -134,7 +141,6 @@ class MetricsLogger:
         pending = self._pending
         if not pending:
             return
-        self._pending = []
 
         # All values are read at once, since each reading waits for the device.
         terms: list[Term] = []
@@ -146,23 +152,40 @@ class MetricsLogger:
 
         outcomes = []
         applied: list[_StepTerms] = []
+        every_update: list[_StepTerms] = []
         for update in pending:
             _, skipped, _ = next(read)
             _, norm, _ = next(read)
             update_terms = [("grad_norm", norm, self._norm_weight())]
             update_terms += [next(read) for _ in update.terms]
             outcomes.append((update.step, bool(skipped), norm))
+            every_update.append((update.step, update_terms))
             if skipped:
                 continue
             if update.optimizer:
                 update_terms = [(f"{update.optimizer}/{name}", value, weight) for name, value, weight in update_terms]
             applied.append((update.step, update_terms))
 
+        # Nothing changes before the last collective, so that a save after a fault finds the updates still pending.
+        losses = self._losses_by_step(every_update) if self.on_step_loss else {}
         if self._world.exact:
             self._add_in_order(applied)
         else:
             self._add_sums(applied, any_earlier=pending[0].step <= self._epoch_start)
+        self._pending = []
+        if self.on_step_loss:
+            for step, loss in losses.items():
+                self.on_step_loss(step, loss)
         self.skips.note(outcomes)
+
+    def _losses_by_step(self, updates: list[_StepTerms]) -> dict[int, float]:
+        """Return each step's loss, which is the sum of its updates', skipped ones too. Collective."""
+        losses: dict[int, float] = {}
+        for (step, _), terms in zip(updates, pooled([terms for _, terms in updates], self._world), strict=True):
+            means = Means()
+            means.add(terms)
+            losses[step] = losses.get(step, 0.0) + means.values().get("loss", 0.0)
+        return losses
 
     def _norm_weight(self) -> float:
         """Return this process's weight in the mean of the gradient norm, which all processes have alike."""
@@ -180,8 +203,9 @@ class MetricsLogger:
             else:
                 earlier.add(terms)
         if any_earlier:
-            self._window.merge(earlier.over(self._world))
+            earlier = earlier.over(self._world)
         this_epoch = this_epoch.over(self._world)
+        self._window.merge(earlier)
         self._window.merge(this_epoch)
         self._epoch.merge(this_epoch)
 
@@ -221,10 +245,15 @@ class MetricsLogger:
             self.latest = latest
             raise
 
-    def flush(self) -> None:
-        """Fire `on_log` for each line that waits, the earliest first. That includes lines that its handlers log."""
+    def flush(self, before_validation: bool = False) -> None:
+        """Fire `on_log` for each line that waits, the earliest first. That includes lines that its handlers log.
+
+        `before_validation`, the lines that come after this step's training line wait on, as they do without a save.
+        """
         while self._lines:
             earliest = min(self._lines, key=_line_order)
+            if before_validation and _line_order(earliest) > _line_order((self._progress.step, "train")):
+                return
             self.line = self._lines.pop(earliest)
             self._events.fire(Event.ON_LOG)
 
@@ -236,7 +265,14 @@ class MetricsLogger:
             "rates": self._rates,
             "logged_step": self._logged_step,
             "latest": self.latest,
+            "lines": list(self._lines.items()),
         }
+
+    def defer_state(self, copier: Copier) -> Deferred:
+        """Return a function that gives the state with the updates that a usual save has collected before."""
+        state = copier.copy(self.state_dict() | {"fingerprint": self.fingerprint})
+        pending = list(self._pending)
+        return lambda: state | {"pending": [_read_whole(update) for update in pending]}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._window = Means(state["window"])
@@ -245,8 +281,22 @@ class MetricsLogger:
         self._rates = state["rates"]
         self._logged_step = state["logged_step"]
         self.latest = state["latest"]
-        self._pending.clear()  # of later steps, if the run goes back
-        self._lines.clear()
+        self.fingerprint = state.get("fingerprint")
+        self._lines = dict(state.get("lines", []))
+        self._pending = []
+        for step, optimizer, terms, norm, skipped in state.get("pending", []):
+            decision = StepDecision(torch.tensor(norm), None, torch.tensor(skipped))
+            own_terms = terms if self._world.is_main else []
+            self._pending.append(_PendingUpdate(step, optimizer, own_terms, decision, SummedTerms.of(terms)))
+
+
+def _read_whole(update: _PendingUpdate) -> tuple[Any, ...]:
+    """Return an update with the terms of all processes, as plain values. It runs no kernel on the device."""
+    terms = update.summed.read() if update.summed else None
+    if terms is None:
+        terms = [(name, float(value), weight) for name, value, weight in update.terms]
+    terms.sort(key=lambda term: term[0] != "loss")
+    return update.step, update.optimizer, terms, float(update.decision.norm), float(update.decision.skipped)
 
 
 def _line_order(step_and_kind: tuple[int, str]) -> tuple[int, int]:

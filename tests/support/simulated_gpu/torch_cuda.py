@@ -128,6 +128,7 @@ def _install_memory():
     cuda.reset_peak_memory_stats = lambda device=None: _library.reset_peak_bytes()
     cuda.mem_get_info = lambda device=None: (MEMORY_BYTES - _library.get_allocated_bytes(), MEMORY_BYTES)
     cuda.set_per_process_memory_fraction = _set_memory_fraction
+    cuda.get_per_process_memory_fraction = lambda device=None: 1.0
     cuda.memory_stats = lambda device=None: {}
     cuda.empty_cache = _do_nothing
     torch.UntypedStorage.resize_ = _resize_storage
@@ -136,6 +137,7 @@ def _install_memory():
 
 def _set_memory_fraction(fraction, device=None):
     _library.set_cap_bytes(int(fraction * MEMORY_BYTES))
+    torch.cuda.get_per_process_memory_fraction = lambda device=None: fraction
 
 
 def _resize_storage(storage, size, resize_on_cpu=torch.UntypedStorage.resize_):

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, closing
-from functools import partial
 from typing import Any
 
 import torch
@@ -11,6 +10,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from runner.data.batch import MicroBatch, SyncedBatch
+from runner.distributed.fingerprint import MODULUS, hash_of
 from runner.distributed.gradients.base import GradientSum
 from runner.distributed.gradients.exact.exchange import UNUSED, GradientExchange
 from runner.distributed.gradients.exact.grid import Grids
@@ -20,9 +20,13 @@ from runner.distributed.model.prepared import PreparedModel
 from runner.distributed.objective import Forward, Objective
 from runner.distributed.sharding.base import Sharding
 from runner.distributed.world import World
-from runner.runtime.collectives import collectives_refused
-from runner.runtime.errors import InputError
+from runner.runtime.collectives import without_collectives
 from runner.runtime.torch_internals import foreach_norm, is_fake
+
+_NO_COLLECTIVES = (
+    "in a forward call, so its result follows the process count and train.exact cannot hold. "
+    "Turn off that layer's syncing, or train.exact."
+)
 
 
 class ExactSum(GradientSum):
@@ -48,6 +52,8 @@ class ExactSum(GradientSum):
         self._grids: dict[str, Grids] = {}  # by the optimizer's name
         self._checkpoints = undo.enter_context(closing(ReentrantCheckpoints()))
         self._exchanges: dict[str, GradientExchange] = {}  # by the optimizer's name
+        self._hash: int | None = None  # of the gradients since `begin_hashing`
+        self._drops_gradients = False
         undo.callback(self._drop_exchanges)
 
     def begin(
@@ -61,7 +67,10 @@ class ExactSum(GradientSum):
         self._term_count = batch.micro_batch_count
         local = batch.local
         start_of = self._grid.start if self._term_count > 1 else lambda name: 0.0  # a single term needs no grid
-        self._exchange.begin_update(start_of, local.rounds)
+        self._exchange.inspect = self._hash_gradients
+        self._exchange.drops_gradients = self._drops_gradients
+        if not self._drops_gradients:
+            self._exchange.begin_update(start_of, local.rounds)
         self._looks_for_collectives = is_first_update and self._world.size > 1 and not self._model.compiler.enabled
 
         local.micro_batches.sort(key=lambda micro: micro.round)
@@ -75,7 +84,7 @@ class ExactSum(GradientSum):
     def forward(self, function: Forward, data: Any) -> Any:
         self._checkpoints.begin_pass()
         if self._looks_for_collectives:
-            function = partial(_call_without_collectives, function)
+            function = without_collectives(function, _NO_COLLECTIVES)
         return super().forward(function, data)
 
     def backward(self, loss: Tensor, only: Sequence[nn.Parameter] | None) -> None:
@@ -124,6 +133,23 @@ class ExactSum(GradientSum):
         self._model.buffers.leader = int(-first_place) % axis.size
         return dict(zip(names, largest, strict=True))
 
+    def begin_hashing(self, adds: bool) -> None:
+        """Hash this process's gradients from here on. If it `adds` none, call this before `begin`, and no `finish`."""
+        self._hash = 0
+        self._drops_gradients = not adds
+
+    def end_hashing(self) -> int:
+        """Return the hash of the gradients since `begin_hashing`."""
+        assert self._hash is not None
+        value = self._hash % MODULUS
+        self._hash = None
+        self._drops_gradients = False
+        return value
+
+    def _hash_gradients(self, gradients: Mapping[str, Tensor]) -> None:
+        if self._hash is not None:
+            self._hash += hash_of((name, gradient, 0) for name, gradient in gradients.items())
+
     def state_dict(self) -> dict[str, Any]:
         return {"grids": {name: dict(grids.exponents) for name, grids in self._grids.items()}}
 
@@ -157,14 +183,3 @@ class ExactSum(GradientSum):
     def _end_round(self) -> None:
         self._exchange.end_backward()
         self._exchange.send(self._exchange.ready)
-
-
-def _call_without_collectives(function: Forward, data: Any) -> Any:
-    def error(call: str) -> InputError:
-        return InputError(
-            f"{call} in a forward call, so its result follows the process count and train.exact cannot hold. "
-            "Turn off that layer's syncing, or train.exact."
-        )
-
-    with collectives_refused(error):
-        return function(data)

@@ -67,7 +67,7 @@ class Bucket:
     @torch.no_grad()
     def add_gradients(self, is_last_round: bool) -> Wait | None:
         """Take the parameters' gradients of one round, and return what finishes the collective, if one has begun."""
-        gradients = self._take_gradients()
+        gradients = self.take_gradients()
         self._note_largest(gradients)
         terms = list(gradients.values())
         prepare_terms(terms, [self._starts[name] for name in gradients])
@@ -110,13 +110,15 @@ class Bucket:
         wait()
         return self.views(whole)
 
-    def _take_gradients(self) -> dict[str, Tensor]:
-        """Return the gradients of the parameters that have one, and leave those parameters with none."""
-        gradients = {}
-        for name, parameter in self.parameters.items():
-            if parameter.grad is not None:
-                gradients[name] = parameter.grad
-                parameter.grad = None
+    def gradients(self) -> dict[str, Tensor]:
+        """Return the gradients of the parameters that have one."""
+        return {name: parameter.grad for name, parameter in self.parameters.items() if parameter.grad is not None}
+
+    def take_gradients(self) -> dict[str, Tensor]:
+        """Return the `gradients`, and leave the parameters with none."""
+        gradients = self.gradients()
+        for name in gradients:
+            self.parameters[name].grad = None
         return gradients
 
 
@@ -171,6 +173,8 @@ class GradientExchange:
         self.buckets = [Bucket(members, world, keeps_whole) for members in _in_buckets(parameters)]
         self.ready = 0  # how many buckets, from the first on, have all their gradients of this round
         self.sent = 0  # how many have been sent in this round
+        self.inspect: Callable[[dict[str, Tensor]], None] | None = None  # is shown each bucket's gradients of a round
+        self.drops_gradients = False  # whether they are then dropped, and not added
         self._parameters = parameters
         self._world = world
         self._keeps_whole = keeps_whole
@@ -235,6 +239,11 @@ class GradientExchange:
         while self.sent < count:
             bucket = self.buckets[self.sent]
             self.sent += 1
+            if self.inspect:
+                self.inspect(bucket.gradients())
+            if self.drops_gradients:
+                bucket.take_gradients()
+                continue
             if len(self._under_way) == _UNDER_WAY:
                 self._finish_oldest()
             wait = bucket.add_gradients(self._is_last_round)
