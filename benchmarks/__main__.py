@@ -4,8 +4,18 @@ import os
 import subprocess
 import sys
 
-QUICK = ["speed", "distributed", "exact", "startup", "growth", "agreement", "checkpoints"]
-LONG = ["memory", "sharded_saves", "plan", "history", "chaos", "language_data", "trainer_parity", "trl_parity"]
+QUICK = ["speed", "distributed", "exact", "guards", "startup", "growth", "agreement", "checkpoints"]
+LONG = [
+    "memory",
+    "sharded_saves",
+    "plan",
+    "history",
+    "chaos",
+    "faults",
+    "language_data",
+    "trainer_parity",
+    "trl_parity",
+]
 
 for name in sys.argv[1:] or QUICK:
     if name not in QUICK + LONG:

@@ -30,7 +30,7 @@ from runner.trainer.current_batch import CurrentBatch
 from runner.trainer.state import TrainState
 from runner.trainer.sync import Request, StepSync
 
-_MOST_MARKS = 4  # the steps that the host may be ahead of a GPU
+_MOST_MARKS = 16  # that are kept while the host is ahead of a GPU
 # Copying the state of every part may take this share of the steps' time, and these seconds besides.
 _MOST_SHARE = 0.005
 _FREE_SECONDS = 0.5

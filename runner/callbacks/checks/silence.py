@@ -12,8 +12,8 @@ from runner.trainer.rescue import Rescue
 
 STOPPED_SECONDS = 10.0  # after which a process of this machine that is stopped or gone counts as lost
 SILENT_SECONDS = 45.0  # the same for a machine. All its processes may be holding the GIL for a while
-_SILENT_SECONDS_IF_SIGNALLED = 8.0  # SLURM signals a job that has lost a node, and kills it 30 s later
-_BEAT_SECONDS = 2.0
+_SECONDS_IF_SIGNALLED = 5.0  # for either. SLURM signals a job that has lost a node, and by default kills it 30 s later
+_BEAT_SECONDS = 1.0
 
 
 class Silence:
@@ -57,5 +57,6 @@ class Silence:
             # A full disk, which keeps this machine from writing, silences the others too.
             self._silent_for = self._silent_for + passed if note == self._last_note and self._can_write else 0.0
             self._last_note = note
-        limit = _SILENT_SECONDS_IF_SIGNALLED if has_been_signalled() else SILENT_SECONDS
-        return self._stopped_for > STOPPED_SECONDS or self._silent_for > limit
+        if has_been_signalled():
+            return max(self._stopped_for, self._silent_for) > _SECONDS_IF_SIGNALLED
+        return self._stopped_for > STOPPED_SECONDS or self._silent_for > SILENT_SECONDS

@@ -57,6 +57,14 @@ def await_steps(start, run_dir=RUN):
     return begun
 
 
+def pid_of_rank(cluster, rank):
+    """Of the one job that is running, in the sandbox's own numbering."""
+    search = f"grep --files-with-matches --null-data --line-regexp RANK={rank} /proc/[0-9]*/environ || true"
+    return min(
+        int(path.split("/")[2]) for path in cluster.run("bash", "-c", search).split() if path.endswith("environ")
+    )
+
+
 def test_a_time_limit_and_a_requeue_from_outside_change_nothing(cluster, fit_on):
     config = job(slow=True, time="12:00:00", warning_seconds=120)
     number = cluster.submit(written(config))
@@ -81,11 +89,15 @@ def test_a_time_limit_and_a_requeue_from_outside_change_nothing(cluster, fit_on)
     assert_same_run(RUN, fit_on(2, config | {"callbacks": []}).run_dir)
 
 
-def test_an_exact_zero2_job_loses_a_node_and_ends_on_the_same_bits_on_the_other(cluster, fit_on):
+@pytest.mark.parametrize("strategy", ["ddp", "zero2"])
+def test_an_exact_job_loses_a_node_and_ends_on_the_same_bits_on_the_other(cluster, fit_on, strategy):
     config = job(slow=True, nodes="1-2")
     config["train"]["exact"] = True
-    number = cluster.submit(written(config), "train.strategy=zero2")
+    number = cluster.submit(written(config), f"train.strategy={strategy}")
     await_steps(1)
+    if strategy == "ddp":  # its process falls silent first, as on a machine that is lost
+        cluster.run("bash", "-c", f"kill -STOP {pid_of_rank(cluster, 1)}")
+    reached = json_lines(RUN / "metrics.jsonl")[-1]["step"]
     cluster.run("scontrol", "update", "node=n2", "state=down", "reason=test")
     try:
         wait_until(lambda: cluster.show(number)["JobState"] == "PENDING")
@@ -93,7 +105,12 @@ def test_an_exact_zero2_job_loses_a_node_and_ends_on_the_same_bits_on_the_other(
         assert cluster.wait(number)["JobState"] == "COMPLETED"
     finally:
         cluster.run("scontrol", "update", "node=n2", "state=resume")
-    assert [(start["strategy"], start["processes"]) for start in history(RUN, "start")] == [("zero2", 2), ("zero2", 1)]
+    first, second = history(RUN, "start")
+    assert (first["strategy"], first["processes"], second["processes"]) == (strategy, 2, 1)
+    if strategy == "ddp":
+        (fault,) = history(RUN, "hang") + history(RUN, "fault")
+        assert fault["ranks"] == [1]
+        assert second["step"] == fault["checkpoint"] >= reached
     assert_same_bits(RUN, fit_on(1, config | {"callbacks": []}).run_dir)
 
 
@@ -113,10 +130,10 @@ def test_stopped_and_cancelled_jobs_save_and_stay_so(cluster):
     assert not list(Path().rglob("gotcha"))
 
 
-def test_a_crash_is_retried_once_and_bad_input_never(cluster):
+def test_a_crash_is_retried_until_it_makes_no_progress_and_bad_input_never(cluster):
     crashing = cluster.submit(written(job(nodes=1) | {"callbacks": toys.fault(step=1)}))
     empty = cluster.submit("config.yaml", "name=empty", "data.train.count=0")
-    for number, code, restarts in [(crashing, "1:0", "1"), (empty, "2:0", "0")]:
+    for number, code, restarts in [(crashing, "1:0", "2"), (empty, "2:0", "0")]:
         ended = cluster.wait(number)
         assert (ended["JobState"], ended["ExitCode"], ended["Restarts"]) == ("FAILED", code, restarts)
     assert "ZeroDivisionError" in (RUN / "slurm.log").read_text()
