@@ -1,6 +1,6 @@
 """Lockstep: the same config gives the same model, wherever it runs and however often it is interrupted.
 
-The names below and those in `runner.tasks`, `runner.datasets` and `runner.hf` are the public interface.
+The names below and those in `runner.tasks`, `runner.datasets`, `runner.hf` and `runner.parallel` are public.
 They are imported on first use, so that the `lockstep` command starts without torch.
 """
 
@@ -59,7 +59,7 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("tasks", "datasets", "hf"):
+    if name in ("tasks", "datasets", "hf", "parallel"):
         return importlib.import_module(f"runner.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'runner' has no attribute {name!r}")

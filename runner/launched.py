@@ -93,7 +93,7 @@ def _fail(error: Exception) -> NoReturn:
     else:
         message = "".join(traceback.format_exception(error)).rstrip()
         if process_count() > 1:
-            message = f"Rank {environment.rank()} on {socket.gethostname()} failed:\n{message}"
+            message = f"Rank {environment.rank()} failed on {socket.gethostname()}:\n{message}"
     message = scrub(message)
 
     is_first = not getattr(error, "is_told_elsewhere", False) and first_to_fail()

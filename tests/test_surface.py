@@ -12,7 +12,7 @@ from tests.support.surface import arguments_of, public_objects, surface
 RELEASES = sorted((ROOT / "tests/fixtures/released").glob("surface-*.json"))
 REMOVED = ("runner.datasets.JsonLines",)  # on purpose, with their members
 
-CHANGED_DEFAULTS = {"EvalSection.mode": "auto"}  # each has its line in CHANGELOG.md
+CHANGED_DEFAULTS = {"EvalSection.mode": "auto", "GuardSection.hang_seconds": "auto"}  # each is in CHANGELOG.md
 
 
 @pytest.fixture(params=RELEASES, ids=lambda path: path.stem)

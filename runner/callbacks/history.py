@@ -42,6 +42,7 @@ class History(Callback):
             resume=run.config.train.resume,
             processes=self._world.size,
             strategy=run.config.train.strategy,
+            parallel=str(run.config.train.parallel),
             device=self._world.device.type,
             device_name=device_name(self._world.device),
             exact_sum="grid" if run.config.train.exact else None,

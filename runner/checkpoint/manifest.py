@@ -11,7 +11,7 @@ from runner.checkpoint.migrate import read_values
 from runner.runtime.errors import InputError
 from runner.runtime.run_folder import sync
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 MANIFEST = "manifest.json"
 VALUES = "values.json"
 INDEX = "shards.json"

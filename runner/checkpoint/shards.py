@@ -1,7 +1,7 @@
 """Tensors that several ranks hold, write and read in parts.
 
-Every part is a range of the flattened tensor, and two numbers say which rank has which. So the index of a checkpoint
-does not grow with the ranks, and each rank works it out alone.
+Every part is a range of the flattened tensor, or of one of its pieces, and a few numbers say which rank has which. So
+the index of a checkpoint does not grow with the ranks, and each rank works it out alone.
 """
 
 import functools
@@ -10,7 +10,7 @@ import json
 import math
 import os
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,6 +18,7 @@ import torch
 from torch import Tensor
 
 from runner.checkpoint import manifest
+from runner.checkpoint.pieces import Pieces
 
 _MOST_HEADERS = 2048  # that a reader remembers: one tensor may lie in as many files as there were ranks
 
@@ -48,8 +49,11 @@ class Shard(NamedTuple):
 
     local: Tensor  # it may be padded at its end
     shape: torch.Size  # of the whole tensor
-    cut: Cut  # by the ranks' places in their group
+    cut: Cut  # of each piece, by the places of the ranks that have it
     group_size: int
+    stride: int = 1  # between those ranks
+    pieces: Pieces | None = None  # if `train.parallel` has split it
+    piece_stride: int = 0  # between the first ranks of the pieces
 
     @classmethod
     def whole(cls, tensor: Tensor) -> "Shard":
@@ -75,10 +79,35 @@ class IndexEntry(NamedTuple):
     width: int
     offset: int
     file: int  # the number of the file that has a rank's part, among that rank's files
+    # Under `train.parallel`, the part `k` of the piece `p` is with the rank `first + p * piece_stride + k * stride`.
+    first: int = 0
+    stride: int = 1
+    pieces: int = 1
+    run: int = 0
+    piece_stride: int = 0
 
     @property
     def cut(self) -> Cut:
         return Cut(self.width, self.offset)
+
+    @property
+    def piece_elements(self) -> int:
+        return math.prod(self.shape) // self.pieces
+
+    def rank_of(self, piece: int, part: int) -> int:
+        return self.first + piece * self.piece_stride + part * self.stride
+
+    def length_on(self, rank: int) -> int:
+        """Return how many elements this rank has."""
+        for piece in range(self.pieces):
+            part, left_over = divmod(rank - self.rank_of(piece, 0), self.stride)
+            if part >= 0 and not left_over:
+                held = self.cut.part(part, self.piece_elements)
+                return int(held.stop - held.start)
+        return 0
+
+
+_LEFT_OUT = {"first": 0, "stride": 1, "pieces": 1, "run": 0, "piece_stride": 0}  # of a line, at these values
 
 
 # Writing
@@ -91,15 +120,21 @@ def make_index(shards: Mapping[str, Shard], ranks: int, file_bytes: int) -> dict
     index = {}
     for name, shard in shards.items():
         width = shard.cut.width
-        offset = shard.cut.offset + writers[name] * width
-        first_rank = offset // max(width, 1)
-        index[name] = IndexEntry(
+        is_plain = shard.stride == 1 and shard.pieces is None
+        offset = shard.cut.offset + (writers[name] * width if is_plain else 0)
+        first_rank = offset // max(width, 1) if is_plain else writers[name]
+        entry = IndexEntry(
             dtype=str(shard.local.dtype).removeprefix("torch."),
             shape=list(shard.shape),
             width=width,
             offset=offset,
             file=filled[first_rank] // file_bytes + 1,
         )
+        if not is_plain:
+            entry = entry._replace(first=first_rank, stride=shard.stride)
+        if shard.pieces:
+            entry = entry._replace(pieces=shard.pieces.number, run=shard.pieces.run, piece_stride=shard.piece_stride)
+        index[name] = entry
         filled[first_rank] += shard.most_bytes
     return index
 
@@ -124,15 +159,17 @@ def parts_to_write(
 ) -> Iterator[tuple[str, Tensor]]:
     """Yield the parts that the index gives this rank to write, each as a flat tensor without padding."""
     for name, shard in shards.items():
-        part = index[name].cut.part(rank, shard.shape.numel())
-        length = part.stop - part.start
+        length = index[name].length_on(rank)
         if length > 0:
             yield name, shard.local.detach().reshape(-1)[:length]
 
 
 def index_text(index: Mapping[str, IndexEntry]) -> str:
     """Return the text of shards.json, with a line for each tensor."""
-    lines = [f"{json.dumps(name)}: {json.dumps(entry._asdict())}" for name, entry in index.items()]
+    lines = []
+    for name, entry in index.items():
+        fields = {key: value for key, value in entry._asdict().items() if value != _LEFT_OUT.get(key)}
+        lines.append(f"{json.dumps(name)}: {json.dumps(fields)}")
     return "{\n" + ",\n".join(lines) + "\n}\n"
 
 
@@ -143,6 +180,12 @@ class StoredTensor(Tensor):
     """A tensor of a checkpoint that has not been read. It has a shape and a type, and `fill` gives its values."""
 
     read_into: Callable[[Tensor, int], None]
+
+    @classmethod
+    def of(cls, shape: Sequence[int], dtype: torch.dtype, read_into: Callable[[Tensor, int], None]) -> "StoredTensor":
+        stored = torch.empty(shape, dtype=dtype, device="meta").as_subclass(cls)
+        stored.read_into = read_into
+        return stored
 
 
 def fill(target: Tensor, saved: Tensor, start: int = 0) -> Tensor:
@@ -181,23 +224,25 @@ class ShardFiles:
     def stored(self, name: str) -> StoredTensor:
         """Return the tensor of this name, unread."""
         entry = self.index[name]
-        tensor = torch.empty(entry.shape, dtype=getattr(torch, entry.dtype), device="meta")
-        stored = tensor.as_subclass(StoredTensor)
-        stored.read_into = functools.partial(self._read_into, name)
-        return stored
+        readers = [functools.partial(self._read_into, name, piece) for piece in range(entry.pieces)]
+        read = readers[0]
+        if entry.pieces > 1:
+            read = functools.partial(Pieces(entry.pieces, entry.run).read_whole, readers)
+        return StoredTensor.of(entry.shape, getattr(torch, entry.dtype), read)
 
-    def _read_into(self, name: str, flat: Tensor, start: int) -> None:
-        """Fill `flat` with a tensor's elements from `start` on, from the files of the ranks that wrote them."""
+    def _read_into(self, name: str, piece: int, flat: Tensor, start: int) -> None:
+        """Fill `flat` with a piece's elements from `start` on, from the files of the ranks that wrote them."""
         entry = self.index[name]
         stop = start + len(flat)
-        for rank in entry.cut.ranks(start, stop):
-            held = entry.cut.part(rank, math.prod(entry.shape))
-            piece_start = max(start, held.start)
-            piece_stop = min(stop, held.stop)
-            destination = flat[piece_start - start : piece_stop - start].view(torch.uint8).numpy()
+        for part in entry.cut.ranks(start, stop):
+            rank = entry.rank_of(piece, part)
+            held = entry.cut.part(part, entry.piece_elements)
+            first = max(start, held.start)
+            last = min(stop, held.stop)
+            destination = flat[first - start : last - start].view(torch.uint8).numpy()
             path = self._folder / manifest.shard_file(rank, entry.file)
             with path.open("rb") as file:
-                file.seek(self._tensor_offsets(path)[name] + (piece_start - held.start) * flat.itemsize)
+                file.seek(self._tensor_offsets(path)[name] + (first - held.start) * flat.itemsize)
                 if file.readinto(destination.data) != len(destination):
                     raise manifest.Damaged(f"{path.name} is cut short")
 

@@ -182,7 +182,7 @@ class CheckpointWriter:
 
 def _layout_digest(shards: Mapping[str, Shard]) -> int:
     """Return a digest of the shards' names, shapes and cuts. Ranks can share out the writing only if theirs agree."""
-    layout = [(name, shard.shape, shard.cut, shard.group_size) for name, shard in shards.items()]
+    layout = [(name, shard.shape, shard.cut, shard.group_size, shard.pieces) for name, shard in shards.items()]
     return zlib.crc32(repr(layout).encode())
 
 

@@ -215,6 +215,19 @@ def _training_problems(config: Config) -> Problems:
             ("guard", "audit_steps"),
             "guard.audit_steps compares bits, which only an exact run repeats. Set train.exact.",
         )
+    parallel = config.train.parallel
+    if config.guard.audit_steps and parallel.least_processes > 1:
+        yield ("guard", "audit_steps"), "an audit cannot repeat a micro-batch under train.parallel. Remove one of them."
+    if isinstance(config.slurm.nodes, str):  # for one count of nodes, `reconcile` looks
+        fewest, _ = job_processes(config)
+        on_each_node = fewest // int(config.slurm.nodes.partition("-")[0])
+        if on_each_node % parallel.least_processes:
+            message = (
+                f"each node of a range needs a multiple of {parallel.least_processes} processes for train.parallel."
+            )
+            yield ("slurm", "nodes"), f"{message} Give one count of nodes."
+    if (config.train.shard_size or parallel.expert) % parallel.expert:
+        yield ("train", "shard_size"), f"give a multiple of train.parallel.expert, which is {parallel.expert}."
     if config.optimizers and config.optimizer != Config().optimizer:
         yield ("optimizers",), "optimizer and optimizers are both given. Keep one."
 
@@ -317,7 +330,9 @@ def job_processes(config: Config) -> tuple[int, int]:
 def idle_processes(config: Config) -> Iterator[str]:
     """Yield a warning if a batch has fewer micro-batches than the SLURM job has processes."""
     data = config.data
-    _, processes = job_processes(config)
+    _, all_processes = job_processes(config)
+    team_size = config.train.parallel.team_size
+    processes = max(1, all_processes // team_size)
     if data.batches_per_step:
         micro_batches = data.batches_per_step
         way_out = "Raise data.batches_per_step"
@@ -329,6 +344,6 @@ def idle_processes(config: Config) -> Iterator[str]:
         return
     if micro_batches < processes:
         yield (
-            f"slurm asks for {processes} processes, but a batch has work for {micro_batches}, "
-            f"so {processes - micro_batches} will be idle. {way_out}, or ask for fewer."
+            f"slurm asks for {all_processes} processes, but a batch has work for {micro_batches * team_size}, "
+            f"so {(processes - micro_batches) * team_size} will be idle. {way_out}, or ask for fewer."
         )

@@ -1,5 +1,6 @@
 """Every config key, with its type, default and meaning. The JSON Schema and the reference are made from this."""
 
+import math
 from collections.abc import Iterator
 from enum import Enum
 from typing import Annotated, Any, Literal, Self, TypeVar, get_args
@@ -154,6 +155,30 @@ class FreezeSection(Section):
     """The mode of the part's BatchNorm meanwhile. In `train` it uses and records the micro-batches' statistics."""
 
 
+class ParallelSection(Section):
+    """How many processes share one micro-batch, or one layer's experts."""
+
+    tensor: Free[Count] = 1
+    """Split each layer's weights and heads over this many processes. Keep them within a node."""
+    context: Free[Count] = 1
+    """Split each sequence over this many processes."""
+    expert: Free[Count] = 1
+    """Spread each layer's experts over this many processes, which have different tokens."""
+
+    @property
+    def team_size(self) -> int:
+        """The processes that share one micro-batch."""
+        return self.tensor * self.context
+
+    @property
+    def least_processes(self) -> int:
+        """The number that the count of processes must be a multiple of."""
+        return self.tensor * math.lcm(self.context, self.expert)
+
+    def __str__(self) -> str:
+        return ", ".join(f"{name} {size}" for name, size in self if size > 1)
+
+
 class TrainSection(Section):
     """How long to train, and how the updates are computed."""
 
@@ -171,12 +196,13 @@ class TrainSection(Section):
     """Parts that are not trained, such as `[{params: model.backbone, until_step: 500}]`."""
     clip_grad_norm: Learned[Positive | None] = None
     """Clip gradients to this global norm."""
-    precision: Learned[Annotated[Literal["auto", "fp32", "tf32", "bf16", "fp16"], any_case]] = "auto"
-    """`auto`: what accelerate was told, else fp32."""
+    precision: Learned[Annotated[Literal["auto", "fp32", "tf32", "bf16", "fp16", "fp8"], any_case]] = "auto"
+    """`auto`: what accelerate was told, else fp32. `fp8` is bf16 with float8 in the linear layers."""
     strategy: Free[Annotated[Literal["auto", "ddp", "zero1", "zero2", "zero3", "fsdp"], any_case]] = "auto"
     """`auto`: what accelerate was told, else ddp."""
     shard_size: Free[Count | None] = None
     """Under fsdp, shard within groups of this many processes, such as a node's, and replicate across the groups."""
+    parallel: ParallelSection = Field(default_factory=ParallelSection)
     device: Free[Annotated[Literal["auto", "cpu", "cuda"], any_case]] = "auto"
     """`auto`: CUDA where there is one."""
     compile: Free[

@@ -57,7 +57,7 @@ def _ddp(model: PreparedModel, train: TrainSection, world: World, undo: ExitStac
     sharding = Replicated(model, world)
     if train.exact:
         return sharding, ExactSum(model, sharding, world, undo, traits_of(train.strategy).shards_gradients)
-    if world.data.size == 1 or not model.optimizers:
+    if world.replicas.size == 1 or not model.optimizers:
         return sharding, GradientSum(model, sharding, world)
     return sharding, DdpSum(model, sharding, world, undo)
 

@@ -42,7 +42,7 @@ class Denominator:
     def for_a_repeat(self) -> "Denominator":
         """Return a denominator that gives the same factors, and whose counts nobody uses."""
         other = Denominator(self._world)
-        other._usual = self._usual
+        other.load_state_dict(self.state_dict())
         return other
 
     def watched(self, micro: MicroBatch, function: Forward) -> Forward:
@@ -76,8 +76,8 @@ class Denominator:
                 sums[1] += counts.labels
             else:
                 sums += weight
-        self._world.data.all_reduce(sums)
-        denominator, count, weight_of_others = sums / batch_weight
+        self._world.replicas.all_reduce(sums)
+        denominator, count, weight_of_others = sums / (batch_weight * self._world.context.size)
         if self.is_needed is None:
             self.is_needed = bool(weight_of_others < 1)
         self._was_mixed |= (weight_of_others > 0) & (denominator != 1)

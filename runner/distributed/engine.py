@@ -23,6 +23,7 @@ from runner.distributed.refusals import needs_closure
 from runner.distributed.sharding.base import Sharding
 from runner.distributed.world import World
 from runner.optim.stepping import StepDecision, divide_gradients
+from runner.parallel.mesh import Mesh
 from runner.runtime.errors import InputError
 from runner.runtime.seeds import mix, seed_host_and_device
 from runner.tasks.cross_entropy import scaled
@@ -72,7 +73,7 @@ class Engine:
         """Make one update on the weighted mean loss of the global batch. It may be repeated on the same batch.
 
         Returns:
-            This process's values to log, and what the objective's guard decided.
+            This process's values to log, unless another has the same, and what the objective's guard decided.
         """
         self._add_trainable(self.model.freezing.unfrozen())
         self.is_batch_cut = batch.micro_batch_count > 1
@@ -106,7 +107,7 @@ class Engine:
         buffers.undo_if(decision.skipped, buffers_before)
         for observer in self.observers:
             observer.update_done(objective.optimizer, decision)
-        return terms, decision
+        return (terms if self._world.tensor.rank == 0 else []), decision
 
     def _accumulate(self, batch: SyncedBatch, objective: Objective, is_repeat: bool = False) -> list[Term]:
         """Add up the gradient of the global batch's weighted mean loss, and return this process's values to log."""
@@ -169,7 +170,8 @@ class Engine:
             self.model.compiler.warn_if_mostly_eager(loss)
 
         # The shares already sum to one, so an average over the processes must be undone.
-        factor = share * self._world.data.size if self.gradients.averages else share
+        # The processes that split a sequence are to be averaged.
+        factor = share * self._world.data.size if self.gradients.averages else share / self._world.context.size
         scale = objective.guard.loss_scale
         weighted = loss if factor == 1 else loss * factor
         if denominator:
@@ -222,7 +224,7 @@ class Engine:
 
     def _run_dummy(self, data: Any, objective: Objective) -> None:
         """Run both passes at weight zero, to take part in the collectives of the other processes' micro-batches."""
-        with self.state_preserved():
+        with self.state_preserved(), self._idling():
             output = self.gradients.forward(self._loss_function(objective, None), copied(data))
             self.gradients.backward(loss_of(read_output(output)) * 0, self._only_parameters(objective))
 
@@ -285,16 +287,17 @@ class Engine:
     ) -> Iterator[tuple[MicroBatch, Any]]:
         """Yield each of this process's micro-batches, with what `function` gives for it. Call it within `inference`."""
         local = batch.local
-        needs_dummies = self.sharding.shards_weights or (self._syncs_batch_norm and self.model.task.training)
+        needs_dummies = self.sharding.calls_together or (self._syncs_batch_norm and self.model.task.training)
         dummy = self._dummy_input(batch) if needs_dummies else None
         for micro, data in zip(local.micro_batches, local.inputs(self._transfer), strict=True):
             seed_host_and_device(seed_of(micro), self._world.device)
             with self._as_current(micro), self.model.buffers.around_evaluation():
                 output = self.infer(function, data)
-            yield micro, output
+            if self._world.tensor.rank == 0:  # the others have the same
+                yield micro, output
         if dummy is not None:
             for _ in range(local.rounds - len(local.micro_batches)):
-                with self.model.buffers.around_evaluation():
+                with self.model.buffers.around_evaluation(), self._idling():
                     self.infer(function, copied(dummy))
 
     def rehearse(self, batch: SyncedBatch, objective: Objective) -> list[tuple[MicroBatch, Any]]:
@@ -309,7 +312,7 @@ class Engine:
     def dry_run(self, batch: SyncedBatch, function: Forward) -> float:
         """Call `function` on a copy of one micro-batch, and return its weight, or 0 on an idle process."""
         micro_batches = batch.local.micro_batches
-        needs_dummies = self.sharding.shards_weights or self._syncs_batch_norm
+        needs_dummies = self.sharding.calls_together or self._syncs_batch_norm
         data = self._dummy_input(batch) if needs_dummies else None
         if micro_batches:
             data = self._transfer.to_device(micro_batches[0].data)
@@ -345,6 +348,15 @@ class Engine:
         if len(micro_batches) == batch.local.rounds:
             return None
         return self._transfer.to_device(copied(data))
+
+    @contextmanager
+    def _idling(self) -> Iterator[None]:
+        mesh = self._world.mesh or Mesh()
+        mesh.is_idle = True
+        try:
+            yield
+        finally:
+            mesh.is_idle = False
 
     @contextmanager
     def _as_current(self, micro: MicroBatch | None) -> Iterator[None]:

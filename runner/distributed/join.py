@@ -50,6 +50,7 @@ def join_processes(train: TrainSection, guard: GuardSection, alone: bool = False
         if dist.get_world_size() > 1 and dist.get_backend() != "gloo":
             host_group = dist.new_group(backend="gloo", timeout=timeout)
         world = World(device, dist.get_rank(), dist.get_world_size(), train.exact, host_group)
+        world.arrange(train.parallel)
         if environment.is_srun_run() and dist.get_backend() == "nccl":
             check_own_gpus(world.gather(str(torch.cuda.get_device_properties(device).uuid)))
         yield world

@@ -11,8 +11,10 @@ from runner.config.document import Problems
 from runner.config.schema import TrainSection
 from runner.config.strategies import traits_of
 from runner.distributed.model.aliases import aliased_parameters
+from runner.distributed.model.fp8 import why_no_fp8
 from runner.optim.elementwise import has_modes, is_elementwise, steps_each_alone
 from runner.optim.optimizers import sparse_parameters
+from runner.runtime.torch_internals import BatchNorm
 from runner.tasks.task import RENAME_GLOBAL_LOSS, members_of
 
 
@@ -30,12 +32,19 @@ def refusals(
             ("train", "sync_batchnorm"),
             "train.sync_batchnorm needs GPUs: torch's SyncBatchNorm does not run on a CPU.",
         )
-    if train.shard_size and processes > train.shard_size and processes % train.shard_size:
+    replicas = processes // train.parallel.tensor
+    if train.shard_size and replicas > train.shard_size and replicas % train.shard_size:
         yield (
             ("train", "shard_size"),
-            f"train.shard_size is {train.shard_size}, and {processes} processes do not form groups of that many. "
+            f"train.shard_size is {train.shard_size}, and {replicas} processes do not form groups of that many. "
             "Give a number that divides them, such as the GPUs of one node.",
         )
+    no_fp8 = why_no_fp8(device) if train.precision == "fp8" else None
+    if no_fp8:
+        yield ("train", "precision"), no_fp8
+    if train.parallel.least_processes > 1:
+        for reason in _against_parallel(task, optimizers, train):
+            yield ("train", "parallel"), f"train.parallel cannot be used {reason}"
     if train.exact:
         for reason in _against_exact(task, train):
             yield ("train", "exact"), f"train.exact cannot be used {reason}"
@@ -70,6 +79,25 @@ def needs_closure(optimizer: Optimizer) -> bool:
     """Return whether an optimizer evaluates the batch several times in a step, as LBFGS does."""
     closure = inspect.signature(type(optimizer).step).parameters.get("closure")
     return closure is not None and closure.default is closure.empty
+
+
+def _against_parallel(
+    task: nn.Module, optimizers: Mapping[str, Optimizer | None], train: TrainSection
+) -> Iterator[str]:
+    members = members_of(task)
+    if not members.parallelize:
+        yield "with a task that does not say how to split it. Give it a method parallelize(mesh), or use fsdp alone."
+    if members.global_loss:
+        yield "with a global_loss. Use train.strategy=fsdp alone."
+    if train.sync_batchnorm or (
+        train.parallel.context > 1 and any(isinstance(layer, BatchNorm) for layer in task.modules())
+    ):
+        yield "with a BatchNorm whose statistics would follow the layout. Use another norm."
+    if sparse_parameters(task):
+        yield "with sparse gradients. Build the embedding with sparse=False."
+    for optimizer in filter(None, optimizers.values()):
+        if (train.parallel.tensor > 1 or train.parallel.expert > 1) and not is_elementwise(optimizer, True):
+            yield f"with {type(optimizer).__name__}, which is not element-wise, and would see only pieces. Use AdamW."
 
 
 def _against_exact(task: nn.Module, train: TrainSection) -> Iterator[str]:

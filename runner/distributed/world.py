@@ -9,7 +9,10 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
+from runner.config.schema import ParallelSection
+from runner.parallel.mesh import Mesh
 from runner.runtime.errors import RunError
 
 T = TypeVar("T")
@@ -28,15 +31,17 @@ class Axis:
         rank: This process's place among them.
         size: How many they are.
         group: Their process group. None stands for all processes of the run.
+        stride: How far apart their ranks in the run are.
     """
 
     rank: int
     size: int
     group: dist.ProcessGroup | None = None
+    stride: int = 1
 
     @classmethod
-    def of(cls, group: dist.ProcessGroup) -> "Axis":
-        return cls(group.rank(), group.size(), group)
+    def of(cls, group: dist.ProcessGroup, stride: int = 1) -> "Axis":
+        return cls(group.rank(), group.size(), group, stride)
 
     def all_reduce(self, tensor: Tensor, operation: Any = dist.ReduceOp.SUM) -> None:
         """Replace `tensor` with the sum of all these processes' tensors, or with what another operation gives."""
@@ -60,8 +65,9 @@ class Axis:
 class World:
     """This process's place among all processes of a run, and the collectives on Python values.
 
-    `rank` and `size` count processes. Code that splits a batch, or adds up what its parts gave, uses the `data` axis.
-    Every method is collective.
+    `rank` and `size` count processes. Every method is collective. Without `train.parallel`, the axes `data` and
+    `replicas` both have all processes. With it, a team of `context` times `tensor` processes in a row shares each
+    micro-batch.
 
     Args:
         device: This process's.
@@ -70,6 +76,15 @@ class World:
         exact: Whether a result must have the same bits on any number of processes.
         host_group: A gloo group of all processes, if the default group is NCCL's. Python values never go over NCCL,
             because reading what it has reduced would wait for the device.
+
+    Attributes:
+        data: The processes among which a batch is split, one of each team.
+        replicas: Those that hold the same weights, and add up their gradients: `data` times `context`.
+        tensor: Those that split each layer.
+        context: Those that split each sequence.
+        expert: Those of the replicas that split each layer's experts.
+        expert_replicas: Those that hold the same experts.
+        mesh: What a task's `parallelize` is given, under `train.parallel`.
     """
 
     def __init__(
@@ -86,8 +101,39 @@ class World:
         self.is_main = rank == 0
         self.exact = exact
         self.data = Axis(rank, size)
+        self.replicas = self.data
+        self.expert_replicas = self.data
+        self.tensor = Axis(0, 1)
+        self.context = Axis(0, 1)
+        self.expert = Axis(0, 1)
+        self.mesh: Mesh | None = None
         self._host_group = host_group
         self._summed_names: list[str] = []
+
+    def arrange(self, parallel: ParallelSection) -> None:
+        """Set the axes and the mesh as `train.parallel` says."""
+        if parallel.least_processes == 1:
+            return
+        tensor = parallel.tensor
+        by_team = self.device_mesh(data=-1, context=parallel.context, tensor=tensor)
+        by_expert = self.device_mesh(expert_replicas=-1, expert=parallel.expert, tensor=tensor)
+        self.data = Axis.of(by_team.get_group("data"), parallel.team_size)
+        self.context = Axis.of(by_team.get_group("context"), tensor)
+        self.tensor = Axis.of(by_team.get_group("tensor"))
+        self.replicas = Axis.of(self.device_mesh(replicas=-1, tensor=tensor).get_group("replicas"), tensor)
+        self.expert = Axis.of(by_expert.get_group("expert"), tensor)
+        self.expert_replicas = Axis.of(by_expert.get_group("expert_replicas"), tensor * parallel.expert)
+        self.mesh = Mesh(tensor=by_team["tensor"], context=by_team["context"], expert=by_expert["expert"])
+
+    def device_mesh(self, **sizes: int) -> DeviceMesh:
+        """Return all processes as a mesh with these dimensions, the innermost last. One size may be -1."""
+        shape = torch.empty(self.size, device="meta").view(*sizes.values()).shape
+        return _device_mesh(dist.group.WORLD, self.device.type, tuple(shape), tuple(sizes))
+
+    @property
+    def leads_team(self) -> bool:
+        """Whether this process speaks for those that share its micro-batches. Not collective."""
+        return self.rank % self.data.stride == 0
 
     def sum(self, values: list[float]) -> list[float]:
         """Return, for each place in `values`, the sum over the processes."""
@@ -173,8 +219,13 @@ class World:
 
     def from_rank_zero(self, tensor: Tensor) -> Tensor:
         """Return a copy of rank zero's tensor, on this process's device."""
+        return self.from_first(tensor, Axis(self.rank, self.size))
+
+    def from_first(self, tensor: Tensor, *axes: Axis) -> Tensor:
+        """Return a copy of the tensor of the process that is first on all these axes, on this process's device."""
         copy = tensor.detach().to(self.device, copy=True, memory_format=torch.contiguous_format)
-        dist.broadcast(copy.view(-1).view(torch.uint8), 0)
+        for axis in axes:
+            axis.broadcast(copy.view(-1).view(torch.uint8), 0)
         return copy
 
     def on_main(self, function: Callable[[], T]) -> T:
@@ -193,6 +244,12 @@ class World:
     def barrier(self) -> None:
         """Wait for all processes."""
         self.sum([0.0])
+
+
+@functools.cache
+def _device_mesh(processes: object, device_type: str, shape: tuple[int, ...], names: tuple[str, ...]) -> DeviceMesh:
+    """Make a mesh. It is kept for these `processes`' next run, since each new group opens connections of its own."""
+    return init_device_mesh(device_type, shape, mesh_dim_names=names)
 
 
 class Hop(NamedTuple):

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from runner.data.nested import map_leaves
-from runner.tasks.losses import linear_cross_entropy
+from runner.tasks.losses import SplitOutputLayer, linear_cross_entropy, logits_of
 from runner.tasks.task import IGNORED
 
 _LOSS_OPTIONS = {"num_items_in_batch", "ignore_index", "shift_labels"}  # any of these would make it another loss
@@ -27,7 +27,7 @@ def lazy_logits(model: Any) -> Iterator[None]:
     if hasattr(model, "get_output_embeddings"):
         head = model.get_output_embeddings()
     model_loss = getattr(model, "loss_function", None)
-    has_plain_head = type(head) is nn.Linear and "forward" not in vars(head)
+    has_plain_head = (type(head) is nn.Linear or isinstance(head, SplitOutputLayer)) and "forward" not in vars(head)
     has_usual_loss = getattr(model_loss, "__name__", "") == "ForCausalLMLoss"
     if head is None or not has_plain_head or not has_usual_loss:
         yield
@@ -61,7 +61,7 @@ class _LazyLogits:
 
     @cached_property
     def computed(self) -> Tensor:
-        return functional.linear(self.hidden, self.head.weight, self.head.bias)
+        return logits_of(self.hidden, self.head)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or not hasattr(Tensor, name):
@@ -104,12 +104,27 @@ def _lazy_forward(head: nn.Linear, hidden: Tensor) -> _LazyLogits:
     return _LazyLogits(head, hidden)
 
 
+def _is_untouched(logits: Any) -> bool:
+    return isinstance(logits, _LazyLogits) and "computed" not in vars(logits)
+
+
 def _lazy_loss(model_loss: Any, logits: Any, labels: Tensor, *args: Any, **kwargs: Any) -> Any:
     """Return the value of `model_loss`, which is computed in chunks if nothing has touched the logits."""
-    is_untouched = isinstance(logits, _LazyLogits) and "computed" not in vars(logits)
     # The first of the other arguments is the vocabulary's size.
     has_options = len(args) > 1 or any(kwargs.get(name) is not None for name in _LOSS_OPTIONS)
-    if not is_untouched or has_options:
+    if not _is_untouched(logits) or has_options:
         return model_loss(_computed(logits), labels, *args, **kwargs)
-    next_labels = functional.pad(labels[..., 1:], (0, 1), value=IGNORED)
-    return linear_cross_entropy(logits.hidden, logits.head, next_labels)
+    return linear_cross_entropy(logits.hidden, logits.head, next_labels(labels))
+
+
+def next_labels(labels: Tensor) -> Tensor:
+    """Return for each token the label of the one after it, which is what it predicts."""
+    return functional.pad(labels[..., 1:], (0, 1), value=IGNORED)
+
+
+def cross_entropy_of(logits: Any, targets: Tensor, denominator: Tensor) -> Tensor:
+    """Return the summed cross-entropy over `denominator`, of logits that a model has given within `lazy_logits`."""
+    if _is_untouched(logits):
+        return linear_cross_entropy(logits.hidden, logits.head, targets, denominator)
+    flat = _computed(logits).flatten(0, -2).float()
+    return functional.cross_entropy(flat, targets.flatten(), reduction="sum") / denominator

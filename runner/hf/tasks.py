@@ -8,15 +8,18 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
 
 from runner.config.targets import check_arguments
-from runner.hf import adapters, generation
-from runner.hf.attention import BOUNDS, document_bounds, masks_spared
+from runner.hf import adapters, generation, parallel
+from runner.hf.attention import BOUNDS, LONGEST_DENSE, document_bounds, masks_spared
 from runner.hf.conversations import Conversation
 from runner.hf.generation import Generation, Question
-from runner.hf.lazy_logits import lazy_logits
+from runner.hf.lazy_logits import cross_entropy_of, lazy_logits, next_labels
 from runner.hf.packing import is_packed
+from runner.hf.routers import router_loss
 from runner.hf.templates import Template
+from runner.parallel import Mesh, joined, mean_over, piece_of, seed_piece
 from runner.runtime import console
 from runner.runtime.errors import InputError
 from runner.runtime.hub import library, pretrained
@@ -233,22 +236,63 @@ class CausalLM(Generating):
 
     _auto_class = "AutoModelForCausalLM"
     _peft_task = "CAUSAL_LM"
+    _context: DeviceMesh | None = None  # the processes that each have a piece of the rows
 
     def forward(self, batch: Inputs) -> Any:
         """Return the mean loss of the tokens that are predicted in `batch`."""
-        base_model = self.model
-        if hasattr(self.model, "get_base_model"):  # it is wrapped by peft
-            base_model = self.model.get_base_model()
-        with lazy_logits(base_model), masks_spared(base_model, batch) as inputs:
-            inputs["labels"] = self._labels(batch)
-            loss = self.model(**inputs, use_cache=False).loss
+        context = self._context
+        inputs = batch
+        if BOUNDS not in batch and (context is not None or batch["input_ids"].shape[-1] > LONGEST_DENSE):
+            inputs = self._with_bounds(batch)
+        base_model = self._base_model
+        with lazy_logits(base_model), masks_spared(base_model, inputs, context) as inputs:
+            if context is None:
+                inputs["labels"] = self._labels(batch)
+                loss = self.model(**inputs, use_cache=False).loss
+            else:
+                loss = self._loss_of_piece(inputs, batch, context)
         return self._with_generations(loss, batch)
 
+    def _loss_of_piece(self, piece: Inputs, batch: Inputs, context: DeviceMesh) -> Tensor:
+        """Return the loss of the whole `batch`, of whose rows this process runs a `piece`."""
+        targets = next_labels(self._labels(batch))
+        seed_piece(context, targets.device)
+        output = self.model(**piece, use_cache=False)
+        labels_per_piece = (targets != IGNORED).sum() / context.size()
+        loss = cross_entropy_of(output.logits, piece_of(targets, context, IGNORED), labels_per_piece)
+        loss = mean_over(loss, context)
+        if getattr(output, "aux_loss", None) is not None:
+            rows, length = targets.shape
+            pieces = [logits.view(rows, -1, logits.shape[-1]) for logits in output.router_logits]
+            whole = tuple(joined(logits, context)[:, :length].flatten(0, 1) for logits in pieces)
+            loss = loss + router_loss(self._base_model, whole, batch.get("attention_mask"))
+        return loss
+
+    def parallelize(self, mesh: Mesh) -> None:
+        """Split the model as `train.parallel` says, by transformers' own plans for it."""
+        if mesh["context"].size() > 1:
+            parallel.check_context(self._base_model, mesh)
+            if self._learns_a_prompt:
+                raise InputError("train.parallel.context cannot split a learned prompt. Use LoRA.")
+            self._context = mesh["context"]
+        if mesh["tensor"].size() > 1:
+            parallel.split_tensors(self._base_model, mesh)
+        if mesh["expert"].size() > 1:
+            parallel.split_mixtures(self._base_model, mesh)
+
+    @property
+    def _base_model(self) -> Any:
+        """The model of transformers, without peft's wrapper."""
+        return self.model.get_base_model() if hasattr(self.model, "get_base_model") else self.model
+
     def annotate_on_host(self, batch: Inputs) -> Inputs:
-        """Add its documents' bounds to a training `batch`, where those can take the place of an attention mask."""
-        config = getattr(self.model, "config", None)
-        is_plain = type(self).forward is CausalLM.forward and getattr(config, "is_causal", True)
-        if not is_plain or self._attention != "sdpa" or self._learns_a_prompt:
+        """Add its documents' bounds to a training `batch`, so that `forward` need not wait for the device."""
+        return self._with_bounds(batch) if type(self).forward is CausalLM.forward else batch
+
+    def _with_bounds(self, batch: Inputs) -> Inputs:
+        """Return the batch with its documents' bounds, where those can take the place of an attention mask."""
+        is_causal = getattr(getattr(self.model, "config", None), "is_causal", True)
+        if not is_causal or self._attention != "sdpa" or self._learns_a_prompt:
             return batch
         bounds = document_bounds(batch, self._labels(batch))
         if bounds is None:

@@ -6,13 +6,17 @@ from typing import Literal
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.nn import functional
 
+from runner import parallel
 from runner.datasets import Text
 from runner.runtime import console
+from runner.runtime.errors import InputError
 from runner.runtime.planned_device import device_kind
 from runner.tasks.losses import linear_cross_entropy
-from runner.tasks.task import Task
+from runner.tasks.task import IGNORED, Task
 from runner.trainer.run import Run
 
 _BYTE_VALUES = 256
@@ -32,6 +36,8 @@ class Block(nn.Module):
     def __init__(self, width: int, heads: int, dropout: float) -> None:
         super().__init__()
         self.heads = heads
+        self.head_width = width // heads
+        self.context_mesh: DeviceMesh | None = None  # the processes that each have a piece of the sequences
         self.attention_norm = nn.LayerNorm(width)
         self.mlp_norm = nn.LayerNorm(width)
         self.qkv = nn.Linear(width, 3 * width, bias=False)
@@ -45,9 +51,12 @@ class Block(nn.Module):
         return x + self.dropout(self._mlp(self.mlp_norm(x)))  # type: ignore[no-any-return]
 
     def _attention(self, x: Tensor) -> Tensor:
-        qkv = self.qkv(x).unflatten(-1, (3, self.heads, -1))
+        qkv = self.qkv(x).unflatten(-1, (3, -1, self.head_width))
         query, key, value = qkv.permute(2, 0, 3, 1, 4)  # each is (sample, head, position, head's width)
-        attended = _causal_attention(query, key, value)
+        if self.context_mesh is None:
+            attended = _causal_attention(query, key, value)
+        else:
+            attended = parallel.attend(_causal_attention, query, key, value, self.context_mesh)
         return self.attention_out(attended.transpose(1, 2).flatten(2))  # type: ignore[no-any-return]
 
     def _mlp(self, x: Tensor) -> Tensor:
@@ -62,6 +71,7 @@ class GPT(nn.Module):
     ) -> None:
         super().__init__()
         self.context = context
+        self.context_mesh: DeviceMesh | None = None
         self.tokens = nn.Embedding(vocabulary, width)
         self.positions = nn.Embedding(context, width)
         self.blocks = nn.Sequential(*(Block(width, heads, dropout) for _ in range(layers)))
@@ -79,11 +89,44 @@ class GPT(nn.Module):
 
     def forward(self, tokens: Tensor, targets: Tensor | None = None) -> Tensor:
         """Return the logits or, given `targets`, their mean cross-entropy, which never holds the whole logits."""
-        x = self.tokens(tokens) + self.positions(torch.arange(tokens.shape[1], device=tokens.device))
-        hidden = self.norm(self.blocks(x))
+        positions = torch.arange(tokens.shape[1], device=tokens.device)
+        if self.context_mesh is not None:
+            return self._forward_piece(tokens, positions, targets, self.context_mesh)
+        hidden = self._hidden(tokens, positions)
         if targets is None:
             return self.head(hidden)  # type: ignore[no-any-return]
         return linear_cross_entropy(hidden, self.head, targets)
+
+    def _hidden(self, tokens: Tensor, positions: Tensor) -> Tensor:
+        return self.norm(self.blocks(self.tokens(tokens) + self.positions(positions)))  # type: ignore[no-any-return]
+
+    def _forward_piece(self, tokens: Tensor, positions: Tensor, targets: Tensor | None, mesh: DeviceMesh) -> Tensor:
+        """Return what `forward` does, while this process works on only its piece of each sequence."""
+        parallel.seed_piece(mesh, tokens.device)
+        hidden = self._hidden(parallel.piece_of(tokens, mesh), parallel.piece_of(positions, mesh))
+        if targets is None:
+            return self.head(parallel.joined(hidden, mesh)[:, : len(positions)])  # type: ignore[no-any-return]
+        labels_per_piece = (targets != IGNORED).sum() / mesh.size()
+        loss = linear_cross_entropy(hidden, self.head, parallel.piece_of(targets, mesh, IGNORED), labels_per_piece)
+        return parallel.mean_over(loss, mesh)
+
+    def parallelize(self, mesh: parallel.Mesh) -> None:
+        """Split the heads, the MLPs and the vocabulary over `mesh["tensor"]`, and sequences over `mesh["context"]`."""
+        blocks = [block for block in self.blocks if isinstance(block, Block)]
+        if mesh["expert"].size() > 1:
+            raise InputError("The bundled GPT has no experts. Set train.parallel.expert to 1.")
+        mesh.check_divides("tensor", blocks[0].heads, "attention heads")
+        mesh.check_divides("context", blocks[0].heads // mesh["tensor"].size(), "attention heads on each process")
+        if mesh["tensor"].size() > 1:
+            plan = {"attention_out": RowwiseParallel(), "mlp_in": ColwiseParallel(), "mlp_out": RowwiseParallel()}
+            for block in blocks:
+                parallel.split_fused_linear(block.qkv, 3, mesh["tensor"])
+                parallelize_module(block, mesh["tensor"], plan)
+            parallel.split_vocabulary(self.tokens, self.head, mesh["tensor"])
+        if mesh["context"].size() > 1:
+            self.context_mesh = mesh["context"]
+            for block in blocks:
+                block.context_mesh = mesh["context"]
 
     def sample(self, tokens: Tensor, count: int, temperature: float = 0.8) -> Tensor:
         """Return `tokens` followed by `count` bytes that are drawn from the model, always with the same seed."""
@@ -113,6 +156,9 @@ class LanguageModel(Task):
     def weight(self, batch: dict[str, Tensor]) -> int:
         """Return how many tokens are predicted in `batch`."""
         return batch["input_ids"][:, 1:].numel()
+
+    def parallelize(self, mesh: parallel.Mesh) -> None:
+        self.model.parallelize(mesh)
 
     def after_run(self, run: Run) -> None:
         """Print and log how the trained model continues the prompt."""

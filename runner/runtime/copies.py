@@ -72,8 +72,8 @@ class Copier:
         items = [self.copy(item, depth) for item in container]
         if isinstance(container, deque):
             return deque(items, container.maxlen)
-        if hasattr(container, "_make"):
-            return container._make(items)
+        if hasattr(container, "_fields"):
+            return type(container)(*items)
         return type(container)(items) if type(container) in _CONTAINERS else container
 
     def _copy_tensor(self, tensor: Tensor) -> Tensor:

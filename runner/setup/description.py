@@ -64,6 +64,8 @@ def _layout(trainer: Trainer) -> str:
     train = trainer.config.train
     device = torch.cuda.get_device_name(world.device) if world.device.type == "cuda" else "CPU"
     facts = [f"{counted(world.size, 'process')} on {device}", train.strategy, train.precision]
+    if world.mesh:
+        facts.insert(2, str(train.parallel))
     if train.compile:
         facts.append("compiled")
     if train.exact:

@@ -12,6 +12,7 @@ from runner.callbacks.checks.loss_spikes import LossSpikes
 from runner.callbacks.checks.packing import PackingCheck
 from runner.callbacks.checks.self_check import SelfCheck
 from runner.callbacks.checks.slow_ranks import SlowRanks
+from runner.callbacks.checks.teams import TeamsAgree
 from runner.callbacks.checks.watchdog import Watchdog
 from runner.callbacks.console_output import ConsoleOutput
 from runner.callbacks.handler_state import HandlerState
@@ -106,6 +107,8 @@ def _checks_and_probes(built: BuiltRun, trackers: Trackers) -> Iterator[Callback
         yield Histograms(log.histograms_every_steps, engine, trackers)
     if log.profile.start:
         yield Profiler(log.profile.start, log.profile.steps)
+    if world.data.stride > 1:
+        yield TeamsAgree(trainer.batch, world)
     if isinstance(trainer.state.task, CausalLM):
         yield PackingCheck(trainer.state.task, trainer.batch, trainer.evaluator, world)
 

@@ -93,7 +93,7 @@ def build_objects(config: Config, given: GivenObjects, world: World, purpose: Go
     # The task, the data and the collate function must fit each other.
     if not isinstance(task, nn.Module):
         raise InputError(f"The task is a {type(task).__name__}. It must be a runner.Task or another nn.Module.")
-    is_sharded = world.size > 1 and traits_of(config.train.strategy).shards_weights
+    is_sharded = world.size > 1 and (traits_of(config.train.strategy).shards_weights or world.expert.size > 1)
     pair(task, sets, collate, is_sharded)
     if purpose == "predict":
         return _for_prediction(task, splits.test, collate, world)
@@ -222,8 +222,10 @@ def build_task(config: Config, world: World | None = None, spill_to: Path | None
     if world is None or budget_mb is None or not traits_of(config.train.strategy).shards_weights:
         return build(config.task)  # type: ignore[no-any-return]
 
+    # The pieces of a split parameter come from these processes, and all else from rank zero.
+    keeps_values = world.rank < world.tensor.size * world.expert.size
     try:
-        with weights_outside_memory(budget_mb * 2**20, keep_values=world.is_main, folder=spill_to):
+        with weights_outside_memory(budget_mb * 2**20, keep_values=keeps_values, folder=spill_to):
             return build(config.task)  # type: ignore[no-any-return]
     except OSError as error:
         error.add_note(f"Large weights are built in a file under {spill_to or '$TMPDIR'}. See train.init_memory_mb.")

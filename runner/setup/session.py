@@ -36,3 +36,10 @@ def enter_session(config: Config, stack: ExitStack, debug: bool = False) -> tupl
     check_same_config(config, world)
     stack.enter_context(numerics(config.train, world.device))
     return config, world
+
+
+def for_these_processes(config: Config) -> Config:
+    """Return a run's config for a tool, which does without `train.parallel` if its processes do not suit that."""
+    if process_count() % config.train.parallel.least_processes == 0:
+        return config
+    return config.replacing({"train.parallel": {}, "train.shard_size": None})

@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import handle_torch_function, has_torch_function
@@ -15,25 +16,53 @@ _CHUNK_ELEMENTS = {"cpu": 2**24, "cuda": 2**26}
 _COMPILED_CHUNK_FACTOR = 4  # compiled code keeps no fp32 copies of a chunk
 _FP16_HEADROOM = 64  # a sum over a chunk's rows must not overflow, since no loss scale could bring it back
 
+Group = dist.ProcessGroup | None
 
-def linear_cross_entropy(hidden: Tensor, head: nn.Linear, labels: Tensor) -> Tensor:
+
+class SplitOutputLayer(nn.Linear):
+    """An output layer whose words are shared out among processes. Its parameters are `DTensor`s, split by rows."""
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        return logits_of(hidden, self)
+
+
+def logits_of(hidden: Tensor, head: nn.Linear) -> Tensor:
+    """Return `head(hidden)` for all words, without calling the module."""
+    weight: Any = head.weight
+    if not isinstance(head, SplitOutputLayer):
+        return functional.linear(hidden, weight, head.bias)
+    shared = type(weight).from_local(hidden, weight.device_mesh, run_check=False)
+    logits: Any = functional.linear(shared, weight, head.bias)
+    return logits.full_tensor()  # type: ignore[no-any-return]
+
+
+def linear_cross_entropy(hidden: Tensor, head: nn.Linear, labels: Tensor, denominator: Tensor | None = None) -> Tensor:
     """Return the mean cross-entropy of `head(hidden)`, over the labels that are not -100.
 
-    `hidden` has one vector for each label. Logits that fit in one chunk are computed the usual way.
+    `hidden` has one vector for each label. Logits that fit in one chunk are computed the usual way. With a
+    `denominator`, the sum is divided by that, and not by the count of labels, which may then be zero.
     """
-    if not torch.compiler.is_compiling() and has_torch_function((hidden,)):  # so that its labels can be counted
-        return handle_torch_function(linear_cross_entropy, (hidden,), hidden, head, labels)
+    if denominator is None and not torch.compiler.is_compiling() and has_torch_function((hidden,)):
+        return handle_torch_function(linear_cross_entropy, (hidden,), hidden, head, labels)  # to count its labels
     hidden = hidden.flatten(0, -2)
     labels = labels.flatten()
-    weight: Tensor = head.weight
-    bias: Tensor | None = head.bias
+    weight: Any = head.weight
+    bias: Any = head.bias
+    group = None  # of the processes that share the vocabulary
+    if isinstance(head, SplitOutputLayer):
+        group = weight.device_mesh.get_group()
+        weight = weight.to_local()
+        bias = None if bias is None else bias.to_local()
 
     chunk_elements = _CHUNK_ELEMENTS[device_kind(hidden)]
     if torch.compiler.is_compiling():
         chunk_elements *= _COMPILED_CHUNK_FACTOR
-    chunk_count = _divide_rounding_up(len(hidden) * head.out_features, chunk_elements)
-    if chunk_count <= 1:
-        return functional.cross_entropy(functional.linear(hidden, weight, bias).float(), labels)
+    chunk_count = _divide_rounding_up(len(hidden) * len(weight), chunk_elements)
+    if chunk_count <= 1 and group is None:
+        logits = functional.linear(hidden, weight, bias).float()
+        if denominator is None:
+            return functional.cross_entropy(logits, labels)
+        return functional.cross_entropy(logits, labels, reduction="sum") / denominator
     chunk_rows = _divide_rounding_up(len(hidden), chunk_count)
 
     device_type = hidden.device.type
@@ -45,30 +74,56 @@ def linear_cross_entropy(hidden: Tensor, head: nn.Linear, labels: Tensor) -> Ten
         weight = weight.to(dtype)
         if bias is not None:
             bias = bias.to(dtype)
-        if not torch.is_grad_enabled():
-            return _loss_without_gradients(hidden, weight, bias, labels, chunk_rows)
         # torch's own, from 2.13 on, rounds the loss itself to its inputs' type, and cannot be compiled.
-        if dtype == torch.float32 and hasattr(nn, "LinearCrossEntropyOptions") and not torch.compiler.is_compiling():
+        suits_torch = dtype == torch.float32 and group is None and denominator is None and torch.is_grad_enabled()
+        if suits_torch and hasattr(nn, "LinearCrossEntropyOptions") and not torch.compiler.is_compiling():
             options = nn.LinearCrossEntropyOptions(batch_chunk_size=chunk_rows, allow_retain_graph=True)
             return functional.linear_cross_entropy(hidden, weight, labels, linear_bias=bias, options=options)
-        return _ChunkedCrossEntropy.apply(hidden, weight, bias, labels, chunk_rows)  # type: ignore[no-any-return, no-untyped-call]
+        if denominator is None:
+            denominator = (labels != IGNORED).sum()
+        if not torch.is_grad_enabled():
+            return _summed_loss(hidden, weight, bias, labels, chunk_rows, group) / denominator
+        return _ChunkedCrossEntropy.apply(hidden, weight, bias, labels, denominator, chunk_rows, group)  # type: ignore[no-any-return, no-untyped-call]
 
 
 def _divide_rounding_up(dividend: int, divisor: int) -> int:
     return -(-dividend // divisor)
 
 
-def _log_probabilities(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    return functional.linear(hidden, weight, bias).float().log_softmax(-1)
+def _log_probabilities(hidden: Tensor, weight: Tensor, bias: Tensor | None, group: Group) -> Tensor:
+    """Return the log-probabilities of this process's words."""
+    logits = functional.linear(hidden, weight, bias).float()
+    if group is None:
+        return logits.log_softmax(-1)
+    own = logits.logsumexp(-1)
+    by_process = own.new_empty(dist.get_world_size(group) * len(own))
+    dist.all_gather_into_tensor(by_process, own, group)
+    return logits.sub_(by_process.view(-1, len(own)).logsumexp(0)[:, None])
 
 
-def _loss_without_gradients(
-    hidden: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, chunk_rows: int
+def _own_labels(labels: Tensor, words: int, group: Group) -> Tensor:
+    """Return the labels as numbers among this process's `words`. Those of the other processes are ignored."""
+    if group is None:
+        return labels
+    own = labels - dist.get_rank(group) * words
+    return own.masked_fill((own < 0) | (own >= words), IGNORED)
+
+
+def _over_processes(part: Tensor, group: Group) -> Tensor:
+    if group is not None:
+        dist.all_reduce(part, group=group)
+    return part
+
+
+def _summed_loss(
+    hidden: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, chunk_rows: int, group: Group
 ) -> Tensor:
-    total: Tensor | int = 0
+    total = torch.zeros((), device=weight.device)
+    labels = _own_labels(labels, len(weight), group)
     for chunk, chunk_labels in zip(hidden.split(chunk_rows), labels.split(chunk_rows), strict=True):
-        total = total + functional.nll_loss(_log_probabilities(chunk, weight, bias), chunk_labels, reduction="sum")
-    return total / (labels != IGNORED).sum()
+        log_probabilities = _log_probabilities(chunk, weight, bias, group)
+        total = total + functional.nll_loss(log_probabilities, chunk_labels, reduction="sum")
+    return _over_processes(total, group)
 
 
 class _ChunkedCrossEntropy(torch.autograd.Function):
@@ -80,7 +135,14 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, chunk_rows: int
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        labels: Tensor,
+        denominator: Tensor,
+        chunk_rows: int,
+        group: Group,
     ) -> Tensor:
         vocabulary = torch.arange(len(weight), device=weight.device)
         total = torch.zeros((), device=weight.device)
@@ -95,11 +157,12 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
             bias_gradient = torch.zeros_like(bias, dtype=torch.float32)
 
         for chunk, chunk_labels in zip(hidden.split(chunk_rows), labels.split(chunk_rows), strict=True):
-            log_probabilities = _log_probabilities(chunk, weight, bias)
-            total = total + functional.nll_loss(log_probabilities, chunk_labels, reduction="sum")
+            own_labels = _own_labels(chunk_labels, len(weight), group)
+            log_probabilities = _log_probabilities(chunk, weight, bias, group)
+            total = total + functional.nll_loss(log_probabilities, own_labels, reduction="sum")
 
             # The logits' gradient is the probabilities, less 1 at the label. It is made in place, to save memory.
-            is_label = vocabulary == chunk_labels[:, None]
+            is_label = vocabulary == own_labels[:, None]
             is_ignored = (chunk_labels == IGNORED)[:, None]
             logits_gradient = log_probabilities.exp_().add_(is_label, alpha=-1).masked_fill_(is_ignored, 0)
             logits_gradient = logits_gradient.to(weight.dtype)
@@ -111,20 +174,20 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
             if bias_gradient is not None:
                 bias_gradient += logits_gradient.sum(0, dtype=torch.float32)
 
-        label_count = (labels != IGNORED).sum()
-        ctx.save_for_backward(label_count, torch.cat(hidden_gradients), weight_gradient, bias_gradient)
+        hidden_gradient = _over_processes(torch.cat(hidden_gradients), group)
+        ctx.save_for_backward(denominator, hidden_gradient, weight_gradient, bias_gradient)
         ctx.dtype = weight.dtype
-        return total / label_count
+        return _over_processes(total, group) / denominator
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, loss_gradient: Tensor) -> tuple[Tensor | None, ...]:
-        label_count, hidden_gradient, weight_gradient, bias_gradient = ctx.saved_tensors
-        scale = loss_gradient / label_count
+        denominator, hidden_gradient, weight_gradient, bias_gradient = ctx.saved_tensors
+        scale = loss_gradient / denominator
 
         def scaled(gradient: Tensor | None) -> Tensor | None:
             if gradient is None:
                 return None
             return (gradient.float() * scale).to(ctx.dtype)  # type: ignore[no-any-return]
 
-        return scaled(hidden_gradient), scaled(weight_gradient), scaled(bias_gradient), None, None
+        return scaled(hidden_gradient), scaled(weight_gradient), scaled(bias_gradient), None, None, None, None

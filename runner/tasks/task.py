@@ -44,6 +44,8 @@ class Task(nn.Module):
     """The part that `lockstep export` writes. Default: the whole task."""
     export: Callable[[Path], object]
     """`export(folder)`: writes the trained model in `lockstep export`'s place."""
+    parallelize: Callable[[Any], object]
+    """`parallelize(mesh)`: splits the model under `train.parallel`, over `mesh["tensor"]` and the others."""
     save_frozen: bool = True
     """Whether checkpoints hold frozen parameters, or leave them to be built again."""
 
@@ -61,6 +63,7 @@ class TaskMembers:
     metrics: dict[str, Any]  # only the torchmetrics
     model: nn.Module
     export: Callable[[Path], object] | None
+    parallelize: Callable[[Any], object] | None
     save_frozen: bool
 
 
@@ -96,6 +99,7 @@ def members_of(task: nn.Module) -> TaskMembers:
         metrics=_torchmetrics(task),
         model=model,
         export=export,
+        parallelize=_method(task, "parallelize"),
         save_frozen=getattr(task, "save_frozen", True),
     )
 

@@ -96,7 +96,8 @@ def _rows_of_batch(run: TrainedRun, batch: SyncedBatch, predict_batch: Callable[
     """Predict a batch. On rank zero, return the rows of all processes, in the order of the data. Collective."""
     local = []
     for micro, outputs in run.evaluator.run(batch, predict_batch):
-        local.append((micro.index, _rows_of_micro_batch(micro, outputs)))
+        if run.world.leads_team:
+            local.append((micro.index, _rows_of_micro_batch(micro, outputs)))
     indexed = []
     for of_rank in run.world.collect(local):
         indexed.extend(of_rank)

@@ -29,16 +29,19 @@ from runner.datasets import Records, Text, TokenFile
 from runner.datasets.files import list_files
 from runner.distributed.model.blocks import ReplacedForwards, checkpoint_activations
 from runner.distributed.refusals import refusals
-from runner.hf import Chat
+from runner.hf import CausalLM, Chat
 from runner.optim.check import check_patterns, optimizer_sections, trial_optimizer
 from runner.runtime import own_files
 from runner.runtime.errors import InputError, suggest
+from runner.runtime.hub import library
 from runner.runtime.run_folder import RunFolder
 from runner.setup.check import check_code, check_deepspeed
+from runner.tools.plan.layouts import OneOfMany, fake_processes, splits_of
 from runner.trainer.stages import Stages
 
 _ONLY_BUILD_MODULES = ("torch.nn.", "runner.tasks.", "runner.recipes.")  # other targets may download, or read files
 _IMPORT_THEIR_LAYERS_LATE = ("runner.hf.", "transformers.")
+_OF_THE_TASK = ("model", "lora", "tokenizer", "generate")  # a `CausalLM`'s other arguments are its model's
 # A line of slurm.setup that makes no file.
 _ONLY_SETS_VARIABLES = re.compile(r"(module|ml|export|conda activate|(source|\.) \S*activate)\b[^;&|\n]*")
 
@@ -169,8 +172,26 @@ class Preflight:
             train.exact,
             train.offload,
             train.shard_size,
+            train.parallel,
+            train.precision,
         )
-        yield from self._once(self._check_strategy, config, depends_on=(config.task, layout, optimizers))
+        refused = self._once(self._check_strategy, config, depends_on=(config.task, layout, optimizers))
+        yield from refused
+        if train.parallel.least_processes > 1 and not refused:
+            yield from self._once(self._check_split, config, depends_on=(config.task, train.parallel))
+
+    def _check_split(self, config: Config) -> Problems:
+        """Have the task split itself as `train.parallel` says, if it can be built here."""
+        task = self._meta_task(config) or _language_model_on_meta(config)
+        if task is None:
+            self._warn("Whether train.parallel suits the task shows only at a launch, or in `lockstep plan`.")
+            return
+        processes = config.train.parallel.least_processes
+        try:
+            with fake_processes(processes):
+                splits_of(task, OneOfMany(processes, config.train.parallel))
+        except InputError as error:
+            yield ("train", "parallel"), str(error)
 
     def _check_modules(self, config: Config) -> Problems:
         """Check the settings that name the task's parameters or the classes of its modules."""
@@ -237,13 +258,28 @@ def _build_on_meta(config: Config) -> list[nn.Module]:
     return []
 
 
+def _language_model_on_meta(config: Config) -> nn.Module | None:
+    """Return the task without its weights, if it is a `CausalLM` whose model's config is on this machine."""
+    node = config.task or {}
+    if locate(node["_target_"]) is not CausalLM or not isinstance(node.get("model"), str):
+        return None
+    with suppress(Exception), torch.device("meta"):
+        transformers = library("transformers")
+        options = {key: value for key, value in arguments_of(node).items() if key not in _OF_THE_TASK}
+        settings = transformers.AutoConfig.from_pretrained(node["model"], **options | {"local_files_only": True})
+        return CausalLM(transformers.AutoModelForCausalLM.from_config(settings), node.get("lora"))
+    return None
+
+
 def _stand_in(config: Config) -> nn.Module:
     """Return a module with no weights, and with those methods of the task's class that a strategy may refuse."""
     target = locate((config.task or {})["_target_"])
     methods = {}
     if isinstance(target, type):
-        for name in ("forward", "update", "global_loss"):
+        for name in ("forward", "update", "global_loss", "parallelize"):
             methods[name] = inspect.getattr_static(target, name, None)
+    else:  # what the function returns may have one
+        methods["parallelize"] = lambda self, mesh: None
     stand_in_class: type[nn.Module] = type("StandIn", (nn.Module,), methods)
     return stand_in_class()
 

@@ -33,7 +33,7 @@ from runner.setup.lightning import builds_late
 from runner.setup.loaders import Loaders
 from runner.setup.objects import GivenObjects, build_objects, build_task
 from runner.setup.ranks import align_task
-from runner.setup.session import enter_session
+from runner.setup.session import enter_session, for_these_processes
 from runner.tasks import Lightning, Supervised
 from runner.tasks.lightning.host import KEPT_AS
 from runner.trainer.evaluator import Evaluator
@@ -70,7 +70,7 @@ class TrainedRun:
                     yield key, message
 
         callers_folder = Path.cwd()
-        config, world = enter_session(load_run_config(config_file, overrides, check), stack)
+        config, world = enter_session(for_these_processes(load_run_config(config_file, overrides, check)), stack)
         with chdir(callers_folder):  # which the paths that were given are relative to
             folder = RunFolder(config_file.parent)
             path = with_shared_checksums(world, lambda verify: choose_or_fetch(folder, which, verify))

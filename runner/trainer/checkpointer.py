@@ -106,7 +106,7 @@ class Checkpointer:
     def save_before_first_validation(self) -> None:
         """Save a run that has no checkpoint yet. If validation fails on one process, the others cannot save with it."""
         if self._world.size > 1 and self._saved_position is None and not self.validation.scores.step:
-            self._begin_save(may_overlap=False)
+            self._begin_save(may_overlap=False, before_validation=True)
 
     def save_final_weights(self) -> None:
         """Write the whole model beside the checkpoints."""
@@ -138,7 +138,7 @@ class Checkpointer:
     def close(self) -> None:
         self._writer.wait()
 
-    def _begin_save(self, may_overlap: bool) -> None:
+    def _begin_save(self, may_overlap: bool, before_validation: bool = False) -> None:
         """Take the state, and start writing it. If `may_overlap`, training may go on while it is written."""
         self._finish_save(must_succeed=False)
         self._saving_seconds = self.clock.seconds("saving")
@@ -148,7 +148,7 @@ class Checkpointer:
             self._progress.stopped_early |= self.sync.consume(Request.FINISH)
             self.sync.cancel(Request.SAVE)
             self.logger.collect()
-            self.logger.flush(before_validation=not self._progress.settled)
+            self.logger.flush(before_validation)
             entries = self.state.entries(self.about | {"fingerprint": self.fingerprints.take()})
             ranked = self.validation.ranked_steps()
             self._safe_steps = [safe_step() for safe_step in self.may_go_back_to]

@@ -47,7 +47,7 @@ class Fingerprints:
         replicated_by_rank, sharded_by_rank = zip(*self._world.gather((replicated, sharded)), strict=True)
 
         # The hashes of the parts add up to that of the whole. A rank's copy is its own weights and its group's shards.
-        size = self._sharding.shard_size
+        size = self._sharding.copy_size
         groups = [sum(sharded_by_rank[first : first + size]) for first in range(0, self._world.size, size)]
         copies = [(value + groups[rank // size]) % MODULUS for rank, value in enumerate(replicated_by_rank)]
         self.replicas_agree = len(set(copies)) == 1

@@ -97,7 +97,7 @@ class Rescue:
             remove_notes(self._folder)
 
     def after_error(self, error: Exception) -> None:
-        """Take part from the training thread, and add to its error what became of the run.
+        """Take part from the training thread, and say what became of the run.
 
         It raises `OtherProcessFailed` if the error only follows from another process's fault.
         """
@@ -109,7 +109,9 @@ class Rescue:
         if is_secondary and outcome["kind"] != "unknown":
             is_told_elsewhere = outcome["kind"] == "error"
             raise OtherProcessFailed(f"{outcome['cause']} {outcome['result']}", is_told_elsewhere) from None
-        error.add_note(outcome["result"])
+        if outcome["ranks"][:1] in ([], [self._world.rank]):
+            with suppress(OSError):
+                print(outcome["result"], file=sys.stderr, flush=True)
 
     def take_part(self, seen: Note) -> Note:
         """Go through the steps above, at most once, and return the outcome. It is empty if the leader was lost too.
@@ -124,6 +126,7 @@ class Rescue:
                 stream = torch.cuda.Stream(self._world.device) if self._world.device.type == "cuda" else None
                 with suppress(OSError), torch.cuda.stream(stream) if stream else nullcontext(), torch.no_grad():
                     self.outcome = self._take_part(seen) if self.notes else {}
+                    self._let_launcher_see_the_dead()
             return self.outcome
 
     def end_stopped_neighbours(self) -> None:
@@ -165,6 +168,14 @@ class Rescue:
         else:
             notes.write(f"files-{rank}")
         return self._conclude(reports, plan) if is_leader else self._wait_for_leader("outcome")
+
+    def _let_launcher_see_the_dead(self) -> None:
+        """Wait until the launcher has reaped this machine's dead. It tells only of the first exit that it sees."""
+        if LauncherFolder.inherited():
+            dead = [self.peers[rank].pid for rank in self.neighbours if self.peers[rank].state() == "ended"]
+            deadline = time.monotonic() + _ROLL_CALL_SECONDS
+            while any(map(psutil.pid_exists, dead)) and time.monotonic() < deadline:
+                time.sleep(0.02)
 
     def _observations(self, stack: traceback.StackSummary) -> Note:
         states = {rank: self.peers[rank].state() for rank in self.neighbours}
@@ -247,7 +258,7 @@ class Rescue:
 
     def _choose_writers(self, states: dict[int, Note]) -> Note:
         """Return the part of the plan that says who writes which step. Raise if nobody can."""
-        size = self._state.engine.sharding.shard_size if self._state.engine.sharding.shards_optimizer else 1
+        size = self._state.engine.sharding.copy_size
         copies: dict[int, list[Note]] = {}  # each whole copy's states, by its first rank
         for first in range(0, self._world.size, size):
             group = [states.get(rank, {}) for rank in range(first, first + size)]
@@ -308,7 +319,13 @@ class Rescue:
             message=f"{cause.text} {result}",
             checkpoint=saved,
         )
-        outcome = {"kind": cause.kind, "cause": cause.text, "result": result, "leader": self._world.rank}
+        outcome = {
+            "kind": cause.kind,
+            "ranks": cause.ranks,
+            "cause": cause.text,
+            "result": result,
+            "leader": self._world.rank,
+        }
         self.notes.write("outcome", **outcome)
         return outcome
 

@@ -90,17 +90,21 @@ class StepSync:
         """Share only each process's weight, for a batch that has changed since `sync_batch`. Collective."""
         return self._synced(batch, self._world.sum(self._weight_terms(batch)))
 
+    def _weights(self, batch: Batch) -> list[float]:
+        """Return the weights of this process's micro-batches, unless another process counts those."""
+        return [micro.weight for micro in batch.micro_batches] if self._world.leads_team else []
+
     def _weight_terms(self, batch: Batch) -> list[float]:
-        weights = [micro.weight for micro in batch.micro_batches]
+        weights = self._weights(batch)
         order_matters = self._world.exact and any(weight % 1 for weight in weights)  # whole numbers add exactly
-        is_idle = not weights
+        is_idle = not batch.micro_batches
         main_is_busy = self._world.is_main and not is_idle
         return [sum(weights), order_matters, is_idle, main_is_busy, len(weights), bool(batch.trial)]
 
     def _synced(self, batch: Batch, weight_sums: list[float]) -> SyncedBatch:
         weight, order_matters, idle_processes, main_is_busy, count, trials = weight_sums
         if order_matters:
-            weight = self._world.total([micro.weight for micro in batch.micro_batches])
+            weight = self._world.total(self._weights(batch))
         return SyncedBatch(batch, weight, idle_processes > 0, main_is_busy > 0, int(count), trials > 0)
 
     def _sum_with_requests(self, values: list[float]) -> list[float]:

@@ -13,8 +13,9 @@ from runner.runtime.torch_internals import operator_named
 from runner.tools.plan import as_on_gpu
 from runner.tools.plan.planner import Planner
 from tests.support import toys
-from tests.support.gpus import skip_unless_possible
+from tests.support.gpus import over_nccl, skip_unless_possible
 from tests.support.language_models import causal_lm
+from tests.support.parallel import MIXTURE
 
 MB = 2**20
 SHORT = ["train.steps=2", "data.val=null", "data.workers=0", "log.wandb.mode=disabled", "log.peak_tflops=0"]
@@ -47,6 +48,20 @@ def llama():
     rows = {"_target_": "tests.support.language_models.token_rows", "count": 32, "length": 128, "words": 1000}
     task = {"_target_": "runner.hf.CausalLM", "model": "llama"}
     return toys.bare(task=task, data={"train": rows, "batch_size": 16, "micro_batch_size": 4}), []
+
+
+@over_nccl
+@pytest.mark.parametrize(
+    ("kind", "strategy"), [("context", "fsdp"), ("tensor", "ddp"), ("expert", "ddp"), ("expert", "fsdp")]
+)
+def test_the_plan_knows_each_kind_of_parallelism(on, device, kind, strategy):
+    config, overrides = llama()
+    if kind == "expert":
+        sizes = {"words": 1000, "hidden_size": 64, **MIXTURE, "num_experts": 8, "moe_intermediate_size": 128}
+        causal_lm("Qwen3Moe", **sizes).model.save_pretrained("llama")
+    overrides += [*SHORT, device, "train.precision=bf16", f"train.strategy={strategy}", f"train.parallel.{kind}=2"]
+    peak = max(on(2, lambda: peak_of(config, overrides)))
+    assert planned(config, overrides, 2) / MB == pytest.approx(peak / MB, rel=0.1)
 
 
 @pytest.mark.parametrize(

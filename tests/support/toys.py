@@ -181,7 +181,9 @@ class Fault(runner.Callback):
         if not (self.until and (run.run_dir / self.until).exists()):
             time.sleep(self.seconds)
         if (run.step, run.rank) == (self.step, self.rank):
-            if self.kind == "raise":
+            if self.kind == "tear":  # so that the step cannot be saved
+                next(run.task.parameters()).data.add_(1)
+            if self.kind in ("raise", "tear"):
                 raise ZeroDivisionError("the user's own bug")
             if not (run.run_dir / "hangs").exists():
                 time.sleep(3600)

@@ -140,11 +140,11 @@ class CountsCalls(runner.tasks.Supervised):
         return super().forward([batch[0] + shift, batch[1]])
 
 
-def test_what_the_forward_calls_of_a_torn_step_have_changed_is_not_saved():
+def test_what_the_forward_calls_of_a_torn_step_have_changed_is_not_saved(capsys):
     config = toys.noisy(task={"_target_": f"{__name__}.CountsCalls"}, checkpoint={"keep_best": 0})
-    with pytest.raises(Bug) as raised:
+    with pytest.raises(Bug):
         runner.fit(config | {"name": "broken"})
-    assert raised.value.__notes__ == ["Step 6 has been saved, and the run goes on from there."]
+    assert capsys.readouterr().err == "Step 6 has been saved, and the run goes on from there.\n"
     assert_same_run(runner.fit(config | {"name": "broken"}).run_dir, runner.fit(config).run_dir)
 
 
@@ -192,13 +192,12 @@ def read_batch(run):
         (read_batch, "a resume would repeat after_step, whose handlers read the step's batch"),
     ],
 )
-def test_a_state_that_is_torn_or_not_finite_is_not_saved(handler, reason):
+def test_a_state_that_is_torn_or_not_finite_is_not_saved(capsys, handler, reason):
     config = toys.noisy(name="broken", optimizer={"name": "NAdam"})
-    with pytest.raises(Bug) as raised:
+    with pytest.raises(Bug):
         runner.fit(config, callbacks=[runner.on("after_step", handler, once=6)])
-    assert raised.value.__notes__ == [
-        f"No later step could be saved, since {reason}. The run goes back to its checkpoint of step 4."
-    ]
+    said = capsys.readouterr().err
+    assert said == f"No later step could be saved, since {reason}. The run goes back to its checkpoint of step 4.\n"
     assert [path.name for path in BROKEN.glob("checkpoints/*")] == ["step-00000004"]
 
 
@@ -344,7 +343,7 @@ def test_the_lanes_of_a_dead_process_are_read_on_from_the_last_save():
 def test_a_restart_goes_on_from_the_step_of_the_kill_and_the_signal_is_named(fit_on):
     config = counting("config", place="forward", kind="kill", rank=1)
     output = lockstep("run", written(config), "--processes=2", "--max-restarts=1")
-    assert f"Rank 1 on {HOST} was killed by SIGKILL" in output
+    assert f"Rank 1 was killed by SIGKILL on {HOST}" in output
     assert "Step 5 has been saved" in output
     (killed,) = history(RUN, "killed")
     assert (killed["rank"], killed["host"], killed["signal"]) == (1, HOST, "SIGKILL")

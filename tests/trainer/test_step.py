@@ -123,7 +123,7 @@ def test_collectives_and_host_reads_between_log_lines(on, overrides, reads):
         )
         return operations.counts
 
-    assert on(2, count) == [Counter(gradients=5, small=5, read=reads)] * 2
+    assert on(2, count) == [Counter(gradients=5, small=10, read=reads)] * 2
 
 
 def test_skipped_steps_leave_every_other_batch_and_rate_in_place():

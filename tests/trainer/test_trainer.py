@@ -15,7 +15,7 @@ from tests.support.runs import assert_close, assert_same_run, contents, lines, s
 def test_a_crash_leaves_each_step_once():
     unbroken = runner.fit(toys.noisy(name="unbroken"))
     with pytest.raises(ZeroDivisionError):
-        runner.fit(toys.noisy(callbacks=toys.fault(step=7)), overrides=["checkpoint.every_steps=5"])
+        runner.fit(toys.noisy(callbacks=toys.fault(step=7, kind="tear")), overrides=["checkpoint.every_steps=5"])
     assert (saved_steps("runs/run"), lines("runs/run")[-1]["step"]) == ([4, 5], 6)
     assert summary("runs/run")["error"] == "ZeroDivisionError: the user's own bug"
     assert_same_run(runner.fit(toys.noisy()).run_dir, unbroken.run_dir)
@@ -25,7 +25,7 @@ def test_the_steps_after_the_last_checkpoint_count_as_lost():
     config = toys.noisy(checkpoint={"every_steps": 5})
     slow = runner.on("before_step", lambda run: time.sleep(1.1), once=6)  # long enough for summary.json to be refreshed
     with pytest.raises(ZeroDivisionError):
-        runner.fit(config, callbacks=[slow, toys.Fault(step=7)])
+        runner.fit(config, callbacks=[slow, toys.Fault(step=7, kind="tear")])
     kept = json.loads(Path("runs/run/checkpoints/step-00000005/values.json").read_text())["state/time"]["steps"]
     spent = summary("runs/run")["seconds"]["steps"]
     runner.fit(config)

@@ -89,7 +89,7 @@ class ForwardEffects(Callback, Observer):
         self._was_uneven = False  # whether the processes have once had unequal numbers of micro-batches
         # An exact run refuses them anyway, and SyncBatchNorm has idle processes repeat a micro-batch.
         syncs = any(isinstance(module, nn.SyncBatchNorm) for module in self._model.task.modules())
-        self._may_refuse_collectives = not (world.exact or syncs or self._model.compiler.enabled)
+        self._may_refuse_collectives = not (world.exact or world.mesh or syncs or self._model.compiler.enabled)
         self._refuses_collectives = False
         self._after_forward: dict[Place, Stamp] | None = None  # the attributes in the last watched update
         self._batch: SyncedBatch | None = None
@@ -120,7 +120,7 @@ class ForwardEffects(Callback, Observer):
         if objective.optimizer in self._suspects:
             self._try(self._suspects.pop(objective.optimizer), batch, objective)
 
-        is_uneven = batch.micro_batch_count % self._world.size != 0 and not self._engine.gradients.needs_dummies
+        is_uneven = batch.micro_batch_count % self._world.data.size != 0 and not self._engine.gradients.needs_dummies
         self._refuses_collectives = is_uneven and not self._was_uneven and self._may_refuse_collectives
         self._was_uneven |= is_uneven
 
@@ -156,8 +156,7 @@ class ForwardEffects(Callback, Observer):
             self._judge(by_rank, self._batch)
         if self._world.size > 1 and (self._batch.any_idle or self._is_allowed):
             for name in sorted(self._shared_weights):
-                weight = self._model.parameters[name].detach()
-                weight.copy_(self._world.from_rank_zero(weight))
+                self._model.parameters[name].detach().copy_(self._model.first_copy(name))
             self._share_attributes()
 
     # What has changed
@@ -167,7 +166,8 @@ class ForwardEffects(Callback, Observer):
         weights = {}
         for name, parameter in self._model.parameters.items():
             has_norm = parameter.is_complex() or (parameter.is_floating_point() and parameter.itemsize > 1)
-            if parameter.layout == torch.strided and has_norm and not self._engine.sharding.cut(parameter):
+            is_whole = not (self._engine.sharding.cut(parameter) or name in self._model.splits)
+            if parameter.layout == torch.strided and has_norm and is_whole:
                 weights[name, parameter.dtype] = parameter.detach()
         if not weights:
             return {}

@@ -1,7 +1,8 @@
-"""Whether a language model keeps the documents of a packed row apart."""
+"""Whether a language model keeps the documents of a packed row apart, and gives the same for a row that is split."""
 
 from runner.distributed.world import World
 from runner.hf.packing import check_separation, is_packed
+from runner.hf.parallel import check_pieces
 from runner.hf.tasks import CausalLM
 from runner.runtime.events import Callback
 from runner.trainer.current_batch import CurrentBatch
@@ -10,7 +11,7 @@ from runner.trainer.run import Run
 
 
 class PackingCheck(Callback):
-    """Tries the model before a launch's first step, if the data is packed."""
+    """Tries the model before a launch's first step, if the data is packed or the rows are split."""
 
     def __init__(self, task: CausalLM, batch: CurrentBatch, evaluator: Evaluator, world: World) -> None:
         self._task = task
@@ -23,6 +24,8 @@ class PackingCheck(Callback):
         if self._is_done:
             return
         self._is_done = True
+        if self._world.mesh and self._world.context.size > 1:
+            check_pieces(self._task.model, self._world.mesh["context"], self._evaluator.infer)
         if self._task.data_notes.is_packed or self._is_packed_anywhere():
             rows = min(2, run.config.data.fixed_micro_batch_size or 2)
             check_separation(self._task.model, self._evaluator.infer, rows)

@@ -80,7 +80,8 @@ class _Verifier:
     def __init__(self, config: Config, steps: int, processes: int, scratch: Path) -> None:
         self._config = config
         self._steps = steps
-        self._processes = processes
+        least = config.train.parallel.least_processes
+        self._processes = math.ceil(processes / least) * least
         self._scratch = scratch
         self._is_repeatable = True  # whether the same launch gives the same result twice
 
@@ -92,7 +93,7 @@ class _Verifier:
         self.warnings = trial_warnings(scratch / "straight")
         console.say(f"straight through: {self._straight.step} steps")
 
-        if config.train.exact:
+        if config.train.exact and least == 1:
             self._tolerance = 0.0
         elif self._straight.checkpoint["about"]["config"]["train"]["precision"] == "fp32":
             self._tolerance = _FP32_TOLERANCE
@@ -163,7 +164,7 @@ class _Verifier:
     ) -> Trace:
         """Run the trial `name`, or resume it, and return what it left behind."""
         recorder = {"_target_": f"{Recorder.__module__}.Recorder", "steps": self._steps, "halfway": halfway}
-        settings = {
+        settings: dict[str, Any] = {
             "train.deterministic": True,
             "train.steps_per_epoch": _EPOCH_STEPS,
             "data.micro_batch_size": self._micro_batch_size,
@@ -172,6 +173,8 @@ class _Verifier:
             "eval.every_steps": None,
             "callbacks": [*self._config.callbacks, recorder],
         }
+        if processes % self._config.train.parallel.least_processes:
+            settings["train.parallel"] = {}
         if changes:
             settings.update(changes)
         # The schedule is that of a whole run, which the recorder interrupts.

@@ -107,7 +107,7 @@ class _KillReporter(logging.Handler):
         host = socket.gethostname()
         name = signal.Signals(-exit_code).name
         guess = " (out of memory?)" if name == "SIGKILL" else ""
-        print(f"error: Rank {rank} on {host} was killed by {name}{guess}.", file=sys.stderr, flush=True)
+        print(f"error: Rank {rank} was killed by {name} on {host}{guess}.", file=sys.stderr, flush=True)
         run_dir = self._launcher.run_dir()
         if run_dir:
             RunFolder(run_dir).record("killed", rank=rank, host=host, signal=name)

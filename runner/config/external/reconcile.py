@@ -35,7 +35,7 @@ def reconcile(config: Config, processes: int | None) -> Config:
         else:
             config = _adopt(config, setting)
     if accumulation and processes:
-        config = _adopt_accumulation(config, accumulation, processes)
+        config = _adopt_accumulation(config, accumulation, max(1, processes // config.train.parallel.team_size))
     if json:
         _check_offload(config.train.offload, json)
         config = config.with_origin(config.origin.joined(json.origin))
@@ -50,6 +50,8 @@ def reconcile(config: Config, processes: int | None) -> Config:
         elif accelerate.uses_deepspeed():
             deepspeed_asked_by = "accelerate"
 
+    if processes:
+        _check_process_count(config, processes)
     precision = "fp32" if config.train.precision == "auto" else config.train.precision
     return config.replacing(
         {
@@ -58,6 +60,15 @@ def reconcile(config: Config, processes: int | None) -> Config:
             "train.deepspeed": deepspeed_settings,
         }
     )
+
+
+def _check_process_count(config: Config, processes: int) -> None:
+    parallel = config.train.parallel
+    if processes % parallel.least_processes:
+        raise InputError(
+            f"train.parallel ({parallel}) needs a multiple of {parallel.least_processes} processes, and the run has "
+            f"{processes}. Start that many, or change it: a resume may. train.parallel=null turns it off."
+        )
 
 
 def deepspeed_json(config: Config) -> DeepSpeedJson | None:
@@ -100,6 +111,8 @@ def _strategy(config: Config, deepspeed_asked_by: str | None) -> str:
     if offload != "none" and strategy not in _OFFLOADS_UNDER[offload]:
         choices = " or ".join(_OFFLOADS_UNDER[offload])
         raise InputError(f"train.offload={offload} does not work under {strategy}. Set train.strategy to {choices}.")
+    if config.train.parallel.least_processes > 1 and strategy.startswith("zero"):
+        raise InputError(f"train.parallel does not work under {strategy}. Set train.strategy to ddp or fsdp.")
     if config.train.shard_size and strategy != "fsdp":
         raise InputError(f"train.shard_size is for fsdp, and the strategy is {strategy}. Set train.shard_size=null.")
     return strategy

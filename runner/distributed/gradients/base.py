@@ -14,6 +14,7 @@ from runner.distributed.sharding.base import Sharding
 from runner.distributed.world import World
 from runner.optim.optimizers import parameters_of
 from runner.optim.stepping import GradGuard, StepDecision, gradient_norm
+from runner.runtime.torch_internals import foreach_div_, foreach_norm
 
 
 class GradientSum:
@@ -36,6 +37,7 @@ class GradientSum:
         self._wanted: Sequence[nn.Parameter] = ()  # the parameters that this update steps
         self._is_last_round = False
         self._is_idle_round = False
+        self.needs_dummies |= world.expert.size > 1
 
     def begin(
         self, batch: SyncedBatch, objective: Objective, wanted: Sequence[nn.Parameter], with_dummies: bool
@@ -75,7 +77,29 @@ class GradientSum:
 
     def norm(self, parameters: Sequence[Tensor]) -> Tensor:
         """Return the norm of the whole gradient. `parameters` are the tensors that the optimizers hold."""
-        return gradient_norm(parameters, self._world.device)
+        if not self._model.splits:
+            return gradient_norm(parameters, self._world.device)
+        name_of = self._sharding.name_of
+        gradients = {name_of(parameter): parameter.grad for parameter in parameters if parameter.grad is not None}
+        norms = foreach_norm(list(gradients.values())) if gradients else []
+        return self._norm_of_pieces(dict(zip(gradients, norms, strict=True)))
+
+    def _norm_of_pieces(self, norms: Mapping[str, Tensor]) -> Tensor:
+        """Return the whole gradient's norm, from those of this process's pieces by name. It adds in one order."""
+        splits = self._model.splits
+        world = self._world
+        zero = torch.zeros((), device=world.device)
+        parts = [norm.float() for name, norm in norms.items() if name not in splits]
+        for axis in (world.tensor, world.expert):
+            if axis.size > 1:
+                own = [norm.float() for name, norm in norms.items() if name in splits and splits[name].axis is axis]
+                parts += axis.concatenate(torch.linalg.vector_norm(torch.stack([zero, *own]))[None]).unbind()
+        return torch.linalg.vector_norm(torch.stack([zero, *parts]))  # type: ignore[no-any-return]
+
+    def _average_experts(self, gradients: Sequence[Tensor]) -> None:
+        """Complete the average of experts' gradients over their replicas. Each has the tokens of several processes."""
+        if gradients:
+            foreach_div_(list(gradients), self._world.expert.size)
 
     def clip_and_step(self, optimizers: Sequence[Optimizer], guard: GradGuard) -> StepDecision:
         """Have the guard decide from the gradient's norm whether to clip or skip, and step the optimizers so."""
@@ -99,7 +123,7 @@ class GradientSum:
             if name in self._model.freezing.joined:
                 gradient = self._gather_gradient(name)
                 if gradient is not None:
-                    yield name, self._sharding.gather(parameter), gradient
+                    yield name, self._sharding.gather_whole(parameter), self._sharding.join_pieces(name, gradient)
 
     def _gather_gradient(self, name: str) -> Tensor | None:
         return self._sharding.gather_gradient(name)

@@ -39,18 +39,25 @@ class DdpSum(GradientSum):
 
     def _wrap(self) -> None:
         """Build DDP for the parameters that are trainable now. The sets below hold their indices."""
-        self._trainable = [parameter for parameter in self._model.parameters.values() if parameter.requires_grad]
+        model = self._model
+        trainable = {name: parameter for name, parameter in model.parameters.items() if parameter.requires_grad}
+        self._experts = [parameter for name, parameter in trainable.items() if model.is_expert(name)]
+        self._trainable = [parameter for name, parameter in trainable.items() if not model.is_expert(name)]
         self._sparse = sparse_parameters(self._model.task)
         self._all_used = torch.ones(len(self._trainable), device=self._world.device)
         self._usage = nn.Parameter(torch.zeros_like(self._all_used))
         self._model.root.register_parameter("usage", self._usage)
+        for parameter in self._experts:  # they have other replicas, and DDP takes only what is trainable now
+            parameter.requires_grad_(False)
         self._ddp = DistributedDataParallel(
             self._model.root,
-            process_group=self._world.data.group,
+            process_group=self._world.replicas.group,
             gradient_as_bucket_view=True,
             init_sync=False,
             **without_buffer_broadcast(),
         )
+        for parameter in self._experts:
+            parameter.requires_grad_(True)
         self._unwrap.callback(self._drop_ddp)
 
         self._is_armed = False  # whether DDP sends the gradients in the coming backward pass
@@ -130,6 +137,17 @@ class DdpSum(GradientSum):
         if not all(used):
             self._drop_unused(used)
         self._usage.grad = None
+        self._reduce_experts()
+
+    def _reduce_experts(self) -> None:
+        wanted = set(self._wanted) if self._experts else set()
+        gradients = [
+            parameter.grad for parameter in self._experts if parameter in wanted and parameter.grad is not None
+        ]
+        replicas = self._world.expert_replicas
+        for gradient in gradients:
+            replicas.all_reduce(gradient.div_(replicas.size))
+        self._average_experts(gradients)
 
     def _arm(self) -> None:
         """Have DDP expect a backward pass, without running the task."""

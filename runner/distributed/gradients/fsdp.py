@@ -11,7 +11,8 @@ from runner.distributed.gradients.base import GradientSum
 from runner.distributed.model.prepared import PreparedModel
 from runner.distributed.objective import Forward
 from runner.distributed.sharding.fsdp import Fsdp
-from runner.distributed.world import World
+from runner.distributed.world import Axis, World
+from runner.optim.stepping import gradient_norm
 
 
 class FsdpSum(GradientSum):
@@ -28,12 +29,13 @@ class FsdpSum(GradientSum):
         self._fsdp = fsdp
         self._used: set[str] = set()  # by this process in this update
         self._any_used_all = False
+        self._counted = {shard for name, shard in fsdp.shards.items() if fsdp.is_first_holder(name, among=world.size)}
         fsdp.before_reduce = self._before_reduce
         fsdp.stand_ins["reduce"] = self._reduce_group
 
     def forward(self, function: Forward, data: Any) -> Any:
         self._fsdp.itinerary.begin("train")
-        if self._fsdp.shard_size < self._world.data.size:
+        if self._fsdp.shard_size < self._world.replicas.size:
             self._fsdp.root_unit.set_requires_all_reduce(self._is_last_round)
         return super().forward(function, data)
 
@@ -52,21 +54,22 @@ class FsdpSum(GradientSum):
             self._model.parameters[name].grad = None
         self._used.clear()
         self._average_replicated()
+        experts = []
         for name, parameter in self._model.parameters.items():
             if isinstance(parameter.grad, DTensor):
-                self._fsdp.set_local_gradient(name, parameter.grad.to_local())
+                gradient = parameter.grad.to_local()
+                self._fsdp.set_local_gradient(name, gradient)
                 parameter.grad = None
+                if self._model.is_expert(name):
+                    experts.append(gradient)
+        self._average_experts(experts)
 
     def norm(self, parameters: Sequence[Tensor]) -> Tensor:
-        # Each element is counted once: a replicated one by rank zero, and a sharded one by the first group.
-        rank = self._world.data.rank
-        counted = []
-        for parameter in parameters:
-            copies_counted = 1 if parameter in self._fsdp.replicated else self._fsdp.shard_size
-            if rank < copies_counted:
-                counted.append(parameter)
-        square = super().norm(counted).square()
-        self._world.data.all_reduce(square)
+        # Each element is counted once, by the first process that has it.
+        world = self._world
+        counted = [parameter for parameter in parameters if parameter in self._counted]
+        square = gradient_norm(counted, world.device).square()
+        Axis(world.rank, world.size).all_reduce(square)
         return square.sqrt()
 
     def _unused_here(self) -> set[str]:
@@ -103,7 +106,7 @@ class FsdpSum(GradientSum):
     def _average_replicated(self) -> None:
         """Average the gradients that FSDP leaves alone, in one collective that also tells which of them were used."""
         parameters = [parameter for parameter in self._wanted if parameter in self._fsdp.replicated]
-        if not parameters or self._world.data.size == 1:
+        if not parameters or self._world.replicas.size == 1:
             return
         used = [parameter.grad is not None for parameter in parameters]
         gradients = [
@@ -111,7 +114,7 @@ class FsdpSum(GradientSum):
         ]
         usage = torch.ones(len(parameters), device=self._world.device) if all(used) else gradients[0].new_tensor(used)
         flat = torch.cat([*(gradient.flatten() for gradient in gradients), usage])
-        self._world.data.all_reduce(flat.div_(self._world.data.size))
+        self._world.replicas.all_reduce(flat.div_(self._world.replicas.size))
 
         *averages, usage = flat.split([*(parameter.numel() for parameter in parameters), len(parameters)])
         used_anywhere = used if all(used) else usage.tolist()  # reading it waits for the device

@@ -246,7 +246,7 @@ class SharedBuffers(Buffers):
         This is the slow way, for the first update and for one in which a buffer appeared or changed its size.
         """
         local = {slot.name: slot.tensor.detach().cpu() for slot in slots}
-        leaders = self._world.broadcast(local, self.leader)
+        leaders = self._world.broadcast(local, self.leader * self._world.data.stride)
         for name in local.keys() - leaders.keys():
             owner, _, key = name.rpartition(".")
             setattr(self._task.get_submodule(owner), key, None)

@@ -132,8 +132,8 @@ class Fp32Views:
 @torch.compiler.disable  # type: ignore[untyped-decorator]
 def _show_fp32_copies(module: nn.Module) -> None:
     # An instance's own attribute is found before a parameter of that name.
-    for name, parameter in module.named_parameters(recurse=False):
-        vars(module)[name] = parameter.float()
+    for name, _ in module.named_parameters(recurse=False):
+        vars(module)[name] = getattr(module, name).float()
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]

@@ -5,7 +5,7 @@ from contextlib import ExitStack, closing, nullcontext
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from runner.config.schema import TrainSection
@@ -14,14 +14,16 @@ from runner.distributed.model.blocks import ReplacedForwards, checkpoint_activat
 from runner.distributed.model.buffers import SharedBuffers
 from runner.distributed.model.compiler import Compiler
 from runner.distributed.model.exact_buffers import ExactBuffers
+from runner.distributed.model.fp8 import linear_layers_in_fp8
 from runner.distributed.model.freezing import Freezing
 from runner.distributed.model.half_weights import HalvedFrozenWeights, casts_not_saved
+from runner.distributed.model.splits import split_task
 from runner.distributed.objective import Forward
-from runner.distributed.world import World
+from runner.distributed.world import Axis, World
 from runner.runtime.torch_internals import plain_name
 from runner.tasks.task import members_of, plain_attributes
 
-_AUTOCAST_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+_AUTOCAST_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp8": torch.bfloat16}
 
 
 class Root(nn.Module):
@@ -67,11 +69,14 @@ class PreparedModel:
     ) -> None:
         self.task = task
         self.optimizers = optimizers
+        self.parameter_count = sum(parameter.numel() for parameter in task.parameters())
+        self.trainable_count = sum(parameter.numel() for parameter in task.parameters() if parameter.requires_grad)
+        if train.precision == "fp8":
+            undo.enter_context(linear_layers_in_fp8(task, world.device))
+        self.splits = split_task(task, optimizers, world)  # by name. Such a parameter is this process's piece
         # By their names in the plain task. A sharding that replaces the parameters updates this dict.
         self.parameters = {plain_name(name): parameter for name, parameter in task.named_parameters()}
         trainable = [parameter for parameter in task.parameters() if parameter.requires_grad]
-        self.parameter_count = sum(parameter.numel() for parameter in task.parameters())
-        self.trainable_count = sum(parameter.numel() for parameter in trainable)
         self.freezing = undo.enter_context(closing(Freezing(self.parameters, optimizers)))
         self.root = Root(task, train, world.device)
         self.buffers = ExactBuffers(task, world) if train.exact else SharedBuffers(task, world)
@@ -84,6 +89,7 @@ class PreparedModel:
         self.compiler.attach(trainable, self._forwards)
 
         self._train = train
+        self._world = world
         self._device = world.device
         self._halving = undo.enter_context(ExitStack())
         self.halve_frozen_weights()
@@ -91,6 +97,21 @@ class PreparedModel:
     def held_by(self, optimizer: str) -> list[nn.Parameter]:
         """Return the task's parameters that the optimizer of this name trains."""
         return [self.parameters[name] for name in self.freezing.held_by(optimizer)]
+
+    def is_expert(self, name: str) -> bool:
+        """Return whether a parameter is split over the `expert` axis."""
+        return name in self.splits and self.splits[name].axis is self._world.expert
+
+    def replicas_of(self, name: str) -> Axis:
+        """Return the processes that hold the same piece of a parameter, and add up its gradient."""
+        return self._world.expert_replicas if self.is_expert(name) else self._world.replicas
+
+    def first_copy(self, name: str) -> Tensor:
+        """Return a parameter as the first of all processes that hold the same piece has it. Collective."""
+        axes = [self.replicas_of(name)]
+        if name not in self.splits or self.is_expert(name):
+            axes.append(self._world.tensor)
+        return self._world.from_first(self.parameters[name], *axes)
 
     def compile_for(self, names: list[str]) -> None:
         """Have the blocks of these parameters, which began frozen, compiled as well."""

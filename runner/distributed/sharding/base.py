@@ -30,29 +30,55 @@ class Sharding:
     that differ from holding everything whole. Saving and loading are written in terms of those. Public methods are
     collective unless they say otherwise.
 
+    Under `train.parallel`, a subclass sees only this process's pieces of the split parameters, and takes those for
+    whole. Saving and loading, here, put the pieces together.
+
     Args:
         model: The task and its optimizers.
         world: The processes.
         shard_size: How many processes share one copy of what is sharded. Default: all of them.
     """
 
-    shards_weights = False  # if so, all processes must make the same forward calls, also in validation
+    shards_weights = False
     shards_optimizer = False
 
     def __init__(self, model: PreparedModel, world: World, shard_size: int | None = None) -> None:
-        self.shard_size = min(shard_size or world.data.size, world.data.size)
+        self.shard_size = min(shard_size or world.replicas.size, world.replicas.size)
         # While it is a set, it collects the names of weights of which only a gathered copy was changed.
         self.lost_changes: set[str] | None = None
         self.around_handler: AbstractContextManager[Any] = nullcontext()  # entered for each of the user's handlers
         self._model = model
         self._world = world
         self._parameters = model.parameters
+        self._names_by_id: dict[int, str] = {}
         self._fused_steps: dict[Optimizer, FusedAdam] = {}
         self._before_training: dict[str, Tensor] = {}  # weights that earlier checkpoints left out as frozen
         self._compared: set[nn.Parameter] = set()  # the weights whose copies a fingerprint shows to be equal
         self._loaded_frozen: set[str] = set()  # weights that the task cannot build again, so checkpoints hold them
 
+    @property
+    def copy_size(self) -> int:
+        """How many processes in a row hold one whole copy of the weights and of the optimizers' state."""
+        return self._world.tensor.size * max(self._world.expert.size, self.shard_size if self.shards_optimizer else 1)
+
+    @property
+    def calls_together(self) -> bool:
+        """Whether all processes must make the same forward calls, also in validation."""
+        return self.shards_weights or self._world.expert.size > 1
+
     # Where a parameter lives
+
+    def name_of(self, parameter: Tensor) -> str:
+        """Return a parameter's name in the plain task. Not collective."""
+        if id(parameter) not in self._names_by_id:
+            self._names_by_id = {id(value): name for name, value in self._parameters.items()}
+        return self._names_by_id[id(parameter)]
+
+    def sharers_of(self, parameter: Tensor) -> int:
+        """Return how many of a parameter's replicas share one copy of it, if it is cut. Not collective."""
+        if self._world.expert.size > 1 and self._model.is_expert(self.name_of(parameter)):
+            return self.shard_size // self._world.expert.size
+        return self.shard_size
 
     def shape(self, parameter: nn.Parameter) -> torch.Size:
         """Return the shape of the whole parameter. Not collective."""
@@ -71,11 +97,20 @@ class Sharding:
         cut = self.cut(parameter)
         if not cut:
             return 0
-        return int(cut.part(self._world.data.rank % self.shard_size, self.shape(parameter).numel()).start)
+        place = self._model.replicas_of(self.name_of(parameter)).rank % self.sharers_of(parameter)
+        return int(cut.part(place, self.shape(parameter).numel()).start)
 
     def gather(self, parameter: nn.Parameter) -> Tensor:
         """Return the whole parameter."""
         return parameter.detach()
+
+    def gather_whole(self, parameter: nn.Parameter) -> Tensor:
+        """Return the parameter as the plain task has it, with all its pieces."""
+        return self.join_pieces(self.name_of(parameter), self.gather(parameter))
+
+    def join_pieces(self, name: str, piece: Tensor) -> Tensor:
+        """Return the whole of a tensor that is split as the parameter of this name is, if that is."""
+        return self._model.splits[name].gather(piece) if name in self._model.splits else piece
 
     def drop_gathered(self) -> None:
         """Free any whole copies of sharded weights, which are about to be out of date."""
@@ -151,7 +186,7 @@ class Sharding:
         self._fused_steps.clear()
         if not members_of(self._model.task).save_frozen:
             for name in names:
-                self._before_training[name] = self.gather(self._parameters[name]).to("cpu", copy=True)
+                self._before_training[name] = self.gather_whole(self._parameters[name]).to("cpu", copy=True)
 
     def local_weights(self, to_write: bool = False) -> list[Tensor]:
         """Return this process's part of each trained parameter. They may be changed if `to_write` is set."""
@@ -160,22 +195,41 @@ class Sharding:
         return [self.local(self._parameters[name]) for name in self._model.freezing.joined]
 
     def local_parts(self) -> Iterator[tuple[str, Tensor, int | None]]:
-        """Yield `local_weights` by name, each with the element at which it starts, or None if it is whole."""
+        """Yield `local_weights` by name, each with the element at which it starts, or None if it is whole.
+
+        Of the parts, each element comes on only one of a copy's processes. A piece's may come with zeros between them.
+        """
         for name in self._model.freezing.joined:
             parameter = self._parameters[name]
             part = self.local(parameter)
-            if self.cut(parameter):
-                start = self.start(parameter)
-                yield name, part.view(-1)[: self.shape(parameter).numel() - start], start  # without any padding
-            else:
+            split = self._model.splits.get(name)
+            if not (split or self.cut(parameter)):
                 yield name, part, None
+            elif self.is_first_holder(name, among=self.copy_size):
+                start = self.start(parameter)
+                flat = part.reshape(-1)[: self.shape(parameter).numel() - start]  # without any padding
+                ranges = split.pieces.in_place(split.axis.rank, flat, start) if split else [(flat, start)]
+                for values, first in ranges:
+                    yield name, values, first
+
+    def is_first_holder(self, name: str, among: int) -> bool:
+        """Return whether none before this one, of so many processes in a row, has the same part. Not collective."""
+        world = self._world
+        parameter = self._parameters[name]
+        is_expert = self._model.is_expert(name)
+        if world.tensor.rank and (is_expert or name not in self._model.splits):
+            return False
+        holders = self.sharers_of(parameter) if self.cut(parameter) else 1
+        return world.rank % among // world.tensor.size < holders * (world.expert.size if is_expert else 1)
 
     # Saving and loading
 
     def gather_state_dict(self) -> Iterator[tuple[str, Any]]:
         """Yield the task's state, one whole tensor at a time, under every key that it has."""
         self.drop_gathered()
-        return state_dict.entries(self._model.task, self.gather, every_key=True, also=self._saved_even_if_frozen())
+        return state_dict.entries(
+            self._model.task, self.gather_whole, every_key=True, also=self._saved_even_if_frozen()
+        )
 
     def sharded_state_dict(self) -> Iterator[tuple[str, Any]]:
         """Yield the task's state, with a `Shard` for each weight that any rank may save. A tied weight comes once."""
@@ -191,7 +245,7 @@ class Sharding:
         joined = self._model.freezing.joined
         if len(joined) != len(self._compared):
             self._compared = {self._parameters[name] for name in joined}
-        if parameter in self._compared or self.cut(parameter):
+        if parameter in self._compared or self.cut(parameter) or self.name_of(parameter) in self._model.splits:
             return self._as_shard(self.local(parameter), parameter)
         return self.local(parameter)
 
@@ -214,7 +268,22 @@ class Sharding:
             self._loaded_frozen.update(itertools.compress(frozen, differing))
         if self._before_training:
             saved = ChainMap(saved, self._before_training)  # type: ignore[arg-type]
-        state_dict.load(self._model.task, saved, source, self.shape, self._load_parameter, skipped)
+
+        def load(parameter: nn.Parameter, whole: Tensor) -> None:
+            self._load_parameter(parameter, self._piece_of(whole, parameter))
+
+        state_dict.load(self._model.task, saved, source, self.whole_shape, load, skipped)
+
+    def whole_shape(self, parameter: nn.Parameter) -> torch.Size:
+        """Return the shape that a parameter has in the plain task. Not collective."""
+        split = self._model.splits.get(self.name_of(parameter))
+        return split.whole_shape if split else self.shape(parameter)
+
+    def _piece_of(self, value: Any, parameter: nn.Parameter) -> Any:
+        """Return this process's piece of a value that has a split parameter's whole shape. Any other stays as it is."""
+        split = self._model.splits.get(self.name_of(parameter))
+        is_split = split and isinstance(value, Tensor) and value.shape == split.whole_shape
+        return split.piece_of(value) if split and is_split else value
 
     def sharded_optimizer_state(self) -> Iterator[tuple[str, Any]]:
         """Yield each piece of the optimizers' state as `<optimizer>/<parameter>/<key>`. Large ones are `Shard`s."""
@@ -231,7 +300,12 @@ class Sharding:
             by_owner.setdefault(owner, {})[key] = value
         for optimizer_name in optimizer_names:
             names = self._model.freezing.held_by(optimizer_name)
-            states = {name: by_owner.get(f"{optimizer_name}/{name}", {}) for name in names}
+            states = {}
+            for name in names:
+                whole_state = by_owner.get(f"{optimizer_name}/{name}", {})
+                states[name] = {
+                    key: self._piece_of(value, self._parameters[name]) for key, value in whole_state.items()
+                }
             self._load_optimizer_states(self._model.optimizers[optimizer_name], states)
         self._fused_steps.clear()
 
@@ -240,16 +314,21 @@ class Sharding:
 
     def _differs(self, parameter: nn.Parameter, saved: Tensor) -> bool:
         built = self.local(parameter).cpu()
-        return not torch.equal(built, fill(built.clone(), saved, self.start(parameter)))
+        return not torch.equal(built, fill(built.clone(), self._piece_of(saved, parameter), self.start(parameter)))
 
     # Helpers for subclasses
 
     def _as_shard(self, local: Tensor, parameter: nn.Parameter) -> Shard:
         """Describe `local` as this process's part of a tensor that is cut as the parameter is."""
         cut = self.cut(parameter)
-        if not cut:
+        name = self.name_of(parameter)
+        split = self._model.splits.get(name)
+        if not (cut or split):
             return Shard.whole(local)
-        return Shard(local, self.shape(parameter), cut, self.shard_size)
+        stride = self._model.replicas_of(name).stride
+        group_size = stride * (self.sharers_of(parameter) if cut else 1)
+        shard = Shard(local, self.whole_shape(parameter), cut or Cut(local.numel()), group_size, stride)
+        return shard._replace(pieces=split.pieces, piece_stride=split.axis.stride) if split else shard
 
     def _state_as_shards(self, name: str, state: Mapping[str, Any]) -> dict[str, Any]:
         """Return a parameter's optimizer state, with a `Shard` for each tensor that has a value for each element."""

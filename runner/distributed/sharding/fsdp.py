@@ -1,6 +1,5 @@
 """torch's FSDP2: weights, gradients and the optimizers' state are sharded, and gathered block by block."""
 
-import functools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
@@ -9,7 +8,7 @@ from typing import Any, cast
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
@@ -61,7 +60,7 @@ class Fsdp(Sharding):
         super().__init__(model, world, train.shard_size)
         self._train = train
         unsharded = dict(model.parameters)
-        mesh = _mesh(cast(dist.ProcessGroup, dist.group.WORLD), world.device.type, self.shard_size)
+        mesh = _mesh(world, self.shard_size, world.replicas)
         self._shard_axis = Axis.of(mesh.get_group(mesh.ndim - 1))
 
         halved = gatherable_in_half(model.task) if model.root.dtype and not train.exact else set()
@@ -74,6 +73,7 @@ class Fsdp(Sharding):
         undo.callback(Fp32Views(model.task, halved, world.device).close)
         self._units = self._shard_modules(mesh, halved)
         self.root_unit = self._units[-1]
+        self._names_by_id.clear()
         model.parameters.update((plain_name(name), parameter) for name, parameter in model.task.named_parameters())
 
         self.shards = {name: self._new_shard(parameter) for name, parameter in model.parameters.items()}
@@ -116,6 +116,7 @@ class Fsdp(Sharding):
             is_kept_whole = is_small(parameter) if self._model.root.dtype else parameter.ndim == 0
             if is_kept_whole and parameter not in halved:
                 candidates.add(parameter)
+        candidates -= {self._parameters[name] for name in self._model.splits if self._model.is_expert(name)}
         replicated = {parameter for parameter in candidates if parameter.dtype == torch.float32}
         replicated.update(parameter for parameter in self._parameters.values() if not parameter.numel())
         for name, parameter in self._parameters.items():
@@ -128,9 +129,15 @@ class Fsdp(Sharding):
         root = self._model.root
         for parameter in self._parameters.values():
             if parameter in self.replicated and parameter not in self._aliased:
-                parameter.data = self._world.from_rank_zero(parameter)
+                parameter.data = self._model.first_copy(self.name_of(parameter))
+        # Experts have other replicas than the rest of their block, and so a mesh of their own.
+        meshes = dict.fromkeys((*blocks_of(self._model.task), root), mesh)
+        experts = [module for module in self._model.task.modules() if self._holds_experts(module)]
+        if experts:
+            expert_mesh = _mesh(self._world, self.shard_size // self._world.expert.size, self._world.expert_replicas)
+            meshes = dict.fromkeys(experts, expert_mesh) | {key: mesh for key in meshes if key not in experts}
         units = []
-        for module in (*blocks_of(self._model.task), root):
+        for module in meshes:
             parameters = [
                 parameter
                 for parameter in module.parameters()
@@ -139,10 +146,10 @@ class Fsdp(Sharding):
             if not parameters and module is not root:
                 continue
             for parameter in parameters:
-                parameter.data = self._world.from_rank_zero(parameter)
+                parameter.data = self._model.first_copy(self.name_of(parameter))
             unit = fully_shard(
                 module,
-                mesh=mesh,
+                mesh=meshes[module],
                 ignored_params=self.replicated,
                 # The backward pass begins with what is outside the blocks, so freeing that would gather it twice.
                 reshard_after_forward=module is not root,
@@ -152,6 +159,9 @@ class Fsdp(Sharding):
             for parameter in parameters:
                 parameter.data = parameter.new_empty(0)  # the optimizers still refer to it
         return units
+
+    def _holds_experts(self, module: nn.Module) -> bool:
+        return any(self._model.is_expert(self.name_of(parameter)) for parameter in module.parameters(recurse=False))
 
     def _precision_policy(self, parameters: list[nn.Parameter], halved: set[nn.Parameter]) -> MixedPrecisionPolicy:
         """Return the type in which one block's parameters are gathered. Gradients are always summed in their own."""
@@ -244,7 +254,7 @@ class Fsdp(Sharding):
             unit.reshard()
 
     def _rows_per_shard(self, parameter: Tensor) -> int:
-        return math.ceil(len(parameter) / self.shard_size)
+        return math.ceil(len(parameter) / self.sharers_of(parameter))
 
     def _gather_like(self, part: Tensor, parameter: Tensor) -> Tensor:
         """Return the tensor of which each process has a `part`, cut as the parameter is. Collective."""
@@ -252,7 +262,8 @@ class Fsdp(Sharding):
             return part
         padded = part.new_empty(self._rows_per_shard(parameter), *parameter.shape[1:])
         padded[: len(part)] = part
-        return self._shard_axis.concatenate(padded)[: len(parameter)]
+        mesh = parameter.device_mesh
+        return Axis.of(mesh.get_group(mesh.ndim - 1)).concatenate(padded)[: len(parameter)]
 
     # Calling the task, and stepping it
 
@@ -337,10 +348,8 @@ class Fsdp(Sharding):
         self.itinerary.plans["train"] = [(kind, index) for kind, index in plan if index < len(self.groups)]
 
 
-@functools.cache
-def _mesh(processes: dist.ProcessGroup, device_type: str, shard_size: int) -> DeviceMesh:
-    """Return FSDP's mesh. It is kept for this process's next run, since each new group opens connections of its own."""
-    if shard_size == processes.size():
-        return DeviceMesh.from_group(processes, device_type)
-    shape = (processes.size() // shard_size, shard_size)
-    return init_device_mesh(device_type, shape, mesh_dim_names=("replicate", "shard"))
+def _mesh(world: World, shard_size: int, replicas: Axis) -> DeviceMesh:
+    """Return FSDP's mesh over these replicas."""
+    if shard_size == replicas.size:
+        return DeviceMesh.from_group(replicas.group or cast(dist.ProcessGroup, dist.group.WORLD), world.device.type)
+    return world.device_mesh(replicate=-1, shard=shard_size, others=replicas.stride)["replicate", "shard"]

@@ -16,5 +16,5 @@ class Replicated(Sharding):
             for parameter, state in optimizer.state.items():
                 state.update(placed(state, parameter, optimizer))
         if world.size > 1:
-            for parameter in model.parameters.values():  # DDP's own broadcast fails on a sparse buffer
-                self._load_parameter(parameter, world.from_rank_zero(parameter))
+            for name, parameter in model.parameters.items():  # DDP's own broadcast fails on a sparse buffer
+                self._load_parameter(parameter, model.first_copy(name))

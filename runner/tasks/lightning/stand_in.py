@@ -18,7 +18,7 @@ from runner.runtime import console, environment
 from runner.runtime.errors import InputError
 from runner.tasks.lightning.names import spellings
 
-_PRECISIONS = {"bf16": "bf16-mixed", "fp16": "16-mixed"}  # Lightning's names for them
+_PRECISIONS = {"bf16": "bf16-mixed", "fp16": "16-mixed", "fp8": "bf16-mixed"}  # Lightning's names for them
 
 
 @functools.cache

@@ -4,12 +4,13 @@ What does not depend on the data is arithmetic. For the rest, an engine makes on
 passes on fake tensors, as rank zero of a fake process group.
 """
 
+import copy
 import dataclasses
 import itertools
 from collections import Counter
 from collections.abc import Iterable
 from contextlib import ExitStack, closing, nullcontext, suppress
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -25,36 +26,20 @@ from runner.distributed.engine import Engine
 from runner.distributed.objective import ALL, Objective
 from runner.distributed.observer import Observer
 from runner.distributed.sharding.zero_settings import engine_settings
-from runner.distributed.world import World
+from runner.distributed.world import Axis, World
 from runner.optim.optimizers import Optimizers, parameters_of
 from runner.optim.stepping import GradGuard
 from runner.runtime.errors import InputError
 from runner.setup.loaders import Loaders
 from runner.setup.objects import UserObjects
-from runner.tasks.task import members_of
+from runner.tasks.task import forbid_global_loss_calls, members_of
 from runner.tools.plan.as_on_gpu import as_on_gpu
+from runner.tools.plan.layouts import OneOfMany, splits_of
 from runner.tools.plan.ledger import Kind, Ledger
 from runner.trainer.stages import Stages
 
-T = TypeVar("T")
 _BATCHES_SEEN = 8  # of which the largest micro-batch is traced
 _CPU = torch.device("cpu")
-
-
-class OneOfMany(World):
-    """A world without collectives, for a rank zero that takes all other processes to do just as it does."""
-
-    def sum(self, values: list[float]) -> list[float]:
-        return [float(value) * self.size for value in values]
-
-    def gather(self, value: T) -> list[T]:
-        return [value] * self.size
-
-    def broadcast(self, value: T, source: int = 0) -> T:
-        return value
-
-    def from_rank_zero(self, tensor: Tensor) -> Tensor:
-        return tensor.detach()
 
 
 class Sizes(NamedTuple):
@@ -66,10 +51,19 @@ class Sizes(NamedTuple):
     state: int  # of the optimizers
 
 
+class Share(NamedTuple):
+    """Some of the weights, as one process has them before a strategy shards them."""
+
+    sizes: Sizes
+    replicas: int  # the processes that have the same
+    shard_size: int  # those of them that share one copy, if it is sharded
+
+
 class Estimate(NamedTuple):
     """What each process needs."""
 
     memory: Counter[Kind]  # bytes on its device, at the peak of a step
+    sent: float  # bytes, in a step
     rounds: int  # its micro-batches in a step
     untraced: str | None  # why there is only the arithmetic, which knows no activations
 
@@ -133,10 +127,41 @@ def _state_bytes(optimizer: Optimizer) -> int:
     return state_bytes * _bytes_of(parameters) // max(covered_bytes, 1)
 
 
-def arithmetic(sizes: Sizes, train: TrainSection, processes: int) -> Counter[Kind]:
+def shares_of(task: nn.Module, sizes: Sizes, train: TrainSection, processes: int) -> list[Share]:
+    """Return what one process has of a task that was built `without_weights`: its experts, and all the rest."""
+    world = OneOfMany(processes, train.parallel)
+    splits = splits_of(task, world)
+    shard_size = min(train.shard_size or processes, world.replicas.size)
+    if not splits:
+        return [Share(sizes, world.replicas.size, shard_size)]
+
+    weights = Counter[bool]()  # by whether they are experts
+    trainable = Counter[bool]()
+    for name, parameter in task.named_parameters():
+        split = splits.get(name)
+        are_experts = split is not None and split.axis is world.expert
+        size = parameter.nbytes // (split.pieces.number if split else 1)
+        weights[are_experts] += size
+        trainable[are_experts] += size if parameter.requires_grad else 0
+    to_trainable = sizes.trainable / max(1, _bytes_of(weight for weight in task.parameters() if weight.requires_grad))
+    shares = []
+    for are_experts, size in weights.items():
+        trained = int(trainable[are_experts] * to_trainable)  # less what the config freezes
+        own = Sizes(size, trained, saved=0, state=sizes.state * trained // max(1, sizes.trainable))
+        spread = world.expert.size if are_experts else 1
+        shares.append(Share(own, world.replicas.size // spread, shard_size // spread))
+    return shares
+
+
+def arithmetic(shares: list[Share], train: TrainSection) -> Counter[Kind]:
     """Return the memory that does not depend on the data."""
+    return sum((_memory_of(share, train) for share in shares), Counter[Kind]())
+
+
+def _memory_of(share: Share, train: TrainSection) -> Counter[Kind]:
+    sizes, processes, shard_size = share
     traits = traits_of(train.strategy)
-    group = _shard_group_size(train, processes) if traits.shards_optimizer else 1
+    group = shard_size if traits.shards_optimizer else 1
     weights_group = group if traits.shards_weights else 1
     memory = Counter[Kind]()
     if train.offload != "all":
@@ -158,14 +183,14 @@ def arithmetic(sizes: Sizes, train: TrainSection, processes: int) -> Counter[Kin
     return memory
 
 
-def bytes_sent(sizes: Sizes, train: TrainSection, processes: int, rounds: int) -> float:
-    """Return what each process sends in a step. A gather or a scatter sends (N - 1) / N of a tensor."""
+def _bytes_sent(share: Share, train: TrainSection, rounds: int) -> float:
+    """Return the weights and gradients that a process sends in a step. A gather or a scatter sends (N - 1) / N."""
+    sizes, processes, group = share
     traits = traits_of(train.strategy)
     scatter = sizes.trainable * (1 - 1 / processes)  # of all gradients. An all-reduce is twice that
     if traits.shards_weights:
-        group = _shard_group_size(train, processes)
         within_group = 1 - 1 / group
-        is_halved = train.precision in ("bf16", "fp16") and not train.exact
+        is_halved = train.precision in ("bf16", "fp16", "fp8") and not train.exact
         gathered = sizes.weights / 2 if is_halved else sizes.weights
         weights = 2 * rounds * within_group * gathered  # for each forward and each backward pass
         gradients = sizes.trainable * (rounds * within_group + 2 * (1 - group / processes) / group)
@@ -176,11 +201,6 @@ def bytes_sent(sizes: Sizes, train: TrainSection, processes: int, rounds: int) -
         sent_copies = rounds if traits.shards_gradients else min(rounds, 2)
         gradients = (sent_copies + 1) * scatter
     return weights + gradients
-
-
-def _shard_group_size(train: TrainSection, processes: int) -> int:
-    """Return the number of processes that together hold one copy of what is sharded."""
-    return min(train.shard_size or processes, processes)
 
 
 def _is_zero_1_or_2(train: TrainSection) -> bool:
@@ -197,16 +217,18 @@ def _reduces_in_each_pass(train: TrainSection) -> bool:
 def estimate(objects: UserObjects, sizes: Sizes, config: Config, processes: int) -> Estimate:
     """Return what each process needs for a config. The task must have been built `without_weights`."""
     train = config.train
-    world = OneOfMany(_CPU, rank=0, size=processes, exact=train.exact)
+    world = OneOfMany(processes, train.parallel, train.exact)
     batch = _largest_micro_batch(objects, config, world)
-    memory = arithmetic(sizes, train, processes)
+    shares = shares_of(objects.task, sizes, train, processes)
+    memory = arithmetic(shares, train)
+    sent = sum(_bytes_sent(share, train, batch.rounds) for share in shares)
     try:
-        weights, traced = _trace(objects.task, batch, config, world)
+        weights, traced, activations_sent = _trace(objects.task, batch, config, world)
     except InputError:
         raise
     except Exception as error:
         first_line = str(error).strip().partition("\n")[0]
-        return Estimate(memory, batch.rounds, untraced=f"{type(error).__name__}: {first_line}")
+        return Estimate(memory, sent, batch.rounds, untraced=f"{type(error).__name__}: {first_line}")
 
     # Both the arithmetic and the trace have counted the gradients.
     if _is_zero_1_or_2(train):
@@ -217,7 +239,7 @@ def estimate(objects: UserObjects, sizes: Sizes, config: Config, processes: int)
         # The optimizer's copy of the gradients grows only as the activations are freed.
         traced[Kind.ACTIVATIONS] -= min(traced[Kind.ACTIVATIONS], sizes.trainable // processes)
     memory[Kind.WEIGHTS] = 0 if train.offload == "all" else weights
-    return Estimate(memory + traced, batch.rounds, untraced=None)
+    return Estimate(memory + traced, sent + batch.rounds * activations_sent, batch.rounds, untraced=None)
 
 
 def _deepspeed_buffers(task: nn.Module, train: TrainSection) -> int:
@@ -246,8 +268,8 @@ def _largest_micro_batch(objects: UserObjects, config: Config, world: World) -> 
     return dataclasses.replace(batch, micro_batches=[dataclasses.replace(micro, round=0)])
 
 
-def _trace(task: nn.Module, batch: Batch, config: Config, world: World) -> tuple[int, Counter[Kind]]:
-    """Return the bytes of the weights that rank zero holds, and the peak of what a step adds to them."""
+def _trace(task: nn.Module, batch: Batch, config: Config, world: World) -> tuple[int, Counter[Kind], float]:
+    """Return the bytes of rank zero's weights, the peak of what a step adds, and the activations that a pass sends."""
     if members_of(task).update:
         raise NotImplementedError("the task has an update of its own")
     train = config.train
@@ -266,10 +288,12 @@ def _trace(task: nn.Module, batch: Batch, config: Config, world: World) -> tuple
         with ledger.recording(), device_rules, suppress(_BackwardDone):
             engine.update(one_round, objective)
 
-    keeps_buckets = world.size > 1 and not traits_of(train.strategy).shards_weights
+    keeps_buckets = world.replicas.size > 1 and not traits_of(train.strategy).shards_weights
     peak = ledger.peak(accumulates=batch.rounds > 1 or keeps_buckets)
     peak[Kind.ACTIVATIONS] += _bytes_of(tensors_in(micro.data))
-    return weights, peak
+    parallel = train.parallel
+    summed = 2 * ledger.bytes_summed * (1 - 1 / parallel.tensor)
+    return weights, peak, summed + ledger.bytes_exchanged * (1 - 1 / max(parallel.context, parallel.expert))
 
 
 def _hold_deepspeed_buffers(ledger: Ledger, task: nn.Module, train: TrainSection) -> None:
@@ -294,7 +318,12 @@ def _objective(task: nn.Module, config: Config) -> Objective:
     guard = GradGuard(config.train, config.guard, _CPU)
     global_loss = members_of(task).global_loss
     if global_loss:  # of this micro-batch alone, so its own memory is left out
-        return Objective(task, ALL, guard, seed=0, to_loss=lambda _, outputs: global_loss(outputs))
+
+        def forward(data: Any) -> Any:
+            with forbid_global_loss_calls(task):
+                return task(data)
+
+        return Objective(forward, ALL, guard, seed=0, to_loss=lambda _, outputs: global_loss(outputs))
     return Objective(task, ALL, guard, seed=0)
 
 
@@ -312,5 +341,6 @@ def _stand_in_engine(task: nn.Module, config: Config, world: World, undo: ExitSt
     }
     train = config.train.model_copy(update=changes)
     if not shards_weights and not train.exact:
-        world = World(_CPU)
+        world = copy.copy(world)
+        world.replicas = Axis(0, 1)
     return build_engine(task, _build_optimizers(task, config), train, world, undo)

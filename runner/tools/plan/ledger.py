@@ -77,6 +77,9 @@ class Ledger(DispatchMode):
         self._kinds: list[Kind | None] = []  # by number. None is for a storage from before the step
         self._changes: list[tuple[int, int]] = []  # a storage's number, and its bytes from then on
         self._is_recording = False
+        # What `train.parallel` gives to its collectives.
+        self.bytes_summed = 0
+        self.bytes_exchanged = 0
 
     def fake_copy(self, task: nn.Module) -> nn.Module:
         """Return a copy of a task that was built `without_weights`, with fake weights on the CPU."""
@@ -169,6 +172,8 @@ class Ledger(DispatchMode):
             return func(*args, **kwargs)
 
         inputs = list(tensors_in([args, kwargs]))
+        if self._is_recording and "c10d" in func.namespace and _kind_by_callers() is Kind.ACTIVATIONS:
+            self._note_collective(func.__name__.replace("_", ""), inputs)
         has_fake_input = any(is_fake(tensor) for tensor in inputs)
         _, has_result = signature_of(func)
         if has_fake_input and func is torch.ops.aten.equal.default:  # there are no values to compare
@@ -184,6 +189,12 @@ class Ledger(DispatchMode):
         if self._is_recording:
             self._note_storages(inputs, result)
         return result
+
+    def _note_collective(self, name: str, inputs: list[Tensor]) -> None:
+        if name.startswith("allreduce"):
+            self.bytes_summed += inputs[0].nbytes
+        elif name.startswith("alltoall"):
+            self.bytes_exchanged += inputs[0].nbytes
 
     def _note_storages(self, inputs: list[Tensor], result: Any) -> None:
         """Note the storages that an operation has made."""

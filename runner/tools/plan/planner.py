@@ -7,7 +7,6 @@ from contextlib import ExitStack
 from typing import Any
 
 import torch
-import torch.distributed as dist
 
 from runner.config.external.reconcile import reconcile
 from runner.config.schema import Config
@@ -20,13 +19,15 @@ from runner.runtime import console
 from runner.runtime.errors import InputError
 from runner.runtime.process import USABLE_GPU_MEMORY
 from runner.runtime.seeds import generators_restored
-from runner.runtime.torch_internals import join_fake_group
 from runner.setup.loaders import micro_batch_size
 from runner.setup.objects import GivenObjects, build_objects, build_task
-from runner.tools.plan.estimate import Estimate, OneOfMany, arithmetic, bytes_sent, estimate, sizes_of
+from runner.tasks.task import members_of
+from runner.tools.plan.estimate import Estimate, arithmetic, estimate, shares_of, sizes_of
+from runner.tools.plan.layouts import OneOfMany, fake_processes, layouts_for
 from runner.tools.plan.ledger import Kind, without_weights
 
 _UNITS = ("B", "KiB", "MiB", "GiB", "TiB")
+_USUAL_NODE = 8  # GPUs, unless slurm.gpus_per_node says
 
 Changes = dict[str, Any]  # new values for a config, by dotted key
 
@@ -42,7 +43,8 @@ class Planner:
             stack.enter_context(in_project(config))
             stack.enter_context(generators_restored())
             task = _build_without_weights(config)
-            world = OneOfMany(torch.device("cpu"), rank=0, size=processes)
+            stack.enter_context(fake_processes(processes))
+            world = OneOfMany(processes, config.train.parallel)
             self._objects = build_objects(config, GivenObjects(task, val={}, test={}), world)
             size = micro_batch_size(config.data, self._objects.train, world, None)
             self.config = config.replacing({"data.micro_batch_size": size})
@@ -50,8 +52,6 @@ class Planner:
             if refused:
                 raise InputError("\n".join(refused))
             self.sizes = sizes_of(task, config)
-            join_fake_group(processes)
-            stack.callback(dist.destroy_process_group)
             self._stack = stack.pop_all()
 
     def close(self) -> None:
@@ -94,6 +94,8 @@ class Planner:
         """Return the rows of the plan's table."""
         train = self.config.train
         layout = [console.counted(self._processes, "process"), train.strategy, train.precision]
+        if train.parallel.least_processes > 1:
+            layout.append(str(train.parallel))
         if train.shard_size:
             layout.append(f"in groups of {train.shard_size}")
         if train.exact:
@@ -102,7 +104,6 @@ class Planner:
         micro_batches = console.counted(needs.rounds, "micro-batch")
         if self.config.data.micro_batch_size:
             micro_batches += f" of up to {self.config.data.micro_batch_size}"
-        sent = bytes_sent(self.sizes, train, self._processes, needs.rounds)
         checkpoint = self.sizes.saved + self.sizes.state
         if train.ema_decay:
             checkpoint += self.sizes.trainable
@@ -116,7 +117,7 @@ class Planner:
         for kind in Kind:
             if needs.memory[kind]:
                 rows.append([f"  {kind}", in_units(needs.memory[kind])])
-        rows.append(["sent in a step", f"{in_units(sent)} by each process"])
+        rows.append(["sent in a step", f"{in_units(needs.sent)} by each process"])
         rows.append(["checkpoint", in_units(checkpoint)])
         return rows
 
@@ -124,7 +125,7 @@ class Planner:
         data = self.config.data
         if not data.batch_size or not data.fixed_micro_batch_size:
             return
-        busy = math.ceil(data.batch_size / data.fixed_micro_batch_size)
+        busy = math.ceil(data.batch_size / data.fixed_micro_batch_size) * self.config.train.parallel.team_size
         if busy < self._processes:
             console.warn(f"A batch has work for {busy} of the processes. Lower data.micro_batch_size to use the rest.")
 
@@ -140,15 +141,24 @@ class Planner:
 
     def _advice(self, unchanged: Estimate, room: int) -> str:
         """Return a sentence that names the mildest change with which the run fits in `room` bytes."""
+        least_activations = 0.0  # of one sample, on all processes that share it, as far as it has been traced
         for candidate in self._candidates():
             config = self.config.replacing(candidate)
-            if self._refusals(config):
+            team_size = config.train.parallel.team_size
+            try:
+                least = self._arithmetic(config).total()
+            except InputError:  # the task cannot be split so
                 continue
-            if arithmetic(self.sizes, config.train, self._processes).total() > room:  # which spares a trace
+            if "train.parallel" in candidate:
+                least += int(least_activations / team_size)
+            if self._refusals(config) or least > room:  # which spares a trace
                 continue
             needs = self.estimate(candidate) if candidate else unchanged
             fitting = self._shrink_to_fit(candidate, needs, room)
             if fitting is None:
+                if "train.parallel" not in candidate:
+                    size = config.data.fixed_micro_batch_size or 1
+                    least_activations = needs.memory[Kind.ACTIVATIONS] * team_size / size
                 continue
 
             changes, peak = fitting
@@ -156,7 +166,7 @@ class Planner:
             if config.train.exact and "data.micro_batch_size" in changes:
                 advice += " Under train.exact, that size is part of what is learned."
             return advice
-        return "No micro-batch size, activation checkpointing or strategy makes it fit. Ask for more or larger GPUs."
+        return "No micro-batch size, recomputing, strategy or layout makes it fit. Ask for more or larger GPUs."
 
     def _candidates(self) -> Iterator[Changes]:
         """Yield config changes that save memory, the mildest first. Each may also get smaller micro-batches."""
@@ -170,6 +180,15 @@ class Planner:
         if sharding and self._processes > 1:
             for changes in recomputing:
                 yield sharding | changes
+
+        if members_of(self._objects.task).parallelize and (sharding or self.config.train.strategy == "fsdp"):
+            on_a_node = self.config.slurm.gpus_per_node if self.config.slurm.gpus_per_node > 1 else _USUAL_NODE
+            for layout in layouts_for(self._processes, on_a_node):
+                if layout.team_size >= self.config.train.parallel.team_size:
+                    yield sharding | recomputing[-1] | {"train.parallel": layout.model_dump()}
+
+    def _arithmetic(self, config: Config) -> Counter[Kind]:
+        return arithmetic(shares_of(self._objects.task, self.sizes, config.train, self._processes), config.train)
 
     def _largest_block_class(self) -> str | None:
         """Return the name of the class of blocks that holds the most weights, of those worth recomputing."""
@@ -212,8 +231,7 @@ class Planner:
             return None
 
         # Smaller micro-batches accumulate, so all gradients are there at their peak.
-        train = self.config.replacing(changes).train
-        all_gradients = arithmetic(self.sizes, train, self._processes)[Kind.GRADIENTS]
+        all_gradients = self._arithmetic(self.config.replacing(changes))[Kind.GRADIENTS]
         peak += max(0, all_gradients - needs.memory[Kind.GRADIENTS])
         bytes_per_sample = (peak - peak_at_one) / (size - 1)
         fitting_size = 1 + int((room - peak_at_one) / bytes_per_sample)
@@ -240,7 +258,10 @@ def _as_overrides(changes: Changes) -> str:
     overrides = []
     for key, value in changes.items():
         text = "null" if value is None else value
-        overrides.append(f"{key}={text}")
+        if isinstance(value, dict):
+            overrides += [f"{key}.{name}={item}" for name, item in value.items()]
+        else:
+            overrides.append(f"{key}={text}")
     return " ".join(overrides)
 
 

@@ -20,7 +20,7 @@ from runner.setup.check import check_code, is_lightning
 from runner.setup.folder import LockedRunFolder
 from runner.setup.listeners import attach_only_users
 from runner.setup.objects import GivenObjects
-from runner.setup.session import enter_session
+from runner.setup.session import enter_session, for_these_processes
 from runner.tools.replay import findings
 from runner.tools.replay.examiner import Examiner, Quit
 from runner.tools.replay.record import Line, RecordedStep, gaps, is_training
@@ -63,7 +63,7 @@ def _as_replayed(config: Config, overrides: Sequence[str]) -> Config:
     }
     if process_count() == 1 and not any("train.strategy" in override for override in overrides):
         changes |= {"train.strategy": "ddp", "train.deepspeed": None, "train.offload": "none", "train.shard_size": None}
-    return config.replacing(changes)
+    return for_these_processes(config).replacing(changes)
 
 
 def _examine(built: BuiltRun, record: RecordedStep, stop_in: int | None) -> Exit:
@@ -118,12 +118,13 @@ def _report(
     train = trainer.config.train
     training_lines = [line for line in recorded if is_training(line)]
     last_line_before = max((line["step"] for line in training_lines if line["step"] < record.step), default=0)
-    is_exact = train.exact and all("fingerprint" in line for line in training_lines)
+    is_split_alike = record.launch.get("parallel", "") == str(train.parallel)
+    is_exact = train.exact and is_split_alike and all("fingerprint" in line for line in training_lines)
     added_in_order = is_exact and record.may_have_added_in_order(first_step)
     is_exact = is_exact and not added_in_order
     verdict = findings.Verdict(list(gaps(recorded, replayed, is_exact)), is_exact, train.precision, added_in_order)
 
-    updates = findings.pooled(world.gather(examiner.updates))
+    updates = findings.pooled(world.gather(examiner.updates)[:: world.data.stride])
     of_line = [update for update in updates if update.step > last_line_before]
     of_step = [update for update in updates if update.step == record.step]
     processes = None if isinstance(trainer.loader.sampler, ShardSampler) else record.launch.get("processes")

@@ -43,11 +43,11 @@ def peak_flops(device: torch.device, precision: str) -> float:
     return 0.0
 
 
-def count_flops(engine: Engine, batch: SyncedBatch) -> float:
+def count_flops(engine: Engine, batch: SyncedBatch, team_size: int) -> float:
     """Return the FLOPs of training for each unit of a batch's weight, or 0 if they cannot be counted. Collective.
 
     It takes a forward call of its own, without gradients, since counting changes which kernels run. The backward pass
-    is taken as twice that.
+    is taken as twice that, and each of the `team_size` processes that share a micro-batch to do as much as this one.
     """
     counter = _FlopCounter()
 
@@ -65,7 +65,7 @@ def count_flops(engine: Engine, batch: SyncedBatch) -> float:
         return 0.0
     if not weight:
         return 0.0
-    return 3 * counter.total / weight
+    return 3 * counter.total * team_size / weight
 
 
 class _FlopCounter(DispatchMode):
@@ -84,6 +84,8 @@ class _FlopCounter(DispatchMode):
         self.error: Exception | None = None
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if any(hasattr(kind, "to_local") for kind in types):
+            return NotImplemented  # a DTensor's operation comes back as one on this process's piece
         kwargs = kwargs or {}
         result = func(*args, **kwargs)
         try:

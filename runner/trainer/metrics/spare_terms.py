@@ -62,17 +62,17 @@ class SpareTerms(Observer):
             place = _HEADER + 2 * number
             for _, value, weight in by_name.get(name, ()):
                 on_host[place + 1] += weight
-                if isinstance(value, Tensor) and not value.is_cpu:
+                if isinstance(value, Tensor):
                     on_device.append((place, value.float(), weight))
                 else:
-                    on_host[place] += float(value) * weight
+                    on_host[place] += value * weight
 
         device = self._world.device
         sums = torch.tensor(on_host, dtype=torch.float64, pin_memory=device.type == "cuda")
         sums = sums.to(device, non_blocking=True)
         for place, value, weight in on_device:
             sums[place].add_(value, alpha=weight)
-        self._world.data.all_reduce(sums)
+        self._world.replicas.all_reduce(sums)
         self.latest = SummedTerms(self._names, sums)
 
 

@@ -45,7 +45,7 @@ class WholeSetMetrics:
     def update(self, index: int, outputs: dict[str, Any]) -> None:
         """Take the outputs of the micro-batch at `index` in its batch."""
         for name, arguments in outputs.items():
-            if not isinstance(arguments, tuple):
+            if not isinstance(arguments, tuple) or not self._world.leads_team:
                 continue
             if name not in self._metrics:
                 raise InputError(

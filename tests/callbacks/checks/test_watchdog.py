@@ -50,5 +50,5 @@ def test_a_hung_rank_is_named_and_a_restart_takes_over(fit_on):
     assert f"after step 5. Rank 1 on {socket.gethostname()} is behind." in hang["message"]
     stacks = [path.read_text() for path in sorted(RUN.glob("hangs/*/rank-*.txt"))]
     assert ["time.sleep(3600)" in stack for stack in stacks] == [False, True]
-    assert [start["step"] for start in history(RUN, "start")] == [0, 4]
+    assert [start["step"] for start in history(RUN, "start")] == [0, 5]
     assert_same_run(RUN, fit_on(2, config).run_dir)

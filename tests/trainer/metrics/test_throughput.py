@@ -70,7 +70,7 @@ def test_goodput_leaves_out_the_steps_that_were_lost():
     config = toys.noisy(checkpoint={"every_steps": 4})
     pause = runner.on("before_step", lambda run: time.sleep(1.1), once=5)
     with pytest.raises(ZeroDivisionError):
-        runner.fit(config | {"callbacks": toys.fault(step=6)}, callbacks=[pause])
+        runner.fit(config | {"callbacks": toys.fault(step=6, kind="tear")}, callbacks=[pause])
     done = summary(runner.fit(config).run_dir)
     assert done["seconds"]["lost"] > 1
     assert done["goodput"] == pytest.approx(done["seconds"]["steps"] / sum(done["seconds"].values()), abs=0.01)

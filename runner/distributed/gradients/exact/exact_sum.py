@@ -19,7 +19,7 @@ from runner.distributed.gradients.reentrant import ReentrantCheckpoints
 from runner.distributed.model.prepared import PreparedModel
 from runner.distributed.objective import Forward, Objective
 from runner.distributed.sharding.base import Sharding
-from runner.distributed.world import World
+from runner.distributed.world import Axis, World
 from runner.runtime.collectives import without_collectives
 from runner.runtime.torch_internals import foreach_norm, is_fake
 
@@ -47,7 +47,7 @@ class ExactSum(GradientSum):
         self, model: PreparedModel, sharding: Sharding, world: World, undo: ExitStack, shards_gradients: bool
     ) -> None:
         super().__init__(model, sharding, world)
-        self._keeps_whole = not shards_gradients or world.data.size == 1
+        self._keeps_whole = not shards_gradients or world.replicas.size == 1
         self.waits_in_backward = not self._keeps_whole
         self._grids: dict[str, Grids] = {}  # by the optimizer's name
         self._checkpoints = undo.enter_context(closing(ReentrantCheckpoints()))
@@ -64,14 +64,16 @@ class ExactSum(GradientSum):
             self._exchanges[objective.optimizer] = self._new_exchange(wanted)
         self._exchange = self._exchanges[objective.optimizer]
         self._grid = self._grids.setdefault(objective.optimizer, Grids({}))
-        self._term_count = batch.micro_batch_count
+        self._term_count = batch.micro_batch_count * self._world.context.size
         local = batch.local
         start_of = self._grid.start if self._term_count > 1 else lambda name: 0.0  # a single term needs no grid
         self._exchange.inspect = self._hash_gradients
         self._exchange.drops_gradients = self._drops_gradients
         if not self._drops_gradients:
             self._exchange.begin_update(start_of, local.rounds)
-        self._looks_for_collectives = is_first_update and self._world.size > 1 and not self._model.compiler.enabled
+        self._looks_for_collectives = (
+            is_first_update and self._world.size > 1 and not (self._model.compiler.enabled or self._world.mesh)
+        )
 
         local.micro_batches.sort(key=lambda micro: micro.round)
         by_round = {micro.round: micro for micro in local.micro_batches}
@@ -96,7 +98,6 @@ class ExactSum(GradientSum):
         self._end_round()
 
     def finish(self) -> None:
-        world = self._world
         exchange = self._exchange
         largest = self._largest_elements()
         exchange.end_update()
@@ -104,15 +105,17 @@ class ExactSum(GradientSum):
         if self.must_repeat:
             return
 
-        norms: list[Tensor] = []
+        norms: dict[str, Tensor] = {}
         for bucket in exchange.buckets:
             gradients = {name: total for name, total in bucket.totals().items() if largest[name] != UNUSED}
             if gradients:
-                norms += foreach_norm(list(gradients.values()))
+                norms.update(zip(gradients, foreach_norm(list(gradients.values())), strict=True))
                 self._sharding.set_gradients(gradients)
-        if not norms:
-            norms.append(torch.zeros((), device=world.device))
-        self._norm: Tensor = torch.linalg.vector_norm(torch.stack(norms)).float()
+        self._norm: Tensor
+        if self._model.splits or not norms:
+            self._norm = self._norm_of_pieces(norms)
+        else:
+            self._norm = torch.linalg.vector_norm(torch.stack(list(norms.values()))).float()
 
     def _largest_elements(self) -> dict[str, float]:
         """Return the largest magnitude in any process's gradients of each parameter. It waits for the device.
@@ -128,7 +131,7 @@ class ExactSum(GradientSum):
         maxima = torch.cat(values).nan_to_num(math.inf, math.inf)
         if is_fake(maxima):  # `lockstep plan` is tracing
             return dict.fromkeys(names, 0.0)
-        axis.all_reduce(maxima, dist.ReduceOp.MAX)
+        Axis(self._world.rank, self._world.size).all_reduce(maxima, dist.ReduceOp.MAX)
         *largest, first_place = maxima.tolist()
         self._model.buffers.leader = int(-first_place) % axis.size
         return dict(zip(names, largest, strict=True))
@@ -169,7 +172,9 @@ class ExactSum(GradientSum):
         order = [names[parameter] for parameter in backward_order(self._model.task, in_task_order)]
         receivers = self._sharding.gradient_receivers()
         parameters = {name: receivers[name] for name in order}
-        return GradientExchange(parameters, self._world, self._keeps_whole, self._send_ready)
+        return GradientExchange(
+            parameters, self._model.replicas_of, self._world.device, self._keeps_whole, self._send_ready
+        )
 
     def _drop_exchanges(self) -> None:
         while self._exchanges:

@@ -14,7 +14,7 @@ from runner.distributed.alignment import aligned
 from runner.distributed.gradients.exact.grid import GridSum, Span, Wait, add_terms, prepare_terms
 from runner.distributed.gradients.reentrant import ReentrantCheckpoints
 from runner.distributed.model.freezing import trainable
-from runner.distributed.world import World
+from runner.distributed.world import Axis
 from runner.runtime.errors import InputError
 from runner.runtime.torch_internals import foreach_copy_, foreach_norm, will_run
 
@@ -31,15 +31,18 @@ class Bucket:
 
     Args:
         parameters: By name. They all have one type.
-        world: The processes.
+        axis: The processes that add up their gradients.
+        device: This one's.
         keeps_whole: Whether this process keeps the whole sum. Else it keeps its slice.
 
     Attributes:
         largest: For each parameter, the largest magnitude in any of this process's gradients of this update.
     """
 
-    def __init__(self, parameters: dict[str, Tensor], world: World, keeps_whole: bool) -> None:
+    def __init__(self, parameters: dict[str, Tensor], axis: Axis, device: torch.device, keeps_whole: bool) -> None:
         self.parameters = parameters
+        self._is_alone = axis.size == 1
+        self._keeps_whole = keeps_whole
         self._places: dict[str, tuple[torch.Size, tuple[int, ...], int]] = {}  # each one's shape, strides and offset
         length = 0
         for name, parameter in parameters.items():
@@ -48,16 +51,17 @@ class Bucket:
             length += aligned(parameter.numel())
 
         dtype = next(iter(parameters.values())).dtype
-        self.sum = GridSum(length, dtype, world, keeps_whole)
+        self.sum = GridSum(length, dtype, axis, device, keeps_whole)
         self._own_sums = self.views(self.sum.wide) if keeps_whole else {}
         self._kept_totals = None if self.sum.total is None else self.views(self.sum.total)
         self._starts: dict[str, float] = {}
         self._adds_first = False
-        self._unused = torch.full((), UNUSED, dtype=dtype.to_real(), device=world.device)
+        self._unused = torch.full((), UNUSED, dtype=dtype.to_real(), device=device)
         self.largest = self._unused.expand(len(parameters))
 
-    def begin_update(self, start_of: Callable[[str], float], adds_first: bool) -> None:
-        """Start the sums. If it `adds_first`, this process adds up its own gradients, and sends only their sum."""
+    def begin_update(self, start_of: Callable[[str], float], rounds: int) -> None:
+        """Start the sums of an update of so many rounds."""
+        adds_first = self._keeps_whole and (rounds > 1 or self._is_alone)  # this process's own, and sends only that sum
         self._starts = {name: start_of(name) for name in self.parameters}
         self._adds_first = adds_first
         self.largest = self._unused.expand(len(self.parameters))
@@ -129,20 +133,21 @@ def _largest_magnitudes(tensors: list[Tensor]) -> Sequence[Tensor]:
     return torch.stack(extremes).abs().view(-1, 2).amax(1).unbind()
 
 
-def _in_buckets(parameters: Mapping[str, Tensor]) -> list[dict[str, Tensor]]:
-    """Split the parameters into buckets of one type each, which are returned in the order in which they fill up."""
+def _in_buckets(parameters: Mapping[str, Tensor], axis_of: Callable[[str], Axis]) -> list[dict[str, Tensor]]:
+    """Split the parameters into buckets of one type and axis each, in the order in which they fill up."""
     total_bytes = sum(parameter.nbytes for parameter in parameters.values())
     full_bytes = min(max(total_bytes // _BUCKETS, _LEAST_BYTES), _MOST_BYTES)
     full: list[dict[str, Tensor]] = []
-    filling: dict[torch.dtype, tuple[dict[str, Tensor], int]] = {}  # each type's open bucket, and its bytes
+    filling: dict[object, tuple[dict[str, Tensor], int]] = {}  # each kind's open bucket, and its bytes
     for name, parameter in parameters.items():
-        bucket, size = filling.pop(parameter.dtype, ({}, 0))
+        kind = (parameter.dtype, id(axis_of(name)))
+        bucket, size = filling.pop(kind, ({}, 0))
         bucket[name] = parameter
         size += parameter.nbytes
         if size >= full_bytes:
             full.append(bucket)
         else:
-            filling[parameter.dtype] = (bucket, size)
+            filling[kind] = (bucket, size)
     return full + [bucket for bucket, _ in filling.values()]
 
 
@@ -162,21 +167,29 @@ class GradientExchange:
 
     Args:
         parameters: By name, in the order in which their gradients are likely to come.
-        world: The processes.
+        axis_of: Gives the processes that add up a parameter's gradients.
+        device: This process's.
         keeps_whole: Whether every process keeps the whole sums. Else it keeps its slices.
         on_ready: Called in a backward pass when `ready` has grown. It should `send`.
     """
 
     def __init__(
-        self, parameters: Mapping[str, Tensor], world: World, keeps_whole: bool, on_ready: Callable[[], None]
+        self,
+        parameters: Mapping[str, Tensor],
+        axis_of: Callable[[str], Axis],
+        device: torch.device,
+        keeps_whole: bool,
+        on_ready: Callable[[], None],
     ) -> None:
-        self.buckets = [Bucket(members, world, keeps_whole) for members in _in_buckets(parameters)]
+        self.buckets = [
+            Bucket(members, axis_of(next(iter(members))), device, keeps_whole)
+            for members in _in_buckets(parameters, axis_of)
+        ]
         self.ready = 0  # how many buckets, from the first on, have all their gradients of this round
         self.sent = 0  # how many have been sent in this round
         self.inspect: Callable[[dict[str, Tensor]], None] | None = None  # is shown each bucket's gradients of a round
         self.drops_gradients = False  # whether they are then dropped, and not added
         self._parameters = parameters
-        self._world = world
         self._keeps_whole = keeps_whole
         self._on_ready = on_ready
         self._is_last_round = False
@@ -205,9 +218,8 @@ class GradientExchange:
 
     def begin_update(self, start_of: Callable[[str], float], rounds: int) -> None:
         """Start each parameter's sum at the value for its name."""
-        adds_first = self._keeps_whole and (rounds > 1 or self._world.data.size == 1)
         for bucket in self.buckets:
-            bucket.begin_update(start_of, adds_first)
+            bucket.begin_update(start_of, rounds)
 
     def begin_round(self, is_last: bool) -> None:
         """Begin a round, in which each process has one micro-batch or none."""

@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from runner.distributed.alignment import aligned
-from runner.distributed.world import World
+from runner.distributed.world import Axis
 from runner.runtime.torch_internals import foreach_add_, foreach_zero_
 
 Wait = Callable[[], object]  # on a GPU it makes the stream wait, and not the host
@@ -75,17 +75,18 @@ class GridSum:
     Args:
         length: Of the vectors.
         dtype: Their type.
-        world: The processes.
+        axis: The processes.
+        device: This one's.
         keeps_whole: Whether to keep room for a whole sum, which adding up before sending needs.
     """
 
-    def __init__(self, length: int, dtype: torch.dtype, world: World, keeps_whole: bool) -> None:
-        self._axis = world.data
+    def __init__(self, length: int, dtype: torch.dtype, axis: Axis, device: torch.device, keeps_whole: bool) -> None:
+        self._axis = axis
         self._dtype = dtype
         self._width = aligned(math.ceil(length / self._axis.size))  # of a slice
         rows = self._axis.size if keeps_whole else 1
         wide_dtype = torch.promote_types(dtype, torch.float64)
-        self.wide = torch.zeros(rows * self._width, dtype=wide_dtype, device=world.device)
+        self.wide = torch.zeros(rows * self._width, dtype=wide_dtype, device=device)
         self._slice = self.wide.view(rows, -1)[self._axis.rank % rows]
         # The finished sum takes the place of the wide one.
         self.total = self.wide.view(dtype)[: len(self.wide)] if keeps_whole else None
