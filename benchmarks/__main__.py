@@ -9,6 +9,7 @@ LONG = [
     "memory",
     "sharded_saves",
     "plan",
+    "parallel",
     "history",
     "chaos",
     "faults",

@@ -135,7 +135,6 @@ def for_debugging(config: Config) -> Config:
             "train.deepspeed": None,
             "train.offload": "none",
             "train.shard_size": None,
-            "train.parallel": {},
             "checkpoint.mirror": None,
             "train.sync_batchnorm": False,
             "train.compile": False,

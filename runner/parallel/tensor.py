@@ -1,12 +1,14 @@
 """What tensor parallelism needs besides torch's styles: fused layers, the vocabulary, and layers within a head."""
 
 from functools import partial
+from typing import Any
 
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import Replicate, Shard, distribute_tensor
-from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+from torch.distributed.tensor import DTensor, Partial, Shard, distribute_tensor
+from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
+from torch.nn import functional
 
 from runner.tasks.losses import SplitOutputLayer
 
@@ -33,10 +35,29 @@ def split_vocabulary(embedding: nn.Embedding, head: nn.Linear, mesh: DeviceMesh)
     """
     if embedding.num_embeddings % mesh.size() or head.out_features % mesh.size():
         return
-    for name, whole in list(head.named_parameters()):
-        head.register_parameter(name, nn.Parameter(distribute_tensor(whole.detach(), mesh, [Shard(0)])))
+    for layer in (embedding, head):
+        for name, whole in list(layer.named_parameters()):
+            layer.register_parameter(name, nn.Parameter(distribute_tensor(whole.detach(), mesh, [Shard(0)])))
     head.__class__ = SplitOutputLayer
-    parallelize_module(embedding, mesh, RowwiseParallel(input_layouts=Replicate()))
+    kind = type(embedding)
+    # A subclass, such as one that scales the vectors, keeps its own `forward`, which calls the new one.
+    bases = (_SplitEmbedding,) if kind is nn.Embedding else (kind, _SplitEmbedding)
+    embedding.__class__ = type(kind.__name__, bases, {"__module__": kind.__module__})
+
+
+class _SplitEmbedding(nn.Embedding):
+    """torch's `RowwiseParallel` would wait for the device, and make a gradient for the whole table."""
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        weight: Any = self.weight
+        words = weight.to_local()
+        first = weight.device_mesh.get_local_rank() * len(words)
+        is_foreign = (tokens < first) | (tokens >= first + len(words))
+        has_padding = self.padding_idx is not None and first <= self.padding_idx < first + len(words)
+        padding = (self.padding_idx or 0) - first if has_padding else None
+        vectors = functional.embedding((tokens - first).masked_fill(is_foreign, 0), words, padding)
+        own = vectors.masked_fill(is_foreign[..., None], 0)
+        return DTensor.from_local(own, weight.device_mesh, [Partial()], run_check=False).full_tensor()
 
 
 def sum_gradients(module: nn.Module, mesh: DeviceMesh) -> None:

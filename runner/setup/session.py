@@ -29,9 +29,10 @@ def enter_session(config: Config, stack: ExitStack, debug: bool = False) -> tupl
     """
     stack.enter_context(in_project(config))
     stack.enter_context(generators_restored())
-    config = reconcile(config, 1 if debug else process_count())
     if debug:
-        config = for_debugging(config)
+        config = for_debugging(reconcile(config.replacing({"train.parallel": {}}), 1))
+    else:
+        config = reconcile(config, process_count())
     world = stack.enter_context(join_processes(config.train, config.guard, alone=debug))
     check_same_config(config, world)
     stack.enter_context(numerics(config.train, world.device))

@@ -96,9 +96,9 @@ def _log_probabilities(hidden: Tensor, weight: Tensor, bias: Tensor | None, grou
     if group is None:
         return logits.log_softmax(-1)
     own = logits.logsumexp(-1)
-    by_process = own.new_empty(dist.get_world_size(group) * len(own))
-    dist.all_gather_into_tensor(by_process, own, group)
-    return logits.sub_(by_process.view(-1, len(own)).logsumexp(0)[:, None])
+    by_process = [torch.empty_like(own) for _ in range(dist.get_world_size(group))]
+    dist.all_gather(by_process, own, group)
+    return logits.sub_(torch.stack(by_process).logsumexp(0)[:, None])
 
 
 def _own_labels(labels: Tensor, words: int, group: Group) -> Tensor:

@@ -53,6 +53,11 @@ LORA = {"lora": {"r": 4, "target_modules": ["q_proj", "o_proj", "down_proj"], "i
         ("llama", LORA, {"parallel": {"tensor": 2, "context": 2}}),
         ("llama", LORA, {"parallel": {"tensor": 2}, "strategy": "fsdp"}),
         ("llama", {}, {"parallel": {"tensor": 2, "context": 2}, "activation_checkpointing": "LlamaDecoderLayer"}),
+        (
+            "llama",
+            {"family": "Gemma3Text", "head_dim": 8, "sliding_window": 4},
+            {"parallel": {"tensor": 2, "context": 2}},
+        ),
         ("llama", {"family": "Mistral", "sliding_window": 3}, {"parallel": {"context": 2}}),
         ("moe", {"output_router_logits": True, "router_aux_loss_coef": 0.5}, {"parallel": {"context": 2, "expert": 2}}),
         (
@@ -71,6 +76,20 @@ LORA = {"lora": {"r": 4, "target_modules": ["q_proj", "o_proj", "down_proj"], "i
 def test_it_combines_with_the_other_features(fit_on, model, task, train):
     result = fit_on(4, parallel.config(model, "chats", task=task, **train))
     assert_like_one_process(result.run_dir, model, "chats", task)
+
+
+@pytest.mark.parametrize(
+    ("model", "train"),
+    [
+        ("gpt", {"parallel": {"tensor": 2}}),
+        ("llama", {"parallel": {"context": 2}, "strategy": "fsdp", "activation_checkpointing": "LlamaDecoderLayer"}),
+    ],
+    ids=["tensor", "context"],
+)
+def test_it_is_compiled(fit_on, capsys, model, train):
+    result = fit_on(2, parallel.config(model, compile=True, **train))
+    assert "runs eagerly" not in capsys.readouterr().out
+    assert_like_one_process(result.run_dir, model)
 
 
 @pytest.mark.parametrize(

@@ -59,9 +59,9 @@ def test_the_tools_use_a_split_run_on_any_processes(fit_on, on):
     result = fit_on(2, config)
     runner.predict(result.run_dir, "one.jsonl")
     on(4, lambda: runner.predict(result.run_dir, "four.jsonl"))
-    one, four = ([row["prediction"] for row in json_lines(f"{name}.jsonl")] for name in ("one", "four"))
+    one, four = ([row["class"] for row in json_lines(f"{name}.jsonl")] for name in ("one", "four"))
     assert one == four and len(one) == 37
-    assert "Reproduced within" in lockstep("replay", result.run_dir, "--step=6")
+    assert "Reproduced" in lockstep("replay", result.run_dir, "--step=6")
     tuned = fit_on(
         2, own("tuned", {"lr": 0}, parallel={"tensor": 2}, init_from=str(result.run_dir / "model.safetensors"))
     )
@@ -138,7 +138,7 @@ def test_a_launch_refuses_a_size_that_does_not_divide_and_a_team_that_reads_othe
         runner.InputError, match=r"tensor is 2, which does not divide the model's 7 features in model.0"
     ):
         fit_on(2, own(parallel={"tensor": 2}), "task.hidden=7")
-    overrides = [f"data.train._target_={__name__}.ByRank", "data.allow_differences=true"]
+    overrides = [f"data.train._target_={__name__}.ByRank", "data.train.count=55", "data.allow_differences=true"]
     with pytest.raises(runner.InputError, match="Ranks 0 and 1 share a micro-batch"):
         fit_on(2, own(parallel={"tensor": 2}), *overrides)
 
@@ -177,7 +177,11 @@ def test_one_process_is_refused_but_for_debugging():
 
 def test_the_plan_names_the_mildest_layout_that_fits(capsys):
     def plan(memory, *overrides):
-        sizes = ["data.train.context=16384", "task.model.width=256", "task.model.heads=8", "data.batch_size=8"]
+        sizes = [
+            "data.train.context=16384",
+            "task.model={context: 16384, width: 256, heads: 8}",
+            "data={batch_size: 8, micro_batch_size: 1}",
+        ]
         with closing(Planner(load_config("gpt", [*sizes, *overrides]), 8)) as planner:
             return planner.report(memory * 2**20), planner.estimate({}).memory[Kind.ACTIVATIONS]
 
@@ -185,4 +189,4 @@ def test_the_plan_names_the_mildest_layout_that_fits(capsys):
     advice = capsys.readouterr().out.partition("With ")[2].partition(" it takes")[0].split()
     assert not fits and "train.parallel.context=2" in advice and "train.parallel.tensor=1" in advice
     assert plan(300, *advice)[0]
-    assert plan(300, "train.parallel.context=4", "data.micro_batch_size=1")[1] == pytest.approx(whole / 4, rel=0.1)
+    assert plan(300, "train.parallel.context=4")[1] == pytest.approx(whole / 4, rel=0.1)

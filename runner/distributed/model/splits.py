@@ -53,7 +53,10 @@ def split_task(task: nn.Module, optimizers: Mapping[str, Optimizer], world: Worl
     assert parallelize
     places = list(_places(task))
     names = {parameter: plain_name(name) for name, parameter in task.named_parameters()}
+    buffers = [(registries(module)[1], dict(module.named_buffers(recurse=False))) for module in task.modules()]
     parallelize(world.mesh)
+    for registry, originals in buffers:  # torch's styles wrap a module's buffers too
+        registry.update({key: buffer for key, buffer in originals.items() if _is_replicated(registry[key])})
 
     splits: dict[nn.Parameter, Split | None] = {}
     pieces: dict[nn.Parameter, Tensor] = {}
@@ -87,6 +90,10 @@ def _places(task: nn.Module) -> Iterator[tuple[nn.Module, str, nn.Parameter]]:
             yield module, key, parameter
 
 
+def _is_replicated(tensor: Tensor) -> bool:
+    return isinstance(tensor, DTensor) and all(placement.is_replicate() for placement in tensor.placements)
+
+
 def _split_of(parameter: Tensor, name: str, world: World) -> tuple[Split | None, Tensor]:
     """Return how a parameter has been split, if it has, and this process's piece."""
     assert world.mesh
@@ -98,7 +105,7 @@ def _split_of(parameter: Tensor, name: str, world: World) -> tuple[Split | None,
     piece = parameter.to_local().detach()
     mesh = parameter.device_mesh
     placement = parameter.placements[0]
-    if mesh.size() == 1 or (mesh.ndim == 1 and placement.is_replicate()):
+    if mesh.size() == 1 or _is_replicated(parameter):
         return None, piece
     if mesh != world.mesh["tensor"] or type(placement) is not Shard:
         raise InputError(

@@ -68,7 +68,14 @@ def _exchange_device(index):
 def _properties(device=None):
     major, minor = CAPABILITY
     return SimpleNamespace(
-        name=NAME, uuid=_index(device), major=major, minor=minor, total_memory=MEMORY_BYTES, multi_processor_count=1
+        name=NAME,
+        uuid=_index(device),
+        major=major,
+        minor=minor,
+        total_memory=MEMORY_BYTES,
+        multi_processor_count=1,
+        memory_clock_rate=2_619_000,
+        memory_bus_width=5120,
     )
 
 
