@@ -24,7 +24,7 @@ from runner.data.fetch import uncollated
 from runner.data.samplers import Sampler
 from runner.data.shards import ShardSampler, merge_worker_batches
 from runner.data.sources import Source
-from runner.runtime import console
+from runner.runtime import console, torch_internals
 from runner.runtime.errors import InputError
 from runner.runtime.progress import Cursor
 from runner.runtime.stopping import STOP_SIGNALS, signal_when_parent_dies
@@ -187,7 +187,7 @@ def _fetch_in_workers(source: Source, plan: Plan, pin_memory: bool) -> Generator
             with warnings.catch_warnings(action="ignore"):
                 batches = iter(data_loader)
     finally:
-        del batches, data_loader  # asks the workers to end
+        torch_internals.end_workers(batches)  # else torch would raise, at any later moment, that one has been killed
         for worker in workers:
             worker.kill()
 

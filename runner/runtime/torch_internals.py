@@ -36,6 +36,11 @@ foreach_norm = torch._foreach_norm
 foreach_zero_ = torch._foreach_zero_
 
 
+def end_workers(batches: Any) -> None:
+    """Ask the workers of a DataLoader's iterator to end. Deleting it is not enough while a traceback holds it."""
+    batches._shutdown_workers()
+
+
 # Operators and their kernels.
 
 

@@ -14,6 +14,7 @@ from torch import nn
 import runner
 from runner.callbacks.checks import silence
 from runner.runtime.run_folder import RunFolder
+from runner.trainer.rescue import Rescue
 from tests.support import toys
 from tests.support.commands import lockstep
 from tests.support.runs import (
@@ -123,6 +124,28 @@ class Corrupt(toys.Augmented):
         if Corrupt.reads == 110:
             raise runner.InputError("That file is corrupt.")
         return super().__getitem__(index)
+
+
+class CorruptOnce(toys.Augmented):
+    def __getitem__(self, index):
+        Corrupt.reads += 1
+        if Corrupt.reads == 110:
+            strike()
+        return super().__getitem__(index)
+
+
+def test_the_end_of_a_loaders_workers_does_not_cut_the_save_short(monkeypatch):
+    monkeypatch.setattr(Corrupt, "reads", 0)
+    # The save is made slow, so that the worker's end is signalled during it.
+    monkeypatch.setattr(
+        Rescue, "_observations", lambda *given, real=Rescue._observations: time.sleep(1) or real(*given)
+    )
+    config = toys.noisy(checkpoint={"keep_best": 0})
+    config["data"] |= {"train": {"_target_": f"{__name__}.CorruptOnce", "count": 55}, "workers": 1}
+    with pytest.raises(Bug):
+        runner.fit(config | {"name": "broken"})
+    assert saved_steps(BROKEN) != []
+    assert_same_run(runner.fit(config | {"name": "broken"}).run_dir, runner.fit(config).run_dir)
 
 
 class CountsCalls(runner.tasks.Supervised):
