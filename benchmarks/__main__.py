@@ -16,6 +16,7 @@ LONG = [
     "language_data",
     "trainer_parity",
     "trl_parity",
+    "post_training",
 ]
 
 for name in sys.argv[1:] or QUICK:

@@ -2,6 +2,7 @@
 
 import math
 import sys
+from pathlib import Path
 
 import pytest
 from sklearn.metrics import f1_score
@@ -9,7 +10,9 @@ from sklearn.metrics import f1_score
 import runner
 from runner.config.load import load_config
 from runner.setup.check import load_checked
+from runner.tools.export import export
 from tests.support.commands import ROOT
+from tests.support.language_models import save_tokenizer
 from tests.support.runs import assert_same_run, curve
 from tests.support.toys import interrupt_at
 
@@ -69,3 +72,17 @@ def test_held_out_links_are_predicted(tmp_path):
 @pytest.mark.parametrize("path", sorted(ROOT.glob("examples/*/*.yaml")), ids=lambda path: path.stem)
 def test_every_config_is_sound_also_those_that_download_a_model(path):
     assert load_checked(path).name == path.stem
+
+
+@pytest.mark.slow
+def test_each_stage_of_a_language_models_life_has_the_same_bits_on_one_process_and_two_across_a_resume(fit_on):
+    Path("examples").symlink_to(ROOT / "examples")
+    offline = {"1-text": [f"data.train.tokenizer={save_tokenizer()}", "task.model.config.vocab_size=272"]}
+    offline["1-text"].append("data.batch_schedule=[{batch_size: 4, until_step: 1}, {batch_size: 8, until_tokens: 300}]")
+    for path in sorted(ROOT.glob("examples/clock/*.yaml")):
+        short = ["train.steps=4", "data.limit_val=1", "log.wandb.mode=disabled", "train.device=cpu"]
+        config = load_config(path, [*short, *offline.get(path.stem, [])])
+        fit_on(2, config, callbacks=[interrupt_at(2)])
+        resumed = fit_on(2, config)
+        assert_same_run(resumed.run_dir, runner.fit(config, overrides=[f"run_dir=alone/{path.stem}"]).run_dir)
+        export(resumed.run_dir, "last", None)

@@ -113,11 +113,57 @@ def profile() -> Figures:
 
 def llama() -> Figures:
     """A Llama of 200M parameters under fsdp in bf16, with activation checkpointing: eager, then compiled."""
+    processes = GPUS or 2
+    overrides = _llama_config(processes)
+    losses = []
+    for name, compiled in (("eager", "false"), ("compiled", "true")):
+        yield name, (figures := _train(name, processes, *overrides, f"train.compile={compiled}"))
+        losses.append(figures["loss"])
+    _check_losses_agree(*losses)
+
+
+def context() -> Figures:
+    """That Llama with each row split over two processes, beside the same run without that."""
+    yield from _beside_the_usual("Llama", 2, "train.parallel.context=2")
+
+
+def tensor() -> Figures:
+    """The same with each layer split."""
+    yield from _beside_the_usual("Llama", 2, "train.parallel.tensor=2")
+
+
+def expert() -> Figures:
+    """The same for a Qwen3-MoE with eight experts in each layer."""
+    experts = {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 512 if GPUS else 32}
+    yield from _beside_the_usual("Qwen3Moe", 2, "train.parallel.expert=2", **experts)
+
+
+def fp8() -> Figures:
+    """That Llama on one device in fp8, beside bf16. On a GPU both are compiled."""
+    yield from _beside_the_usual("Llama", 1, "train.precision=fp8", f"train.compile={bool(GPUS)}")
+
+
+def _beside_the_usual(family: str, processes: int, setting: str, *common: str, **shape: int) -> Figures:
+    """Two processes share a single GPU over gloo, which shows their memory and says nothing of their speed."""
+    os.environ["LOCKSTEP_SHARE_GPU"] = str(int(GPUS == 1))
+    overrides = [*_llama_config(1, family, **shape), "train.steps=10", *common]
+    yield "usual", (usual := _train("usual", processes, *overrides))
+    yield setting, (changed := _train("changed", processes, *overrides, setting))
+    _check_losses_agree(usual["loss"], changed["loss"])
+
+
+def _check_losses_agree(usual: float, other: float) -> None:
+    if not abs(other / usual - 1) < 0.02:
+        raise SystemExit(f"The second run ended at a loss of {other}, and the first at {usual}.")
+
+
+def _llama_config(processes: int, family: str = "Llama", **more: int) -> list[str]:
+    """Write the config of a model of Llama's shape, and return the arguments that train it."""
     width, layers, length, words = (1024, 12, 2048, 32768) if GPUS else (64, 2, 32, 512)
     shape = {"hidden_size": width, "intermediate_size": width * 11 // 4, "num_hidden_layers": layers}
     shape |= {"num_attention_heads": 16, "num_key_value_heads": 4, "vocab_size": words}
-    model = {"_target_": "transformers.LlamaForCausalLM", "config": {"_target_": "transformers.LlamaConfig", **shape}}
-    processes = GPUS or 2
+    settings = {"_target_": f"transformers.{family}Config", **shape, **more}
+    model = {"_target_": f"transformers.{family}ForCausalLM", "config": settings}
     config = {
         "task": {"_target_": "runner.hf.CausalLM", "model": model},
         "data": {"train": {"_target_": "runner.recipes.gpt.corpus", "split": "train", "context": length - 1}},
@@ -125,14 +171,8 @@ def llama() -> Figures:
         "optimizer": {"lr": 3e-4},
     }
     Path("llama.json").write_text(json.dumps(config))
-    overrides = [f"data={{batch_size: {16 * processes}, micro_batch_size: 8, drop_last: true}}"]
-    overrides += ["train.activation_checkpointing=LlamaDecoderLayer"]
-    losses = []
-    for name, compiled in (("eager", "false"), ("compiled", "true")):
-        yield name, (figures := _train(name, processes, "--config=llama.json", *overrides, f"train.compile={compiled}"))
-        losses.append(figures["loss"])
-    if not abs(losses[1] / losses[0] - 1) < 0.02:
-        raise SystemExit(f"The compiled run ended at a loss of {losses[1]}, and the eager one at {losses[0]}.")
+    batches = f"data={{batch_size: {16 * processes}, micro_batch_size: 8, drop_last: true}}"
+    return ["--config=llama.json", batches, f"train.activation_checkpointing={family}DecoderLayer"]
 
 
 def saves() -> Figures:
@@ -174,7 +214,7 @@ def _train(name: str, processes: int, *arguments: str) -> dict[str, Any]:
 
 
 STAGES: dict[str, Callable[[], Figures]] = {
-    each.__name__: each for each in (tests, gpt, exact, profile, llama, saves, plan)
+    each.__name__: each for each in (tests, gpt, exact, profile, llama, saves, plan, context, tensor, expert, fp8)
 }
 
 if __name__ == "__main__":

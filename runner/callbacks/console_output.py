@@ -8,9 +8,9 @@ from typing import Any
 from runner.runtime import console
 from runner.runtime.events import Callback
 from runner.runtime.run_folder import RunFolder
-from runner.trainer.fingerprints import Fingerprints
+from runner.trainer.length import RunLength
 from runner.trainer.run import Run
-from runner.trainer.validation import Validation
+from runner.trainer.trainer import Trainer
 
 _BAR_SECONDS = 0.2  # between two drawings of the bar
 _LINE_SECONDS = 2.0  # between two training lines, where there is no bar
@@ -21,13 +21,12 @@ class ConsoleOutput(Callback):
 
     main_only = True
 
-    def __init__(
-        self, plan: str, warnings: Sequence[str], validation: Validation, fingerprints: Fingerprints, debug: bool
-    ) -> None:
+    def __init__(self, plan: str, warnings: Sequence[str], trainer: Trainer, debug: bool) -> None:
         self._plan = plan
         self._warnings = warnings
-        self._validation = validation
-        self._fingerprints = fingerprints
+        self._validation = trainer.validation
+        self._fingerprints = trainer.checkpointer.fingerprints
+        self._length = trainer.state.length
         self._debug = debug
         self._wants_bar = sys.stdout.isatty() and not debug  # a bar would draw over a debugger's prompt
         self._bar: Any = None
@@ -54,7 +53,7 @@ class ConsoleOutput(Callback):
             return
         if self._debug or monotonic() >= self._due_at or run.step == run.total_steps:
             self._due_at = monotonic() + _LINE_SECONDS
-            console.say(f"{place}  {_describe_progress(line, run)}")
+            console.say(f"{place}  {_describe_progress(line, self._length)}")
 
     def after_run(self, run: Run) -> None:
         if self._bar:
@@ -91,7 +90,7 @@ class ConsoleOutput(Callback):
             self._bar.task_ids[0],
             total=run.total_steps,
             completed=run.step,
-            description=_describe_progress(run.metrics, run),
+            description=_describe_progress(run.metrics, self._length),
             refresh=True,
         )
 
@@ -114,7 +113,7 @@ class ConsoleOutput(Callback):
         return f"{text}{fingerprint} The run is in {run.run_dir}."
 
 
-def _describe_progress(metrics: Mapping[str, float], run: Run) -> str:
+def _describe_progress(metrics: Mapping[str, float], length: RunLength) -> str:
     """Return the loss, the learning rate, the speed and the time left, as far as they are known."""
     if "train/loss" not in metrics:
         return ""
@@ -124,7 +123,7 @@ def _describe_progress(metrics: Mapping[str, float], run: Run) -> str:
         unit = "tokens" if "perf/tokens_per_second" in metrics else "samples"
         units_per_second = metrics[f"perf/{unit}_per_second"]
         fields.append(f"{units_per_second:,.0f} {unit}/s")
-        if run.total_steps:
-            seconds_left = (run.total_steps - run.step) / steps_per_second
-            fields.append(f"{console.duration(seconds_left)} left")
+        work_left = length.work_left()
+        if work_left is not None:
+            fields.append(f"{console.duration(work_left / steps_per_second)} left")
     return "  ".join(fields)

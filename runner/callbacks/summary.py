@@ -25,6 +25,7 @@ class Summary(Callback):
         self._sync = trainer.sync
         self._going_back = trainer.going_back
         self._fingerprints = trainer.checkpointer.fingerprints
+        self._length = trainer.state.length
         self._restarts = 0
         self._parent: dict[str, Any] | None = None
         self._due_at = 0.0
@@ -95,6 +96,7 @@ class Summary(Callback):
             "step": run.step,
             "epoch": run.epoch,
             "total_steps": run.total_steps,
+            "work_left": self._length.work_left(),
             "best": self._validation.best(),
             "monitor": self._validation.monitor,
             "metrics": dict(run.metrics),

@@ -236,6 +236,7 @@ def _batch_problems(config: Config) -> Problems:
     data = config.data
     if data.batches_per_step and (data.batch_size or data.micro_batch_size or data.collate):
         yield ("data",), "ready-made batches are not cut or collated. Remove batch_size, micro_batch_size and collate."
+    yield from _batch_schedule_problems(config)
 
     if data.fixed_micro_batch_size or data.batches_per_step:
         return  # a batch is cut alike on any number of processes
@@ -247,6 +248,26 @@ def _batch_problems(config: Config) -> Problems:
             " to a number, such as the one that auto finds without train.exact." if data.micro_batch_size else "."
         )
         yield ("train", "exact"), message
+
+
+def _batch_schedule_problems(config: Config) -> Problems:
+    stages = config.data.batch_schedule
+    if stages and config.train.init_progress:
+        yield ("data", "batch_schedule"), "another trainer's place in the data is not known under a batch_schedule."
+    for index, stage in enumerate(stages):
+        key = ("data", "batch_schedule", index)
+        if bool(stage.until_step) == bool(stage.until_tokens):
+            yield key, "a stage of data.batch_schedule needs one end. Give it until_step or until_tokens."
+        next_size = stages[index + 1].batch_size if index + 1 < len(stages) else config.data.batch_size
+        if next_size and next_size < stage.batch_size:
+            yield (
+                key,
+                f"a batch of {stage.batch_size} is followed by one of {next_size}. Let it grow to data.batch_size.",
+            )
+        for end in ("until_step", "until_tokens"):
+            last_end = max((getattr(earlier, end) or 0 for earlier in stages[:index]), default=0)
+            if getattr(stage, end) and getattr(stage, end) <= last_end:
+                yield key, f"{end} counts from the run's start, and an earlier stage lasts to {last_end}. Raise it."
 
 
 def _mirror_problems(config: Config) -> Problems:

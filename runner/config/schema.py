@@ -100,6 +100,17 @@ class OpenSection(Section):
         return {key: value for key, value in extra.items() if value is not None}
 
 
+class BatchStage(Section):
+    """A stretch at a run's start in which batches are smaller."""
+
+    batch_size: Count
+    """Samples per update, over all processes."""
+    until_step: Count | None = None
+    """The last step of this size."""
+    until_tokens: Count | None = None
+    """It lasts until the run has this many tokens, as the task's `weight` counts them."""
+
+
 class DataSection(Section):
     """The sets of data, and how they are cut into batches."""
 
@@ -115,6 +126,8 @@ class DataSection(Section):
     """A function's import path, or a `_target_`. Default: torch's `default_collate`."""
     batch_size: Learned[Count | None] = None
     """Samples per update, over all processes."""
+    batch_schedule: Learned[list[BatchStage]] = Field(default_factory=list)
+    """The growing sizes that come before `batch_size`, such as `[{batch_size: 32, until_step: 100}]`."""
     micro_batch_size: Free[Annotated[Count | Literal["auto"] | None, any_case]] = None
     """Most samples in a call of the task. Default: a process's share; `auto`: the most that fit. Kept at a resume."""
     batches_per_step: Learned[Count | None] = None

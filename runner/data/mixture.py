@@ -158,16 +158,16 @@ class MixtureSampler(IndexSampler):
         for name, share, length in zip(self._names, self._shares, self._lengths, strict=True):
             self._share_and_length_by_name[name] = [share, length]
 
-    def steps_left(self, offset: int = 0) -> int:
+    def steps_left(self, offset: int = 0, size: int | None = None) -> int:
         """Return the number of batches in a data epoch after `offset` samples."""
-        length = len(self.mixture)
-        if self.limit:
-            length = min(length, self.limit)
-        return ceil_div(max(0, length - offset), self.batch_size)
+        return ceil_div(max(0, self._end - offset), size or self.batch_size)
 
-    def describe(self, cursor: Cursor, steps: int) -> str:
-        """Return a table of the sources, with how often each will have been read after this many more steps."""
-        given = self._advanced(cursor, steps * self.batch_size).state["given"]
+    def items_in(self, steps: int, size: int) -> int:
+        return steps * size
+
+    def describe(self, cursor: Cursor, samples: int) -> str:
+        """Return a table of the sources, with how often each will have been read after this many more samples."""
+        given = self._advanced(cursor, samples).state["given"]
         rows = []
         for name, (share, length) in self._share_and_length_by_name.items():
             fraction = share / sum(self._shares)

@@ -34,7 +34,7 @@ class Sampler:
     name: str  # the config key, for messages
     seed: int
     splitter: BatchSplitter
-    batch_size: int  # items per batch
+    batch_size: int  # items per batch. It may grow between two batches
     length: int | None = None  # items per data epoch, where known
     drop_last: bool = False
     limit: int | None = None  # most items per data epoch
@@ -48,17 +48,27 @@ class Sampler:
         """Return the cursor at the beginning of the first data epoch, for the data as it is at this moment."""
         return Cursor()
 
-    def steps_left(self, offset: int = 0) -> int | None:
-        """Return the number of batches in a data epoch after `offset` items, or None if the data has no length."""
+    def steps_left(self, offset: int = 0, size: int | None = None) -> int | None:
+        """Return the number of batches in a data epoch after `offset` items, or None if the data has no length.
+
+        They are of this `size`, or else of the current one.
+        """
         if self.length is None:
             return None
-        end = self.length
-        if self.limit is not None:
-            end = min(end, self.limit)
-        full_batches, left_over = divmod(max(0, end - offset), self.batch_size)
+        full_batches, left_over = divmod(max(0, self._end - offset), size or self.batch_size)
         if left_over and not self.drop_last:
             return full_batches + 1
         return full_batches
+
+    def items_in(self, steps: int, size: int) -> int:
+        """Return the number of items in a data epoch's first batches of this size."""
+        return min(steps * size, self._end)
+
+    @property
+    def _end(self) -> int:
+        """The items in a data epoch, if the data has a length."""
+        assert self.length is not None
+        return self.length if self.limit is None else min(self.length, self.limit)
 
     def no_batch_error(self) -> InputError:
         """Return the error for data that does not give a single batch."""
@@ -93,12 +103,11 @@ class IndexSampler(Sampler):
 
     def _next_block(self, cursor: Cursor, steps_left: int) -> Iterator[Batch]:
         """Yield one or more batches of equal size after the cursor, whose indices are worked out together."""
-        assert self.length is not None
         size = self._batch_size_at(cursor.offset)
         spans = list(self.splitter.local_spans(size))
         places = _places_in(spans)
 
-        full_batches_left = (self.length - cursor.offset) // size
+        full_batches_left = (self._end - cursor.offset) // size
         most_batches = min(_MOST_INDICES_IN_BLOCK // max(1, len(places)), _MOST_BATCHES_IN_BLOCK)
         batch_count = max(1, min(steps_left, full_batches_left, most_batches))
         batch_starts = size * np.arange(batch_count)
@@ -131,8 +140,7 @@ class IndexSampler(Sampler):
 
     def _batch_size_at(self, offset: int) -> int:
         """Return the size of the batch that starts at this offset. A data epoch's last may be short."""
-        assert self.length is not None
-        return min(self.batch_size, self.length - offset)
+        return min(self.batch_size, self._end - offset)
 
     def _indices_at(self, distances: NDArray[np.int64], cursor: Cursor) -> NDArray[np.int64]:
         """Return the dataset's indices of the samples that come this far after the cursor."""

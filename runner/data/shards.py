@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -80,12 +80,7 @@ class ShardSampler(Sampler):
         self.lanes = self.shards.lanes or len(self.shards.streams)
         if self.lanes == 0:
             raise self.no_batch_error()
-        if self.batch_size % self.lanes != 0:
-            what = "lanes" if self.shards.lanes else "shards"
-            raise InputError(
-                f"{self.name} has {self.lanes} {what}. Make data.batch_size a multiple of that, or give it a number "
-                "of lanes that divides the batch."
-            )
+        self.check_batch_size(self.batch_size, "data.batch_size")
 
         lanes_of_process = range(self.splitter.rank, self.lanes, self.splitter.processes)
         self._local_lanes = lanes_of_process[self.worker :: self.workers]
@@ -93,22 +88,31 @@ class ShardSampler(Sampler):
         if not self.shards.lanes:  # each shard is a lane
             self._shard_samplers = {shard: self._sampler_of(shard) for shard in self._local_lanes}
 
+    def check_batch_size(self, size: int, key: str) -> None:
+        """Raise unless each lane can give an equal share of a batch of this size, which the config has under `key`."""
+        if size % self.lanes != 0:
+            what = "lanes" if self.shards.lanes else "shards"
+            raise InputError(
+                f"{self.name} has {self.lanes} {what}. Make {key} a multiple of that, or give it a number "
+                "of lanes that divides the batch."
+            )
+
     def split_among_workers(self, workers: int) -> list["ShardSampler"]:
         """Return samplers that share out this process's lanes. `merge_worker_batches` makes one batch of theirs."""
         count = max(1, min(workers, len(self._local_lanes)))
         return [replace(self, worker=worker, workers=count) for worker in range(count)]
 
     def batches(self, cursor: Cursor, once: bool = False) -> Iterator[Batch]:
-        samples_per_lane = self.batch_size // self.lanes
-        readers = {lane: self._read_lane(lane, cursor, samples_per_lane) for lane in self._local_lanes}
-
+        readers = {lane: self._read_lane(lane, cursor) for lane in self._local_lanes}
         # A lane's samples all stay on its process, so they are cut as for a single one.
         lane_splitter = BatchSplitter(self.splitter.micro_batch_size)
-        micro_batches_per_lane = lane_splitter.count(samples_per_lane)
         most_lanes_per_process = ceil_div(self.lanes, self.splitter.processes)
-        rounds = micro_batches_per_lane * most_lanes_per_process
 
-        for offset in itertools.count(cursor.offset, self.batch_size):
+        offset = cursor.offset
+        while True:
+            samples_per_lane = self._samples_per_lane()
+            micro_batches_per_lane = lane_splitter.count(samples_per_lane)
+            rounds = micro_batches_per_lane * most_lanes_per_process
             micro_batches = []
             lane_cursors = {}
             for lane, reader in readers.items():
@@ -118,35 +122,39 @@ class ShardSampler(Sampler):
                 for micro in lane_splitter.cut(samples, position, first_index=lane * micro_batches_per_lane):
                     micro.round = micro.round * most_lanes_per_process + lane // self.splitter.processes
                     micro_batches.append(micro)
-            after = Cursor(data_epoch=0, offset=offset + self.batch_size, state=lane_cursors)
+            offset += self.batch_size
+            after = Cursor(data_epoch=0, offset=offset, state=lane_cursors)
             yield Batch(micro_batches, self.batch_size, rounds, data_epoch=0, cursor=after)
 
-    def _read_lane(self, lane: int, cursor: Cursor, count: int) -> _LaneReader:
-        """Yield a lane's samples from where `cursor` has it, `count` at a time."""
+    def _samples_per_lane(self) -> int:
+        return self.batch_size // self.lanes
+
+    def _read_lane(self, lane: int, cursor: Cursor) -> _LaneReader:
+        """Yield a lane's samples from where `cursor` has it, its share of a batch at a time."""
         lane_cursor = Cursor()
         if cursor.state and lane in cursor.state:
             lane_cursor = Cursor(*cursor.state[lane])
         read = self._read_shards_in_turn if self.shards.lanes else self._read_one_shard
         if cursor.state and cursor.state.get(_KNOWN_AT, cursor.offset) < cursor.offset:
             behind = (cursor.offset - cursor.state[_KNOWN_AT]) // self.lanes
-            stride = math.gcd(behind, count)
-            passed_over = read(lane, lane_cursor, stride)
+            stride = math.gcd(behind, self._samples_per_lane())
+            passed_over = read(lane, lane_cursor, lambda: stride)
             for _ in range(behind // stride):
                 _, lane_cursor = next(passed_over)
-        return read(lane, lane_cursor, count)
+        return read(lane, lane_cursor, self._samples_per_lane)
 
-    def _read_one_shard(self, shard: int, cursor: Cursor, count: int) -> _LaneReader:
+    def _read_one_shard(self, shard: int, cursor: Cursor, count: Callable[[], int]) -> _LaneReader:
         """Read a lane that is a single shard, which starts again whenever it ends."""
         sampler = self._shard_samplers[shard]
         groups = sampler.groups(cursor)  # of one sample each
-        taken = list(itertools.islice(groups, count))
+        taken = list(itertools.islice(groups, count()))
         sampler.check_replay(cursor)
         while True:
             samples = [group.items[0] for group in taken]
             yield samples, sampler.marked(taken[-1].cursor, samples[-1])
-            taken = list(itertools.islice(groups, count))
+            taken = list(itertools.islice(groups, count()))
 
-    def _read_shards_in_turn(self, lane: int, cursor: Cursor, count: int) -> _LaneReader:
+    def _read_shards_in_turn(self, lane: int, cursor: Cursor, count: Callable[[], int]) -> _LaneReader:
         """Read a lane's shards one after another, in a new order at each pass.
 
         The lane's cursor counts the shards that it has finished in place of data epochs, so a resume replays only part
@@ -171,7 +179,7 @@ class ShardSampler(Sampler):
             for sample in items:
                 samples.append(sample)
                 offset += 1
-                if len(samples) == count:
+                if len(samples) == count():
                     yield samples, sampler.marked(Cursor(finished_shards, offset, sampler.state()), sample)
                     samples = []
 

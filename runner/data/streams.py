@@ -195,12 +195,9 @@ class StreamSampler(Sampler):
                     continue
                 raise self._no_items_error(cursor.data_epoch)
 
-            # Only by reading one group ahead can we tell which is the last.
-            while current is not None:
-                following = next(groups, None)
-                items, after = current
-                yield ItemGroup(items, after, ends_data_epoch=following is None)
-                current = following
+            if current is not None:
+                yield current
+                yield from groups
             if once:
                 return
             cursor = Cursor(cursor.data_epoch + 1)
@@ -226,19 +223,28 @@ class StreamSampler(Sampler):
             return _NoItemsError(str(self.no_batch_error()))
         return _NoItemsError(f"{self.name} can be read only once. Give an iterable that starts again, not a generator.")
 
-    def _groups_of_epoch(self, cursor: Cursor) -> Iterator[tuple[list[Any], Cursor]]:
-        """Yield the items of each batch in the rest of the cursor's data epoch, and the cursor after them."""
+    def _groups_of_epoch(self, cursor: Cursor) -> Iterator[ItemGroup]:
+        """Yield the items of each batch in the rest of the cursor's data epoch."""
         items = self.items(cursor)
         offset = cursor.offset
-        while self.limit is None or offset < self.limit:
-            wanted = self.batch_size
-            if self.limit is not None:
-                wanted = min(wanted, self.limit - offset)
-            group = list(itertools.islice(items, wanted))
+        ahead: list[Any] = []
+
+        def room(count: int) -> int:
+            return count if self.limit is None else max(0, min(count, self.limit - offset))
+
+        while True:
+            wanted = room(self.batch_size)
+            group = ahead + list(itertools.islice(items, wanted - len(ahead)))
             if not group or (self.drop_last and len(group) < self.batch_size):
                 return
             offset += len(group)
-            yield group, Cursor(cursor.data_epoch, offset, self.state(ran_out=len(group) < wanted))
+            after = Cursor(cursor.data_epoch, offset, self.state(ran_out=len(group) < wanted))
+            # Only reading ahead tells which batch is the last. That takes no more than the next will hold.
+            least = self.batch_size if self.drop_last else 1
+            ahead = list(itertools.islice(items, room(least)))
+            yield ItemGroup(group, after, ends_data_epoch=len(ahead) < least)
+            if len(ahead) < least:
+                return
 
     def items(self, cursor: Cursor) -> Iterator[Any]:
         """Bring the stream to a cursor, and return the items in the rest of that data epoch."""

@@ -3,16 +3,17 @@
 An epoch of the run is one pass over the data, a data epoch, unless `train.steps_per_epoch` gives it another length.
 """
 
-import math
-from collections.abc import Generator
+from collections.abc import Generator, Sequence
 from contextlib import AbstractContextManager
 from time import perf_counter
 from typing import Any
 
-from runner.config.schema import TrainSection
-from runner.data.batch import Batch
+from runner.config.schema import BatchStage, TrainSection
+from runner.data.batch import Batch, SyncedBatch
 from runner.data.epochs import HandlerChanges, epoch_setters
+from runner.data.forecast import Forecast
 from runner.data.loader import Loader, Plan
+from runner.data.samplers import Sampler
 from runner.data.shards import ENDLESS_SHARDS, ShardSampler
 from runner.data.sources import Source
 from runner.data.streams import StreamSampler
@@ -30,11 +31,21 @@ class TrainLoader:
         train: The config's `train` section, which gives the run's length.
         clock: Is told of each batch, and of how long it was waited for.
         may_differ: The config's `data.allow_differences`.
+        stages: The config's `data.batch_schedule`.
     """
 
-    def __init__(self, loader: Loader, train: TrainSection, clock: Clock, may_differ: bool = False) -> None:
+    def __init__(
+        self,
+        loader: Loader,
+        train: TrainSection,
+        clock: Clock,
+        may_differ: bool = False,
+        stages: Sequence[BatchStage] = (),
+    ) -> None:
         self.sampler = loader.sampler
-        self.steps_per_epoch = train.steps_per_epoch or self.sampler.steps_left()
+        _check_stages(self.sampler, stages)
+        self.forecast = Forecast(self.sampler, stages, train)
+        self._grows = bool(stages)
         if isinstance(self.sampler, ShardSampler) and not (train.steps or train.steps_per_epoch or train.tokens):
             raise InputError(ENDLESS_SHARDS)
         self._changes = HandlerChanges(_user_objects(loader.source), may_differ)
@@ -49,18 +60,29 @@ class TrainLoader:
         if self.sampler.yields == "indices":
             self._expected_length = self.sampler.length
 
+    @property
+    def steps_per_epoch(self) -> int | None:
+        """The steps in an epoch at the current batch size, or None for a stream without a length."""
+        return self._train.steps_per_epoch or self.sampler.steps_left()
+
     def starting_at(self, progress: Progress) -> Generator[Batch, None, None]:
         """Yield the batches that follow `progress`, without end.
 
         Count each batch in `progress` before asking for the next.
         """
         source = self._loader.source
-        plan = Plan(self.sampler, progress.cursor, once=False)
+        self._resize(progress)
+        plan = Plan(self.sampler, self._cursor_of(progress), once=False)
         batches = self._loader.read(plan)
         batch = None
         try:
             while True:
                 asked_at = perf_counter()
+                # A stream in this process takes up the new size as it goes. All else has been planned ahead.
+                if self._grows and self._resize(progress) and (source.workers or source.dataset is not None):
+                    batches.close()
+                    plan = Plan(self.sampler, self._cursor_of(progress), once=False)
+                    batches = self._loader.read(plan)
                 if self._data_has_changed:
                     self._take_in_changes()
                     if source.workers and batch is not None:  # they have the old data, and have read ahead in it
@@ -78,15 +100,35 @@ class TrainLoader:
         finally:
             batches.close()
 
+    def _resize(self, progress: Progress) -> bool:
+        """Give the sampler the size of the batch that follows `progress`, and return whether that is a new one."""
+        earlier_size = self.sampler.batch_size
+        self.sampler.batch_size = self.forecast.batch_size(progress.step, progress.weight)
+        return self.sampler.batch_size != earlier_size
+
+    def _cursor_of(self, progress: Progress) -> Cursor:
+        """Return the cursor to read on from. What a finished epoch has dropped stays so, also for a smaller batch."""
+        is_finished = progress.cursor.data_epoch < progress.epoch and not self._train.steps_per_epoch
+        if is_finished and self.sampler.drop_last and self._expected_length is not None:
+            return progress.cursor._replace(offset=self._expected_length)
+        return progress.cursor
+
     def weigh(self, batch: Batch) -> None:
         """Weigh a batch's micro-batches again, after their data has changed. See `Loader.weigh`."""
         self._loader.weigh(batch)
 
-    def ends_epoch(self, batch: Batch, progress: Progress) -> bool:
+    def ends_epoch(self, synced: SyncedBatch, progress: Progress) -> bool:
         """Return whether a batch is the last of its epoch. `progress` must not have counted it yet."""
         if self._train.steps_per_epoch:
             return progress.step_in_epoch + 1 >= self._train.steps_per_epoch
-        return batch.ends_data_epoch
+        batch = synced.local
+        if batch.ends_data_epoch or not self.sampler.drop_last:
+            return batch.ends_data_epoch
+        # What is left of the data may have been enough for one more batch, and be too little for a larger one.
+        if progress.step_in_epoch and batch.data_epoch > progress.cursor.data_epoch:
+            return True
+        next_size = self.forecast.batch_size(progress.step + 1, progress.weight + synced.weight)
+        return self.sampler.yields == "indices" and not self.sampler.steps_left(batch.cursor.offset, next_size)
 
     def exhausted(self, progress: Progress) -> bool:
         """Return whether the run has reached `train.tokens`, `train.steps` or `train.epochs`."""
@@ -99,50 +141,6 @@ class TrainLoader:
             return False
         finished_epochs = progress.epoch + 1 if progress.epoch_done else progress.epoch
         return finished_epochs >= train.epochs
-
-    def total_steps(self, progress: Progress, coming: float | None = None) -> int | None:
-        """Return the run's length in steps, or None if that is unknown.
-
-        It is counted on from `progress`, so that it is also exact after a change of the batch size. Under
-        `train.tokens` it is an estimate from the batches so far, and from the weight of the `coming` one if given.
-        """
-        by_tokens = self._steps_by_tokens(progress, coming)
-        most = self.most_steps(progress)
-        if by_tokens is None:
-            return most
-        if most is None:
-            return by_tokens
-        return min(by_tokens, most)
-
-    def most_steps(self, progress: Progress) -> int | None:
-        """Return the step at which `train.steps` or `train.epochs` ends the run, or None if that is unknown."""
-        train = self._train
-        if train.epochs is None or self.steps_per_epoch is None:
-            return train.steps
-
-        epochs_begun = progress.epoch + 1 if progress.step else 0
-        steps_in_later_epochs = (train.epochs - epochs_begun) * self.steps_per_epoch
-        by_epochs = progress.step + self._steps_left_in_epoch(progress) + steps_in_later_epochs
-        if train.steps:
-            return min(by_epochs, train.steps)
-        return by_epochs
-
-    def _steps_by_tokens(self, progress: Progress, coming: float | None) -> int | None:
-        steps = progress.step
-        weight = progress.weight
-        if coming is not None:
-            steps += 1
-            weight += coming
-        if not self._train.tokens or not weight:
-            return None
-        return max(steps, math.ceil(steps * self._train.tokens / weight))
-
-    def _steps_left_in_epoch(self, progress: Progress) -> int:
-        if progress.step == 0 or progress.epoch_done:
-            return 0
-        if self._train.steps_per_epoch:
-            return max(1, self._train.steps_per_epoch - progress.step_in_epoch)
-        return self.sampler.steps_left(progress.cursor.offset) or 0
 
     def set_epoch(self, epoch: int) -> None:
         """Call `set_epoch` on a map-style dataset that has it. A stream is told by its sampler."""
@@ -204,6 +202,16 @@ class TrainLoader:
             if batch.ends_data_epoch:
                 cursor = Cursor(cursor.data_epoch + 1)
         return Plan(sampler, cursor, once=False)
+
+
+def _check_stages(sampler: Sampler, stages: Sequence[BatchStage]) -> None:
+    if stages and sampler.yields in ("batches", "index lists"):
+        raise InputError("data.train makes its own batches, which data.batch_schedule cannot change. Give a dataset.")
+    for stage in stages:
+        if stage.batch_size > sampler.batch_size:
+            raise InputError(f"data.batch_schedule has {stage.batch_size}, and must grow to {sampler.batch_size}.")
+        if isinstance(sampler, ShardSampler):
+            sampler.check_batch_size(stage.batch_size, "each size in data.batch_schedule")
 
 
 def _user_objects(source: Source) -> dict[str, Any]:

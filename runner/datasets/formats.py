@@ -38,11 +38,19 @@ def place(path: Path, number: int) -> str:
     return f"{path}:{number}"
 
 
-def read_records(file: BinaryIO, fields: Sequence[str] = ()) -> Generator[FileRecord, None, None]:
-    """Yield the records of an open file. Raise at one that lacks a value in any of these fields."""
+def read_records(
+    file: BinaryIO, fields: Sequence[str] = (), may_be_one_object: bool = False
+) -> Generator[FileRecord, None, None]:
+    """Yield the records of an open file. Raise at one that lacks a value in any of these fields.
+
+    An object that spans a file's lines is more often a wrapper than a record, and counts only if `may_be_one_object`.
+    """
     path = Path(file.name)
     has_cells = is_table(path)
-    for record in _read_any_format(file, path):
+    records = _read_any_format(file, path)
+    if may_be_one_object and json_files.is_indented_object(path):
+        records = iter([FileRecord(1, json_files.read_object(file))])
+    for record in records:
         try:
             check_fields(record.value, fields, has_cells)
         except InputError as error:

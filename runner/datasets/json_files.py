@@ -51,6 +51,20 @@ def is_array(path: Path) -> bool:
     return not rest.strip() and not is_named_lines
 
 
+def is_indented_object(path: Path) -> bool:
+    """Return whether a file is named as JSON, and begins as an object does that spans several lines."""
+    return lines.suffix_of(path) == ".json" and lines.head(path, 64).partition(b"\n")[0].strip() == b"{"
+
+
+def read_object(file: BinaryIO) -> Any:
+    """Return the one record of a file."""
+    reader = _ArrayReader(file)
+    value = reader.read_value()
+    if reader.peek():
+        raise InputError(f"{file.name}:1: this object spans several lines. Give one record a line, or an array.")
+    return value
+
+
 def read_json_lines(file: BinaryIO) -> Iterator[tuple[int, Any, tuple[int, int]]]:
     """Yield each record's line, its value, and its offset and size in bytes."""
     offset = 0

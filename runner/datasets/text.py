@@ -59,8 +59,9 @@ class Text(TokenFile):
         key = ["text", field]
         if tokenizer:
             loaded = pretrained("AutoTokenizer", tokenizer)
-            work = functools.partial(_tokenised, loaded)
-            key.append(tokenizer_digest(loaded))
+            marks = DocumentMarks.of(loaded)
+            work = functools.partial(_tokenised, loaded, marks)
+            key += [tokenizer_digest(loaded), repr(marks)]
         recipe = Recipe(
             key=key,
             read=functools.partial(_read_pieces, field=field),
@@ -190,10 +191,42 @@ def _first_record(path: Path, fields: list[str]) -> Any:
 # From files to tokens
 
 
+class DocumentMarks(NamedTuple):
+    """The tokens with which a tokenizer's model expects a document to begin and to end."""
+
+    start: list[int]
+    end: list[int]
+
+    @classmethod
+    def of(cls, tokenizer: Any) -> "DocumentMarks":
+        """Return those that the tokenizer puts around a text. Most leave the end token to their users."""
+        probe = tokenizer("a", return_special_tokens_mask=True)
+        tokens = probe["input_ids"]
+        in_text = [index for index, is_added in enumerate(probe["special_tokens_mask"]) if not is_added]
+        start = tokens[: in_text[0]] if in_text else []
+        end = tokens[in_text[-1] + 1 :] if in_text else []
+        if not end and tokenizer.eos_token_id is not None:
+            end = [tokenizer.eos_token_id]
+        return cls(start, end)
+
+    def begun(self, tokens: list[int]) -> list[int]:
+        """Return the tokens after the start, unless the text had that already."""
+        return tokens if tokens[: len(self.start)] == self.start else self.start + tokens
+
+    def ended(self, tokens: list[int]) -> list[int]:
+        """Return the tokens before the end, unless the text had that already."""
+        return tokens if tokens[len(tokens) - len(self.end) :] == self.end else tokens + self.end
+
+    def whole(self, tokens: list[int]) -> list[int]:
+        """Return a text's tokens as a document."""
+        return self.begun(self.ended(tokens))
+
+
 class _Piece(NamedTuple):
     """A stretch of a document that is tokenised on its own."""
 
     text: str
+    begins_document: bool
     ends_document: bool
 
 
@@ -217,9 +250,9 @@ def _pieces_of_records(file: BinaryIO, field: str) -> Iterator[tuple[int, int, _
         start = 0
         while len(text) - start > PIECE_BYTES:
             piece = _up_to_a_space(text[start : start + _CHUNK])
-            yield number, len(piece), _Piece(piece, ends_document=False)
+            yield number, len(piece), _Piece(piece, begins_document=not start, ends_document=False)
             start += len(piece)
-        yield number, len(text) - start, _Piece(text[start:], ends_document=True)
+        yield number, len(text) - start, _Piece(text[start:], begins_document=not start, ends_document=True)
 
 
 def _pieces_of_text(file: BinaryIO) -> Iterator[tuple[int, int, _Piece]]:
@@ -227,6 +260,7 @@ def _pieces_of_text(file: BinaryIO) -> Iterator[tuple[int, int, _Piece]]:
     pending = []
     pending_length = 0
     first_line = 1
+    is_first = True
     for line in read_text(file):
         pending.append(line)
         pending_length += len(line)
@@ -236,12 +270,13 @@ def _pieces_of_text(file: BinaryIO) -> Iterator[tuple[int, int, _Piece]]:
         # Decoding may hold back or drop a few bytes of a full piece.
         line_goes_on = not text.endswith("\n") and len(line.encode()) >= PIECE_BYTES - 8
         piece = _up_to_a_space(text) if line_goes_on else text
-        yield first_line, len(piece), _Piece(piece, ends_document=False)
+        yield first_line, len(piece), _Piece(piece, begins_document=is_first, ends_document=False)
+        is_first = False
         rest = text[len(piece) :]
         pending = [rest]
         pending_length = len(rest)
         first_line += piece.count("\n")
-    yield first_line, pending_length, _Piece("".join(pending), ends_document=True)
+    yield first_line, pending_length, _Piece("".join(pending), begins_document=is_first, ends_document=True)
 
 
 def _up_to_a_space(text: str) -> str:
@@ -262,8 +297,8 @@ def _as_bytes(items: list[Item], counts: Counter[str]) -> Iterator[Item]:
         yield Item(file, number, data)
 
 
-def _tokenised(tokenizer: Any, items: list[Item], counts: Counter[str]) -> Iterator[Item]:
-    """Yield each piece's tokens as bytes, with the tokenizer's end token at the end of a document."""
+def _tokenised(tokenizer: Any, marks: DocumentMarks, items: list[Item], counts: Counter[str]) -> Iterator[Item]:
+    """Yield each piece's tokens as bytes, with the `marks` around a document."""
     texts = [without_surrogates(item.value.text) for item in items]
     if tokenizer.is_fast:  # the same tokens, without their offsets and masks
         tokenizer("", add_special_tokens=False)  # which sets its backend up
@@ -271,8 +306,9 @@ def _tokenised(tokenizer: Any, items: list[Item], counts: Counter[str]) -> Itera
         rows = [encoding.ids for encoding in encodings]
     else:
         rows = tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"]
-    end_token = tokenizer.eos_token_id
     for (file, number, piece), tokens in zip(items, rows, strict=True):
-        if piece.ends_document and end_token is not None:
-            tokens = [*tokens, end_token]
+        if piece.ends_document:
+            tokens = marks.ended(tokens)
+        if piece.begins_document:
+            tokens = marks.begun(tokens)
         yield Item(file, number, np.array(tokens, "<u4").tobytes())

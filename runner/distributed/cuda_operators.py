@@ -1,11 +1,11 @@
-"""Operators that CUDA refuses, in mixed precision or in a deterministic run, although a CPU runs them.
+"""Operators that CUDA refuses in mixed precision or in a deterministic run, and one that autocast does not know.
 
 They are replaced in torch's dispatcher while a run lasts. That reaches every way of calling them, a library's too, and
 costs other operators nothing.
 """
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -14,7 +14,7 @@ from torch import Tensor
 
 from runner.data.nested import map_leaves, tensors_in
 from runner.runtime import console
-from runner.runtime.torch_internals import kernels_replaced, operator_named
+from runner.runtime.torch_internals import grouped_mm, kernels_replaced, operator_named
 
 aten = torch.ops.aten
 
@@ -54,6 +54,22 @@ def cuda_as_permissive_as_cpu(deterministic: bool) -> Iterator[None]:
             stack.enter_context(kernels_replaced("AutogradCUDA", {"nll_loss2d": _nll_loss_by_rows}))
             stack.enter_context(kernels_replaced("CUDA", _deterministic_kernels()))
         yield
+
+
+def grouped_products_in_bf16(device: torch.device) -> AbstractContextManager[None]:
+    """Have autocast round the products of a mixture's experts. In fp32, a GPU makes them one by one, and waits."""
+    return kernels_replaced(f"Autocast{device.type.upper()}", {"_grouped_mm": _grouped_product_in_bf16})
+
+
+def suits_grouped_bf16(matrices: Tensor) -> bool:
+    """Return whether a stack of matrices can go into a grouped product in bf16, whose rows must fill 16 bytes."""
+    return all(size % 8 == 0 for size in matrices.shape[-2:])
+
+
+def _grouped_product_in_bf16(rows: Tensor, matrices: Tensor, *args: Any) -> Tensor:
+    dtype = torch.bfloat16 if suits_grouped_bf16(matrices) else matrices.dtype
+    with torch.autocast(rows.device.type, enabled=False):
+        return grouped_mm(rows.to(dtype), matrices.to(dtype), *args)
 
 
 def _deterministic_kernels() -> dict[str, Any]:

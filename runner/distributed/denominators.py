@@ -85,7 +85,7 @@ class Denominator:
         terms: list[Term] = []
         for weight, counts, own_terms in counted:
             for name, value, share in own_terms:
-                if counts:
+                if counts and name not in counts.over_samples:
                     of_batch = denominator if name in counts.like_loss else count
                     value = scaled(value, (counts.of(name) / weight / of_batch).nan_to_num())
                 terms.append((name, value, share))

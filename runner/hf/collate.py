@@ -9,7 +9,11 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from runner.config.values import as_list
+from runner.datasets.digests import tokenizer_digest
 from runner.datasets.formats import check_fields
+from runner.datasets.text import DocumentMarks
+from runner.hf.conversations import Reader
+from runner.hf.encoding import RECORD, Encoder, check_length
 from runner.hf.labels import label_of
 from runner.runtime import console
 from runner.runtime.errors import InputError, RunError, suggest
@@ -18,7 +22,9 @@ from runner.tasks.task import IGNORED
 
 Sample = Mapping[str, Any]
 _LABEL_MASKS = ("completion_mask", "assistant_masks")  # as TRL and transformers name them
-_TOKEN_FIELDS = ("input_ids", "attention_mask", "token_type_ids", "position_ids", "labels", *_LABEL_MASKS)
+_TOKEN_FIELDS = ("input_ids", "attention_mask", "token_type_ids", "position_ids", "labels", RECORD, *_LABEL_MASKS)
+SIDES = ("chosen", "rejected")
+_MOST_ADDED_TOKENS = 8  # that a tokenizer puts around a sample's texts
 
 
 class Collator:
@@ -30,9 +36,10 @@ class Collator:
         label: The field with the class: one of `classes`, or a number. 1, 1.0 and true are the same.
         classes: The classes' names, in order.
         target: The field with the text to produce.
-        max_length: Longer samples are cut to this many tokens. Default: the tokenizer's limit.
+        max_length: Longer samples are cut to this many tokens. Default: none is cut.
         join: Whether the target follows the text in one row, with labels on the target alone. Default: if the task is
-            a `CausalLM` or, outside a run, if the tokenizer is that of such a model.
+            a `CausalLM` or, outside a run, if the tokenizer is that of such a model. For that, a text without a target
+            is a whole document, and gets the end token.
         keep: More fields to put in the batch.
         drop: Fields to leave out. Any other that is left out gets a warning.
     """
@@ -85,7 +92,9 @@ class Collator:
     @property
     def rules(self) -> list[Any]:
         """The settings that decide which records `check` refuses."""
-        return [self._texts, self._label, self.classes, self.outputs, self._target, self._is_for_prediction, self._keep]
+        fields = [self._texts, self._label, self._target, self._keep]
+        limit = self._max_length or [tokenizer_digest(self.tokenizer), self.tokenizer.model_max_length, self.join]
+        return [fields, self.classes, self.outputs, self._is_for_prediction, limit]
 
     def check(self, record: Any, has_cells: bool) -> None:
         """Raise if `record` cannot be collated, or lacks a value. `has_cells` is true for a row of a table."""
@@ -96,8 +105,11 @@ class Collator:
         if self._target and not self._is_for_prediction:
             targets = [self._target]
         check_fields(record, [*texts[:1], *targets], has_cells)  # the second text of a pair may be blank
-        for field in (*texts, *targets):
-            _text(record, field)
+        size = sum(len(_text(record, field).encode(errors="replace")) for field in (*texts, *targets))
+        for field in targets:
+            _target(record, field)
+        if not self._max_length and size + _MOST_ADDED_TOKENS > self.tokenizer.model_max_length:
+            self._collate([record])  # which counts its tokens. None has less than a byte
         for field in self._keep:
             _field(record, field)
         if self._label:
@@ -105,18 +117,39 @@ class Collator:
             self._class_of(record[self._label])
 
     def __call__(self, samples: list[Sample]) -> dict[str, Any]:
-        is_tokenised = "input_ids" in samples[0]
-        self._warn_of_dropped(samples, _TOKEN_FIELDS if is_tokenised else self._texts)
-        if self._target and self.join is None:
-            self.join = _is_decoder_tokenizer(self.tokenizer)
+        if all(isinstance(samples[0].get(side), Mapping) for side in SIDES):  # both are padded to one length
+            batch = self._pad_samples([sample[side] for side in SIDES for sample in samples])
+            halves = {name: column.chunk(2) for name, column in batch.items()}
+            return {side: {name: halves[name][index] for name in batch} for index, side in enumerate(SIDES)}
 
-        if self._target and self.join:
-            batch = self._pad_samples([self._join_target(sample, self._target) for sample in samples])
-        else:
-            batch = self._collate_apart(samples, is_tokenised)
+        self._warn_of_dropped(samples, _TOKEN_FIELDS if "input_ids" in samples[0] else self._texts)
+        batch = self._collate(samples)
         for field in self._keep:
             batch[field] = self._collate_kept(samples, field)
         return batch
+
+    def _collate(self, samples: list[Sample]) -> dict[str, Any]:
+        is_tokenised = "input_ids" in samples[0]
+        is_document = not (is_tokenised or self._target or self._label or self._is_for_prediction)
+        if self.join is None and (self._target or is_document):
+            self.join = _is_decoder_tokenizer(self.tokenizer)
+        if self._target and self.join:
+            return self._pad_samples([self._join_target(sample, self._target) for sample in samples])
+        if is_document and self.join:
+            return self._pad_samples(self._documents(samples))
+        return self._collate_apart(samples, is_tokenised)
+
+    def _documents(self, samples: list[Sample]) -> list[Sample]:
+        """Return each sample's text as a document, from which a model learns where a text ends."""
+        columns = [_texts(samples, field) for field in self._texts]
+        rows = self.tokenizer(*columns, add_special_tokens=False, verbose=False)["input_ids"]
+        marks = DocumentMarks.of(self.tokenizer)
+        documents = [marks.whole(row) for row in rows]
+        self._check_length(max(map(len, documents)))
+        return [{"input_ids": tokens} for tokens in documents]
+
+    def _check_length(self, length: int) -> None:
+        check_length(length, self.tokenizer, self._max_length, "a sample for the collator")
 
     def _collate_apart(self, samples: list[Sample], is_tokenised: bool) -> dict[str, Any]:
         """Return a batch whose labels, if it has any, are not joined to its inputs."""
@@ -127,7 +160,7 @@ class Collator:
             batch = dict(self._tokenise(*columns))
 
         if self._target and not self._is_for_prediction:
-            targets = self._tokenise(text_target=_texts(samples, self._target))
+            targets = self._tokenise(text_target=[_target(sample, self._target) for sample in samples])
             batch["labels"] = targets["input_ids"].masked_fill(targets["attention_mask"] == 0, IGNORED)
         elif self._label:
             batch["labels"] = torch.tensor([self._class_of(_field(sample, self._label)) for sample in samples])
@@ -138,15 +171,18 @@ class Collator:
 
     def _tokenise(self, *texts: list[str], **named_texts: list[str]) -> Any:
         """Return the tokenizer's tensors for a micro-batch's texts, cut and padded on the right."""
-        return self.tokenizer(
+        tensors = self.tokenizer(
             *texts,
             **named_texts,
-            truncation=True,
+            truncation=bool(self._max_length),
+            verbose=False,
             max_length=self._max_length,
             padding=True,
             padding_side="right",
             return_tensors="pt",
         )
+        self._check_length(tensors["input_ids"].shape[1])
+        return tensors
 
     def _join_target(self, sample: Sample, target: str) -> Sample:
         """Return a sample's text and its target as one row of tokens, with labels on the target alone.
@@ -160,13 +196,15 @@ class Collator:
         else:
             texts = [_text(sample, field) for field in self._texts]
             prompt = tokenizer(*texts, verbose=False)["input_ids"]
+            if prompt[:2] == [tokenizer.bos_token_id] * 2:  # the text had it already
+                prompt = prompt[1:]
         if len(prompt) > 1 and prompt[-1] == end_token:
             prompt = prompt[:-1]
 
         answer = []
         if not self._is_for_prediction:
-            answer += tokenizer(_text(sample, target), add_special_tokens=False, verbose=False)["input_ids"]
-            if end_token is not None:
+            answer += tokenizer(_target(sample, target), add_special_tokens=False, verbose=False)["input_ids"]
+            if end_token is not None and answer[-1:] != [end_token]:
                 answer.append(end_token)
 
         prompt, answer = self._cut_to_fit(prompt, answer)
@@ -177,8 +215,9 @@ class Collator:
 
     def _cut_to_fit(self, prompt: list[int], answer: list[int]) -> tuple[list[int], list[int]]:
         """Shorten a prompt and its answer until they fit in one row. The longer of the two is cut first."""
-        room = self._max_length or self.tokenizer.model_max_length
-        if len(prompt) + len(answer) <= room:
+        self._check_length(len(prompt) + len(answer))
+        room = self._max_length
+        if not room or len(prompt) + len(answer) <= room:
             return prompt, answer
         answer = answer[: max(room - len(prompt), room // 2)]
         excess = max(0, len(prompt) + len(answer) - room)
@@ -241,6 +280,38 @@ class Collator:
         return label_of(value, self.classes or (), self.outputs)
 
 
+class PromptCollator:
+    """Pads the prompts of `GRPO`, and lists their records. A sample is a record, or a prompt of `runner.hf.Chat`."""
+
+    def __init__(self, tokenizer: Any) -> None:
+        self.tokenizer = tokenizer
+        self._encoder = Encoder(tokenizer, None, Reader(), max_length=None)
+
+    @property
+    def rules(self) -> list[Any]:
+        """The settings that decide which records `check` refuses."""
+        return ["prompts", tokenizer_digest(self.tokenizer), self.tokenizer.chat_template]
+
+    def check(self, record: Any, has_cells: bool) -> None:
+        """Raise if `record` has no prompt. `has_cells` is true for a row of a table."""
+        self._tokens_of(record, has_cells)
+
+    def __call__(self, samples: list[Any]) -> dict[str, Any]:
+        rows = [torch.as_tensor(self._tokens_of(sample, has_cells=False)) for sample in samples]
+        return {
+            "input_ids": pad_sequence(rows, batch_first=True),
+            "attention_mask": pad_sequence([torch.ones_like(row) for row in rows], batch_first=True),
+            RECORD: [sample.get(RECORD, sample) if isinstance(sample, Mapping) else sample for sample in samples],
+        }
+
+    def _tokens_of(self, sample: Any, has_cells: bool) -> Any:
+        if not isinstance(sample, Mapping) or "input_ids" not in sample:
+            return self._encoder.prompt({"prompt": sample} if isinstance(sample, str) else sample, has_cells)[0].tokens
+        if "labels" in sample:
+            raise InputError("GRPO takes prompts, and a sample has labels. Give runner.hf.Chat prompts: true.")
+        return sample["input_ids"]
+
+
 def _field(sample: Sample, field: str) -> Any:
     if field not in sample:
         raise InputError(f"Collator: a sample has no field {field}. {suggest(field, sample)}")
@@ -259,6 +330,11 @@ def _text(sample: Sample, field: str) -> str:
             "conversations with runner.hf.Chat."
         )
     return str(value)
+
+
+def _target(sample: Sample, field: str) -> str:
+    check_fields(dict(sample), [field], has_cells=isinstance(_field(sample, field), str))
+    return _text(sample, field)
 
 
 def _texts(samples: list[Sample], field: str) -> list[str]:

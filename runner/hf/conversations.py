@@ -1,20 +1,23 @@
-"""From the usual shapes of a fine-tuning record to one list of messages."""
+"""From the usual shapes of a fine-tuning record to a conversation: a prompt with its answer, or with two."""
 
-import json
 import math
-from collections.abc import Mapping, Sequence
+import os.path
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
-from runner.datasets.json_files import MOST_DEPTH, is_too_deep
+from runner.hf.messages import DROP_ADVICE, Message, parsed, present, read_messages, read_tools, text_in, tools_called
 from runner.runtime.errors import InputError
 
-Message = dict[str, Any]
-_ROLE_ALIASES = {"human": "user", "gpt": "assistant", "bot": "assistant", "model": "assistant", "observation": "tool"}
-_KNOWN_ROLES = ("system", "developer", "user", "assistant", "tool", "function", "ipython")
 # The usual names of a record's fields, in the order in which they are looked for.
 _MESSAGE_FIELDS = ("messages", "conversations", "conversation")
 _PROMPT_FIELDS = ("prompt", "instruction", "question", "input")
 _ANSWER_FIELDS = ("completion", "answer", "response", "output")
+_PAIR_FIELDS = (("chosen", "rejected"), ("chosen_response", "rejected_response"))
+_SYSTEM_FIELDS = ("system", "system_prompt", "system_message")
+_FURTHER_PROMPT_FIELDS = ("input", "context")  # Alpaca's and Dolly's
+_UNREAD_PROMPT_FIELDS = ("image", "images", "video", "videos", "audio", "audios", "choices", "options")
+_VERDICT_FIELDS = ("label", "kto_tag")
+_FIELDS_ADVICE = "name those in the dataset's fields, as in fields: [problem, solution]."
 
 
 class Conversation(NamedTuple):
@@ -22,179 +25,235 @@ class Conversation(NamedTuple):
 
     messages: list[Message]
     trained: list[int]  # the indices of the assistant's messages that get labels
-    tools: Any
+    variables: dict[str, Any]  # for the template, such as `tools`
 
 
-def conversation_of(record: Any, fields: Sequence[str]) -> Conversation:
-    """Return the conversation in a record.
+class TextPair(NamedTuple):
+    """A prompt with a better and a worse way to go on, as texts that get no template."""
 
-    Args:
-        record: A dict, or a list of messages.
-        fields: The field with the messages, or those with the prompt and the answer. If it is empty, the usual names
-            are looked for.
+    prompt: str
+    chosen: str
+    rejected: str
+
+
+class Reader(NamedTuple):
+    """Reads records, each of which is a dict or a list of messages.
+
+    Attributes:
+        fields: The field with the messages or the prompt, and then those with its answers. If there are none, the
+            usual names are looked for.
+        drop: The fields of records and of messages that are passed over.
     """
-    if isinstance(record, list):
-        record = {"messages": record}
-    elif isinstance(record, dict):
-        record = _without_nulls(record)
-    else:
-        record = {}
 
-    fields = fields or _usual_fields(record)
-    if len(fields) == 1:
-        prompt = []
-        rest = _read_messages(record[fields[0]], fields[0])
-    else:
-        prompt = _read_prompt(record, fields[0])
-        rest = _read_turn(record[fields[1]], "assistant", fields[1])
+    fields: Sequence[str] = ()
+    drop: Collection[str] = ()
 
-    has_system_message = any(message["role"] == "system" for message in prompt + rest)
-    if record.get("system") and not has_system_message:
-        prompt.insert(0, {"role": "system", "content": _text(record["system"], "system")})
+    def conversation(self, record: Any) -> Conversation:
+        """Return the conversation in a record."""
+        record = self._as_dict(record)
+        if not self.fields and _pair_fields(record):
+            raise InputError(
+                f"this record has {' and '.join(_pair_fields(record))}. Read it with runner.hf.Pairs. {DROP_ADVICE}"
+            )
+        fields = self.needed_fields(record)
+        for name in _VERDICT_FIELDS:
+            if name not in fields and str(record.get(name)).strip().lower() == "false":
+                raise InputError(f"this record's {name} is false, and its answer would be learned. Remove the record.")
+        if len(fields) == 1:
+            return self._joined(record, [], read_messages(record[fields[0]], fields[0], self.drop))
+        answer = self._turn(record[fields[1]], "assistant", fields[1])
+        return self._joined(record, self._prompt(record, fields[0]), answer)
 
-    trained = []
-    for index, message in enumerate(rest, start=len(prompt)):
-        if message["role"] == "assistant" and message.get("weight", 1):
-            trained.append(index)
-    return Conversation(prompt + rest, trained, record.get("tools") or None)
+    def prompt(self, record: Any) -> Conversation:
+        """Return a record's conversation up to the answer that is to come, whether or not it has that answer."""
+        record = self._as_dict(record)
+        (field,) = self.needed_fields(record, has_answer=False)
+        messages = self._prompt(record, field)
+        if messages and messages[-1]["role"] == "assistant":
+            messages = messages[:-1]
+        return Conversation(_with_system(record, messages), [], _variables(record))
+
+    def pair(self, record: Any) -> tuple[Conversation, Conversation]:
+        """Return a record's conversation with its chosen answer, and that with its rejected one."""
+        record = self._as_dict(record)
+        *prompt_field, chosen_field, rejected_field = self.pair_fields(record)
+        chosen = self._turn(record[chosen_field], "assistant", chosen_field)
+        rejected = self._turn(record[rejected_field], "assistant", rejected_field)
+        if prompt_field and chosen and chosen[0]["role"] == "assistant":
+            prompt = self._prompt(record, prompt_field[0])
+        else:  # each side is a whole conversation
+            shared = len(os.path.commonprefix([_spelled(chosen[:-1]), _spelled(rejected[:-1])]))  # noqa: RUF071
+            prompt = chosen[:shared]
+            chosen = chosen[shared:]
+            rejected = rejected[shared:]
+        if not prompt:
+            raise InputError(
+                f"this record has no prompt, and {chosen_field} and {rejected_field} share none. Give one."
+            )
+        return self._joined(record, prompt, chosen), self._joined(record, prompt, rejected, may_be_empty=True)
+
+    def text_pair(self, record: Any) -> TextPair | None:
+        """Return a record's pair as plain texts, or None if it has messages or more than those texts."""
+        record = self._as_dict(record)
+        *prompt_field, chosen_field, rejected_field = fields = self.pair_fields(record)
+        has_more = any(record.get(name) for name in (*_SYSTEM_FIELDS, "history")) or _variables(record)
+        if has_more or any(isinstance(record[field], list | dict) for field in fields):
+            return None
+        chosen = text_in(record[chosen_field], chosen_field)
+        rejected = text_in(record[rejected_field], rejected_field)
+        if not chosen.strip():
+            raise InputError(f"{chosen_field} is empty. Give an answer, or remove the record.")
+        if prompt_field:
+            return TextPair(self._prompt_text(record, prompt_field[0]), chosen, rejected)
+        prompt = os.path.commonprefix([chosen, rejected]).removesuffix(" ")  # noqa: RUF071
+        return TextPair(prompt, chosen[len(prompt) :], rejected[len(prompt) :])
+
+    def needed_fields(self, record: dict[str, Any], has_answer: bool = True) -> Sequence[str]:
+        """Return the fields that a record's conversation is made of or, without `has_answer`, its prompt."""
+        if self.fields:
+            return self.fields if has_answer else self.fields[:1]
+        record = present(record, self.drop)
+        prompt_field = _prompt_field(record)
+        if prompt_field and (prompt_field in _MESSAGE_FIELDS or not has_answer):
+            return [prompt_field]
+        answer_field = _one_of(_ANSWER_FIELDS, record, "answer")
+        if not prompt_field or not answer_field:
+            raise InputError(
+                f"this record has neither messages nor a prompt and its answer, but {', '.join(record) or 'no fields'}."
+                f" Correct it, or {_FIELDS_ADVICE}"
+            )
+        return [prompt_field, answer_field]
+
+    def pair_fields(self, record: dict[str, Any]) -> Sequence[str]:
+        """Return the field with a record's prompt, if it has one, and then those with its two answers."""
+        if self.fields:
+            return self.fields
+        record = present(record, self.drop)
+        sides = _pair_fields(record)
+        if not sides:
+            raise InputError(
+                f"this record lacks chosen or rejected, and has {', '.join(record) or 'no fields'}. Correct it, or "
+                "name those in the dataset's fields, as in fields: [problem, good, bad]."
+            )
+        # Beside whole conversations, `messages` is a copy of the chosen one.
+        prompt_field = _prompt_field({name: value for name, value in record.items() if value != record[sides[0]]})
+        return [prompt_field, *sides] if prompt_field else sides
+
+    def _as_dict(self, record: Any) -> dict[str, Any]:
+        if isinstance(record, list):
+            return {"messages": record}
+        if not isinstance(record, dict):
+            return {}
+        kept = present(record, self.drop)
+        for name in _UNREAD_PROMPT_FIELDS:
+            if name not in self.fields and _has_value(kept, name):
+                raise InputError(f"this record's {name} would be left out of its prompt. {DROP_ADVICE}")
+        return kept
+
+    def _joined(
+        self, record: dict[str, Any], prompt: list[Message], rest: list[Message], may_be_empty: bool = False
+    ) -> Conversation:
+        """Return the conversation in which the assistant's messages after the `prompt` are trained on."""
+        messages = _with_system(record, prompt + rest)
+        answers = [index for index in range(len(messages) - len(rest), len(messages)) if _is_answer(messages[index])]
+        if not answers:
+            raise InputError("this record has no answer by the assistant. Give one, or remove the record.")
+        trained = [index for index in answers if messages[index].get("weight", 1)]
+        for index in trained:
+            if not (may_be_empty or messages[index]["content"].strip() or tools_called(messages[index])):
+                raise InputError("an answer in this record is empty. Give it text, or remove the record.")
+        return Conversation(messages, trained, _variables(record))
+
+    def _prompt(self, record: dict[str, Any], field: str) -> list[Message]:
+        """Return the messages before a record's answer: the earlier turns in its `history`, and then its prompt."""
+        history = record.get("history") or []
+        if not isinstance(history, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in history):
+            raise InputError("history is not a list of pairs of a prompt and its answer. Correct it, or remove it.")
+        messages = []
+        for earlier_prompt, earlier_answer in history:
+            messages += self._turn(earlier_prompt, "user", field)
+            messages += self._turn(earlier_answer, "assistant", field)
+        if isinstance(record[field], list) or field in _MESSAGE_FIELDS:
+            return messages + read_messages(record[field], field, self.drop)
+        return messages + self._turn(self._prompt_text(record, field), "user", field)
+
+    def _prompt_text(self, record: dict[str, Any], field: str) -> str:
+        """Return a prompt, followed by what other fields add to it."""
+        prompt = text_in(record[field], field)
+        parts = [prompt]
+        for name in _FURTHER_PROMPT_FIELDS:
+            if name != field and name not in self.fields and _has_value(record, name):
+                further = text_in(record[name], name)
+                if field == "instruction" or further not in prompt:
+                    parts.append(further)
+        return "\n\n".join(part for part in parts if part.strip())
+
+    def _turn(self, value: Any, role: str, field: str) -> list[Message]:
+        """Return the messages in a prompt or an answer: a list of them, one, or the text of one by `role`."""
+        if isinstance(value, dict) and value.keys() & {"role", "from"}:
+            value = [value]
+        if isinstance(value, list):
+            return read_messages(value, field, self.drop)
+        return [{"role": role, "content": text_in(value, field)}]
 
 
-def prompt_of(record: Any, fields: Sequence[str]) -> Conversation:
-    """Return a record's conversation up to the answer that is to come, whether or not the record has that answer."""
-    if isinstance(record, dict):
-        answer_field = fields[1] if len(fields) == 2 else _ANSWER_FIELDS[0]
-        record = record | {answer_field: ""}
-    messages, _, tools = conversation_of(record, fields)
-    if messages and messages[-1]["role"] == "assistant":
-        messages = messages[:-1]
-    return Conversation(messages, [], tools)
+def _is_answer(message: Message) -> bool:
+    return bool(message["role"] == "assistant")
 
 
-def needed_fields(row: dict[str, str], fields: Sequence[str], has_answer: bool = True) -> Sequence[str]:
-    """Return the fields of a table's row that its conversation is made of or, without `has_answer`, its prompt."""
-    if has_answer:
-        return fields or _usual_fields(row)
-    fields = fields or _usual_fields(row | {_ANSWER_FIELDS[0]: ""})
-    return fields[:1]
+def _spelled(messages: list[Message]) -> list[str]:
+    return [repr(sorted(message.items())) for message in messages]
 
 
-def tools_called(message: Message) -> list[str]:
-    """Return the names of the tools that a message calls."""
-    names = []
-    for call in message.get("tool_calls") or []:
-        function = call.get("function") or call
-        names.append(function["name"])
-    return names
+def _has_value(record: dict[str, Any], name: str) -> bool:
+    value = record.get(name)
+    if isinstance(value, str):
+        return bool(value.strip())
+    if isinstance(value, float):
+        return not math.isnan(value)  # as pandas writes an empty cell
+    return value not in (None, [], {})
 
 
-def _without_nulls(values: Mapping[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in values.items() if value is not None}
-
-
-def _usual_fields(record: dict[str, Any]) -> list[str]:
-    """Return the record's field with the messages, or those with the prompt and the answer, by their usual names."""
+def _prompt_field(record: dict[str, Any]) -> str | None:
+    """Return the record's field with the messages or with the prompt, by its usual name."""
     for name in _MESSAGE_FIELDS:
         if name in record:
-            return [name]
-    prompt_fields = [name for name in _PROMPT_FIELDS if name in record]
-    answer_fields = [name for name in _ANSWER_FIELDS if name in record]
-    if not prompt_fields or not answer_fields:
-        raise InputError(
-            f"this record has neither messages nor a prompt and its answer, but {', '.join(record) or 'no fields'}. "
-            "Correct it, or name those in the dataset's fields, as in fields: [problem, solution]."
-        )
-    return [prompt_fields[0], answer_fields[0]]
+            return name
+    return _one_of(_PROMPT_FIELDS[:-1], record, "prompt") or _one_of(_PROMPT_FIELDS[-1:], record, "prompt")
 
 
-def _read_prompt(record: dict[str, Any], field: str) -> list[Message]:
-    """Return the messages before a record's answer: the earlier turns in its `history`, and then its prompt."""
-    prompt = record[field]
-    if field == "instruction":  # Alpaca's is followed by its `input`, and Dolly's by its `context`
-        parts = [_text(record.get(name, ""), name) for name in (field, "input", "context")]
-        prompt = "\n\n".join(part for part in parts if part.strip())
-
-    history = record.get("history") or []
-    if not isinstance(history, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in history):
-        raise InputError("history is not a list of pairs of a prompt and its answer. Correct it, or remove it.")
-    messages = []
-    for earlier_prompt, earlier_answer in history:
-        messages += _read_turn(earlier_prompt, "user", field)
-        messages += _read_turn(earlier_answer, "assistant", field)
-    return messages + _read_turn(prompt, "user", field)
+def _one_of(names: Sequence[str], record: dict[str, Any], meaning: str) -> str | None:
+    """Return the first of these fields that has a value. Raise if another has more to say."""
+    found = [name for name in names if _has_value(record, name)] or [name for name in names if name in record]
+    for other in found[1:]:
+        if isinstance(record[found[0]], str) and str(record[other]) not in record[found[0]]:
+            raise InputError(
+                f"both {found[0]} and {other} may be this record's {meaning}. Choose, and {_FIELDS_ADVICE}"
+            )
+    return found[0] if found else None
 
 
-def _read_turn(value: Any, role: str, field: str) -> list[Message]:
-    """Return the messages in a prompt or an answer, which is either a list of them or the text of one by `role`."""
-    if isinstance(value, list):
-        return _read_messages(value, field)
-    return [{"role": role, "content": _text(value, field)}]
+def _pair_fields(record: dict[str, Any]) -> Sequence[str]:
+    return next((names for names in _PAIR_FIELDS if all(name in record for name in names)), ())
 
 
-def _read_messages(value: Any, field: str) -> list[Message]:
-    if not isinstance(value, list) or not all(isinstance(message, dict) for message in value):
-        raise InputError(f"{field} is not a list of messages. Give each as an object with a role and a content.")
-    return [_read_message(message, field) for message in value]
+def _with_system(record: dict[str, Any], messages: list[Message]) -> list[Message]:
+    """Return the messages after the record's system prompt, unless they have their own."""
+    field = next((name for name in _SYSTEM_FIELDS if _has_value(record, name)), None)
+    if not field or any(message["role"] == "system" for message in messages):
+        return messages
+    return [{"role": "system", "content": text_in(record[field], field)}, *messages]
 
 
-def _read_message(message: Message, field: str) -> Message:
-    """Return a copy of a message with a known `role` and text as its `content`. ShareGPT has `from` and `value`."""
-    message = _without_nulls(message)
-    role = str(message.pop("from", message.get("role"))).strip().lower()
-    role = _ROLE_ALIASES.get(role, role)
-    if role not in _KNOWN_ROLES:
-        raise InputError(f"a message in {field} has the role {role}. Give one of {', '.join(_KNOWN_ROLES)}.")
-
-    weight = message.get("weight", 1)
-    if not isinstance(weight, int | float) or not math.isfinite(weight):
-        raise InputError(f"a message in {field} has the weight {weight!r}. Give 0 or 1, without quotes.")
-
-    content = message.pop("value", message.get("content"))
-    if content is None and "tool_calls" in message:
-        content = ""
-    if isinstance(content, list) and all(isinstance(part, dict) and part.get("type") == "text" for part in content):
-        content = "".join(_text(part.get("text"), field) for part in content)
-
-    calls = message.get("tool_calls")
-    if calls:
-        if not isinstance(calls, list):
-            calls = [calls]
-        message["tool_calls"] = [_read_tool_call(call, field) for call in calls]
-
-    message["role"] = role
-    message["content"] = _text(content, f"the content of a message in {field}")
-    return message
-
-
-def _read_tool_call(call: Any, field: str) -> dict[str, Any]:
-    """Return a tool call with its arguments as an object.
-
-    OpenAI's format has them as JSON text. Templates expect an object, and would quote the text again.
-    """
-    match call:
-        case {"function": dict() as function}:
-            return {**call, "function": _read_tool_call(function, field)}
-        case {"name": str(), "arguments": str() as arguments}:
-            return {**call, "arguments": _parse_arguments(arguments, field)}
-        case {"name": str()}:
-            return dict(call)
-    raise InputError(f"a tool call in {field} has no name. Give each as an object with a name and arguments.")
-
-
-def _parse_arguments(text: str, field: str) -> Any:
-    try:
-        arguments = json.loads(text or "{}")
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"a tool call's arguments in {field} are not JSON ({error}). Correct them.") from None
-    if is_too_deep(arguments):
-        raise InputError(f"a tool call's arguments in {field} are nested more than {MOST_DEPTH} deep. Flatten them.")
-    return arguments
-
-
-def _text(value: Any, name: str) -> str:
-    """Return a text or a number as text. `name` says what it is, for the error."""
-    is_nan = isinstance(value, float) and math.isnan(value)  # as pandas writes an empty cell
-    if value is None or is_nan:
-        raise InputError(f"{name} is missing. Give text.")
-    if not isinstance(value, str | int | float):
-        raise InputError(f"{name} is a {type(value).__name__}. Give text.")
-    return str(value)
+def _variables(record: dict[str, Any]) -> dict[str, Any]:
+    """Return what a record gives to the chat template besides its messages."""
+    variables = parsed(record.get("chat_template_kwargs"), "chat_template_kwargs") or {}
+    if not isinstance(variables, dict):
+        raise InputError("chat_template_kwargs is not an object. Give the template's variables by name.")
+    variables = present(variables, ())
+    tools = [tool for name in ("tools", "functions") if name in record for tool in read_tools(record[name], name)]
+    if tools:
+        variables["tools"] = tools
+    if _has_value(record, "documents"):
+        variables["documents"] = parsed(record["documents"], "documents")
+    return variables

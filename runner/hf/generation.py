@@ -9,12 +9,17 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from runner.config.values import as_list
+from runner.hf.templates import special_tokens
 from runner.runtime.errors import InputError, suggest
 from runner.runtime.hub import library
 from runner.tasks.task import IGNORED
 
 Score = Callable[[str, str], float]  # of a generated text and its reference
 _CORPUS_METRICS = {"bleu": "SacreBLEUScore", "chrf": "CHRFScore", "wer": "WordErrorRate"}  # in torchmetrics.text
+_SAMPLING_KEYS = ("temperature", "top_k", "top_p", "min_p", "top_h", "typical_p", "epsilon_cutoff", "eta_cutoff")
+_POSITIONS_IF_UNLIMITED = 8192  # of a model that has no limit, such as a recurrent one
+# Where no limit is set, an answer that is only scored or shown is given up after twice its reference and this.
+_SPARE_TOKENS = 256
 
 
 class Question(NamedTuple):
@@ -33,7 +38,7 @@ class Generation:
     """Generates and scores a model's answers, as a task's `generate` setting says.
 
     Args:
-        max_new_tokens: The most tokens in an answer.
+        max_new_tokens: The most tokens in an answer. Default: as many as the model has positions for.
         metrics: Each is `exact_match`, `bleu`, `chrf`, `wer`, or a function of an answer and its reference.
         samples: How many prompts of the validation data are shown with their answers.
         prompts: More prompts to show.
@@ -42,7 +47,7 @@ class Generation:
 
     def __init__(
         self,
-        max_new_tokens: int = 64,
+        max_new_tokens: int | None = None,
         metrics: str | Sequence[str | Score] = (),
         samples: int = 4,
         prompts: str | Sequence[str] = (),
@@ -53,12 +58,15 @@ class Generation:
             if key not in known:
                 choices = ["max_new_tokens", "metrics", "samples", "prompts", *known]
                 raise InputError(f"task.generate has no key {key}. {suggest(key, choices)}")
-        if type(max_new_tokens) is not int or max_new_tokens < 1 or type(samples) is not int or samples < 0:
+        is_limit = max_new_tokens is None or (type(max_new_tokens) is int and max_new_tokens > 0)
+        if not is_limit or type(samples) is not int or samples < 0:
             raise InputError("task.generate: give max_new_tokens a count from 1 up, and samples one from 0 up.")
         if options.get("num_return_sequences", 1) != 1:
             raise InputError("task.generate gives one answer for each prompt. Remove num_return_sequences.")
 
-        self._options = {"max_new_tokens": max_new_tokens, "do_sample": False, "use_cache": True, **options}
+        self.options = {"do_sample": False, "use_cache": True, **options}
+        if max_new_tokens:
+            self.options["max_new_tokens"] = max_new_tokens
         self.prompts = as_list(prompts)
         self._samples = samples
         self.shown: list[Question] = []  # the first questions of this process's validation data
@@ -96,32 +104,51 @@ class Generation:
                 self.shown.append(question)
 
     def answers(
-        self, model: Any, tokenizer: Any, questions: list[Question], ends: set[int], is_sharded: bool
-    ) -> list[str]:
-        """Return the text that the model generates for each question, up to its end token or one of `ends`.
+        self, model: Any, questions: list[Question], ends: list[int], is_shown: bool = False, **options: Any
+    ) -> list[list[int]]:
+        """Return the tokens that the model generates for each question, up to and with the first of `ends`.
 
-        If the model `is_sharded`, this is collective, and the processes go on until all have ended.
+        Args:
+            model: Generates.
+            questions: The prompts, with their references if the answers are to be scored.
+            ends: The tokens that end an answer, unless the settings name others.
+            is_shown: Whether the answers are only to be read.
+            options: More arguments of `generate`, which go before the settings.
         """
-        end_tokens = sorted({*ends, *_listed(model.generation_config.eos_token_id), *_listed(tokenizer.eos_token_id)})
-        if tokenizer.pad_token_id is not None:
-            pad_token = tokenizer.pad_token_id
-        elif end_tokens:
-            pad_token = end_tokens[0]
-        else:
-            pad_token = 0
-
         is_decoder = not model.config.is_encoder_decoder
-        side = "left" if is_decoder else "right"
-        prompts = [torch.tensor(question.prompt, device=model.device) for question in questions]
-        masks = [torch.ones_like(prompt) for prompt in prompts]
-        input_ids = pad_sequence(prompts, batch_first=True, padding_value=pad_token, padding_side=side)
-        attention_mask = pad_sequence(masks, batch_first=True, padding_side=side)
+        options = {"eos_token_id": ends or None, "pad_token_id": ends[0] if ends else 0} | self.options | options
+        if not options["do_sample"]:
+            options |= _without_sampling(model)
+        if getattr(model.config, "output_router_logits", False):  # its loss would fail on a cache
+            options["output_router_logits"] = False
+        limits: list[int | None] = [None] * len(questions)
+        if not options.keys() & {"max_new_tokens", "max_length"}:
+            longest = max(len(question.prompt) for question in questions) if is_decoder else 1
+            room = max(1, _positions(model) - longest)
+            limits = [_limit_of(question, room, is_shown) for question in questions]
+            options |= {"max_new_tokens": max(filter(None, limits)), "max_length": None}
 
-        options = {"eos_token_id": end_tokens or None, "pad_token_id": pad_token, **self._options}
-        output = model.generate(input_ids=input_ids, attention_mask=attention_mask, **options, synced_gpus=is_sharded)
-        if is_decoder:  # its output starts with the prompt
-            output = output[:, input_ids.shape[1] :]
-        return [text_of(tokenizer, row) for row in output.tolist()]
+        side = "left" if is_decoder else "right"
+        prompts = [torch.tensor(question.prompt) for question in questions]
+        masks = [torch.ones_like(prompt) for prompt in prompts]
+        input_ids = pad_sequence(prompts, batch_first=True, padding_value=options["pad_token_id"], padding_side=side)
+        attention_mask = pad_sequence(masks, batch_first=True, padding_side=side)
+        inputs = {"input_ids": input_ids.to(model.device), "attention_mask": attention_mask.to(model.device)}
+        output = model.generate(**inputs, **options)
+        # A decoder's output starts with the prompt, and any other with the token that starts its decoder.
+        rows = output[:, input_ids.shape[1] if is_decoder else 1 :].tolist()
+        stops = _listed(options["eos_token_id"])
+        return [_up_to_first(row[:limit], stops) for row, limit in zip(rows, limits, strict=True)]
+
+    def make_default(self, model: Any) -> None:
+        """Make these settings the model's own, with which a plain call of its `generate` answers."""
+        config = model.generation_config
+        options = {"max_length": _positions(model), "max_new_tokens": None} | self.options
+        if options["max_new_tokens"]:
+            options["max_length"] = None
+        if not options["do_sample"]:
+            options |= dict.fromkeys(_SAMPLING_KEYS)
+        vars(config).update(options)
 
     def metric_arguments(self, generated: list[str], references: list[str], device: torch.device) -> dict[str, Any]:
         """Return the arguments to update each metric with, by its name."""
@@ -136,6 +163,49 @@ class Generation:
             else:  # these take several references for each text
                 arguments[name] = (generated, [[reference] for reference in references])
         return arguments
+
+
+def _without_sampling(model: Any) -> dict[str, Any]:
+    """Return the arguments that turn the model's own settings for sampling off, of which transformers would warn."""
+    return {key: None for key in _SAMPLING_KEYS if getattr(model.generation_config, key, None) is not None}
+
+
+def _positions(model: Any) -> int:
+    """Return the most tokens that the model takes in a row."""
+    positions = getattr(model.config.get_text_config(), "max_position_embeddings", None)
+    return positions if positions and positions > 0 else _POSITIONS_IF_UNLIMITED
+
+
+def _limit_of(question: Question, room: int, is_shown: bool) -> int:
+    if question.answer or is_shown:
+        return min(room, 2 * len(question.answer) + _SPARE_TOKENS)
+    return room
+
+
+def _up_to_first(tokens: list[int], ends: list[int]) -> list[int]:
+    return tokens[: next((index + 1 for index, token in enumerate(tokens) if token in ends), None)]
+
+
+def end_tokens(model: Any, tokenizer: Any, turn_ends: set[int]) -> list[int]:
+    """Return the tokens that end an answer: a chat's turn, the tokenizer's text, and whatever else the model lists.
+
+    A new model has its class's defaults there, which may be ordinary words of this tokenizer.
+    """
+    listed = [token for token in _listed(model.generation_config.eos_token_id) if token in special_tokens(tokenizer)]
+    return list(dict.fromkeys([*sorted(turn_ends), *_listed(tokenizer.eos_token_id), *listed]))
+
+
+def use_tokens(model: Any, tokenizer: Any, ends: list[int]) -> None:
+    """Give a model's configs the tokens that its data has begun, ended and padded texts with."""
+    special = special_tokens(tokenizer)
+    for config in (model.config.get_text_config(), model.generation_config):
+        for key in ("bos_token_id", "eos_token_id"):
+            if not special.issuperset(_listed(getattr(config, key, None)) or [-1]):
+                setattr(config, key, getattr(tokenizer, key))
+    config = model.generation_config
+    config.eos_token_id = ends[0] if len(ends) == 1 else ends or None
+    if config.pad_token_id not in special:
+        config.pad_token_id = next(iter([*_listed(tokenizer.pad_token_id), *ends]), None)
 
 
 def text_of(tokenizer: Any, tokens: list[int]) -> str:

@@ -10,20 +10,26 @@ from torch.utils.data import ConcatDataset, DataLoader, RandomSampler, Sequentia
 from runner.data.contents import wrapped
 from runner.datasets import Records, Text
 from runner.datasets.digests import code_digest
-from runner.hf.chat import Chat
-from runner.hf.collate import Collator
-from runner.hf.tasks import CausalLM, Classifier, DataNotes, Generating, Pretrained
+from runner.hf.chat import Conversations, Pairs
+from runner.hf.collate import Collator, PromptCollator
+from runner.hf.post_training import DPO, GRPO
+from runner.hf.pretrained import DataNotes, Generating, Pretrained
+from runner.hf.tasks import CausalLM, Classifier
 from runner.runtime.errors import InputError
+from runner.runtime.hub import pretrained
 
-_CHECKING_CODE = [Path(__file__).with_name(name) for name in ("collate.py", "labels.py")]
+_CHECKING_MODULES = ("collate", "conversations", "encoding", "labels", "messages")
+_CHECKING_CODE = [Path(__file__).with_name(f"{name}.py") for name in _CHECKING_MODULES]
 
 
-def default_collate_for(sets: Sequence[Any]) -> Collator | None:
-    """Return a collator that pads conversations, if any of the sets has some. The first set is the training data."""
-    chats = _datasets_of_class(sets, Chat)
-    if not chats or isinstance(sets[0], DataLoader):
+def default_collate_for(sets: Sequence[Any], task: nn.Module | None = None) -> Collator | PromptCollator | None:
+    """Return the collator that conversations or GRPO's prompts need. The first of the sets is the training data."""
+    chats = _datasets_of_class(sets, Conversations)
+    if sets and isinstance(sets[0], DataLoader):
         return None
-    return Collator(chats[0].tokenizer)
+    if isinstance(task, GRPO):
+        return PromptCollator(pretrained("AutoTokenizer", chats[0].tokenizer) if chats else task.required_tokenizer())
+    return Collator(chats[0].tokenizer) if chats else None
 
 
 def pair(task: nn.Module, sets: Sequence[Any], collate: Any, is_sharded: bool) -> None:
@@ -35,12 +41,22 @@ def pair(task: nn.Module, sets: Sequence[Any], collate: Any, is_sharded: bool) -
         if collator.join is None:
             collator.join = isinstance(task, CausalLM)
 
-    if isinstance(task, Generating):
-        task.is_sharded = is_sharded
+    if _datasets_of_class(sets, Pairs) and isinstance(task, Pretrained) and not _takes_pairs(task):
+        raise InputError(f"{type(task).__name__} cannot learn from runner.hf.Pairs. Use runner.hf.DPO.")
     if isinstance(task, Classifier):
         _pair_classifier(task, collators)
     if isinstance(task, Pretrained):
         task.data_notes = _data_notes(sets, collators)
+        if isinstance(collate, PromptCollator) and not _datasets_of_class(sets, Conversations):
+            task.data_notes.is_chat = bool(collate.tokenizer.chat_template)
+    if isinstance(task, Generating):
+        task.is_sharded = is_sharded
+        task.add_generation_metrics()
+
+
+def _takes_pairs(task: Pretrained) -> bool:
+    """Return whether the task is DPO, or has a `forward` of the user's own."""
+    return isinstance(task, DPO) or not type(task).forward.__module__.startswith("runner.")
 
 
 def _pair_classifier(task: Classifier, collators: list[Collator]) -> None:
@@ -55,15 +71,15 @@ def _pair_classifier(task: Classifier, collators: list[Collator]) -> None:
 
 
 def _data_notes(sets: Sequence[Any], collators: list[Collator]) -> DataNotes:
-    chats = _datasets_of_class(sets, Chat)
+    chats = _datasets_of_class(sets, Conversations)
     tokenizers = [chat.tokenizer for chat in chats]
     tokenizers += [collator.tokenizer.name_or_path for collator in collators]
     tokenizers += [text.tokenizer for text in _datasets_of_class(sets, Text)]
     return DataNotes(
         tokenizer=next((name for name in tokenizers if name), None),
-        template=chats[0].template if chats else None,
+        template=(chats[0].template or None) if chats else None,
         classes=_class_names(collators),
-        is_chat=bool(chats),
+        is_chat=any(chat.uses_template for chat in chats),
         is_packed=any(chat.pack for chat in chats),
     )
 
@@ -100,7 +116,7 @@ def check_records(data: Any, collate: Any, indices: Sequence[int] | None = None)
             if indices is not None:
                 part_indices = [index - start for index in indices if start <= index < end]
             check_records(part, collate, part_indices)
-    elif _reads_as(data, Records) and type(collate) is Collator:
+    elif _reads_as(data, Records) and type(collate) in (Collator, PromptCollator):
         data.check(collate.check, [collate.rules, code_digest(*_CHECKING_CODE)], indices)
 
 

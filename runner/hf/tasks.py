@@ -1,233 +1,29 @@
-"""Tasks around `transformers` models, with LoRA through `peft`."""
+"""Tasks around `transformers` models: next-token prediction, text to text, and classification."""
 
-import functools
 from collections.abc import Mapping
-from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from runner.config.targets import check_arguments
-from runner.hf import adapters, generation, parallel
+from runner.hf import adapters, parallel
 from runner.hf.attention import BOUNDS, LONGEST_DENSE, document_bounds, masks_spared
-from runner.hf.conversations import Conversation
-from runner.hf.generation import Generation, Question
 from runner.hf.lazy_logits import cross_entropy_of, lazy_logits, next_labels
 from runner.hf.packing import is_packed
-from runner.hf.routers import router_loss
-from runner.hf.templates import Template
+from runner.hf.pretrained import Generating, Inputs, Pretrained
+from runner.hf.routers import router_coefficient, router_loss
 from runner.parallel import Mesh, joined, mean_over, piece_of, seed_piece
-from runner.runtime import console
 from runner.runtime.errors import InputError
-from runner.runtime.hub import library, pretrained
+from runner.tasks.outputs import read_output
 from runner.tasks.ready_made import class_predictions
-from runner.tasks.task import IGNORED, Task
-
-Inputs = Mapping[str, Tensor]
-
-
-@dataclass
-class DataNotes:
-    """What a task is told of its data. Checkpoints keep it, under these names, for the export."""
-
-    tokenizer: str | None = None
-    template: str | None = None  # the chat template, if it is not the tokenizer's own
-    classes: list[str] | None = None
-    is_chat: bool = False
-    is_packed: bool = False
-    problem_type: str | None = None  # which transformers works out from the first labels
-
-
-class Pretrained(Task):
-    """The base of the tasks here. It loads a model, adds LoRA to it, and exports it."""
-
-    _auto_class: str  # the class of transformers that loads the model
-    _peft_task: str  # peft's `task_type`
-
-    def __init__(
-        self,
-        model: str | nn.Module,
-        lora: Mapping[str, Any] | None = None,
-        tokenizer: str | None = None,
-        **options: Any,
-    ) -> None:
-        super().__init__()
-        if options and not isinstance(model, str):
-            raise InputError(
-                f"{type(self).__name__}: {', '.join(options)} cannot apply to a model that is already built."
-            )
-        self._tokenizer_name = tokenizer
-        self._name = model if isinstance(model, str) else None
-        self.data_notes = DataNotes()
-
-        if isinstance(model, str):
-            defaults = {
-                # Else transformers keeps the type that the weights were stored in, and bf16 weights lose small updates.
-                "dtype": torch.float32,
-                # Else on a GPU it replaces layers with kernels from the Hub, which a node with no network cannot fetch.
-                "use_kernels": False,
-            }
-            model = pretrained(self._auto_class, model, **(defaults | options))
-        self.model: Any = model
-        if lora is not None:
-            self.model = self._with_lora(self.model, lora)
-        self.save_frozen = not hasattr(self.model, "merge_and_unload")  # the base under adapters is loaded again
-        self.train()  # pretrained models arrive in eval mode
-
-    def _with_lora(self, model: Any, lora: Mapping[str, Any]) -> Any:
-        """Return the model wrapped by peft, with adapters as `lora` describes them."""
-        peft = library("peft")
-        for _, message in check_arguments(peft.LoraConfig, lora, ("task", "lora")):
-            raise InputError(f"task.lora: {message}")
-        settings = {"task_type": self._peft_task, **lora}
-        return peft.get_peft_model(model, peft.LoraConfig(**settings))
-
-    def export(self, folder: Path, adapter: bool = False, dtype: torch.dtype | None = None) -> None:
-        """Write the model and its tokenizer to `folder`, for `from_pretrained`, with weights of `dtype`.
-
-        LoRA is merged into the weights. With `adapter`, it is written alone.
-        """
-        has_adapters = not self.save_frozen
-        if adapter and not has_adapters:
-            raise InputError("This run has no adapter, since it trained without task.lora. Leave out --adapter.")
-        folder.mkdir(parents=True, exist_ok=True)
-        model = self.model
-        if has_adapters and not adapter:
-            model = adapters.merged(model, folder)
-        tokenizer = self._load_tokenizer()
-        self._prepare_export(model, tokenizer)
-        if dtype is not None:
-            model = model.to(dtype)
-        model.save_pretrained(folder)
-        if tokenizer:
-            tokenizer.save_pretrained(folder)
-        else:
-            console.warn("The task names no tokenizer, so the export has none. Set task.tokenizer.")
-
-    def _load_tokenizer(self) -> Any:
-        """Load the tokenizer that the task names, else the data's, else the model's. Return None if there is none."""
-        name = self._tokenizer_name or self.data_notes.tokenizer or self._name
-        if not name:
-            return None
-        tokenizer = pretrained("AutoTokenizer", name)
-        tokenizer.chat_template = self.data_notes.template or tokenizer.chat_template
-        return tokenizer
-
-    def _prepare_export(self, model: Any, tokenizer: Any) -> None:
-        """Add to the model and the tokenizer the settings that users of the export need. A subclass may have some."""
-
-
-class Generating(Pretrained):
-    """The base of the tasks that produce text. It generates text in validation and for predictions."""
-
-    def __init__(
-        self,
-        model: str | nn.Module,
-        lora: Mapping[str, Any] | None = None,
-        tokenizer: str | None = None,
-        *,
-        generate: Mapping[str, Any] | None = None,
-        **options: Any,
-    ) -> None:
-        if not isinstance(generate, Mapping | None):
-            raise InputError("task.generate holds settings, as in generate: {max_new_tokens: 64}.")
-        self.generation = None if generate is None else Generation(**generate)
-        super().__init__(model, lora, tokenizer, **options)
-        self.is_sharded = False  # whether the run shards the weights
-        if self.generation and self.generation.metrics:
-            self.metrics = self.generation.metrics
-
-    @functools.cached_property
-    def _text_tokenizer(self) -> Any:
-        tokenizer = self._load_tokenizer()
-        if not tokenizer:
-            raise InputError("task.generate needs a tokenizer, and the task names none. Set task.tokenizer.")
-        return tokenizer
-
-    @functools.cached_property
-    def _turn_ends(self) -> set[int]:
-        """The tokens that end an answer under the chat template, if the data is conversations."""
-        if not self.data_notes.is_chat:
-            return set()
-        return Template(self._text_tokenizer, None).ends
-
-    def _with_generations(self, loss: Tensor, batch: Inputs) -> Any:
-        """Return the loss and, in validation, the arguments of the metrics that score generated text."""
-        if self.training or not self.generation or not self.generation.wants_questions:
-            return loss
-        if self.model.config.is_encoder_decoder:
-            questions = generation.questions_for_an_encoder(batch)
-        else:
-            questions = generation.questions_for_a_decoder(batch)
-        self.generation.remember(questions)
-        if not self.generation.metrics:
-            return loss
-
-        if "labels" not in batch:
-            raise InputError(
-                "task.generate.metrics need prompts with answers, and the data is plain text. Use runner.hf.Chat or "
-                "a Collator with a target, or remove the metrics."
-            )
-        references = [generation.text_of(self._text_tokenizer, question.answer) for question in questions]
-        generated = self._answers(questions)
-        return {"loss": loss, **self.generation.metric_arguments(generated, references, loss.device)}
-
-    def _answers(self, questions: list[Question]) -> list[str]:
-        """Return the text that the model generates for each question. Collective if the weights are sharded."""
-        generator = self.generation or Generation()
-        # A process with nothing to ask still joins the others' gathers.
-        asked = questions or [Question(prompt=[0], answer=[])]
-        answers = generator.answers(self.model, self._text_tokenizer, asked, self._turn_ends, self.is_sharded)
-        return answers[: len(questions)]
-
-    def predict_batch(self, batch: Inputs) -> dict[str, list[str]]:
-        """Return the text that the model generates for each row of `batch`. An answer in a row is left out first."""
-        if is_packed(batch):
-            raise InputError("A packed sample has several prompts, and would get one row. Predict without packing.")
-        questions = [Question(prompt, answer=[]) for prompt in generation.unpadded_rows(batch)]
-        if "labels" in batch and not self.model.config.is_encoder_decoder:
-            for row in range(len(questions)):
-                row_alone = {name: column[row : row + 1] for name, column in batch.items()}
-                in_row = generation.questions_for_a_decoder(row_alone)
-                if in_row and len(in_row[0].prompt) > 1:  # else all of the row has labels, as plain text does
-                    questions[row] = in_row[0]
-        return {"generated": self._answers(questions)}
-
-    def after_eval(self, run: Any) -> None:
-        """Log the model's answers to some prompts, as the text `samples` of the `run`."""
-        if not self.generation:
-            return
-        tokenizer = self._text_tokenizer
-        questions = [Question(self._encode_prompt(text), answer=[]) for text in self.generation.prompts]
-        questions += self.generation.shown
-        answers = run.infer(self._answers, questions)
-
-        samples = []
-        for question, generated in zip(questions, answers, strict=True):
-            lines = [f"Prompt: {tokenizer.decode(question.prompt)}", f"Generated: {generated}"]
-            if question.answer:
-                lines.append(f"Reference: {generation.text_of(tokenizer, question.answer)}")
-            samples.append("\n".join(lines))
-        if samples:
-            run.log_text("samples", "\n\n".join(samples))
-
-    def _encode_prompt(self, text: str) -> list[int]:
-        """Return a prompt's tokens. If the data is conversations, it is a user's message under the chat template."""
-        tokenizer = self._text_tokenizer
-        if not self.data_notes.is_chat:
-            return list(tokenizer(text)["input_ids"])
-        conversation = Conversation([{"role": "user", "content": text}], trained=[], tools=None)
-        return Template(tokenizer, None).encode_prompt(conversation)
+from runner.tasks.task import IGNORED
 
 
 class CausalLM(Generating):
     """Next-token prediction. Without `labels` in the batch, every token that is not padding is predicted.
 
     Args:
-        model: A name on the Hub, a folder or a model.
+        model: A name on the Hub, a folder or a model. It may be a saved adapter, which is then trained on.
         lora: The arguments of peft's `LoraConfig`, to train adapters in place of the weights.
         tokenizer: The name or folder of the one to export. Default: the data's, else the model's.
         generate: How to generate text in validation: `max_new_tokens`, `metrics`, `samples` and `prompts`.
@@ -237,36 +33,71 @@ class CausalLM(Generating):
     _auto_class = "AutoModelForCausalLM"
     _peft_task = "CAUSAL_LM"
     _context: DeviceMesh | None = None  # the processes that each have a piece of the rows
+    _beside_loss: dict[str, Tensor] | None = None  # what is to be logged of the call that is under way
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        """Call `forward`, and add the router's loss to what is logged. So `forward` always returns a plain loss."""
+        if self._context is None and router_coefficient(self._base_model) is None:
+            return super().__call__(*args, **kwargs)
+        try:
+            output = super().__call__(*args, **kwargs)
+            beside_loss = self._beside_loss
+        finally:
+            self._beside_loss = None
+        if self._context is not None and beside_loss is None:
+            raise InputError(
+                f"train.parallel.context splits the rows in CausalLM's forward, which that of {type(self).__name__} "
+                "does not call. Call super().forward(batch), or set the context to 1."
+            )
+        return read_output(output) | beside_loss if beside_loss else output
 
     def forward(self, batch: Inputs) -> Any:
         """Return the mean loss of the tokens that are predicted in `batch`."""
-        context = self._context
-        inputs = batch
-        if BOUNDS not in batch and (context is not None or batch["input_ids"].shape[-1] > LONGEST_DENSE):
-            inputs = self._with_bounds(batch)
-        base_model = self._base_model
-        with lazy_logits(base_model), masks_spared(base_model, inputs, context) as inputs:
-            if context is None:
-                inputs["labels"] = self._labels(batch)
-                loss = self.model(**inputs, use_cache=False).loss
-            else:
-                loss = self._loss_of_piece(inputs, batch, context)
-        return self._with_generations(loss, batch)
+        labels = self._labels(batch)
+        if self._context is not None:
+            return self._loss_in_pieces(batch, next_labels(labels), self._context)
+        if router_coefficient(self._base_model) is None or self._learns_a_prompt:
+            return self._run(self.model, batch, labels=labels).loss
+        output = self._run(self.model, batch)
+        targets = next_labels(labels)
+        is_predicted = targets != IGNORED
+        loss = cross_entropy_of(output.logits, targets, is_predicted.sum())
+        return self._with_router_loss(loss, output.router_logits, batch, is_predicted)
 
-    def _loss_of_piece(self, piece: Inputs, batch: Inputs, context: DeviceMesh) -> Tensor:
-        """Return the loss of the whole `batch`, of whose rows this process runs a `piece`."""
-        targets = next_labels(self._labels(batch))
+    def _run(self, model: Any, batch: Inputs, **arguments: Any) -> Any:
+        """Return a model's output for `batch`, with lazy logits. Under context parallelism it is for a piece."""
+        is_long = batch["input_ids"].shape[-1] > LONGEST_DENSE
+        if BOUNDS not in batch and (self._context is not None or is_long):
+            batch = self._with_bounds(batch)
+        base_model = adapters.without_wrapper(model)
+        with lazy_logits(base_model), masks_spared(base_model, batch, self._context) as inputs:
+            inputs.pop("labels", None)
+            return model(**inputs, **arguments, use_cache=False)
+
+    def _loss_in_pieces(self, batch: Inputs, targets: Tensor, context: DeviceMesh) -> Tensor:
+        """Return the loss of the whole `batch`, of whose rows this process runs a piece."""
+        self._beside_loss = {}
         seed_piece(context, targets.device)
-        output = self.model(**piece, use_cache=False)
-        labels_per_piece = (targets != IGNORED).sum() / context.size()
+        output = self._run(self.model, batch)
+        is_predicted = targets != IGNORED
+        labels_per_piece = is_predicted.sum() / context.size()
         loss = cross_entropy_of(output.logits, piece_of(targets, context, IGNORED), labels_per_piece)
         loss = mean_over(loss, context)
-        if getattr(output, "aux_loss", None) is not None:
-            rows, length = targets.shape
-            pieces = [logits.view(rows, -1, logits.shape[-1]) for logits in output.router_logits]
-            whole = tuple(joined(logits, context)[:, :length].flatten(0, 1) for logits in pieces)
-            loss = loss + router_loss(self._base_model, whole, batch.get("attention_mask"))
-        return loss
+        if router_coefficient(self._base_model) is None:
+            return loss
+        rows, length = targets.shape
+        pieces = [logits.view(rows, -1, logits.shape[-1]) for logits in output.router_logits]
+        whole = [joined(logits, context)[:, :length] for logits in pieces]
+        return self._with_router_loss(loss, whole, batch, is_predicted)
+
+    def _with_router_loss(self, loss: Tensor, router_logits: Any, batch: Inputs, weights: Tensor) -> Tensor:
+        """Note the router's loss, for tokens that count by these `weights`. In training, add it to `loss`."""
+        coefficient = router_coefficient(self._base_model)
+        if coefficient is None:
+            return loss
+        balance = router_loss(self._base_model, router_logits, batch, weights)
+        self._beside_loss = {"router_loss": balance.detach()}
+        return loss + coefficient * balance if self.training else loss
 
     def parallelize(self, mesh: Mesh) -> None:
         """Split the model as `train.parallel` says, by transformers' own plans for it."""
@@ -283,7 +114,7 @@ class CausalLM(Generating):
     @property
     def _base_model(self) -> Any:
         """The model of transformers, without peft's wrapper."""
-        return self.model.get_base_model() if hasattr(self.model, "get_base_model") else self.model
+        return adapters.without_wrapper(self.model)
 
     def annotate_on_host(self, batch: Inputs) -> Inputs:
         """Add its documents' bounds to a training `batch`, so that `forward` need not wait for the device."""
@@ -337,7 +168,7 @@ class Seq2Seq(Generating):
     """Text to text with an encoder and a decoder, such as T5.
 
     Args:
-        model: A name on the Hub, a folder or a model.
+        model: A name on the Hub, a folder or a model. It may be a saved adapter, which is then trained on.
         lora: The arguments of peft's `LoraConfig`, to train adapters in place of the weights.
         tokenizer: The name or folder of the one to export. Default: the data's, else the model's.
         generate: How to generate text in validation: `max_new_tokens`, `metrics`, `samples` and `prompts`.
@@ -349,8 +180,7 @@ class Seq2Seq(Generating):
 
     def forward(self, batch: Inputs) -> Any:
         """Return the mean loss of the target tokens in `batch`."""
-        loss = self.model(**batch, use_cache=False).loss
-        return self._with_generations(loss, batch)
+        return self.model(**batch, use_cache=False).loss
 
     def weight(self, batch: Inputs) -> Tensor:
         """Return how many target tokens `batch` has."""
@@ -362,7 +192,7 @@ class Classifier(Pretrained):
     """Sequence classification, with its accuracy.
 
     Args:
-        model: A name on the Hub, a folder or a model.
+        model: A name on the Hub, a folder or a model. It may be a saved adapter, which is then trained on.
         lora: The arguments of peft's `LoraConfig`, to train adapters in place of the weights.
         tokenizer: The name or folder of the one to export. Default: the data's, else the model's.
         options: Passed to `from_pretrained`. Give `num_labels` for a new head.

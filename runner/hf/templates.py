@@ -6,6 +6,7 @@ tokens that follow an ordinary answer, whether or not the conversation goes on.
 
 import bisect
 import datetime
+import inspect
 import os.path
 import re
 from contextlib import suppress
@@ -14,7 +15,8 @@ from typing import Any, NamedTuple
 import jinja2
 
 from runner.datasets.text import without_surrogates
-from runner.hf.conversations import Conversation, Message, tools_called
+from runner.hf.conversations import Conversation
+from runner.hf.messages import DROP_ADVICE, REASONING_FIELDS, Message, tools_called
 from runner.runtime.errors import InputError
 
 _MARKER = "\ue000marker\ue001"
@@ -25,6 +27,7 @@ _PROBE_TURNS = (
     ("user", "Papaya three?"),
     ("assistant", "Quince four."),
 )
+_PROMPT_VARIABLES = ("tools", "documents")
 _ADVICE = "Give the dataset another template."
 
 
@@ -65,7 +68,8 @@ class Template:
             raise InputError(f"{name} has no fast tokenizer, so its tokens cannot be matched to the turns.")
         self._tokenizer = tokenizer
         self._text = text
-        self._special_tokens = _special_tokens(tokenizer)
+        self._special_tokens = special_tokens(tokenizer)
+        self._reserved_names = set(inspect.signature(tokenizer.apply_chat_template).parameters) - set(_PROMPT_VARIABLES)
 
         # These are learned from the template.
         self.ends: set[int] = set()  # the tokens that come first after an answer
@@ -76,12 +80,14 @@ class Template:
         except InputError as error:
             raise InputError(f"The chat template for {name} cannot be used: {error}") from None
 
-    def render(self, messages: list[Message], tools: Any = None, prompt: bool = False) -> str:
+    def render(self, messages: list[Message], variables: dict[str, Any], prompt: bool = False) -> str:
         """Return the conversation's text. With `prompt`, it ends where an answer is to begin."""
+        for name in self._reserved_names.intersection(variables):
+            raise InputError(f"chat_template_kwargs has {name}, which is no variable of a template. Remove it.")
         try:
-            template = _FIXED_DATE_MACRO + self._tokenizer.get_chat_template(self._text, tools)
+            template = _FIXED_DATE_MACRO + self._tokenizer.get_chat_template(self._text, variables.get("tools"))
             text = self._tokenizer.apply_chat_template(
-                messages, chat_template=template, tools=tools, add_generation_prompt=prompt, tokenize=False
+                messages, chat_template=template, add_generation_prompt=prompt, tokenize=False, **variables
             )
         except (jinja2.TemplateError, TypeError, ValueError, LookupError) as error:
             raise InputError(f"the template says: {str(error).rstrip('.')}. Correct that, or give another.") from None
@@ -98,8 +104,27 @@ class Template:
 
     def encode_prompt(self, conversation: Conversation) -> list[int]:
         """Return the conversation's tokens up to where the next answer is to begin."""
-        text = self.render(conversation.messages, conversation.tools, prompt=True)
+        text = self.render(conversation.messages, conversation.variables, prompt=True)
+        self._check_whole(conversation, text, prompt=True)
         return list(self._tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"])
+
+    def _check_whole(self, conversation: Conversation, text: str, prompt: bool = False) -> None:
+        """Raise if the conversation's `text` lacks a part of its prompt, or the last answer's reasoning."""
+        messages, trained, variables = conversation
+        for name in variables.keys() & _PROMPT_VARIABLES:
+            if self.render(messages, variables | {name: None}, prompt) == text:
+                raise InputError(f"the template leaves out the record's {name}. {_ADVICE} {DROP_ADVICE}")
+        for message in messages:
+            if message["role"] != "assistant" and _is_left_out(message["content"], text):
+                raise InputError(f"the template leaves out a {message['role']} message. {_ADVICE}")
+        last = len(messages) - 1
+        if last in trained and messages[last].get(REASONING_FIELDS[0]):
+            bare = {key: value for key, value in messages[last].items() if key not in REASONING_FIELDS}
+            if self.render([*messages[:last], bare], variables) == text:
+                raise InputError(
+                    f"the template leaves out the last answer's reasoning ({' or '.join(REASONING_FIELDS)}). "
+                    f"{_ADVICE} {DROP_ADVICE}"
+                )
 
     def _stop_of_turn(self, tokens: list[int], answer: _Answer) -> int:
         """Return the index after the tokens that end an answer's turn."""
@@ -119,10 +144,10 @@ class Template:
     def _probe(self) -> None:
         """Learn the end-of-turn tokens from conversations whose texts are known, and check that those can be found."""
         messages = [{"role": role, "content": content} for role, content in _PROBE_TURNS]
-        one_answer = Conversation(messages[:2], trained=[1], tools=None)
-        two_answers = Conversation(messages, trained=[1, 3], tools=None)
+        one_answer = Conversation(messages[:2], trained=[1], variables={})
+        two_answers = Conversation(messages, trained=[1, 3], variables={})
 
-        self._has_generation_prompt = self.render(messages[:1], prompt=True) != self.render(messages[:1])
+        self._has_generation_prompt = self.render(messages[:1], {}, prompt=True) != self.render(messages[:1], {})
         self._learn_ends(one_answer)
         with suppress(InputError):  # a template may be for one turn only. A longer record is then refused
             self._learn_ends(two_answers)
@@ -145,7 +170,7 @@ class Template:
 
     def _locate_answers(self, conversation: Conversation) -> tuple[list[int], list[_Answer]]:
         """Return the conversation's tokens, and where each of its trained answers is among them."""
-        text = self.render(conversation.messages, conversation.tools)
+        text = self.render(conversation.messages, conversation.variables)
         encoded = self._tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
         tokens = encoded["input_ids"]
         offsets = encoded["offset_mapping"]  # each token's start and stop in the text
@@ -166,18 +191,19 @@ class Template:
             if end_index is not None and tokens[end_index] not in self._special_tokens:
                 end_index = None
             answers.append(_Answer(start, stop, end_index))
+        self._check_whole(conversation, text)
         return tokens, answers
 
     def _span_of_answer(self, conversation: Conversation, number: int, text: str) -> tuple[int, int]:
         """Return the start and the stop of the message at index `number` in `text`, the conversation's rendering."""
-        messages, _, tools = conversation
+        messages, _, variables = conversation
         if number == len(messages) - 1:
             word = _missing_word(messages[number]["content"], text)
             if word:
                 raise InputError(f"the template leaves out or rewrites the last answer's word {word!r}. {_ADVICE}")
 
         marked = _with_message(messages, number, {"role": "assistant", "content": _MARKER})
-        parts = self.render(marked, tools).split(_MARKER)
+        parts = self.render(marked, variables).split(_MARKER)
         if len(parts) < 2:
             raise InputError(f"the template leaves out or rewrites an answer. {_ADVICE}")
         if len(parts) > 2:
@@ -196,7 +222,7 @@ class Template:
                 )
 
         if self._has_generation_prompt and number > 0:  # what follows the generation prompt is the model's to write
-            prompt = self.render(messages[:number], tools, prompt=True)
+            prompt = self.render(messages[:number], variables, prompt=True)
             if text.startswith(prompt):
                 start = min(start, len(prompt))
         return start, max(start, len(text) - suffix_length)
@@ -206,9 +232,9 @@ class Template:
 
         A marker alone cannot find it, since a template may need the calls to render their results, in the same turn.
         """
-        messages, _, tools = conversation
-        prompt = self.render(messages[:number], tools, prompt=True)
-        through_calls = self.render(messages[: number + 1], tools)
+        messages, _, variables = conversation
+        prompt = self.render(messages[:number], variables, prompt=True)
+        through_calls = self.render(messages[: number + 1], variables)
         if self._has_generation_prompt and through_calls.startswith(prompt) and text.startswith(through_calls):
             start = len(prompt)
             stop = len(through_calls.rstrip())
@@ -218,7 +244,7 @@ class Template:
                 stop = min(stop, len(through_calls))
             if number + 1 < len(messages):
                 marked = _with_message(messages, number + 1, messages[number + 1] | {"content": _MARKER})
-                next_message_start = _common_prefix_length(self.render(marked, tools), text)
+                next_message_start = _common_prefix_length(self.render(marked, variables), text)
                 if next_message_start < stop:
                     raise InputError(f"the template does not keep a tool's result apart from its call. {_ADVICE}")
         if any(name not in text[start:stop] for name in tools_called(messages[number])):
@@ -226,7 +252,7 @@ class Template:
         return start, stop
 
 
-def _special_tokens(tokenizer: Any) -> set[int]:
+def special_tokens(tokenizer: Any) -> set[int]:
     """Return the tokens that may end a turn: the end of text, and added tokens that are neither unknown nor blank."""
     tokens = set(tokenizer.added_tokens_decoder)
     tokens.discard(tokenizer.unk_token_id)
@@ -259,6 +285,14 @@ def _missing_word(answer: str, text: str) -> str | None:
         if word not in text:
             return word
     return None
+
+
+def _is_left_out(content: str, text: str) -> bool:
+    """Return whether `text` has none of a message's words."""
+    if content.strip() in text:
+        return False
+    words = re.findall(r"\w+", content)
+    return bool(words) and not any(word in text for word in words)
 
 
 def _common_prefix_length(part: str, text: str) -> int:

@@ -44,6 +44,10 @@ class Curve(BaseModel):
         """Return whether the rates depend on the run's length."""
         return True
 
+    def counts_from_end(self) -> bool:
+        """Return whether a phase lasts for a number of steps before the run's end."""
+        return False
+
 
 class Constant(Curve):
     """A linear warm-up, and then the peak."""
@@ -95,6 +99,9 @@ class WarmupStableDecay(Linear):
     """A warm-up, the peak, and a straight line down at the end."""
 
     decay: Span = 0.2
+
+    def counts_from_end(self) -> bool:
+        return self.decay >= 1
 
     def unaffected_steps(self, total: float) -> float:
         if self._warmup_is_fraction():

@@ -280,6 +280,7 @@ class Schedules:
         self._curve_schedules: list[CurveSchedule] = []
         self._stepped_schedules: list[SteppedSchedule] = []
         self._total = 0.0
+        self._last_step = 0.0
 
         if given is not None:
             self._stepped_schedules = [SteppedSchedule(schedule) for schedule in as_schedules(given)]
@@ -324,21 +325,27 @@ class Schedules:
         numbered = enumerate(self._stepped_schedules)
         return {f"{index}.{type(schedule.scheduler).__name__}": schedule for index, schedule in numbered}
 
-    def start(self, progress: Progress, total: float | None) -> None:
-        """Tell the curves the run's length in steps, and set their rates for the next update."""
+    def start(self, progress: Progress, total: float | None, last_step: int | None = None) -> None:
+        """Tell the curves the run's length in steps, and set their rates for the next update.
+
+        Where `total` is stretched to a budget of tokens, what counts back from the end needs the true `last_step`.
+        """
         if total is None and any(schedule.curve.needs_total() for schedule in self._curve_schedules):
             raise InputError(
                 "The schedule needs the run's length, and the training data has none. "
                 "Set train.steps or train.steps_per_epoch, or use schedule.name=constant."
             )
         self._total = total or 0
+        self._last_step = last_step or self._total
+        self._set_curves(progress.step)
+
+    def _set_curves(self, step: int) -> None:
         for schedule in self._curve_schedules:
-            schedule.set(progress.step, self._total)
+            schedule.set(step, self._last_step if schedule.curve.counts_from_end() else self._total)
 
     def advance(self, progress: Progress, monitored: Monitored) -> None:
         """Move the rates on, after the step that `progress` has just counted."""
-        for curve_schedule in self._curve_schedules:
-            curve_schedule.set(progress.step, self._total)
+        self._set_curves(progress.step)
         for stepped_schedule in self._stepped_schedules:
             stepped_schedule.advance(progress, monitored)
 

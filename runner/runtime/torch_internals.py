@@ -27,6 +27,9 @@ from torch.utils._pytree import tree_leaves
 BatchNorm = _BatchNorm
 DispatchMode = TorchDispatchMode
 
+# A context in which no `TorchFunctionMode` sees a call.
+without_function_modes = torch._C.DisableTorchFunction
+
 # Operations that use one kernel for a whole list of tensors.
 foreach_add_ = torch._foreach_add_
 foreach_copy_ = torch._foreach_copy_
@@ -34,6 +37,9 @@ foreach_div_ = torch._foreach_div_
 foreach_lerp_ = torch._foreach_lerp_
 foreach_norm = torch._foreach_norm
 foreach_zero_ = torch._foreach_zero_
+
+# The product of some rows with one of a stack of matrices each, as a mixture's experts make it.
+grouped_mm = torch._grouped_mm
 
 
 def end_workers(batches: Any) -> None:

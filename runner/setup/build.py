@@ -144,7 +144,9 @@ def build_run(
     modes = TrainEvalModes(task, teachers)
     stages = undo.enter_context(closing(Stages(task, config.train.freeze, _can_add_trainable(config))))
     engine = build_engine(task, optimizers.by_name, config.train, world, undo)
-    events = Events(lambda event: _seed_handlers(event, config.seed, progress, world), engine.sharding.around_handler)
+    events = Events(
+        lambda event: seed_handlers(event, config.seed, progress.step, world.device), engine.sharding.around_handler
+    )
     modes.train()
     if config.train.freeze:
         engine.model.freezing.staged = stages.released_later
@@ -331,8 +333,9 @@ def _can_add_trainable(config: Config) -> bool:
     return config.train.exact or not traits_of(config.train.strategy).uses_deepspeed
 
 
-def _seed_handlers(event: Event, seed: int, progress: Progress, world: World) -> None:
-    seed_host_and_device(derive(seed, Purpose.HANDLER, zlib.crc32(event.encode()), progress.step), world.device)
+def seed_handlers(event: Event, seed: int, step: int, device: torch.device) -> None:
+    """Seed what the user's handlers of an event draw at this step."""
+    seed_host_and_device(derive(seed, Purpose.HANDLER, zlib.crc32(event.encode()), step), device)
 
 
 @dataclass(frozen=True)

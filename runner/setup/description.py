@@ -47,12 +47,12 @@ def describe_mixture(trainer: Trainer) -> str | None:
     """Return how often each source will have been read. Under a token budget, that takes a first batch to tell."""
     sampler = trainer.loader.sampler
     progress = trainer.state.progress
-    total_steps = trainer.state.length.total_steps
-    if not isinstance(sampler, MixtureSampler) or not total_steps:
+    samples = trainer.state.length.samples_left()
+    if not isinstance(sampler, MixtureSampler) or samples is None:
         return None
     if trainer.config.train.tokens and not progress.step:
         return None
-    return _row("mixture", sampler.describe(progress.cursor, total_steps - progress.step))
+    return _row("mixture", sampler.describe(progress.cursor, round(samples)))
 
 
 def _row(name: str, text: str) -> str:
@@ -92,6 +92,8 @@ def _steps(trainer: Trainer) -> str:
         text = f"until {train.tokens:,} tokens"
         if total_steps and trainer.state.progress.step:
             text += f", about {total_steps:,}"
+    elif trainer.state.length.is_estimated and not train.steps:
+        text = f"{train.epochs} epochs"
     elif total_steps:
         text = f"{total_steps:,}"
     else:
@@ -113,6 +115,9 @@ def _origin(built: BuiltRun) -> str:
 def _batch(built: BuiltRun) -> str:
     split = _split(built)
     text = split.text
+    stages = built.trainer.config.data.batch_schedule
+    if stages:
+        text += f", growing from {stages[0].batch_size}"
     if built.trainer.loader.sampler.yields != "indices":
         text += ", in the data's own order"
     idle = built.trainer.world.data.size - split.busy_processes

@@ -53,6 +53,7 @@ def _for_trials(config: Config) -> Config:
     """Return the config of a run that needs as much memory as this one ever will, and has no other effect."""
     frozen_for_good = [part.model_dump() for part in config.train.freeze if not (part.until_step or part.until_epoch)]
     changes = {"data.micro_batch_size": None, "data.workers": 0, "train.freeze": frozen_for_good}
+    changes["data.batch_schedule"] = []
     return config.replacing(changes | {"train.compile": False, "train.skip_steps": [], "callbacks": []})
 
 

@@ -5,6 +5,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing
 from typing import Any, cast
 
+from torch import nn
+
 from runner.callbacks.checks.audit import Audit
 from runner.callbacks.checks.forward_effects import ForwardEffects
 from runner.callbacks.checks.loss_check import LossCheck
@@ -14,6 +16,7 @@ from runner.callbacks.checks.self_check import SelfCheck
 from runner.callbacks.checks.slow_ranks import SlowRanks
 from runner.callbacks.checks.teams import TeamsAgree
 from runner.callbacks.checks.watchdog import Watchdog
+from runner.callbacks.completions import Completions
 from runner.callbacks.console_output import ConsoleOutput
 from runner.callbacks.handler_state import HandlerState
 from runner.callbacks.histograms import Histograms
@@ -27,6 +30,8 @@ from runner.callbacks.trackers.tensorboard import TensorBoard
 from runner.callbacks.trackers.tracker import Tracker, Trackers
 from runner.callbacks.trackers.wandb import Wandb
 from runner.config.targets import build
+from runner.hf.post_training import GRPO
+from runner.hf.pretrained import Generating
 from runner.hf.tasks import CausalLM
 from runner.runtime import console
 from runner.runtime.errors import InputError
@@ -59,7 +64,7 @@ def attach_listeners(built: BuiltRun, given: GivenObjects, debug: bool, undo: Ex
         metrics_file,
         History(trainer.folder, trainer.world),
         summary,
-        ConsoleOutput(plan, warnings, trainer.validation, trainer.checkpointer.fingerprints, debug),
+        ConsoleOutput(plan, warnings, trainer, debug),
         trackers,
         *_checks_and_probes(built, trackers),
     ]
@@ -111,6 +116,8 @@ def _checks_and_probes(built: BuiltRun, trackers: Trackers) -> Iterator[Callback
         yield TeamsAgree(trainer.batch, world)
     if isinstance(trainer.state.task, CausalLM):
         yield PackingCheck(trainer.state.task, trainer.batch, trainer.evaluator, world)
+    if isinstance(trainer.state.task, GRPO):
+        yield Completions(engine)
 
 
 def _trackers(trainer: Trainer, users: list[Tracker], metrics_file: MetricsFile, summary: Summary) -> Trackers:
@@ -132,6 +139,18 @@ def _add_builtin_handlers(trainer: Trainer) -> None:
         if text:
             console.say(text)
 
+    size = None
+
+    def note_batch_size(run: Run) -> None:
+        nonlocal size
+        if size != trainer.loader.sampler.batch_size:
+            size = trainer.loader.sampler.batch_size
+            console.say(f"From step {run.step + 1}, a batch has {size} samples.")
+            if run.is_main:
+                trainer.folder.record("batch", step=run.step, size=size)
+
+    if trainer.config.data.batch_schedule:
+        trainer.events.add(Handler(Event.BEFORE_STEP, note_batch_size, is_builtin=True))
     drift_steps = trainer.config.guard.drift_steps
     if drift_steps and trainer.world.size > 1:
         trainer.events.add(Handler(Event.AFTER_STEP, compare_replicas, every=drift_steps, is_builtin=True))
@@ -173,14 +192,22 @@ def _attach_users(built: BuiltRun, run: Run, listeners: Sequence[Any], state_nam
     trainer = built.trainer
     if isinstance(built.hooks, LightningHooks):
         built.hooks.listen(run, trainer.state, trainer.logger)
-    for event, method in event_methods(trainer.state.task, Event).items():
-        trainer.events.add(Handler(event, method))
+    for handler in handlers_of_task(trainer.state.task):
+        trainer.events.add(handler)
     _keep_handlers_state(built, listeners)
     for listener in listeners:
         if isinstance(listener, Handler):
             trainer.events.add(listener)
         else:
             _attach(trainer, listener, state_names, is_builtin=False)
+
+
+def handlers_of_task(task: nn.Module) -> list[Handler]:
+    """Return a handler for each of the task's methods that listens to an event."""
+    handlers = [Handler(event, method) for event, method in event_methods(task, Event).items()]
+    if isinstance(task, Generating):  # it is not named after the event, which leaves that to a subclass
+        handlers.insert(0, Handler(Event.AFTER_EVAL, task.show_samples))
+    return handlers
 
 
 def _keep_handlers_state(built: BuiltRun, listeners: Sequence[Any]) -> None:
@@ -204,14 +231,14 @@ def _attach(trainer: Trainer, callback: Any, state_names: Counter[str], is_built
         )
     name = None
     if hasattr(callback, "state_dict"):  # also on a process that leaves it out, so that all number the later ones alike
-        name = _state_name(type(callback).__name__, state_names)
+        name = state_name(type(callback).__name__, state_names)
     if trainer.world.is_main or not callback.main_only:
         trainer.events.attach(callback, is_builtin)
         if name:
             trainer.state.keep(name, cast(Stateful, callback))
 
 
-def _state_name(class_name: str, state_names: Counter[str]) -> str:
+def state_name(class_name: str, state_names: Counter[str]) -> str:
     """Return the name of a callback's state: its class's, with a number from the second callback of that class on."""
     name = f"callbacks/{class_name}"
     state_names[name] += 1

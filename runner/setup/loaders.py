@@ -29,6 +29,8 @@ def micro_batch_size(settings: DataSection, train: Any, world: World, earlier: i
     batch_size = batch_size_of(train, settings)
     if settings.fixed_micro_batch_size or earlier or not batch_size:
         return settings.fixed_micro_batch_size or earlier
+    if settings.batch_schedule:  # so that the first batches leave no process idle
+        batch_size = settings.batch_schedule[0].batch_size
     if isinstance(train, Shards):  # a lane's part of a batch stays on one process
         return math.ceil(batch_size / max(1, train.lanes or len(train.streams)))
     return math.ceil(batch_size / world.data.size)
@@ -116,7 +118,7 @@ def build_data(
     return RunData(
         objects=objects,
         loaders=loaders,
-        train=TrainLoader(training, config.train, clock, config.data.allow_differences),
+        train=TrainLoader(training, config.train, clock, config.data.allow_differences, config.data.batch_schedule),
         val=loaders.held_out("val"),
         test=loaders.held_out("test"),
         micro_batch_size=size,

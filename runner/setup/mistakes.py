@@ -7,7 +7,8 @@ from collections.abc import Iterator
 from runner.config.schema import Config
 from runner.config.values import step_range
 from runner.data.mixture import MixtureSampler
-from runner.hf.tasks import Generating
+from runner.hf.post_training import GRPO
+from runner.hf.pretrained import Generating
 from runner.optim.elementwise import has_modes
 from runner.runtime.errors import InputError
 from runner.setup.build import BuiltRun
@@ -38,14 +39,16 @@ def refuse_ambiguous(built: BuiltRun, given: GivenObjects) -> None:
             f"{name}.configure_optimizers would never be called. Hand what it returns to runner.fit, or set the "
             "config's optimizer.lr."
         )
-    if config.train.tokens and not members_of(task).weight:
-        raise InputError(f"train.tokens is set, but {name} does not count tokens. Give it a method weight(batch).")
+    if built.trainer.state.length.is_estimated and not members_of(task).weight:
+        key = "train.tokens" if config.train.tokens else "until_tokens"
+        raise InputError(f"{key} is set, but {name} does not count tokens. Give it a method weight(batch).")
 
 
 def likely_mistakes(built: BuiltRun) -> Iterator[str]:
     """Yield a warning for each setting that does just what it says, where that is seldom wanted."""
     task = built.trainer.state.task
-    if isinstance(task, Generating) and task.generation and not (built.data.val or built.data.test):
+    generates_in_validation = isinstance(task, Generating) and task.generation and not isinstance(task, GRPO)
+    if generates_in_validation and not (built.data.val or built.data.test):
         yield "task.generate works in validation, and there is no validation set. Set data.val."
     yield from _in_config(built.trainer)
     sampler = built.trainer.loader.sampler
@@ -72,7 +75,7 @@ def _in_config(trainer: Trainer) -> Iterator[str]:
         )
 
     total_steps = state.length.total_steps
-    last_step = total_steps if total_steps and not config.train.tokens else math.inf
+    last_step = total_steps if total_steps and not state.length.is_estimated else math.inf
     too_late = [steps for steps in config.train.skip_steps if step_range(steps).start > last_step]
     if too_late:
         yield f"train.skip_steps has {too_late[0]}, and the run ends at step {total_steps}, so that skips nothing."

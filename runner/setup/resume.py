@@ -14,7 +14,7 @@ from runner.config import compare
 from runner.config.schema import Config
 from runner.data.mixture import MixtureSampler
 from runner.distributed.world import World
-from runner.hf.tasks import Pretrained
+from runner.hf.pretrained import Pretrained
 from runner.optim.schedules import Schedules
 from runner.setup.changes import Changes, accept_changes, check_length
 from runner.setup.frozen_base import check_same_base

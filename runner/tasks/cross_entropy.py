@@ -20,6 +20,7 @@ from runner.tasks.task import IGNORED
 
 _NOTE = "lockstep_mean_over"  # the attribute of a tensor that holds its note
 _NO_DATA = "no data"  # the note on what has been computed from parameters alone
+_OVER_SAMPLES = "lockstep_mean_over_samples"  # the attribute of an output that is no mean over labels
 _LOSSES: list[Callable[..., Tensor]] = [functional.cross_entropy, functional.nll_loss, linear_cross_entropy]
 if hasattr(functional, "linear_cross_entropy"):
     _LOSSES.append(functional.linear_cross_entropy)
@@ -121,12 +122,25 @@ def _joint_note(operands: list[Any]) -> Any:
     return joint
 
 
+def as_mean_over_labels(loss: Tensor, target: Tensor) -> Tensor:
+    """Return a loss that is no cross-entropy, with the note that it has divided by the count of these labels."""
+    setattr(loss, _NOTE, Labels(target, IGNORED, None))
+    return loss
+
+
+def as_mean_over_samples(value: Tensor) -> Tensor:
+    """Return an output of training, with the note that it is a mean over samples, although the loss is not."""
+    setattr(value, _OVER_SAMPLES, True)
+    return value
+
+
 class LabelCounts(NamedTuple):
     """For a micro-batch whose loss is a mean over labels, what its outputs are means over, as scalars on the device."""
 
     denominator: Tensor  # of the loss
     labels: Tensor  # their count. Every output that is not made of the loss is taken for a mean over those
     like_loss: frozenset[str]  # the outputs that are
+    over_samples: frozenset[str]  # and those that say that they are a mean over samples
 
     def of(self, name: str) -> Tensor:
         """Return what the output of this name is a mean over."""
@@ -143,7 +157,9 @@ def call_counting_labels(function: Callable[[Any], Any], data: Any, samples: flo
         return output, None
     like_loss = frozenset(name for name, value in outputs.items() if isinstance(_note_on(value), Labels))
     count = labels.counted()
-    return output, LabelCounts(count if labels.class_weights is None else labels.denominator(), count, like_loss)
+    denominator = count if labels.class_weights is None else labels.denominator()
+    over_samples = frozenset(name for name, value in outputs.items() if hasattr(value, _OVER_SAMPLES))
+    return output, LabelCounts(denominator, count, like_loss, over_samples)
 
 
 def scaled(value: Any, factor: Tensor) -> Tensor:

@@ -1,5 +1,6 @@
 """Cross-entropy over a large vocabulary, without ever holding the whole logits."""
 
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -7,6 +8,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import handle_torch_function, has_torch_function
+from torch.utils.checkpoint import checkpoint
 
 from runner.runtime.planned_device import device_kind
 from runner.tasks.task import IGNORED
@@ -84,6 +86,20 @@ def linear_cross_entropy(hidden: Tensor, head: nn.Linear, labels: Tensor, denomi
         if not torch.is_grad_enabled():
             return _summed_loss(hidden, weight, bias, labels, chunk_rows, group) / denominator
         return _ChunkedCrossEntropy.apply(hidden, weight, bias, labels, denominator, chunk_rows, group)  # type: ignore[no-any-return, no-untyped-call]
+
+
+def in_chunks(function: Callable[..., Tensor], tensors: Sequence[Tensor], words: int) -> Tensor:
+    """Return `function(*tensors)`, which makes `words` logits of each row, a chunk of rows at a time.
+
+    The backward pass computes a chunk's logits again, unless there is only one.
+    """
+    chunk_rows = max(1, _CHUNK_ELEMENTS[device_kind(tensors[-1])] // words)
+    if len(tensors[0]) <= chunk_rows:
+        return function(*tensors)
+    results = []
+    for chunks in zip(*(tensor.split(chunk_rows) for tensor in tensors), strict=True):
+        results.append(checkpoint(function, *chunks, use_reentrant=False, preserve_rng_state=False))
+    return torch.cat(results)
 
 
 def _divide_rounding_up(dividend: int, divisor: int) -> int:

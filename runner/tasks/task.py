@@ -8,6 +8,7 @@ from pathlib import Path
 from types import MethodType
 from typing import Any, NoReturn
 
+import torch
 from torch import Tensor, nn
 
 from runner.runtime.attributes import Attributes
@@ -151,6 +152,25 @@ def forbid_global_loss_calls(task: nn.Module) -> Iterator[None]:
         del patched.global_loss
         if _global_loss(task) != method:  # it was an attribute of the object, and not of its class
             patched.global_loss = method
+
+
+_calls_without_backward: list[None] = []  # an entry for each `with` block that is open
+
+
+@contextmanager
+def without_backward() -> Iterator[None]:
+    """Turn gradients off for a part of a forward call, such as a teacher's, and tell `perf/mfu` of that."""
+    _calls_without_backward.append(None)
+    try:
+        with torch.no_grad():
+            yield
+    finally:
+        _calls_without_backward.pop()
+
+
+def has_backward() -> bool:
+    """Return whether the caller is outside `without_backward`."""
+    return not _calls_without_backward
 
 
 def metric_modules(task: nn.Module) -> list[nn.Module]:

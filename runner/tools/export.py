@@ -14,7 +14,7 @@ from runner.checkpoint.weight_files import save_weights, under_every_key
 from runner.config.load import load_run_config
 from runner.config.schema import Config
 from runner.config.targets import in_project
-from runner.hf.tasks import Pretrained
+from runner.hf.pretrained import Pretrained
 from runner.runtime import console, own_files
 from runner.runtime.errors import InputError, suggest
 from runner.runtime.run_folder import RunFolder
@@ -96,6 +96,8 @@ def _write_task(config: Config, source: Path, output: Path, adapter: bool, dtype
                     "task.model. Export without --adapter, which merges it into the right ones."
                 )
             task.export(output, adapter, dtype)
+        elif adapter and isinstance(task, Pretrained):
+            raise InputError(f"{type(task).__name__} has an export of its own, which takes no --adapter. Leave it out.")
         elif adapter:
             raise InputError(_NO_ADAPTER)
         elif members.export:

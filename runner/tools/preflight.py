@@ -29,7 +29,7 @@ from runner.datasets import Records, Text, TokenFile
 from runner.datasets.files import list_files
 from runner.distributed.model.blocks import ReplacedForwards, checkpoint_activations
 from runner.distributed.refusals import refusals
-from runner.hf import CausalLM, Chat
+from runner.hf import CausalLM, Chat, Pairs
 from runner.optim.check import check_patterns, optimizer_sections, trial_optimizer
 from runner.runtime import own_files
 from runner.runtime.errors import InputError, suggest
@@ -122,7 +122,7 @@ class Preflight:
         for key, node in _targets(datasets, ("data",)):
             with suppress(InputError, TypeError):  # `check_code` reports a wrong target or argument
                 target = locate(node["_target_"])
-                if target in (Records, Text, TokenFile, Chat):
+                if target in (Records, Text, TokenFile, Chat, Pairs):
                     call = inspect.signature(target).bind(*node.get("_args_", ()), **arguments_of(node))
                     call.apply_defaults()
                     yield from self._check_dataset(config, (*key, "path"), call.arguments)

@@ -11,7 +11,7 @@ from runner.config.schema import Config
 from runner.config.targets import build, in_project
 from runner.data.contents import wrapped
 from runner.datasets import Text
-from runner.hf import Collator
+from runner.hf.collate import SIDES, Collator
 from runner.hf.pairing import check_records, default_collate_for
 from runner.runtime import console
 from runner.runtime.errors import InputError
@@ -68,10 +68,13 @@ def _show_samples(dataset: Any, collate: Any, count: int) -> None:
     console.say(f"\nTokens that are predicted stand between {_OPEN} and {_CLOSE}.")
     decode = _find_decoder(dataset, collate)
     for title, sample in _pick_samples(dataset, count):
-        if isinstance(collate, Collator):  # which is what makes the tokens and the labels
-            batch = collate([sample])
-            sample = {name: values[0] for name, values in batch.items()}
-        console.say(f"\n{title}\n{_format_sample(sample, decode)}")
+        parts = {title: sample}
+        if isinstance(sample, Mapping) and all(isinstance(sample.get(side), Mapping) for side in SIDES):
+            parts = {f"{title}, {side}": sample[side] for side in SIDES}
+        for heading, part in parts.items():
+            if isinstance(collate, Collator):  # which is what makes the tokens and the labels
+                part = {name: values[0] for name, values in collate([part]).items()}
+            console.say(f"\n{heading}\n{_format_sample(part, decode)}")
 
 
 def _pick_samples(dataset: Any, count: int) -> Iterator[tuple[str, Any]]:

@@ -2,7 +2,8 @@
 
 import bisect
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,13 +14,15 @@ from runner.checkpoint.format import Checkpoint
 from runner.config.schema import Config
 from runner.config.targets import build, in_project
 from runner.data.batch import Batch, BatchSplitter, MicroBatch
+from runner.data.forecast import Forecast
+from runner.data.samplers import Sampler
 from runner.data.shards import ShardSampler
 from runner.data.sources import Source, SourceBuilder, batch_size_of
 from runner.distributed.world import World
 from runner.runtime import console
 from runner.runtime.errors import InputError
 from runner.runtime.progress import Progress
-from runner.runtime.run_folder import RunFolder
+from runner.runtime.run_folder import RunFolder, read_lines
 from runner.runtime.seeds import seed_everything
 from runner.setup.check import is_lightning
 from runner.setup.objects import GivenObjects, build_objects
@@ -45,11 +48,28 @@ def list_samples(run_dir: Path, step: int, overrides: Sequence[str]) -> str:
 
     with in_project(config):
         source = _training_source(config)
-        batches = source.sampler.batches(progress.cursor)
-        steps_between = step - progress.step - 1
-        batch = next(itertools.islice(batches, steps_between, None))
+        batch = _batch_of(step, source.sampler, progress, _size_by_step(record.folder, config, source.sampler))
         rows = [["MICRO-BATCH", _index_heading(source), "SOURCE"], *_rows(batch, source)]
     return f"Step {step}, in pass {batch.data_epoch + 1} over the data:\n{console.table(rows)}"
+
+
+def _size_by_step(folder: RunFolder, config: Config, sampler: Sampler) -> Callable[[int], int]:
+    """Return a function that gives the batch size after some steps. Where tokens decide, only the history knows it."""
+    stages = config.data.batch_schedule
+    if not any(stage.until_tokens for stage in stages):
+        return partial(Forecast(sampler, stages, config.train).batch_size, weight=0)
+    lines = [line for line in read_lines(folder.history) if line.get("event") == "batch"]
+    return lambda done: next((line["size"] for line in reversed(lines) if line["step"] <= done), stages[0].batch_size)
+
+
+def _batch_of(step: int, sampler: Sampler, progress: Progress, size_after: Callable[[int], int]) -> Batch:
+    """Return a step's batch, going on from `progress`."""
+    cursor = progress.cursor
+    for size, steps in itertools.groupby(range(progress.step, step), size_after):
+        sampler.batch_size = size
+        batch = next(itertools.islice(sampler.batches(cursor), len(list(steps)) - 1, None))
+        cursor = batch.cursor
+    return batch
 
 
 def _training_source(config: Config) -> Source:

@@ -20,7 +20,7 @@ from runner.distributed.checksums import with_shared_checksums
 from runner.distributed.model import state_dict
 from runner.distributed.model.late_shapes import shape_like
 from runner.distributed.world import World
-from runner.hf.tasks import Pretrained
+from runner.hf.pretrained import Pretrained
 from runner.runtime import console
 from runner.runtime.clock import Clock
 from runner.runtime.redaction import redact
@@ -94,6 +94,8 @@ class TrainedRun:
         engine = build_engine(self.task, {}, config.train, world, stack)
         engine.sharding.load_state_dict(weights_in(checkpoint), path)
         hooks = stack.enter_context(closing(hooks_for(self.task, engine, world)))
+        self.engine = engine
+        self.modes = modes
         self.evaluator = Evaluator(engine, modes, StepSync(world, StopRequests()), world, Clock(), config.seed, hooks)
 
 

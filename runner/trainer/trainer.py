@@ -103,12 +103,12 @@ class Trainer:
 
     def _step(self) -> None:
         progress = self.state.progress
-        self.state.length.stretch_to_tokens(self.batch.synced.weight, self.state.schedules)
+        self.state.length.stretch_to_tokens(self.batch.synced, self.state.schedules)
         self.events.fire(Event.BEFORE_STEP)
         batch = self.batch.after_handlers()
         self.train_step.run(batch)
         local = batch.local
-        progress.advance(local.samples, batch.weight, local.cursor, self.loader.ends_epoch(local, progress))
+        progress.advance(local.samples, batch.weight, local.cursor, self.loader.ends_epoch(batch, progress))
 
     def _settle_step(self) -> None:
         """Announce the step; then validate, advance the schedules and save, each if it is due.

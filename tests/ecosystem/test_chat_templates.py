@@ -9,7 +9,7 @@ import pytest
 import transformers
 
 import runner
-from runner.hf.conversations import conversation_of
+from runner.hf.conversations import Reader
 from runner.hf.templates import Template
 from tests.support.language_models import save_tokenizer
 
@@ -40,7 +40,7 @@ def stretches(tokenizer, tokens, mask):
 
 
 def labelled(name, messages, tools=None):
-    tokenizer, conversation = tokenizer_with(name), conversation_of({"messages": messages, "tools": tools}, [])
+    tokenizer, conversation = tokenizer_with(name), Reader().conversation({"messages": messages, "tools": tools})
     return stretches(tokenizer, *Template(tokenizer, None).encode(conversation))
 
 

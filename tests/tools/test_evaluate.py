@@ -3,6 +3,7 @@
 import json
 
 import pytest
+import torch
 
 import runner
 from runner.tools.evaluate import evaluate
@@ -30,3 +31,32 @@ def test_eval_builds_no_optimizer(on, capsys, strategy):
     overrides = [*f"train.strategy={strategy}".split(), "optimizer.name=Muon"]  # which would refuse the biases
     on(2, lambda: evaluate(str(result.run_dir / "config.yaml"), "last", overrides))
     assert json.loads(capsys.readouterr().out.splitlines()[-1])["val/loss"] == pytest.approx(result.metrics["val/loss"])
+
+
+class Benchmark(runner.Callback):
+    def __init__(self):
+        self.steps = 0
+
+    def after_step(self, run):
+        self.steps += 1
+
+    def before_eval(self, run):
+        self.noise = torch.rand(()).item()
+
+    def after_eval(self, run):
+        size = run.infer(lambda _: sum(weight.square().sum() for weight in run.task.parameters()))
+        run.log({"val/benchmark": size + self.noise + self.steps + run.step + run.metrics["val/loss"]})
+
+    def state_dict(self):
+        return {"steps": self.steps}
+
+    def load_state_dict(self, state):
+        self.steps = state["steps"]
+
+
+def test_eval_fires_the_events_of_a_validation_so_that_a_callback_logs_what_it_did_in_training(capsys):
+    callbacks = f"callbacks=[{{_target_: {__name__}.Benchmark}}]"
+    result = runner.fit(toys.language(), overrides=[callbacks, "train.ema_decay=0.5"])
+    evaluate(str(result.run_dir / "config.yaml"), "last", [])
+    printed = json.loads(capsys.readouterr().out.splitlines()[-1])
+    assert printed["val/benchmark"] == pytest.approx(result.metrics["val/benchmark"])

@@ -198,6 +198,8 @@ class _NoRandomness(DispatchMode):
         if name == "randint":
             bounds = [bound for bound in args if isinstance(bound, int)]
             return result.fill_((sum(bounds) - 1) // 2) if bounds else result
+        if name == "multinomial":
+            return args[0].topk(result.shape[-1]).indices
         if name == "randperm":
             return result.sort().values
         return result

@@ -89,7 +89,7 @@ def _describe_run(run: RunFolder, summary: dict[str, Any], job: str, job_state: 
     speed = metrics.get("perf/steps_per_second")
     seconds_left = None
     if total_steps and speed and state != "finished":
-        seconds_left = round((total_steps - step) / speed)
+        seconds_left = round((summary.get("work_left") or total_steps - step) / speed)
 
     return {
         "run": os.fspath(run.path),

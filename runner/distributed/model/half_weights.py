@@ -13,7 +13,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from runner.runtime.torch_internals import base_of, in_func_transform
+from runner.distributed.cuda_operators import suits_grouped_bf16
+from runner.runtime.torch_internals import base_of, grouped_mm, in_func_transform
 
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 _PRODUCT_PARAMETERS = ("weight", "bias", "in_proj_weight", "in_proj_bias")
@@ -220,9 +221,14 @@ class _MarkCasts(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         # Under `vmap` a linear layer is several steps, of which autocast rounds only the product.
-        if func in self._functions and torch.is_grad_enabled() and not in_func_transform():
+        is_rounded = func in self._functions or (func is grouped_mm and _rounds_grouped(args[1]))
+        if is_rounded and torch.is_grad_enabled() and not in_func_transform():
             args = [_cast_if_weight(argument) for argument in args]
         return func(*args, **(kwargs or {}))
+
+
+def _rounds_grouped(matrices: Tensor) -> bool:
+    return torch.get_autocast_dtype(matrices.device.type) is torch.bfloat16 and suits_grouped_bf16(matrices)
 
 
 def _cast_if_weight(argument: Any) -> Any:

@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 
 from runner.config.schema import TrainSection
 from runner.config.strategies import traits_of
+from runner.distributed.cuda_operators import grouped_products_in_bf16
 from runner.distributed.model.blocks import ReplacedForwards, checkpoint_activations
 from runner.distributed.model.buffers import SharedBuffers
 from runner.distributed.model.compiler import Compiler
@@ -79,6 +80,8 @@ class PreparedModel:
         trainable = [parameter for parameter in task.parameters() if parameter.requires_grad]
         self.freezing = undo.enter_context(closing(Freezing(self.parameters, optimizers)))
         self.root = Root(task, train, world.device)
+        if self.root.dtype is torch.bfloat16:
+            undo.enter_context(grouped_products_in_bf16(world.device))
         self.buffers = ExactBuffers(task, world) if train.exact else SharedBuffers(task, world)
         _equalise_buffers(task, world)
         self.attributes = plain_attributes(task)

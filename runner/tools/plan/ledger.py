@@ -181,7 +181,9 @@ class Ledger(DispatchMode):
         if has_fake_input and not has_result:  # it works in place, so it takes no memory
             return None
 
-        if not has_fake_input and _makes_large_tensor(func, args, kwargs, inputs):
+        if has_fake_input and func.__name__.startswith("_grouped_mm"):  # torch can only trace it in bf16
+            result = _like_grouped_product(args[0], args[1], args[2] if len(args) > 2 else kwargs["offs"])
+        elif not has_fake_input and _makes_large_tensor(func, args, kwargs, inputs):
             with self._fake_mode:
                 result = func(*args, **kwargs)
         else:
@@ -222,6 +224,13 @@ class Ledger(DispatchMode):
         number = self._numbers.pop(storage_id)
         if self._is_recording:
             self._changes.append((number, 0))
+
+
+def _like_grouped_product(left: Tensor, right: Tensor, offsets: Tensor) -> Tensor:
+    """Return an empty result of the product of rows with their experts' matrices, or of those matrices' gradient."""
+    groups = (len(offsets),) if left.ndim == right.ndim == 2 else ()
+    fake = left if is_fake(left) else right
+    return fake.new_empty(*groups, left.shape[-2], right.shape[-1])
 
 
 def _makes_large_tensor(operator: Any, args: Any, kwargs: dict[str, Any], inputs: list[Tensor]) -> bool:

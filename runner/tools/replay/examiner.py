@@ -10,11 +10,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from runner.callbacks.completions import noting_completions
 from runner.data.batch import MicroBatch
 from runner.distributed.engine import Engine
 from runner.distributed.model.freezing import trainable
 from runner.distributed.objective import Forward
 from runner.distributed.observer import Observer
+from runner.hf.post_training import Completion
 from runner.optim.stepping import StepDecision
 from runner.runtime.progress import Progress
 
@@ -65,6 +67,7 @@ class Examiner(Observer):
         self._step = step
         self._stop_in = stop_in
         self.updates: list[ReplayedUpdate] = []
+        self.completions: dict[int, list[Completion]] = {}  # of the examined step, by the micro-batch's number
         self.has_stopped = False  # in the debugger
         # Of the update that is under way:
         self._micro_batches: dict[int, MicroBatchFacts] = {}
@@ -81,6 +84,7 @@ class Examiner(Observer):
         if not self._is_examining:
             return function
         self._hook_gradients()
+        function = noting_completions(function, partial(self.completions.setdefault, micro.index))
         if micro.index != self._stop_in or self.has_stopped:
             return function
         self.has_stopped = True
@@ -142,7 +146,7 @@ def _values_of(gradient: Tensor) -> Tensor:
 
 
 def _run_in_debugger(function: Forward, data: Any) -> Any:
-    debugger = pdb.Pdb(skip=["torch.*", "runner.distributed.*"])
+    debugger = pdb.Pdb(skip=["torch.*", "runner.distributed.*", "runner.callbacks.*"])
     gc.disable()  # else the debugger may stop in a finalizer, where not even quitting works
     try:
         with torch.compiler.set_stance("force_eager"):

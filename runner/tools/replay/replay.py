@@ -6,6 +6,7 @@ from contextlib import ExitStack, chdir
 from pathlib import Path
 from typing import Any
 
+from runner.callbacks.completions import describe
 from runner.config.schema import Config
 from runner.config.targets import in_project
 from runner.config.values import step_range
@@ -71,7 +72,7 @@ def _examine(built: BuiltRun, record: RecordedStep, stop_in: int | None) -> Exit
     trainer = built.trainer
     state = trainer.state
     total_steps = state.length.total_steps
-    if total_steps and record.step > total_steps and not trainer.config.train.tokens:
+    if total_steps and record.step > total_steps and not state.length.is_estimated:
         raise InputError(f"{record.folder.path} has {total_steps} steps. Give a --step up to that.")
 
     first_step = state.progress.step + 1
@@ -128,9 +129,11 @@ def _report(
     of_line = [update for update in updates if update.step > last_line_before]
     of_step = [update for update in updates if update.step == record.step]
     processes = None if isinstance(trainer.loader.sampler, ShardSampler) else record.launch.get("processes")
+    completions = sorted(item for of_rank in world.gather(examiner.completions) for item in of_rank.items())
     sections = [
         findings.steps(of_line, record.step),
         *findings.step_in_detail(of_step, record.step, processes),
+        *(f"Rewards and answers of micro-batch {number}:\n{describe(answers)}" for number, answers in completions),
         verdict.told(record, world.device),
     ]
     console.say("".join(f"\n{section}\n" for section in sections if section).rstrip())

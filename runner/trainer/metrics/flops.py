@@ -8,6 +8,7 @@ from runner.data.batch import SyncedBatch
 from runner.distributed.engine import Engine
 from runner.runtime import console
 from runner.runtime.torch_internals import DispatchMode, flop_formula
+from runner.tasks.task import has_backward
 
 
 class _Peak(NamedTuple):
@@ -65,11 +66,11 @@ def count_flops(engine: Engine, batch: SyncedBatch, team_size: int) -> float:
         return 0.0
     if not weight:
         return 0.0
-    return 3 * counter.total * team_size / weight
+    return counter.total * team_size / weight
 
 
 class _FlopCounter(DispatchMode):
-    """Adds up the FLOPs of the operators in a `with` block, by torch's formulas.
+    """Adds up the FLOPs of the operators in a `with` block and of their backward pass, by torch's formulas.
 
     torch's `FlopCounterMode` raises in the middle of the forward call when a formula fails, or at a higher-order
     operator that it does not know. The other processes would then wait for this one. So this keeps the `error`, and
@@ -90,7 +91,7 @@ class _FlopCounter(DispatchMode):
         result = func(*args, **kwargs)
         try:
             operator = getattr(func, "overloadpacket", func)  # a higher-order operator has no overloads
-            self.total += _flops_of(operator, args, kwargs, result)
+            self.total += _flops_of(operator, args, kwargs, result) * (3 if has_backward() else 1)
         except Exception as error:
             self.error = error
         return result
@@ -103,6 +104,8 @@ def _flops_of(operator: Any, args: Any, kwargs: dict[str, Any], result: Any) -> 
         query, key, value = args[:3]
         scores = query.shape[:-1].numel() * key.shape[-2]
         return int(2 * scores * (query.shape[-1] + value.shape[-1]))
+    if operator.__name__ in ("_grouped_mm", "grouped_mm_fallback"):  # each row meets one expert's matrix
+        return int(2 * result.numel() * args[0].shape[-1])
     formula = flop_formula(operator)
     if formula is None:
         return 0

@@ -15,6 +15,7 @@ def install():
     _library.impl("_flash_attention_backward", _varlen_backward, "CUDA")
     _library.impl("_use_cudnn_ctc_loss", lambda *args: False, "CUDA")
     _library.impl("_use_miopen_ctc_loss", lambda *args: False, "CUDA")
+    _library.impl("histc", _histogram, "CUDA")
     _library.impl("batch_norm_stats", _batch_norm_stats, "CUDA")
     _library.impl("batch_norm_gather_stats_with_counts", _batch_norm_gather_stats, "CUDA")
     _library.impl("batch_norm_elemt", _batch_norm_apply, "CUDA")
@@ -100,6 +101,14 @@ def _gru_cell(input_gates, hidden_gates, hidden, input_bias=None, hidden_bias=No
 
 
 # SyncBatchNorm's five kernels. With the channels last, a vector of one value for each channel broadcasts.
+
+
+def _histogram(values, bins=100, low=0, high=0):
+    """CUDA's takes integers too."""
+    edges = torch.linspace(low, high, bins + 1, device=values.device)
+    values = values.flatten()[:, None]
+    is_below_end = torch.cat([values < edges[1:-1], values <= edges[-1:]], dim=1)
+    return ((values >= edges[:-1]) & is_below_end).sum(0).to(values.dtype)
 
 
 def _rows(tensor):
