@@ -15,7 +15,7 @@ data:
   val: {<<: *chats, split: val}
   batch_size: 16
   micro_batch_size: 8
-train: {epochs: 12, clip_grad_norm: 1.0, exact: true}
-eval: {every_steps: 64}
+train: {epochs: 20, clip_grad_norm: 1.0, exact: true}
+eval: {every_steps: 80}
 optimizer: {lr: 3e-3}
 schedule: {name: linear, warmup: 10}

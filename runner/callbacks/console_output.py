@@ -118,6 +118,8 @@ def _describe_progress(metrics: Mapping[str, float], length: RunLength) -> str:
     if "train/loss" not in metrics:
         return ""
     fields = [f"loss {metrics['train/loss']:.4g}", f"lr {metrics['train/lr']:.2e}"]
+    if "train/reward" in metrics:  # which says more than the loss of a policy's own samples
+        fields.insert(1, f"reward {metrics['train/reward']:.4g}")
     steps_per_second = metrics.get("perf/steps_per_second")
     if steps_per_second:
         unit = "tokens" if "perf/tokens_per_second" in metrics else "samples"

@@ -1,5 +1,6 @@
 """Building a `Trainer` from a config, and bringing it to where the run stands."""
 
+import math
 import zlib
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
@@ -223,6 +224,15 @@ def _direction(config: Config, task: nn.Module, metric: str | None) -> str | Non
     return mode
 
 
+def _monitors_mode(config: Config, state: TrainState) -> str:
+    """Return `min` or `max` for `eval.monitor`. A run that validates only once has nothing to compare."""
+    first_validation = config.eval.every_steps or state.loader.steps_per_epoch or 0
+    validates_once = not state.length.is_estimated and (state.length.total_steps or math.inf) <= first_validation
+    if validates_once and config.eval.mode == "auto":
+        return better_direction(config.eval.monitor, state.task) or "min"
+    return str(_direction(config, state.task, None))
+
+
 def _build_trainer(
     config: Config,
     state: TrainState,
@@ -266,7 +276,7 @@ def _build_trainer(
 
     validation = Validation(
         config=config,
-        mode=str(_direction(config, state.task, None)),
+        mode=_monitors_mode(config, state),
         measure=validate if data.val else None,
         progress=progress,
         logger=logger,
