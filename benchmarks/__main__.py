@@ -17,6 +17,7 @@ LONG = [
     "trainer_parity",
     "trl_parity",
     "post_training",
+    "lightning_libraries",
 ]
 
 for name in sys.argv[1:] or QUICK:

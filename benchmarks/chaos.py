@@ -20,7 +20,7 @@ import torch
 from torch import nn
 from torch.utils.data import Dataset
 
-from runner.config.document import dump
+from runner.config.writing import dump
 from runner.runtime.run_folder import RunFolder, read_lines
 
 _STEPS_PER_KILL = 8

@@ -19,7 +19,7 @@ import psutil
 
 import runner
 from benchmarks.harness import print_table
-from runner.config.document import dump
+from runner.config.writing import dump
 from runner.runtime.events import Handler
 from runner.runtime.run_folder import RunFolder, read_lines
 

@@ -58,7 +58,9 @@ class Summary(Callback):
     def on_exception(self, run: Run) -> None:
         self._flush()
         # Any rank may write it: rank zero could be waiting for this one until it is killed.
-        self._folder.mark_failed(f"{type(run.exception).__name__}: {run.exception}")
+        if run.status == "pruned" and run.is_main:  # with all that it has measured
+            self._folder.write_summary(self.of(run))
+        self._folder.mark_failed(f"{type(run.exception).__name__}: {run.exception}", run.status)
 
     def close(self) -> None:
         self._writer.shutdown()

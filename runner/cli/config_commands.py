@@ -54,7 +54,7 @@ def run(
 def check(context: Context, config: ConfigName) -> None:
     """Find a config's mistakes without training, and print it resolved."""
     from runner.cli.commands.check import load_with_preflight
-    from runner.config.document import dump
+    from runner.config.writing import dump
 
     (resolved,) = load_with_preflight(config, context.args)
     print(dump(resolved.recorded()), end="", flush=True)

@@ -15,25 +15,37 @@ RunOrFolder = Annotated[Path, Argument(metavar="RUN_DIR", help="A run, or a fold
 RunsOrFolders = Annotated[
     list[Path] | None, Argument(metavar="RUN_DIR", help="Runs, or folders of runs. Default: runs.")
 ]
+Over = Annotated[
+    list[str] | None,
+    Option(metavar="KEY[,KEY]", help="Average the finished runs that differ only in these keys, such as fold,seed."),
+]
 CheckpointName = Annotated[str, Option(metavar="WHICH", help="best, last, a step, or a checkpoint's name or path.")]
 
 _DEFAULT_FOLDER = Path("runs")
 
 
 def status(
-    paths: RunsOrFolders = None, as_json: Annotated[bool, Option("--json", help="As a JSON list.")] = False
+    paths: RunsOrFolders = None,
+    over: Over = None,
+    csv: Annotated[Path | None, Option(dir_okay=False, metavar="FILE", help="Also write --over's table there.")] = None,
+    as_json: Annotated[bool, Option("--json", help="As a JSON list.")] = False,
 ) -> None:
     """Show where runs stand, and where their weights diverge."""
-    from runner.cli.commands.status import describe, find_runs, table
+    from runner.cli.commands.status import describe, describe_groups, find_all_runs, table
 
-    runs = []
-    for path in paths or [_DEFAULT_FOLDER]:
-        runs += find_runs(path)
-    rows = describe(runs)
-    if as_json:
-        print(json.dumps(rows, indent=2))
+    if csv and not over:
+        raise InputError("--csv writes the table of --over. Add that, as in --over seed.")
+    runs = find_all_runs(paths or [_DEFAULT_FOLDER])
+    if over:
+        print(describe_groups(runs, _keys_in(over), as_json, csv))
+    elif as_json:
+        print(json.dumps(describe(runs), indent=2))
     else:
-        print(table(rows))
+        print(table(describe(runs)))
+
+
+def _keys_in(options: list[str] | None) -> list[str]:
+    return [key.strip() for option in options or () for key in option.split(",")]
 
 
 def stop(path: RunOrFolder) -> None:
@@ -149,9 +161,10 @@ def report(
     output: Annotated[
         Path | None, Option(dir_okay=False, help="Default: report.html in the folder, or here for several.")
     ] = None,
+    over: Over = None,
 ) -> None:
     """Write one self-contained HTML page about the runs."""
     from runner.cli.commands.report import write_report
 
-    written = write_report(paths or [_DEFAULT_FOLDER], output)
+    written = write_report(paths or [_DEFAULT_FOLDER], output, _keys_in(over))
     print(f"Wrote {written}")

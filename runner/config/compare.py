@@ -6,8 +6,8 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
+from runner.config.document import value_at
 from runner.config.literals import unquoted
-from runner.config.problems import value_at
 from runner.config.references import map_scalars
 from runner.config.schema import Config, Effect, keys_marked
 from runner.runtime.redaction import SECRET, redact
@@ -56,7 +56,7 @@ def comparable(config: Config) -> dict[str, Any]:
     for key, value in flat.items():
         if value == SECRET or key == "train.skip_steps":  # the steps to skip are compared one by one
             continue
-        is_from_environment = shown(value) != shown(recorded[key])
+        is_from_environment = shown(value) != shown(recorded.get(key, value))
         if is_from_environment:
             flat[key] = f"{shown(recorded[key])} (digest {_digest(key, value)})"
     return flat

@@ -1,4 +1,4 @@
-"""A config as YAML or JSON text: read it within limits, noting the place of every key, and write it back.
+"""A config as YAML or JSON text: read it within limits, noting the place of every key.
 
 PyYAML only gives the tree of nodes. `literals.py` says what the values in it mean.
 """
@@ -7,11 +7,11 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import yaml
 
-from runner.config.literals import DECIMAL_COMMA, INTEGER, Reference, Thousands, Word, unquoted
+from runner.config.literals import DECIMAL_COMMA, INTEGER, Reference, unquoted
 from runner.runtime.errors import InputError
 from runner.runtime.redaction import SECRET, redact_override, redact_text
 
@@ -22,14 +22,20 @@ MAX_VALUES = 100_000  # with aliases expanded
 KeyPath = tuple[str | int, ...]  # such as ("optimizer", "betas", 0)
 Problems = Iterator[tuple[KeyPath, str]]  # messages about what is wrong, each with the key at fault
 
-_UNTAGGED = "!untagged"
-_TEXT_TAG = "tag:yaml.org,2002:str"
-_BOOL_TAG = "tag:yaml.org,2002:bool"
-_FLOAT_TAG = "tag:yaml.org,2002:float"
+UNTAGGED = "!untagged"
+TEXT_TAG = "tag:yaml.org,2002:str"
 
 _BARE_VARIABLE = re.compile(r"\$([A-Za-z_]\w*)")
 _STARTS_AS_PATH = re.compile(r"~/|\$\{\w+\}|\$[A-Za-z_]\w*/")
 _PATH_KEY = re.compile(r"(^|_)(path|dir|file|folder|root)s?$|^(resume|init_from|deepspeed)$")
+
+
+class Alias(NamedTuple):
+    """A place at which a file repeats an anchored value, or merges it in."""
+
+    anchor: KeyPath
+    place: KeyPath
+    own_keys: set[KeyPath]  # those at or below the place that have been given values of their own
 
 
 @dataclass
@@ -42,6 +48,8 @@ class Document:
         spellings: How each unquoted value was typed.
         problems: The messages about its mistakes so far.
         files: The files that it was read from.
+        aliases: In the order of their files.
+        new_variables: The keys of `vars` that the command line has added.
     """
 
     data: Any = None
@@ -49,6 +57,8 @@ class Document:
     spellings: dict[KeyPath, str] = field(default_factory=dict)
     problems: list[str] = field(default_factory=list)
     files: list[Path] = field(default_factory=list)
+    aliases: list[Alias] = field(default_factory=list)
+    new_variables: list[KeyPath] = field(default_factory=list)
 
     def place(self, path: KeyPath) -> str:
         """Return where a key was given, or else the nearest section above it."""
@@ -72,6 +82,19 @@ def _file_and_line(problem: str) -> tuple[str, int]:
 def dotted(path: KeyPath) -> str:
     """Return a key's path as users write it, such as `train.steps`."""
     return ".".join(str(part) for part in path)
+
+
+def parse_key(key: str) -> KeyPath:
+    """Return the path that a key such as `optimizer.betas.0` or `callbacks[0].name` stands for."""
+    parts = key.replace("[", ".").replace("]", "").split(".")
+    return tuple(int(part) if part.isdecimal() and len(part) < 10 else part for part in parts)
+
+
+def value_at(data: Any, path: KeyPath) -> Any:
+    """Return what nested dicts and lists hold at `path`."""
+    for part in path:
+        data = data[part]
+    return data
 
 
 def is_for_shell(path: KeyPath) -> bool:
@@ -141,7 +164,7 @@ def parse_scalar(text: str, source: str, at: KeyPath) -> Document:
     builder = _DocumentBuilder(source, numbered=False)
     document = builder.document
     document.places[at] = source
-    document.data = builder.value(yaml.ScalarNode(_UNTAGGED, text), at)
+    document.data = builder.value(yaml.ScalarNode(UNTAGGED, text), at)
     return document
 
 
@@ -189,7 +212,7 @@ class _Loader(yaml.SafeLoader):
         raise _ControlCharacterError(line, "a control character. Remove it")
 
     def resolve(self, kind: Any, value: Any, implicit: Any) -> Any:
-        return _UNTAGGED
+        return UNTAGGED
 
     def fetch_more_tokens(self) -> None:
         if self.flow_level + len(self.indents) > MAX_DEPTH:
@@ -206,6 +229,8 @@ class _DocumentBuilder:
         self._numbered = numbered
         self._value_count = 0
         self._character_count = 0
+        self._first_paths: dict[yaml.Node, KeyPath] = {}
+        self._is_in_alias = False
 
     def place_of_line(self, line: int) -> str:
         """Return how a message names a line, which is counted from 0."""
@@ -219,9 +244,19 @@ class _DocumentBuilder:
         return self.place_of_line(node.start_mark.line)
 
     def value(self, node: yaml.Node, path: KeyPath, depth: int = 0) -> Any:
-        """Return the value of the node that stands at `path`."""
+        """Return the value of the node that stands at `path`, and note it if it is an alias."""
+        anchor = self._first_paths.setdefault(node, path)
+        if anchor == path or self._is_in_alias:
+            return self._value(node, path, depth)
+        self.document.aliases.append(Alias(anchor, path, set()))
+        self._is_in_alias = True
+        value = self._value(node, path, depth)
+        self._is_in_alias = False
+        return value
+
+    def _value(self, node: yaml.Node, path: KeyPath, depth: int) -> Any:
         self._check_limits(node, depth)
-        if node.tag not in (_UNTAGGED, _TEXT_TAG):
+        if node.tag not in (UNTAGGED, TEXT_TAG):
             self._note_problem(node, f"the tag {node.tag} is not supported. Use a _target_ to build an object.")
         if isinstance(node, yaml.MappingNode):
             return self._mapping(node, path, depth)
@@ -252,9 +287,11 @@ class _DocumentBuilder:
     def _mapping(self, node: yaml.MappingNode, path: KeyPath, depth: int) -> dict[Any, Any]:
         # Merges are read first, so that the mapping's own keys override their values and their places.
         merged: dict[Any, Any] = {}
+        earlier_count = len(self.document.aliases)
         for key_node, value_node in node.value:
             if _is_merge_key(key_node):
                 merged.update(self._merge(key_node, value_node, path, depth))
+        merged_aliases = self.document.aliases[earlier_count:]
 
         given: dict[Any, Any] = {}
         for key_node, value_node in node.value:
@@ -276,16 +313,22 @@ class _DocumentBuilder:
                 self._note_problem(key_node, f"{dotted(key_path)} is given twice, first at {first}. Remove one.")
             self.document.places[key_path] = self.place(key_node)
             given[key] = self.value(value_node, key_path, depth + 1)
+        for alias in merged_aliases:
+            alias.own_keys.update((*path, key) for key in given)
         return merged | given
 
     def _merge(self, key_node: yaml.Node, value_node: yaml.Node, path: KeyPath, depth: int) -> dict[Any, Any]:
         """Return the keys that a `<<` brings in. Of several mappings, the first has precedence."""
         base_nodes = value_node.value if isinstance(value_node, yaml.SequenceNode) else [value_node]
         merged: dict[Any, Any] = {}
+        earlier_count = len(self.document.aliases)
         for base_node in reversed(base_nodes):
+            outranked = self.document.aliases[earlier_count:]
             base = self.value(base_node, path, depth + 1)
             if isinstance(base, dict):
                 merged.update(base)
+                for alias in outranked:
+                    alias.own_keys.update((*path, key) for key in base)
             else:
                 self._note_problem(key_node, "<< merges mappings only. Give it the alias of one.")
         return merged
@@ -294,7 +337,7 @@ class _DocumentBuilder:
         text = _with_surrogates_joined(node.value)
         is_unquoted = node.style is None
         is_double_quoted = node.style == '"'
-        if node.tag == _TEXT_TAG or not (is_unquoted or is_double_quoted):
+        if node.tag == TEXT_TAG or not (is_unquoted or is_double_quoted):
             return text  # in single quotes and in blocks, nothing is filled in
 
         if is_unquoted:
@@ -358,53 +401,3 @@ def _with_path_expanded(text: str, path: KeyPath) -> str:
     if text.startswith("~/"):
         return f"{Path.home()}{text[1:]}"
     return text
-
-
-def dump(data: Any) -> str:
-    """Return YAML that reads back as `data`, here and in any other YAML reader."""
-    return yaml.dump(data, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=2**31)
-
-
-class _Dumper(yaml.SafeDumper):
-    """A dumper that quotes each text which `parse` would otherwise take for something else."""
-
-    def ignore_aliases(self, data: Any) -> bool:
-        return True
-
-    def represent_text(self, text: str) -> yaml.Node:
-        if isinstance(text, Word):  # the tag is the one under which PyYAML writes it without quotes
-            tag = _TEXT_TAG if text.meaning is None else _BOOL_TAG
-            return self.represent_scalar(tag, str(text))
-        if isinstance(text, Reference):  # it would not be filled in within single quotes
-            style = None if self.analyze_scalar(text).allow_block_plain else '"'
-            return self.represent_scalar(_UNTAGGED, text, style=style)
-        if not text.isprintable():
-            return self.represent_scalar(_TEXT_TAG, text, style='"')
-        if _needs_single_quotes(text):
-            return self.represent_scalar(_TEXT_TAG, text, style="'")
-        return self.represent_scalar(_TEXT_TAG, text)
-
-    def represent_thousands(self, number: Thousands) -> yaml.Node:
-        return self.represent_scalar(_FLOAT_TAG, f"{number:.3f}")
-
-    def resolve(self, kind: Any, value: Any, implicit: Any) -> Any:
-        """Return the tag that a value gets if none is written. PyYAML writes a node's tag only if it is another."""
-        if isinstance(value, Reference):
-            return _UNTAGGED
-        # Variables are expanded inside double quotes, so text that needs those quotes must be tagged as text.
-        needs_double_quotes = kind is yaml.ScalarNode and not value.isprintable()
-        if needs_double_quotes and ("$" in value or value.startswith("~")):
-            return _UNTAGGED
-        return yaml.SafeDumper.resolve(self, kind, value, implicit)
-
-
-def _needs_single_quotes(text: str) -> bool:
-    """Return whether a text without quotes could be read as a number, a flag, a path, a merge or a reference."""
-    if unquoted(text) is not text or DECIMAL_COMMA.fullmatch(text):
-        return True
-    return "$" in text or text.startswith(("~", "<")) or text.endswith("???")
-
-
-_Dumper.add_multi_representer(str, _Dumper.represent_text)
-_Dumper.add_representer(str, _Dumper.represent_text)
-_Dumper.add_representer(Thousands, _Dumper.represent_thousands)

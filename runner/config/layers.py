@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from runner.config.document import MAX_DEPTH, Document, KeyPath, dotted, parse, parse_scalar, read_file
+from runner.config.aliases import follow_anchors
+from runner.config.document import MAX_DEPTH, Document, KeyPath, dotted, parse, parse_key, parse_scalar, read_file
 from runner.config.literals import Reference
 from runner.config.references import resolve_now
 from runner.runtime import bundled
@@ -113,7 +114,9 @@ def extend(document: Document, folder: Path, chain: tuple[Path, ...] = ()) -> tu
     base, base_folders = read_layers(path, chain)
     if document.data.get("optimizers"):  # several optimizers replace the single one
         base.data.pop("optimizer", None)
-    base.data = _merged(base.data, document.data, ())
+    before = base.data
+    base.data = _merged(before, document.data, ())
+    follow_anchors(base, before, document.data)
     _merge_notes(base, document)
     return base, [folder, *base_folders]
 
@@ -149,37 +152,35 @@ def override(document: Document, words: Sequence[str]) -> None:
             others.append((key, text))
 
     for key, text in kinds + others:
-        path = _parse_key(key)
+        path = parse_key(key)
+        if len(path) > MAX_DEPTH or "" in path:
+            raise InputError(f"command line: {key} is not a key. Join its parts with single dots.")
         if text.startswith(("[", "{", "'", '"')):
             layer = parse(text, "command line", path, numbered=False)
         else:
             layer = parse_scalar(text, "command line", path)
-        document.data = _with_value(document.data, path, layer.data, ())
+        before = document.data
+        document.data = _with_value(before, path, layer.data, ())
+        follow_anchors(document, before, layer.data, path)
+        document.new_variables += [("vars", key) for key in _variables(document.data) if key not in _variables(before)]
         for length in range(1, len(path)):
             document.places.setdefault(path[:length], "command line")
         _merge_notes(document, layer)
 
 
-def _parse_key(key: str) -> KeyPath:
-    """Return the path that a key such as `optimizer.betas.0` or `callbacks[0].name` stands for."""
-    parts = key.replace("[", ".").replace("]", "").split(".")
-    if len(parts) > MAX_DEPTH or "" in parts:
-        raise InputError(f"command line: {key} is not a key. Join its parts with single dots.")
-    path: list[str | int] = []
-    for part in parts:
-        is_position = part.isdecimal() and len(part) < 10
-        path.append(int(part) if is_position else part)
-    return tuple(path)
+def _variables(data: dict[str, Any]) -> list[str | int]:
+    return list(data["vars"]) if isinstance(data.get("vars"), dict) else []
 
 
 def _merge_notes(document: Document, layer: Document) -> None:
-    """Add a layer's places, spellings, problems and files to those of the document below it."""
+    """Add a layer's places, spellings, problems, files and aliases to those of the document below it."""
     document.places.update(layer.places)
     for path in layer.places:
         document.spellings.pop(path, None)
     document.spellings.update(layer.spellings)
     document.problems += layer.problems
     document.files += layer.files
+    document.aliases += layer.aliases
 
 
 def _with_value(node: Any, path: KeyPath, value: Any, at: KeyPath) -> Any:

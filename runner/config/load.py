@@ -10,6 +10,7 @@ import shutil
 import tempfile
 from collections.abc import Callable, Container, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -25,12 +26,14 @@ from runner.config.document import (
     Problems,
     as_reference,
     dotted,
-    dump,
+    value_at,
 )
+from runner.config.links import fill_links, links_to, with_links
 from runner.config.literals import Reference
 from runner.config.origin import Handover, Origin, Resolved
 from runner.config.references import Unavailable, resolve, scalars
 from runner.config.schema import Config
+from runner.config.writing import dump
 from runner.runtime import bundled
 from runner.runtime.errors import InputError
 from runner.runtime.redaction import SECRET, redact, remember, scrub
@@ -86,8 +89,18 @@ def load_run_config(path: Path, overrides: Sequence[str] = (), check: Check | No
 
 
 def write_config(config: Config, path: Path) -> None:
-    """Write a config as it is recorded, into a file that is as private as the files that the config came from."""
-    write_atomically(path, dump(config.recorded()), sources=config.origin.files)
+    """Write a config into a file that is as private as the files that the config came from."""
+    write_atomically(path, text_of(config), sources=config.origin.files)
+
+
+def text_of(config: Config) -> str:
+    """Return a config as it is recorded, but with its links, so that an override of one key still reaches them."""
+    return dump(with_links(config.recorded(), _lasting_links(config)))
+
+
+def _lasting_links(config: Config) -> dict[KeyPath, Reference]:
+    links = config.origin.links.items()
+    return {path: link for path, link in links if path[0] not in _IDENTITY_KEYS and not links_to(link, _IDENTITY_KEYS)}
 
 
 def write_recorded(recorded: Mapping[str, Any], path: Path) -> None:
@@ -154,6 +167,7 @@ def _load(
     document, default_name, folders = _read(source)
     layers.override(document, overrides)
 
+    links = fill_links(document, _defaults(default_name))
     handover = Handover.inherited()
     references = resolve(document, handover.secrets)
     unavailable = set()
@@ -165,7 +179,7 @@ def _load(
 
     config, is_whole = _validate(document, references)
     origin = _origin(config, handover.original_files(document.files), references, unavailable)
-    config = _with_absolute_paths(config, default_name, folders).with_origin(origin)
+    config = _with_absolute_paths(config, default_name, folders).with_origin(replace(origin, links=links))
     _remember_secrets(config, unavailable)
 
     if _is_too_large(config.recorded()):
@@ -191,10 +205,15 @@ def _load(
     return config
 
 
+def _defaults(name: str) -> dict[str, Any]:
+    """Return what a link gives for a key that the config leaves out."""
+    return Config().plain() | {"name": name, "run_dir": Reference("runs/${name}")}
+
+
 def _read(source: ConfigSource) -> tuple[Document, str, list[Path]]:
     """Return a config merged over those that it extends, its default name, and the folders of its files."""
     if isinstance(source, Config):
-        written = source.origin.with_references(source.plain())
+        written = with_links(source.origin.with_references(source.plain()), _lasting_links(source))
         is_default = source.origin.leaves_schedule_open and source.schedule == Config().schedule
         if is_default or not source.schedule.model_fields_set:
             del written["schedule"]
@@ -258,7 +277,7 @@ def _validate(document: Document, references: Mapping[KeyPath, Reference]) -> tu
             is_whole = False
             refused = [problems.path_in(document.data, detail["loc"]) for detail in error.errors()]
             # An unavailable value has a message of its own. Those go first, so that none is described as a wrong type.
-            to_remove = [path for path in refused if isinstance(problems.value_at(document.data, path), Unavailable)]
+            to_remove = [path for path in refused if isinstance(value_at(document.data, path), Unavailable)]
             if not to_remove:
                 to_remove = refused
                 if not is_described:  # later errors only follow from the removal of keys
@@ -268,7 +287,7 @@ def _validate(document: Document, references: Mapping[KeyPath, Reference]) -> tu
                 return Config(), False
             for path in dict.fromkeys(to_remove):
                 with suppress(LookupError):  # it went with its section
-                    section = problems.value_at(document.data, path[:-1])
+                    section = value_at(document.data, path[:-1])
                     del section[path[-1]]
 
 
@@ -277,10 +296,10 @@ def _turn_numbers_into_text(document: Document, error: ValidationError) -> bool:
     paths = []
     for detail in error.errors():
         path = problems.path_in(document.data, detail["loc"])
-        if detail["type"] == "string_type" and isinstance(problems.value_at(document.data, path), int | float):
+        if detail["type"] == "string_type" and isinstance(value_at(document.data, path), int | float):
             paths.append(path)
     for path in paths:
-        section = problems.value_at(document.data, path[:-1])
+        section = value_at(document.data, path[:-1])
         key = path[-1]
         section[key] = document.spellings.get(path, str(section[key]))
     return bool(paths)
@@ -300,7 +319,13 @@ def _origin(
         else:
             resolved[path] = Resolved.of(references[given_at], value)
     users_files = tuple(file for file in files if file.parent != bundled.folder("configs"))
-    return Origin(users_files, resolved, leaves_schedule_open=not config.schedule.model_fields_set)
+    optimizer = config.optimizer
+    return Origin(
+        users_files,
+        resolved,
+        leaves_schedule_open=not config.schedule.model_fields_set,
+        leaves_optimizer_open=bool(optimizer.arguments) and not {"name", "target"} & optimizer.model_fields_set,
+    )
 
 
 def _with_absolute_paths(config: Config, default_name: str, config_folders: list[Path]) -> Config:

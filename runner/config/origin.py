@@ -42,7 +42,10 @@ class Origin:
 
     files: tuple[Path, ...] = field(default=(), compare=False)
     references: Mapping[KeyPath, Resolved] = field(default_factory=dict, compare=False)
+    links: Mapping[KeyPath, Reference] = field(default_factory=dict, compare=False)  # to other keys
     leaves_schedule_open: bool = field(default=False, compare=False)  # whether nothing was said of `schedule`
+    leaves_optimizer_open: bool = field(default=False, compare=False)  # whether `optimizer` has values and no name
+    leaves_precision_open: bool = field(default=False, compare=False)  # whether it is fp32 only since nobody has said
 
     def joined(self, other: "Origin") -> "Origin":
         """Return the origin of a config that has taken in values from `other`."""
@@ -65,7 +68,10 @@ class Origin:
                     return Reference(resolved.reference.rstrip("/") + escaped(value.removeprefix(folder)))
             return escaped(value)
 
-        return dict(map_scalars(as_written, plain))
+        written = dict(map_scalars(as_written, plain))
+        if self.leaves_optimizer_open and written["optimizer"].get("name") == "AdamW":  # it may be a module's own
+            del written["optimizer"]["name"]
+        return written
 
     def without_secret_variables(self, plain: dict[str, Any]) -> dict[str, Any]:
         """Return a config's values, without what came from a variable that has a secret's name."""

@@ -9,7 +9,7 @@ from typing import Any, get_args
 
 from pydantic import BaseModel, ValidationError
 
-from runner.config.document import Document, KeyPath, Problems, dotted
+from runner.config.document import Document, KeyPath, Problems, dotted, value_at
 from runner.config.literals import Thousands
 from runner.config.references import map_scalars
 from runner.config.schema import Config, ScheduleSection
@@ -18,9 +18,14 @@ from runner.runtime.errors import suggest
 from runner.runtime.redaction import redact
 from runner.runtime.run_folder import RunFolder
 
+NO_LENGTH = "the run has no length. Set train.epochs, train.steps or train.tokens."
+
 # Our name for a setting, and the names that other trainers have for it.
 _FOREIGN_NAMES = {
     "task": "model",
+    "extends": "defaults",
+    "task.trainer, beside task.module": "trainer",
+    "seed": "seed_everything",
     "train.epochs": "max_epochs num_train_epochs num_epochs n_epochs",
     "train.steps": "max_steps max_iters num_training_steps",
     "optimizer.lr": "learning_rate lr",
@@ -176,13 +181,6 @@ def path_in(data: Any, location: KeyPath) -> KeyPath:
     return path
 
 
-def value_at(data: Any, path: KeyPath) -> Any:
-    """Return what nested dicts and lists hold at `path`."""
-    for part in path:
-        data = data[part]
-    return data
-
-
 # Values that pass the schema, and are wrong all the same.
 
 
@@ -208,8 +206,6 @@ def _init_problems(config: Config) -> Problems:
 def _training_problems(config: Config) -> Problems:
     if config.data.predict and "_target_" not in config.data.predict:
         yield ("data", "predict"), "data.predict has no _target_. Give it that of one set."
-    if not (config.train.epochs or config.train.steps or config.train.tokens):
-        yield ("train",), "the run has no length. Set train.epochs, train.steps or train.tokens."
     if config.guard.audit_steps and not config.train.exact:
         yield (
             ("guard", "audit_steps"),

@@ -14,6 +14,7 @@ from runner.runtime.redaction import SECRET, is_secret_name
 _PLACEHOLDER = re.compile(r"\\\$\{|\$\{(?P<body>[\w.\[\]/@ -]+(:[^}]*)?)\}")
 # The bodies that can be filled in: `NAME`, and Hydra's `oc.env:NAME` and `oc.env:NAME,default`.
 _VARIABLE = re.compile(r"(?P<name>\w+)|oc\.env: *(?P<hydra_name>\w+) *(,(?P<default>[^$]*))?")
+NESTED = re.compile(r"(?<!\\)\$\{[\w.]*(:[^}]*)?(?<!\\)\$\{")
 # Hydra's `???` for a value that has to be given, with any backslashes that escape it.
 _QUESTION_MARKS = re.compile(r"\\*\?\?\?")
 _HOW_TO_KEEP_TEXT = "put the text in single quotes, or \\ before it"
@@ -75,6 +76,8 @@ def expand(reference: str, hide_secrets: bool = False) -> str:
     """
     if _QUESTION_MARKS.fullmatch(reference):
         return reference[1:]
+    if NESTED.search(reference):
+        raise _NotSupportedError("one ${...} within another")
     return _PLACEHOLDER.sub(lambda placeholder: _look_up(placeholder, hide_secrets), reference)
 
 
@@ -137,7 +140,7 @@ def resolve(document: Document, secrets: Mapping[str, Any]) -> dict[KeyPath, Ref
             return Unavailable(f"{where} uses ${error}, which is not set. Set it, or {_HOW_TO_KEEP_TEXT}.")
         except _NotSupportedError as error:
             document.problems.append(
-                f"{where} has {error}, and only ${{NAME}} and ${{oc.env:NAME}}, of the environment, are filled in. "
+                f"{where} has {error}, and only ${{a.key}}, ${{NAME}} and ${{oc.env:NAME}} are filled in. "
                 f"Write the value itself, or {_HOW_TO_KEEP_TEXT}."
             )
             return Unavailable()

@@ -472,6 +472,8 @@ class Config(Section):
     """Default: `runs/<name>`."""
     seed: Learned[Annotated[Whole, Field(lt=2**32)]] = 0
     """Every random choice of the run follows from it."""
+    vars: Free[dict[str, Any]] = Field(default_factory=dict)
+    """Values of your own, such as `{fold: 0}`, for other keys to take as `${vars.fold}`."""
     task: Learned[Target | None] = None
     """A `_target_` that gives the `nn.Module` to train. Nested targets are built first."""
     data: DataSection = Field(default_factory=DataSection)

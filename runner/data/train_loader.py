@@ -3,7 +3,7 @@
 An epoch of the run is one pass over the data, a data epoch, unless `train.steps_per_epoch` gives it another length.
 """
 
-from collections.abc import Generator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from contextlib import AbstractContextManager
 from time import perf_counter
 from typing import Any
@@ -42,23 +42,43 @@ class TrainLoader:
         may_differ: bool = False,
         stages: Sequence[BatchStage] = (),
     ) -> None:
-        self.sampler = loader.sampler
-        _check_stages(self.sampler, stages)
-        self.forecast = Forecast(self.sampler, stages, train)
-        self._grows = bool(stages)
-        if isinstance(self.sampler, ShardSampler) and not (train.steps or train.steps_per_epoch or train.tokens):
-            raise InputError(ENDLESS_SHARDS)
-        self._changes = HandlerChanges(_user_objects(loader.source), may_differ)
-
-        self._loader = loader
+        self.loader_of_epoch: Callable[[int], Loader] | None = None  # for a run that has new data in some epochs
         self._train = train
         self._clock = clock
+        self._may_differ = may_differ
+        self._stages = stages
+        self._loaded: dict[str, Any] | None = None  # the state that a resume has brought, until its loader is there
+        self._use(loader)
+
+    def _use(self, loader: Loader) -> None:
+        train = self._train
+        self.sampler = loader.sampler
+        _check_stages(self.sampler, self._stages)
+        self.forecast = Forecast(self.sampler, self._stages, train)
+        if isinstance(self.sampler, ShardSampler) and not (train.steps or train.steps_per_epoch or train.tokens):
+            raise InputError(ENDLESS_SHARDS)
+        self._changes = HandlerChanges(_user_objects(loader.source), self._may_differ)
+
+        self.loader = loader
         self._epoch_setters = epoch_setters(loader.source.dataset)
         self._dataset_epoch: int | None = None  # what the dataset was last told
         self._data_has_changed = False  # since its reading began
+        self._is_plan_void = True
         self._expected_length: int | None = None  # of a map-style dataset
         if self.sampler.yields == "indices":
             self._expected_length = self.sampler.length
+
+    def renew(self, epoch: int) -> None:
+        """Take up the loader that `loader_of_epoch` gives, if that is another. Collective."""
+        assert self.loader_of_epoch is not None
+        loader = self.loader_of_epoch(epoch)
+        if loader is not self.loader:
+            loader.extra_reads.is_trial_due = self.loader.extra_reads.is_trial_due
+            self._use(loader)
+            self.set_epoch(epoch)
+        if self._loaded:
+            self._changes.load_state_dict(self._loaded)
+            self._loaded = None
 
     @property
     def steps_per_epoch(self) -> int | None:
@@ -70,26 +90,30 @@ class TrainLoader:
 
         Count each batch in `progress` before asking for the next.
         """
-        source = self._loader.source
         self._resize(progress)
+        self._is_plan_void = False
         plan = Plan(self.sampler, self._cursor_of(progress), once=False)
-        batches = self._loader.read(plan)
+        batches = self.loader.read(plan)
         batch = None
         try:
             while True:
                 asked_at = perf_counter()
+                source = self.loader.source
                 # A stream in this process takes up the new size as it goes. All else has been planned ahead.
-                if self._grows and self._resize(progress) and (source.workers or source.dataset is not None):
+                is_resized = self._stages and self._resize(progress)
+                if self._is_plan_void or (is_resized and (source.workers or source.dataset is not None)):
+                    self._is_plan_void = False
                     batches.close()
                     plan = Plan(self.sampler, self._cursor_of(progress), once=False)
-                    batches = self._loader.read(plan)
+                    batches = self.loader.read(plan)
+                    batch = None
                 if self._data_has_changed:
                     self._take_in_changes()
                     if source.workers and batch is not None:  # they have the old data, and have read ahead in it
                         batches.close()
                         if source.dataset is None:
                             plan = self._plan_of_stream_after(batch)
-                        batches = self._loader.read(plan)
+                        batches = self.loader.read(plan)
 
                 self._clock.is_reading_data = True
                 batch = next(batches)
@@ -108,6 +132,8 @@ class TrainLoader:
 
     def _cursor_of(self, progress: Progress) -> Cursor:
         """Return the cursor to read on from. What a finished epoch has dropped stays so, also for a smaller batch."""
+        if self.loader_of_epoch and progress.step and not progress.step_in_epoch:
+            return Cursor(progress.epoch)
         is_finished = progress.cursor.data_epoch < progress.epoch and not self._train.steps_per_epoch
         if is_finished and self.sampler.drop_last and self._expected_length is not None:
             return progress.cursor._replace(offset=self._expected_length)
@@ -115,7 +141,7 @@ class TrainLoader:
 
     def weigh(self, batch: Batch) -> None:
         """Weigh a batch's micro-batches again, after their data has changed. See `Loader.weigh`."""
-        self._loader.weigh(batch)
+        self.loader.weigh(batch)
 
     def ends_epoch(self, synced: SyncedBatch, progress: Progress) -> bool:
         """Return whether a batch is the last of its epoch. `progress` must not have counted it yet."""
@@ -129,6 +155,13 @@ class TrainLoader:
             return True
         next_size = self.forecast.batch_size(progress.step + 1, progress.weight + synced.weight)
         return self.sampler.yields == "indices" and not self.sampler.steps_left(batch.cursor.offset, next_size)
+
+    def pass_over_rest(self, batch: Batch) -> Cursor:
+        """Leave out what is left of an epoch from this batch on, and return the cursor for the next."""
+        if self._train.steps_per_epoch:
+            return batch.cursor
+        self._is_plan_void = True
+        return Cursor(batch.data_epoch + 1, state=batch.cursor.state if self.sampler.yields == "indices" else None)
 
     def exhausted(self, progress: Progress) -> bool:
         """Return whether the run has reached `train.tokens`, `train.steps` or `train.epochs`."""
@@ -157,21 +190,24 @@ class TrainLoader:
 
     def state_dict(self) -> dict[str, Any]:
         """Return what handlers have changed in the data. The place in it is part of the run's `Progress`."""
-        return self._changes.state_dict()
+        return self._loaded or self._changes.state_dict()
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._changes.load_state_dict(state)
+        if self.loader_of_epoch:
+            self._loaded = state
+        else:
+            self._changes.load_state_dict(state)
         self._data_has_changed = True
 
     def can_go_back_to(self, state: dict[str, Any]) -> bool:
         """Return whether loading an earlier `state` gives the data as it was then. A stream has to be built anew."""
-        return self.sampler.yields == "indices" and self._changes.are_covered_by(state)
+        return self.sampler.yields == "indices" and not self.loader_of_epoch and self._changes.are_covered_by(state)
 
     def _note_change(self) -> None:
         self._data_has_changed = True
         if self._expected_length is None:
             return
-        length = len(self._loader.source.dataset)
+        length = len(self.loader.source.dataset)
         if length != self._expected_length:
             raise InputError(
                 f"data.train had {self._expected_length} samples, and now has {length}, but its length must stay. "
@@ -181,7 +217,7 @@ class TrainLoader:
     def _take_in_changes(self) -> None:
         """Have the fetcher and the sampler look at the user's objects again, which may hold new generators."""
         self._data_has_changed = False
-        self._loader.source.fetcher.refresh()
+        self.loader.source.fetcher.refresh()
         if isinstance(self.sampler, StreamSampler):
             self.sampler.generators.search()
 
@@ -189,7 +225,7 @@ class TrainLoader:
         """Return a plan that goes on after `batch`. The place in the stream was lost with the worker that read it."""
         sampler = self.sampler
         if not isinstance(sampler, StreamSampler) or sampler.replays_earlier_epochs:
-            self._loader.source.workers = 0
+            self.loader.source.workers = 0
             console.warn(
                 "A handler changes data.train between epochs. A new worker would have to read that stream from the "
                 "run's start each time, so it is read without one from here on. Give it a set_epoch(epoch) method."

@@ -4,7 +4,6 @@ import csv
 import fcntl
 import json
 import os
-import re
 import shutil
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
@@ -14,13 +13,11 @@ from runner.runtime.errors import InputError
 from runner.runtime.own_files import sampled_digest
 from runner.runtime.privacy import keep_as_private
 from runner.runtime.run_folder import finite_or_none, read_object, sync, write_atomically
+from runner.runtime.spreadsheets import csv_cell
 
 Row = dict[str, Any]
 _NOTE = "note.json"  # in the hidden folder: how many rows are on disk, and what they depend on
 _PARQUET_BYTES = 2**24  # of JSON, in one row group
-# Where a formula could begin. A spreadsheet that separates by semicolons or tabs ignores the quotes of all cells but a
-# row's first, so for it a cell also begins after each of those, and after a line break.
-_BEFORE_FORMULA = re.compile(r'^(?= *[=+\-@\t\r])|(?<=[;\t\r\n])(?=[ "]*[=+\-@])')
 
 
 def check_output(path: Path) -> None:
@@ -171,9 +168,9 @@ class RowWriter:
         # Excel reads a CSV as UTF-8 only if it has a byte-order mark.
         with self._converted.open("w", encoding="utf-8-sig", errors="backslashreplace", newline="") as file:
             writer = csv.writer(file, quoting=csv.QUOTE_NONNUMERIC)
-            writer.writerow([_cell(name) for name in names])
+            writer.writerow([csv_cell(name) for name in names])
             for row in self._read_rows():
-                writer.writerow([_cell(row.get(name)) for name in names])
+                writer.writerow([csv_cell(row.get(name)) for name in names])
 
     def _write_parquet(self) -> None:
         import pyarrow.parquet
@@ -189,12 +186,3 @@ class RowWriter:
             raise InputError(
                 f"The rows do not fit a Parquet table: {error}. They are kept in {self._spool}, as JSON Lines."
             ) from None
-
-
-def _cell(value: Any) -> Any:
-    """Return a value for a CSV, with a `'` before any text that a spreadsheet would run as a formula."""
-    if isinstance(value, list | dict):
-        value = json.dumps(value, ensure_ascii=False)
-    if isinstance(value, str):
-        return _BEFORE_FORMULA.sub("'", value)
-    return value

@@ -12,6 +12,7 @@ from runner.distributed.engine import Engine
 from runner.distributed.gradients.base import GradientSum
 from runner.distributed.gradients.ddp import DdpSum
 from runner.distributed.gradients.exact.exact_sum import ExactSum
+from runner.distributed.gradients.manual import ManualSum
 from runner.distributed.gradients.zero import Zero3Sum, ZeroSum
 from runner.distributed.model.prepared import PreparedModel
 from runner.distributed.refusals import refusals
@@ -20,7 +21,7 @@ from runner.distributed.sharding.replicated import Replicated
 from runner.distributed.sharding.zero import Zero, Zero3
 from runner.distributed.world import World
 from runner.runtime.errors import InputError
-from runner.tasks.task import metric_modules
+from runner.tasks.task import members_of, metric_modules
 
 Strategy = tuple[Sharding, GradientSum]
 
@@ -55,6 +56,8 @@ def build_engine(
 
 def _ddp(model: PreparedModel, train: TrainSection, world: World, undo: ExitStack) -> Strategy:
     sharding = Replicated(model, world)
+    if model.optimizers and members_of(model.task).optimizes_manually:
+        return sharding, ManualSum(model, sharding, world)
     if train.exact:
         return sharding, ExactSum(model, sharding, world, undo, traits_of(train.strategy).shards_gradients)
     if world.replicas.size == 1 or not model.optimizers:

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from runner.config.schema import TrainSection
@@ -58,7 +58,7 @@ class Engine:
         self.outputs: dict[str, Any] = {}  # the scalars of this process's latest training micro-batch
         self._world = world
         self._syncs_batch_norm = train.sync_batchnorm and world.data.size > 1
-        self._needs_closure = any(map(needs_closure, model.optimizers.values()))
+        self._searches_line = not gradients.is_manual and any(map(needs_closure, model.optimizers.values()))
         self._transfer = transfer_to(world.device)
         self._annotate = members_of(model.task).annotate_on_host
         self._has_run = False
@@ -77,7 +77,8 @@ class Engine:
         """
         self._add_trainable(self.model.freezing.unfrozen())
         self.is_batch_cut = batch.micro_batch_count > 1
-        if self._needs_closure:
+        uses_closure = self._uses_closure(objective)
+        if uses_closure:
             self.keep_on_device(batch.local)
 
         for observer in self.observers:
@@ -91,7 +92,7 @@ class Engine:
             observer.gradients_ready(objective.guard.gradient_scale)
 
         # All that needs the other processes comes first, so that losing one does not tear an update.
-        if not self._needs_closure:
+        if not uses_closure:
             buffers.combine(batch.local.rounds)
         for observer in self.observers:
             observer.optimizers_begin(terms)
@@ -99,8 +100,8 @@ class Engine:
         if self._world.size > 1 or self._world.exact:  # so that an optimizer which draws keeps the replicas equal
             seed_host_and_device(mix(objective.seed, _AFTER_ALL), self._world.device)
         optimizers = self._optimizers_of(objective)
-        if self._needs_closure:
-            decision = self._line_search(batch, objective, optimizers)
+        if uses_closure:
+            decision = self._step_with_closure(batch, objective, optimizers, terms)
             buffers.combine(batch.local.rounds)
         else:
             decision = self.gradients.clip_and_step(optimizers, objective.guard)
@@ -136,7 +137,7 @@ class Engine:
                 buffers.begin_micro_batch(number)
                 share = micro.weight / batch.weight
                 data = next(inputs)
-                if self.gradients.may_repeat or self._needs_closure:  # `forward` may change what it is given
+                if self.gradients.may_repeat or self._uses_closure(objective):  # `forward` may change what it is given
                     data = copied(data)
                 with self._as_current(None if is_repeat else micro):
                     terms += self._run_micro_batch(micro, data, objective, share, denominator)
@@ -212,7 +213,7 @@ class Engine:
 
     def counts_labels(self, objective: Objective) -> bool:
         """Return whether a micro-batch's weight is to come from its cross-entropy, if it has one. Not collective."""
-        if self._states_denominator or objective.to_loss is not None:
+        if self._states_denominator or objective.to_loss is not None or self.gradients.is_manual:
             return False
         return self._denominators[objective.optimizer].is_needed is not False
 
@@ -224,27 +225,40 @@ class Engine:
 
     def _run_dummy(self, data: Any, objective: Objective) -> None:
         """Run both passes at weight zero, to take part in the collectives of the other processes' micro-batches."""
-        with self.state_preserved(), self._idling():
+        # A task that steps itself may count its steps, which an idle process makes too.
+        preserved = self.model.buffers.preserved() if self.gradients.is_manual else self.state_preserved()
+        with preserved, self._idling():
             output = self.gradients.forward(self._loss_function(objective, None), copied(data))
             self.gradients.backward(loss_of(read_output(output)) * 0, self._only_parameters(objective))
 
-    def _line_search(self, batch: SyncedBatch, objective: Objective, optimizers: Sequence[Optimizer]) -> StepDecision:
-        """Step an optimizer such as LBFGS, which evaluates the batch several times."""
+    def _uses_closure(self, objective: Objective) -> bool:
+        return self._searches_line or objective.stepper is not None
+
+    def _step_with_closure(
+        self, batch: SyncedBatch, objective: Objective, optimizers: Sequence[Optimizer], terms: list[Term]
+    ) -> StepDecision:
+        """Step by a closure. Its first call gives the gradients that are there, and a later one evaluates the batch."""
         task = self.model.task
         parameters = self._held[objective.optimizer]
         decision = objective.guard.decide(self.gradients.norm(parameters))
+        unused = [(parameter, parameter.grad) for parameter in parameters]
+        task.zero_grad()
 
-        def closure() -> Any:
+        def closure() -> Tensor:
             task.zero_grad()
-            with self.model.buffers.preserved():
-                terms = self._accumulate(batch, objective, is_repeat=True)
-                losses = [float(value) * share for name, value, share in terms if name == "loss"]
+            evaluated = terms
+            if not unused:
+                with torch.enable_grad(), self.model.buffers.preserved():
+                    evaluated = self._accumulate(batch, objective, is_repeat=True)
+            while unused:
+                parameter, gradient = unused.pop()
+                parameter.grad = gradient
             divide_gradients(parameters, decision.divisor)
+            losses = [float(value) * share for name, value, share in evaluated if name == "loss"]
             return torch.tensor(self._world.total(losses))
 
         if not decision.skipped.item():
-            for optimizer in optimizers:
-                optimizer.step(closure)
+            (objective.stepper or _step_each)(optimizers, closure)
         task.zero_grad()
         return decision
 
@@ -415,3 +429,8 @@ class Engine:
         self.gradients.load_state_dict(state)
         for name in self._denominators.keys() & state.get("denominators", {}).keys():
             self._denominators[name].load_state_dict(state["denominators"][name])
+
+
+def _step_each(optimizers: Sequence[Optimizer], closure: Callable[[], Any]) -> None:
+    for optimizer in optimizers:
+        optimizer.step(closure)

@@ -1,12 +1,17 @@
 """What one update minimises."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
+
+from torch import Tensor
+from torch.optim import Optimizer
 
 from runner.data.batch import MicroBatch
 from runner.optim.stepping import GradGuard
 
 Forward = Callable[[Any], Any]  # a task, or a function like its `forward`
+# Steps some optimizers. Its second argument is a closure, which gives them their gradients and returns the loss.
+Stepper = Callable[[Sequence[Optimizer], Callable[[], Tensor]], None]
 ALL = ""  # in place of an optimizer's name: all of them at once
 
 
@@ -19,6 +24,7 @@ class Objective(NamedTuple):
         guard: Scales the loss, clips the gradient, and decides whether to skip the update.
         seed: Each micro-batch's seed is derived from it.
         to_loss: Makes a loss of the function's output, if that is not one. For a dummy, the micro-batch is None.
+        stepper: Steps the optimizers in the engine's place. Their gradients must be whole on every process.
     """
 
     function: Forward
@@ -26,3 +32,4 @@ class Objective(NamedTuple):
     guard: GradGuard
     seed: int
     to_loss: Callable[[MicroBatch | None, Any], Any] | None = None
+    stepper: Stepper | None = None

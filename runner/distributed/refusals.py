@@ -51,6 +51,9 @@ def refusals(
     if not optimizers and not traits.shards_weights:
         return
 
+    if optimizers and members_of(task).optimizes_manually:
+        for reason in _against_manual(task, train, processes):
+            yield ("task",), f"Manual optimization cannot be used {reason}"
     if optimizers and members_of(task).global_loss:
         for reason in _against_global_loss(task, optimizers, train):
             yield ("task",), f"A task with global_loss {reason} {RENAME_GLOBAL_LOSS}"
@@ -114,6 +117,17 @@ def _against_exact(task: nn.Module, train: TrainSection) -> Iterator[str]:
     strided = [name for name, parameter in task.named_parameters() if not parameter.is_contiguous()]
     if strided and train.strategy != "ddp":
         yield f"under {train.strategy}, which would change how {strided[0]} lies in memory. Use train.strategy=ddp."
+
+
+def _against_manual(task: nn.Module, train: TrainSection, processes: int) -> Iterator[str]:
+    if train.strategy != "ddp":
+        yield f"under {train.strategy}, since the module works on whole gradients. Use train.strategy=ddp."
+    if train.exact:
+        yield "with train.exact, which adds up whole updates. A batch in one micro-batch differs only by round-off."
+    if train.precision == "fp16":
+        yield "with fp16, whose loss scale the module would see. Use train.precision=bf16."
+    if processes > 1 and sparse_parameters(task):
+        yield "with sparse gradients on several processes. Build the embedding with sparse=False."
 
 
 def _against_global_loss(

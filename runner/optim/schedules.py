@@ -330,7 +330,7 @@ class Schedules:
 
         Where `total` is stretched to a budget of tokens, what counts back from the end needs the true `last_step`.
         """
-        if total is None and any(schedule.curve.needs_total() for schedule in self._curve_schedules):
+        if total is None and self.needs_total():
             raise InputError(
                 "The schedule needs the run's length, and the training data has none. "
                 "Set train.steps or train.steps_per_epoch, or use schedule.name=constant."
@@ -338,6 +338,10 @@ class Schedules:
         self._total = total or 0
         self._last_step = last_step or self._total
         self._set_curves(progress.step)
+
+    def needs_total(self) -> bool:
+        """Return whether a curve depends on the run's length."""
+        return any(schedule.curve.needs_total() for schedule in self._curve_schedules)
 
     def _set_curves(self, step: int) -> None:
         for schedule in self._curve_schedules:

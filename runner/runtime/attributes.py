@@ -172,7 +172,7 @@ class Attributes:
 
     def apply(self, changes: Iterable[Change]) -> None:
         """Make these changes, as far as the objects that they are about are there."""
-        owners = self._owners()
+        owners = self.owners()
         for place, value, how in changes:
             if place[:-1] not in owners:
                 continue
@@ -202,9 +202,9 @@ class Attributes:
 
     def holders(self) -> list[dict[str, Any]]:
         """Return the `__dict__` of each root and helper."""
-        return [attributes_of(owner) for owner in self._owners().values()]
+        return [attributes_of(owner) for owner in self.owners().values()]
 
-    def _owners(self) -> dict[Place, Any]:
+    def owners(self) -> dict[Place, Any]:
         """Return the roots and the helper objects within them, each once."""
         owners: dict[Place, Any] = {(name,): root for name, root in self._roots().items()}
         seen = {id(owner) for owner in owners.values()}
@@ -223,7 +223,7 @@ class Attributes:
     def slots(self) -> dict[Place, Slot]:
         """Return where each attribute is kept."""
         slots = {}
-        for place, owner in self._owners().items():
+        for place, owner in self.owners().items():
             attributes = attributes_of(owner)
             for key, _ in _plain_items(owner):
                 slots[*place, key] = Slot(owner, attributes, key)

@@ -46,6 +46,11 @@ class OtherProcessFailed(RunError):
         self.is_told_elsewhere = is_told_elsewhere
 
 
+def status_after(error: BaseException) -> str:
+    """Return the status of a run that this error has ended: `pruned` for a search's `TrialPruned`, or else `failed`."""
+    return "pruned" if any(kind.__name__ == "TrialPruned" for kind in type(error).__mro__) else "failed"
+
+
 def suggest(word: str, choices: Iterable[str]) -> str:
     """Return a sentence that names the choice nearest to a mistyped word, or lists the choices if none is near."""
     by_lower_case = {choice.lower(): choice for choice in choices}

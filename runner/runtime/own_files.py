@@ -253,6 +253,16 @@ def check_own_page(path: Path) -> None:
     raise InputError(f"{path} would be overwritten, and Lockstep did not write it. Give another --output.")
 
 
+def check_own_table(path: Path, headings: str) -> None:
+    """Raise unless a table may be written there: the file is new, or has these headings in its first line."""
+    if not os.path.lexists(path):
+        return
+    with suppress(OSError), path.open("rb") as file:
+        if headings.encode() in file.readline(_PIECE_BYTES):
+            return
+    raise InputError(f"{path} would be overwritten, and Lockstep did not write it. Give another --csv.")
+
+
 def files_in(folder: Path) -> list[Path]:
     """Return the files in a folder and below it, but for any listing."""
     return sorted(path for path in folder.rglob("*") if not path.is_dir() and path.name != _LISTING)

@@ -50,6 +50,12 @@ class Progress:
         self.announced = False
         self.settled = False
 
+    def end_epoch(self, cursor: Cursor) -> None:
+        """End the epoch without another step, and go on from `cursor` in the next."""
+        self.cursor = cursor
+        self.epoch_done = True
+        self.settled = False
+
     def state_dict(self) -> dict[str, Any]:
         """Return the counters as plain values, for a checkpoint."""
         state = dict(vars(self))

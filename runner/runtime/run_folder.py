@@ -221,11 +221,11 @@ class RunFolder:
     def write_summary(self, summary: dict[str, Any], durable: bool = True) -> None:
         write_atomically(self.summary, to_json(summary, indent=2) + "\n", durable)
 
-    def mark_failed(self, error: str) -> None:
+    def mark_failed(self, error: str, status: str = "failed") -> None:
         """Put an error into the summary, unless it has one: the later errors follow from the first."""
         summary = self.read_summary()
-        if summary.get("status") not in (None, "failed"):
-            self.write_summary(summary | {"status": "failed", "error": scrub(error)})
+        if summary.get("status") not in (None, "failed", "pruned"):
+            self.write_summary(summary | {"status": status, "error": scrub(error)})
 
     def record(self, event: str, **facts: Any) -> None:
         """Add a line to the history of starts, saves, skips and ends. Losing a line must not end a run."""

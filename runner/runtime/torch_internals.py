@@ -385,3 +385,14 @@ class FsdpGroup:
     def note_trainable(self) -> None:
         """Tell FSDP that other parameters are trainable. It takes the gradients' types from those of its first call."""
         self._group._init_mp_dtypes()
+
+
+def inner_schedulers(scheduler: Any) -> list[Any]:
+    """Return a scheduler, and those that it chains or runs one after another."""
+    return [scheduler, *(inner for each in getattr(scheduler, "_schedulers", ()) for inner in inner_schedulers(each))]
+
+
+def scale_last_rates(scheduler: Any, factor: float) -> None:
+    """Scale what a scheduler's `get_last_lr` gives."""
+    if hasattr(scheduler, "_last_lr"):
+        scheduler._last_lr = [rate * factor for rate in scheduler._last_lr]

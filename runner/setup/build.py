@@ -32,7 +32,7 @@ from runner.setup.folder import LockedRunFolder
 from runner.setup.frozen_base import base_samples
 from runner.setup.init_from import UnfinishedRun
 from runner.setup.lazy_layers import initialise_lazy
-from runner.setup.lightning import optimizers_of
+from runner.setup.lightning.training import before_hooks, before_optimizers
 from runner.setup.loaders import Loaders, RunData, build_data
 from runner.setup.objects import GivenObjects
 from runner.setup.provenance import launch_provenance
@@ -44,7 +44,7 @@ from runner.tasks.scores import better_direction
 from runner.trainer.checkpointer import Checkpointer
 from runner.trainer.current_batch import CurrentBatch
 from runner.trainer.ema import Ema, OptimizerModes
-from runner.trainer.evaluator import EvaluationHooks, Evaluator
+from runner.trainer.evaluator import Evaluator
 from runner.trainer.final_test import FinalTest
 from runner.trainer.fingerprints import Fingerprints
 from runner.trainer.going_back import GoingBack
@@ -58,6 +58,7 @@ from runner.trainer.stages import Stages
 from runner.trainer.state import TrainState
 from runner.trainer.step import TrainStep
 from runner.trainer.sync import StepSync
+from runner.trainer.task_hooks import TaskHooks
 from runner.trainer.task_settings import TaskAttributes, TrainEvalModes, momentum_teachers
 from runner.trainer.trainer import Trainer
 from runner.trainer.validation import Validation
@@ -73,7 +74,6 @@ class BuiltRun:
     data: RunData
     checkpoint: Checkpoint | None  # the one that it goes on from
     changes: Changes  # since that checkpoint
-    hooks: EvaluationHooks
 
 
 def build_run(
@@ -100,7 +100,7 @@ def build_run(
 
     # The data and the task, and how far the run has come.
     data = build_data(config, given, world, checkpoint, clock, found_size)
-    config = config.replacing({"data.micro_batch_size": data.micro_batch_size})
+    config = data.objects.config.replacing({"data.micro_batch_size": data.micro_batch_size})
     task = data.objects.task
     progress = Progress()
     unfinished = None  # another trainer's run, which this one takes over
@@ -117,11 +117,9 @@ def build_run(
 
     # The optimizers. A change that a resume does not allow is refused here, before any sharding.
     if isinstance(task, Lightning):
-        task.host.run = _RunSoFar(
-            progress.epoch, progress.step, length.total_steps, data.train.steps_per_epoch, locked.folder.path, {}
-        )
-        optimizer, scheduler = optimizers_of(task.host, config, given.optimizer, given.scheduler)
-        given = replace(given, optimizer=optimizer, scheduler=scheduler)
+        given = before_optimizers(task.host, config, given, data, length, progress, checkpoint, undo)
+    if given.optimizer is None:  # the config's is built, and so its name is written down
+        config = config.with_origin(replace(config.origin, leaves_optimizer_open=False))
     optimizers = undo.enter_context(closing(Optimizers(task, config.optimizer, config.optimizers, given.optimizer)))
     config = _with_default_schedule(config, given, checkpoint)
     definition = define(config, given, optimizers, data.train.sampler.length, data.loaders.batch_size)
@@ -173,6 +171,8 @@ def build_run(
     launches = launches_until_now(checkpoint, progress.step, changes, locked.is_branching)
     about = about_launch(config, task, inputs, launches)
     about |= {"size_is_default": data.micro_batch_size_is_default, "momentum_teachers": teachers}
+    if isinstance(task, Lightning):
+        before_hooks(task.host, data, state)
     hooks = undo.enter_context(closing(hooks_for(task, engine, world)))
     trainer = _build_trainer(config, state, data, events, hooks, locked, clock, about, given.can_be_built_again())
     undo.callback(trainer.checkpointer.close)
@@ -182,7 +182,7 @@ def build_run(
         trainer.going_back.take_noted()
     else:
         start_new_run(trainer, optimizer_state)
-    return BuiltRun(trainer, data, checkpoint, changes, hooks)
+    return BuiltRun(trainer, data, checkpoint, changes)
 
 
 def _prepare_task(config: Config, data: RunData, world: World, checkpoint: Checkpoint | None) -> LateBuffers:
@@ -238,7 +238,7 @@ def _build_trainer(
     state: TrainState,
     data: RunData,
     events: Events,
-    hooks: EvaluationHooks,
+    hooks: TaskHooks,
     locked: LockedRunFolder,
     clock: Clock,
     about: dict[str, Any],
@@ -262,7 +262,7 @@ def _build_trainer(
         throughput=Throughput(config.log.peak_tflops, config.train.precision, world, progress, time_account),
         fingerprint=fingerprints.take if config.train.exact else None,
     )
-    train_step = TrainStep(state, config, logger)
+    train_step = TrainStep(state, config, logger, hooks.stepper)
 
     seconds_left = None
     if config.train.max_minutes:
@@ -283,6 +283,7 @@ def _build_trainer(
         events=events,
         clock=clock,
         spellings=spellings if isinstance(state.task, Lightning) else None,
+        own_rule=hooks.is_validation_due,
     )
     checkpointer = Checkpointer(
         settings=config.checkpoint,
@@ -325,6 +326,7 @@ def _build_trainer(
         sync=sync,
         batch=batch,
         train_step=train_step,
+        hooks=hooks,
         logger=logger,
         evaluator=evaluator,
         validation=validation,
@@ -346,15 +348,3 @@ def _can_add_trainable(config: Config) -> bool:
 def seed_handlers(event: Event, seed: int, step: int, device: torch.device) -> None:
     """Seed what the user's handlers of an event draw at this step."""
     seed_host_and_device(derive(seed, Purpose.HANDLER, zlib.crc32(event.encode()), step), device)
-
-
-@dataclass(frozen=True)
-class _RunSoFar:
-    """What a LightningModule can ask its trainer in `configure_optimizers`, before there is a `Run`."""
-
-    epoch: int
-    step: int
-    total_steps: int | None
-    steps_per_epoch: int | None
-    run_dir: Path
-    metrics: dict[str, float]

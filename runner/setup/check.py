@@ -11,7 +11,7 @@ from runner.checkpoint.remote import check_client
 from runner.config.document import Problems
 from runner.config.external.reconcile import deepspeed_json, reconcile
 from runner.config.load import ConfigSource, load_config
-from runner.config.problems import urls
+from runner.config.problems import NO_LENGTH, urls
 from runner.config.schema import WANDB_TEXT_KEYS, Config
 from runner.config.targets import check_arguments, check_targets, in_project, locate
 from runner.distributed import deepspeed_internals
@@ -98,12 +98,14 @@ def is_lightning(config: Config, given: GivenObjects) -> bool:
 
 
 def _check_required(config: Config, given: GivenObjects) -> Problems:
-    """Yield a problem if nothing gives the task, or the training data."""
+    """Yield a problem if nothing gives the task, the training data or the run's length."""
     advice = "Give it a _target_, or pass it to runner.fit."
     if config.task is None and given.task is None:
         yield ("task",), f"task is not set. {advice}"
     if config.data.train is None and given.train is None and not is_lightning(config, given):
         yield ("data", "train"), f"data.train is not set. {advice}"
+    if not (config.train.epochs or config.train.steps or config.train.tokens or is_lightning(config, given)):
+        yield ("train",), NO_LENGTH
 
 
 def _check_nodes(config: Config) -> Problems:

@@ -74,8 +74,9 @@ def attach_listeners(built: BuiltRun, given: GivenObjects, debug: bool, undo: Ex
             undo.enter_context(closing(callback))
         _attach(trainer, callback, state_names, is_builtin=True)
     _add_builtin_handlers(trainer)
-    _attach_users(built, run, listeners, state_names)
-    if trainer.logger.throughput.peak and not members_of(trainer.state.task).update:
+    _attach_users(built, run, listeners, state_names, writes_files=not debug)
+    members = members_of(trainer.state.task)
+    if trainer.logger.throughput.peak and not (members.update or members.optimizes_manually):
         _count_flops_once(trainer)  # after the user's handlers, which may change the batch
 
 
@@ -83,7 +84,7 @@ def attach_only_users(built: BuiltRun) -> Run:
     """Attach the task and the config's callbacks, less any trackers, and return the `Run` that they see."""
     listeners, _ = _users_listeners(built.trainer, ())
     run = _show_run(built.trainer, Trackers([]))
-    _attach_users(built, run, listeners, Counter())
+    _attach_users(built, run, listeners, Counter(), writes_files=False)
     return run
 
 
@@ -188,10 +189,12 @@ def _users_listeners(trainer: Trainer, given: Sequence[Any]) -> tuple[list[Any],
     return listeners, trackers
 
 
-def _attach_users(built: BuiltRun, run: Run, listeners: Sequence[Any], state_names: Counter[str]) -> None:
+def _attach_users(
+    built: BuiltRun, run: Run, listeners: Sequence[Any], state_names: Counter[str], writes_files: bool
+) -> None:
     trainer = built.trainer
-    if isinstance(built.hooks, LightningHooks):
-        built.hooks.listen(run, trainer.state, trainer.logger)
+    if isinstance(trainer.hooks, LightningHooks):
+        trainer.hooks.listen(run, trainer.state, trainer.logger, built.checkpoint, writes_files)
     for handler in handlers_of_task(trainer.state.task):
         trainer.events.add(handler)
     _keep_handlers_state(built, listeners)

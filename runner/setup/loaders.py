@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from runner.checkpoint.format import Checkpoint
+from runner.config.problems import NO_LENGTH
 from runner.config.schema import Config, DataSection
 from runner.data.batch import BatchSplitter
 from runner.data.libraries import may_look_at_rank
@@ -17,6 +18,7 @@ from runner.data.sources import SourceBuilder, batch_size_of
 from runner.data.train_loader import TrainLoader
 from runner.distributed.world import World
 from runner.runtime.clock import Clock
+from runner.runtime.errors import InputError
 from runner.setup.content import content_digest
 from runner.setup.objects import GivenObjects, UserObjects, build_objects
 from runner.tasks.task import members_of
@@ -47,14 +49,17 @@ class Loaders:
         self.batch_size = batch_size_of(objects.train, settings)
         self.splitter = BatchSplitter(settings.fixed_micro_batch_size or _UNSPLIT, world.data.rank, world.data.size)
 
-    def training(self) -> Loader:
-        """Return the loader of the training set. Collective."""
+    def training(self, data: Any = None) -> Loader:
+        """Return the loader of the training set, or of other `data` in its place. Collective."""
         collate = None if self._objects.loader_has_collate else self._objects.collate
-        return self._build(self._objects.train, "data.train", collate)
+        return self._build(self._objects.train if data is None else data, "data.train", collate)
 
     def held_out(self, split: str) -> dict[str, Loader]:
         """Return the loaders of `val` or `test`, by the sets' names. Collective."""
-        sets = self._objects.val if split == "val" else self._objects.test
+        return self.of_sets(split, self._objects.val if split == "val" else self._objects.test)
+
+    def of_sets(self, split: str, sets: dict[str, Any]) -> dict[str, Loader]:
+        """Return loaders of these sets as those of a held-out split. Collective."""
         return {
             name: self._build(data, f"data.{split}.{name}".rstrip("."), self._objects.collate)
             for name, data in sets.items()
@@ -105,6 +110,9 @@ def build_data(
 ) -> RunData:
     """Build the task and the data of a launch that goes on from `checkpoint`, if there is one. Collective."""
     objects = build_objects(config, given, world)
+    config = objects.config
+    if not (config.train.epochs or config.train.steps or config.train.tokens):
+        raise InputError(f"train: {NO_LENGTH}")
     earlier_size = checkpoint["about"].get("micro_batch_size") if checkpoint else found_size
     size = micro_batch_size(config.data, objects.train, world, earlier_size)
     loaders = Loaders(config.data.model_copy(update={"micro_batch_size": size}), config.seed, objects, world)

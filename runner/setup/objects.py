@@ -22,7 +22,7 @@ from runner.hf.pairing import check_records, default_collate_for, pair
 from runner.hf.post_training import WithFrozenModel
 from runner.runtime.errors import InputError
 from runner.runtime.seeds import seed_everything
-from runner.setup.lightning import set_up_module, with_module_data
+from runner.setup.lightning.data import set_up_module, with_module_data
 from runner.setup.splits import Goal, Splits
 from runner.tasks import Lightning
 
@@ -64,6 +64,7 @@ class GivenObjects:
 class UserObjects:
     """The task and the data, whether they were handed in or built."""
 
+    config: Config  # with the settings that a Lightning task's Trainer brings
     task: nn.Module
     train: Any
     val: dict[str, Any]  # by name; a single set has the empty name
@@ -87,7 +88,8 @@ def build_objects(config: Config, given: GivenObjects, world: World, purpose: Go
         splits = run_splits
         if isinstance(task, Lightning):
             set_up_module(task, config, world, purpose)
-            splits = with_module_data(task, run_splits, collate, config, purpose)
+            splits = with_module_data(task, run_splits, collate, purpose)
+            config = task.host.situation.config
         sets = splits.all_sets()
         collate = collate or default_collate_for(sets, task)
 
@@ -102,11 +104,13 @@ def build_objects(config: Config, given: GivenObjects, world: World, purpose: Go
     is_sharded = world.size > 1 and (traits_of(config.train.strategy).shards_weights or world.expert.size > 1)
     pair(task, sets, collate, is_sharded)
     if purpose == "predict":
-        return _for_prediction(task, splits.test, collate, world)
+        return _for_prediction(config, task, splits.test, collate, world)
     _check_records(sets, collate, world)
 
-    is_modules_loader = splits.train is not run_splits.train
-    return UserObjects(task, splits.train, splits.val, splits.test, collate, loader_has_collate=is_modules_loader)
+    is_modules_loader = run_splits.train is None
+    return UserObjects(
+        config, task, splits.train, splits.val, splits.test, collate, loader_has_collate=is_modules_loader
+    )
 
 
 @contextmanager
@@ -159,7 +163,7 @@ def _build_sets(node: dict[str, Any] | None, handed_in: Any, seed: int) -> dict[
     return {"": data}
 
 
-def _for_prediction(task: nn.Module, sets: dict[str, Any], collate: Any, world: World) -> UserObjects:
+def _for_prediction(config: Config, task: nn.Module, sets: dict[str, Any], collate: Any, world: World) -> UserObjects:
     """Return the task with the one set to predict on, and a collate function that needs no labels. Collective."""
     if len(sets) != 1:
         found = f"data.test has {len(sets)} sets" if sets else "there is no data.test"
@@ -169,7 +173,7 @@ def _for_prediction(task: nn.Module, sets: dict[str, Any], collate: Any, world: 
         collate = collate.without_labels()
     if not isinstance(samples, DataLoader):  # whose own collator would ask for labels
         _check_records([samples], collate, world)
-    return UserObjects(task, train=None, val={}, test={"": samples}, collate=collate)
+    return UserObjects(config, task, train=None, val={}, test={"": samples}, collate=collate)
 
 
 def _check_records(sets: list[Any], collate: Any, world: World) -> None:

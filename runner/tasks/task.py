@@ -66,6 +66,7 @@ class TaskMembers:
     export: Callable[[Path], object] | None
     parallelize: Callable[[Any], object] | None
     save_frozen: bool
+    optimizes_manually: bool  # a `Lightning` task's `forward` may make the backward passes and the steps itself
 
 
 def members_of(task: nn.Module) -> TaskMembers:
@@ -102,6 +103,7 @@ def members_of(task: nn.Module) -> TaskMembers:
         export=export,
         parallelize=_method(task, "parallelize"),
         save_frozen=getattr(task, "save_frozen", True),
+        optimizes_manually=getattr(task, "optimizes_manually", False) is True,
     )
 
 

@@ -29,13 +29,15 @@ from runner.runtime.seeds import generators_restored, seed_everything
 from runner.runtime.stopping import StopRequests
 from runner.setup.check import check_code
 from runner.setup.frozen_base import check_same_base
-from runner.setup.lightning import builds_late
+from runner.setup.lightning.data import builds_late
+from runner.setup.lightning.users_trainer import former_layout
 from runner.setup.loaders import Loaders
 from runner.setup.objects import GivenObjects, build_objects, build_task
 from runner.setup.ranks import align_task
 from runner.setup.session import enter_session, for_these_processes
 from runner.tasks import Lightning, Supervised
-from runner.tasks.lightning.host import KEPT_AS
+from runner.tasks.lightning.checkpoint_hooks import KEPT_AS, call_load_hooks
+from runner.tasks.lightning.situation import Situation
 from runner.trainer.evaluator import Evaluator
 from runner.trainer.sync import StepSync
 from runner.trainer.task_settings import TrainEvalModes, load_attributes
@@ -114,7 +116,7 @@ def trained_task(
             task = build_task(config, World(_CPU) if spill_to else None, spill_to)
     if isinstance(task, Lightning) and builds_late(task):
         with in_project(config), generators_restored(), closing(task.host):
-            task.host.attach(config, _CPU)
+            task.host.attach(Situation(config, _CPU, former_layout(task.host.users_trainer, config)))
             task.host.prepare_data()
             seed_everything(config.seed)
             task.host.set_up("fit")
@@ -131,4 +133,4 @@ def _load_settings(task: nn.Module, checkpoint: Checkpoint) -> None:
     if isinstance(task, Pretrained | Supervised):
         vars(task.data_notes).update(checkpoint["about"]["data_notes"])
     if isinstance(task, Lightning) and f"state/{KEPT_AS}" in checkpoint:
-        task.host.load_state_dict(checkpoint[f"state/{KEPT_AS}"])
+        call_load_hooks(task.host, checkpoint[f"state/{KEPT_AS}"])

@@ -1,7 +1,7 @@
 """Validation and test, in which every sample counts once, by its weight, on any process count."""
 
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
+from contextlib import closing, contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -19,28 +19,10 @@ from runner.tasks.task import forbid_global_loss_calls, members_of
 from runner.trainer.metrics.means import Means, ReadTerm, pooled, read_terms
 from runner.trainer.metrics.whole_set import WholeSetMetrics
 from runner.trainer.sync import AgreedError, StepSync
+from runner.trainer.task_hooks import TaskHooks
 from runner.trainer.task_settings import TrainEvalModes
 
 _MOST_PENDING_TERMS = 4096  # that stay on the device before they are read
-
-
-class EvaluationHooks:
-    """Contexts around each validation, test and prediction. These do nothing; a LightningModule's call its hooks."""
-
-    def during(self, split: str, metrics: dict[str, float]) -> AbstractContextManager[None]:
-        """Return the context around all sets of a split. At its end `metrics` is whole, and more may be added."""
-        return nullcontext()
-
-    def trying(self, split: str) -> AbstractContextManager[None]:
-        """Return the context around a call that only tries that split's data."""
-        return nullcontext()
-
-    def batch(self, set_number: int | None, number: int) -> AbstractContextManager[None]:
-        """Return the context around one batch. A split's only set has no number."""
-        return nullcontext()
-
-    def close(self) -> None:
-        """Let go of the task."""
 
 
 class Evaluator:
@@ -54,7 +36,7 @@ class Evaluator:
         world: World,
         clock: Clock,
         seed: int,
-        hooks: EvaluationHooks,
+        hooks: TaskHooks,
     ) -> None:
         self._engine = engine
         self._task = engine.model.task
@@ -124,7 +106,8 @@ class Evaluator:
         for number, local in enumerate(batches):
             self._clock.beat()
             batch = self._sync.sync_batch(local)
-            self._sync.raise_if_interrupted()
+            if self._hooks.is_state_whole:
+                self._sync.raise_if_interrupted()
             with self._hooks.batch(set_number, number):
                 yield batch
 

@@ -36,10 +36,16 @@ class FinalTest:
     training_set: Any
     read_alone: Callable[[Any], Loader]  # gives a loader that reads a set as one process would
 
-    def measure(self, ranked_steps: list[int]) -> dict[str, float]:
-        """Return the test metrics of the best checkpoint that is whole. The task gets its last weights back."""
+    def measure(self, ranked_steps: list[int] | None) -> dict[str, float]:
+        """Return the test metrics of the best checkpoint that is whole. The task gets its last weights back.
+
+        With no `ranked_steps`, they are those of the task as it is.
+        """
         if not self.loaders:
             return {}
+        if ranked_steps is None:
+            console.say("Testing the final weights.")
+            return self.evaluator.measure("test", self.loaders)
         state = self.state
         device = state.world.device
         last = Checkpoint(self.folder.checkpoint(state.progress.step), device)

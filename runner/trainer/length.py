@@ -23,6 +23,10 @@ class RunLength:
         """Set the rates for the coming step, after a build or a load."""
         schedules.start(self._progress, self.total_steps or self._tokens)
 
+    def count_again(self) -> None:
+        """Follow a training set of another length. The schedules are left as they are."""
+        self.total_steps = self._last_step(self._weight_per_sample(), self._tokens)
+
     def stretch_to_tokens(self, coming: SyncedBatch, schedules: Schedules) -> None:
         """Stretch the schedules, so that the share of them that has passed is the share of the tokens that is spent."""
         if not self.is_estimated:

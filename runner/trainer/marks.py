@@ -16,8 +16,10 @@ import torch
 from torch import Tensor, nn
 
 from runner.checkpoint.shards import Shard
+from runner.data.batch import SyncedBatch
 from runner.data.shards import ShardSampler, as_of_earlier
 from runner.distributed.model.buffers import BufferSnapshot
+from runner.distributed.objective import Objective
 from runner.distributed.observer import Observer
 from runner.runtime.clock import Clock
 from runner.runtime.collectives import collectives_refused
@@ -114,6 +116,10 @@ class Marks(Observer):
                 self._marks.clear()
             else:
                 self._add(mark)
+
+    def update_begins(self, batch: SyncedBatch, objective: Objective) -> None:
+        if self._state.engine.gradients.is_manual:
+            self.void()
 
     def optimizers_begin(self, terms: list[Term]) -> None:
         self.void()

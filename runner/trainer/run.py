@@ -36,7 +36,7 @@ class Run:
 
     @property
     def status(self) -> str:
-        """`running`. In `after_run` it is `finished` or `interrupted`, and in `on_exception`, `failed`."""
+        """`running`. In `after_run` it is `finished` or `interrupted`; in `on_exception`, `failed` or `pruned`."""
         return self._trainer.status
 
     @property

@@ -1,6 +1,6 @@
 """Everything that a run is at one step: what a checkpoint holds, and what loading one sets."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any, Protocol
@@ -58,6 +58,8 @@ class TrainState:
 
     parts: dict[str, Stateful] = field(init=False)
     whole_cursor: Cursor = field(default_factory=Cursor, init=False)  # the last with all processes' places in the data
+    # Gives the weights to evaluate that a part has found while it gave its state, by their names in the task.
+    other_eval_weights: Callable[[], dict[str, Tensor]] = field(default=dict, init=False)
     _loaded: Checkpoint | None = field(default=None, init=False)
 
     def __post_init__(self) -> None:
@@ -147,6 +149,8 @@ class TrainState:
             with self.optimizer_modes.applied():
                 weights = [weight.clone() for weight in sharding.local_weights()]
         else:
+            others = self.other_eval_weights().items()
+            yield from ((name, value) for name, value in others if name not in self._about["tied"])
             return
         model = self.engine.model
         for name, weight in zip(model.freezing.joined, weights, strict=True):

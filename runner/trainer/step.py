@@ -8,7 +8,7 @@ from runner.config.schema import Config
 from runner.config.values import step_range
 from runner.data.batch import SyncedBatch
 from runner.distributed.global_loss import GlobalLoss
-from runner.distributed.objective import ALL, Forward, Objective
+from runner.distributed.objective import ALL, Forward, Objective, Stepper
 from runner.optim.stepping import GradGuard
 from runner.runtime.seeds import Purpose, derive, mix, seed_host_and_device
 from runner.tasks.task import members_of
@@ -19,14 +19,16 @@ from runner.trainer.state import TrainState
 class TrainStep:
     """Has the engine make a step's updates, each with its own seed and its optimizer's guard, and logs them."""
 
-    def __init__(self, state: TrainState, config: Config, logger: MetricsLogger) -> None:
+    def __init__(self, state: TrainState, config: Config, logger: MetricsLogger, stepper: Stepper | None) -> None:
         self._state = state
         self._logger = logger
         self._seed = config.seed
         self._forward_seed = derive(config.seed, Purpose.FORWARD)
         self.skip_steps = [step_range(steps) for steps in config.train.skip_steps]
+        self._stepper = stepper
+        train = config.train.model_copy(update={"clip_grad_norm": None}) if stepper else config.train
         self._guards = {
-            name: GradGuard(config.train, config.guard, state.world.device) for name in (ALL, *state.optimizers.by_name)
+            name: GradGuard(train, config.guard, state.world.device) for name in (ALL, *state.optimizers.by_name)
         }
         members = members_of(state.task)
         self._custom_update = members.update
@@ -62,7 +64,7 @@ class TrainStep:
         state = self._state
         name = ALL if optimizer is None else state.optimizers.name_of(optimizer)
         seed = mix(mix(self._forward_seed, state.progress.step), updates_done)
-        objective = Objective(function, name, self._guards[name], seed)
+        objective = Objective(function, name, self._guards[name], seed, stepper=self._stepper)
         if self._global_loss:
             objective = self._global_loss.objective(batch, objective)
         terms, decision = state.engine.update(batch, objective)

@@ -8,7 +8,7 @@ from runner.config.schema import Config
 from runner.data.train_loader import TrainLoader
 from runner.distributed.world import World
 from runner.runtime.clock import Clock
-from runner.runtime.errors import BuildAgain, RunError
+from runner.runtime.errors import BuildAgain, RunError, status_after
 from runner.runtime.events import Event, Events
 from runner.runtime.run_folder import RunFolder
 from runner.trainer.checkpointer import Checkpointer
@@ -22,6 +22,7 @@ from runner.trainer.rescue import Rescue
 from runner.trainer.state import TrainState
 from runner.trainer.step import TrainStep
 from runner.trainer.sync import AgreedError, Interrupted, Request, StepSync
+from runner.trainer.task_hooks import TaskHooks
 from runner.trainer.validation import Validation
 
 
@@ -42,6 +43,7 @@ class Trainer:
     sync: StepSync  # lets the processes agree on requests to stop or to save
     batch: CurrentBatch  # the batch of the step that is under way
     train_step: TrainStep  # makes a step's updates
+    hooks: TaskHooks
     logger: MetricsLogger
     evaluator: Evaluator  # runs the task in eval mode
     validation: Validation  # knows when to validate, and which step was the best
@@ -65,7 +67,7 @@ class Trainer:
             self.events.fire(Event.AFTER_RUN)
             self.logger.flush()
         except BaseException as error:
-            self.status = "failed"
+            self.status = status_after(error)
             self.exception = error
             with suppress(Exception):  # the first error is the one to show
                 self.events.fire(Event.ON_EXCEPTION)
@@ -80,6 +82,7 @@ class Trainer:
     def run_steps(self, until: float = math.inf) -> None:
         """Make steps until the run ends, or has done step `until`. It raises `Interrupted` at a stop request."""
         progress = self.state.progress
+        self._renew_data()
         with self.clock.during("steps"), closing(self.loader.starting_at(progress)) as batches:
             self._settle_step()  # the last launch may have been stopped in the middle of a validation
             while progress.step < until and not self.is_at_end():
@@ -106,6 +109,9 @@ class Trainer:
         self.state.length.stretch_to_tokens(self.batch.synced, self.state.schedules)
         self.events.fire(Event.BEFORE_STEP)
         batch = self.batch.after_handlers()
+        if self.hooks.ends_epoch_here():
+            progress.end_epoch(self.loader.pass_over_rest(batch.local))
+            return
         self.train_step.run(batch)
         local = batch.local
         progress.advance(local.samples, batch.weight, local.cursor, self.loader.ends_epoch(batch, progress))
@@ -160,8 +166,14 @@ class Trainer:
 
     def _begin_epoch(self) -> None:
         self.state.progress.begin_epoch()
+        self._renew_data()
         self.loader.set_epoch(self.state.progress.epoch)
         self._fire_between_epochs(Event.BEFORE_EPOCH)
+
+    def _renew_data(self) -> None:
+        if self.loader.loader_of_epoch:
+            self.loader.renew(self.state.progress.epoch)
+            self.state.length.count_again()
 
     def _fire_between_epochs(self, event: Event) -> None:
         # A resume does not fire the event again, so checkpoints must hold what its handlers change.
@@ -187,6 +199,10 @@ class Trainer:
                 except GoBack as request:
                     self.going_back.go(request)
         except Exception as error:
+            if status_after(error) == "pruned":
+                with suppress(Exception):
+                    self.logger.flush()
+                raise
             # A save takes all processes, at one place between two steps.
             can_save = isinstance(error, AgreedError) or (self.world.size == 1 and self.validation.is_under_way)
             if can_save:
@@ -220,6 +236,8 @@ class Trainer:
         self._validate_if_due(is_last=True)
         self.checkpointer.save_now()
         self.logger.skips.check_whole_run(self.state.progress.step)
+        has_new_weights = self.hooks.end_training()
         self.checkpointer.save_final_weights()
-        self.logger.log(self.final_test.measure(self.validation.ranked_steps()))
+        ranked_steps = None if has_new_weights else self.validation.ranked_steps()
+        self.logger.log(self.final_test.measure(ranked_steps))
         self.logger.flush()

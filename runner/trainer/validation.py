@@ -37,6 +37,7 @@ class Validation:
         mode: `min` or `max`, which says what is better in the monitored metric.
         measure: Gives the validation metrics. None if there is no validation set.
         spellings: Gives the names under which a monitored metric may have been logged, if there are several.
+        own_rule: Says whether a step is to be validated, in place of each epoch's last.
     """
 
     def __init__(
@@ -49,6 +50,7 @@ class Validation:
         events: Events,
         clock: Clock,
         spellings: Callable[[str], Iterable[str]] | None = None,
+        own_rule: Callable[[Progress], bool] | None = None,
     ) -> None:
         self._settings = config.eval
         self._measure = measure
@@ -57,6 +59,7 @@ class Validation:
         self._events = events
         self._clock = clock
         self._spellings = spellings or (lambda name: [name])
+        self._rule = own_rule or (lambda progress: progress.epoch_done)
         self._sign = 1 if mode == "min" else -1
         self._most_ranked = config.checkpoint.keep_best + _SPARE_RANKS
 
@@ -82,7 +85,7 @@ class Validation:
             return True
         if self._settings.every_steps:
             return progress.step % self._settings.every_steps == 0
-        return progress.epoch_done
+        return self._rule(progress)
 
     def run(self) -> None:
         """Validate, if there is a validation set, and rank this step. Collective."""

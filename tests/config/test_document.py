@@ -9,9 +9,9 @@ import yaml
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from runner.config.document import dump
 from runner.config.load import load_config
 from runner.config.schema import Config
+from runner.config.writing import dump
 from runner.runtime.errors import InputError
 from tests.support.configs import CLEAN, load
 

@@ -10,9 +10,9 @@ import yaml
 import runner
 from runner.cli.commands.status import describe
 from runner.cli.report.runs import report
-from runner.config.document import dump
 from runner.config.load import load_config, load_run_config, write_config
 from runner.config.targets import build
+from runner.config.writing import dump
 from runner.runtime.errors import InputError
 from runner.runtime.run_folder import RunFolder
 from runner.setup.check import check_code

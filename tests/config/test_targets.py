@@ -4,8 +4,8 @@ from pathlib import Path
 
 import pytest
 
-from runner.config.document import dump
 from runner.config.targets import build, build_arguments
+from runner.config.writing import dump
 from runner.runtime.errors import InputError
 from runner.setup.check import check_code
 from tests.support.configs import CLEAN, load

@@ -2,7 +2,6 @@
 
 import re
 from collections import defaultdict
-from types import SimpleNamespace
 
 import lightning
 import pytest
@@ -244,19 +243,17 @@ def test_the_older_package_its_own_loaders_a_logger_and_hooks_that_are_not_calle
         def configure_optimizers(self):
             return SGD(self.parameters(), 0.1)
 
-        def on_after_backward(self): ...
+        def backward(self, loss): ...
 
         def training_epoch_end(self, outputs): ...
 
-    hooks = ["on_after_backward", "training_epoch_end"]
+    hooks = ["backward", "training_epoch_end"]
     with pytest.raises(runner.InputError, match=re.escape(f"ignore_hooks={hooks}")):
         runner.fit(toys.bare(train={"epochs": 1}), task=Lightning(Old()))
     result = runner.fit(toys.bare(train={"epochs": 1}), task=Lightning(module := Old(), ignore_hooks=hooks))
     assert curve(result.run_dir, "train/size") == [4, 4]
-    assert "log" not in vars(module)
-    module.automatic_optimization = False
-    with pytest.raises(runner.InputError, match="manual optimization"):
-        Lightning(module)
+    with pytest.raises(RuntimeError, match="not attached"):
+        _ = module.trainer
 
 
 class Collecting(Module):
@@ -311,19 +308,14 @@ class Summing(Module):
         self.rows.update(len(batch[0]))
         self.kept.append(len(batch[0]))
         self.total += len(batch[0])
-        self.log("rows_by_hand", len(batch[0]), reduce_fx="sum")
+        self.log("rows_by_hand", len(batch[0]), reduce_fx="sum", on_epoch=True)
         return nn.functional.cross_entropy(self.net(batch[0]), batch[1])
 
     def on_train_epoch_end(self):
-        self.log_dict({"rows": self.rows.compute(), "kept": sum(self.kept)})
+        self.log_dict({"rows": self.rows.compute(), "kept": sum(self.kept), "total": self.total})
 
 
-class SummingByHand(Summing):
-    def on_train_epoch_end(self):
-        self.log("rows", self.total)
-
-
-def test_an_epochs_lists_and_metrics_are_whole_after_a_resume_and_a_sum_by_hand_is_refused(on):
+def test_an_epochs_lists_sums_and_metrics_are_whole_after_a_resume(on):
     def fit(module, stop=None, *overrides):
         settings = toys.bare(data={"batch_size": 8, "micro_batch_size": 2}, train={"epochs": 1})
         given = {"task": Lightning(module()), "train": toys.points(40), "callbacks": [toys.interrupt_at(stop)]}
@@ -332,9 +324,8 @@ def test_an_epochs_lists_and_metrics_are_whole_after_a_resume_and_a_sum_by_hand_
     on(3, lambda: fit(Summing, 1))
     on(2, lambda: fit(Summing, 3))
     metrics = fit(Summing)
-    assert (metrics["train/rows"], metrics["train/kept"], "train/rows_by_hand" in metrics) == (40, 40, False)
-    with pytest.raises(runner.InputError, match="Steps change the module's total"):
-        on(2, lambda: fit(SummingByHand, None, "name=by-hand"))
+    names = ("rows", "kept", "total", "rows_by_hand_epoch", "rows_by_hand")
+    assert [metrics[f"train/{name}"] for name in names] == [40, 40, 40, 40, 8]
 
 
 def test_a_collate_function_reaches_every_set_and_the_test_is_set_up_apart():
@@ -349,19 +340,3 @@ def test_a_collate_function_reaches_every_set_and_the_test_is_set_up_apart():
     result = runner.fit(config(epochs=1), task=task, val=toys.points(5), collate=zeros)
     assert result.metrics["val/loss"] == pytest.approx(-task.model(torch.zeros(1, 5)).log_softmax(1)[0, 0].item())
     assert len(data.train) == 55
-
-
-def test_the_trainer_can_be_read_while_the_run_has_only_its_counters(tmp_path):
-    task = Lightning(module := Module())
-    task.host.attach(runner.Config(), torch.device("cpu"))
-    with pytest.raises(runner.InputError, match="known only once training is set up"):
-        module.optimizers()
-    task.host.run = SimpleNamespace(epoch=1, step=4, total_steps=12, steps_per_epoch=4, run_dir=tmp_path, metrics={})
-    trainer = module.trainer
-    assert (module.current_epoch, module.global_step, trainer.estimated_stepping_batches) == (1, 4, 12)
-    assert (trainer.optimizers, trainer.callback_metrics, trainer.log_dir) == ([], {}, str(tmp_path))
-    module.logger.experiment.add_text("note", "no run to take it")
-    with pytest.raises(runner.InputError, match="before training began"):
-        trainer.should_stop = True
-    with pytest.raises(AttributeError, match=r"has no strategy\. It has current_epoch"):
-        _ = trainer.strategy

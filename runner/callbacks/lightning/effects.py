@@ -1,4 +1,4 @@
-"""Keeping a LightningModule's lists and torchmetrics as the steps of a single process would have left them."""
+"""Keeping a LightningModule's lists, sums and torchmetrics as the steps of a single process would have left them."""
 
 import copy
 import itertools
@@ -11,23 +11,23 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from runner.callbacks.lightning.readers import Readers
+from runner.callbacks.lightning.sums import Call, Position, Sums
 from runner.data.nested import map_leaves, moved
 from runner.distributed.world import World
-from runner.runtime.attributes import is_storable
-from runner.runtime.errors import InputError
-from runner.runtime.torch_internals import version_of
+from runner.runtime.attributes import Place, Slot, is_storable
+from runner.tasks.lightning.host import Host
 from runner.tasks.lightning.lightning_internals import add_state, forget_result
 from runner.tasks.task import is_torchmetric
 from runner.trainer.metrics.whole_set import synced_over
 
 _MOST_SETS = 64  # a list of more lists than this is hardly one for each loader
-_Position = tuple[int, int]  # of a micro-batch: the count of batches before its own, and its index in that batch
 
 
 class _ListPath(NamedTuple):
-    """Where a module keeps a list."""
+    """Where a list is kept."""
 
-    attribute: str
+    place: Place
     container: type | None  # `list` or `dict` if the attribute holds several lists, and None if it is the list itself
     key: Any  # within that container
 
@@ -35,7 +35,7 @@ class _ListPath(NamedTuple):
 class _Change(NamedTuple):
     """Items that a step has appended to a list, or the arguments with which it has updated a torchmetric."""
 
-    position: _Position
+    position: Position
     path: Any  # a `_ListPath`, or the metric's path in the module
     value: Any
 
@@ -43,20 +43,27 @@ class _Change(NamedTuple):
 class Effects:
     """Gives every process the side effects of all processes' steps.
 
-    Items that steps append to the module's lists reach all processes, in the batches' order. Torchmetrics are summed
-    over the processes when they are computed, but in an exact run every process gets every update instead. A step that
-    does not count, such as one on a dummy micro-batch, leaves nothing behind.
+    What steps append to lists or add to numbers for a later hook reaches all processes, in the batches' order.
+    Torchmetrics are summed over the processes when they are computed, but in an exact run every process gets every
+    update instead. A step that does not count, such as one on a dummy micro-batch, leaves nothing behind.
+
+    Args:
+        host: Has the module and the callbacks.
+        world: The processes.
+        try_step: As for `Sums`.
     """
 
-    def __init__(self, module: nn.Module, world: World) -> None:
-        self._module = module
+    def __init__(self, host: Host, world: World, try_step: Callable[[Call], Any]) -> None:
+        module = host.module
         self._world = world
+        self._readers = Readers(host)
+        self._sums = Sums(world, try_step)
         self._metrics: dict[str, Any] = {path: part for path, part in module.named_modules() if is_torchmetric(part)}
         # A MetricCollection has no state of its own, and its members are listed too.
         self._single_metrics = [metric for metric in self._metrics.values() if not isinstance(metric, nn.ModuleDict)]
         self._replays_updates = world.exact and world.size > 1 and bool(self._metrics)
 
-        self._batch_count = 0
+        self._batch_counts: dict[str, int] = defaultdict(int)  # by split, in this launch
         self._appends: dict[str, list[_Change]] = {}  # by split
         self._updates: list[_Change] = []
 
@@ -68,33 +75,50 @@ class Effects:
         """Give the torchmetrics their own way of syncing back."""
         self._undo.close()
 
+    def begin(self, split: str) -> None:
+        """Look at what the hooks have made for the steps of a split, which are about to come."""
+        self._readers.search(split)
+
     @contextmanager
-    def of_step(self, split: str, index: int | None, read_at_end: set[str] | None) -> Iterator[None]:
-        """Watch one of the module's steps, and set aside what it does to lists and torchmetrics where that is needed.
+    def of_step(self, call: Call, index: int | None) -> Iterator[None]:
+        """Watch one of the module's steps, and set aside what it does where that is needed.
 
         Args:
-            split: The split that the step is of.
+            call: The step.
             index: The micro-batch's index in its batch, or None if the step does not count.
-            read_at_end: The names in the hooks that may read what this split's steps collect, if there are such hooks.
         """
+        split = call.split
+        position = None if index is None else (self._batch_counts[split], index)
         with ExitStack() as stack:
-            if index is None:
-                stack.enter_context(self._take_appends(split, position=None))
+            if position is None or self._readers.has_any(split):
+                stack.enter_context(self._sums.of_step(self._summed(split, position is None), call, position))
+                if position is None or self._world.size > 1:
+                    stack.enter_context(self._take_appends(split, position))
+            if position is None or self._replays_updates:
                 stack.enter_context(self._restore_metric_states())
-            else:
-                position = (self._batch_count, index)
-                if read_at_end is not None:
-                    if self._world.size > 1:
-                        stack.enter_context(self._take_appends(split, position))
-                    stack.enter_context(self._refuse_running_sums(split, read_at_end))
-                if self._replays_updates:
-                    stack.enter_context(self._restore_metric_states())
-                    stack.enter_context(self._record_updates(position))
+            if position is not None and self._replays_updates:
+                stack.enter_context(self._record_updates(position))
             yield
 
-    def end_batch(self) -> None:
+    def _summed(self, split: str, is_uncounted: bool = False) -> dict[Place, Slot]:
+        """Return the attributes for `Sums`. On one process, only what an evaluation does to buffers would be lost."""
+        slots = self._readers.named(split)
+        if self._world.size > 1 or is_uncounted:
+            return slots
+        return {
+            place: slot for place, slot in slots.items() if split != "train" and slot.holder is not vars(slot.owner)
+        }
+
+    def end_batch(self, split: str) -> None:
         """Count a batch and, in an exact run, apply all processes' updates of torchmetrics in order. Collective."""
-        self._batch_count += 1
+        self._batch_counts[split] += 1
+        count = self._batch_counts[split]
+        if self._readers.has_any(split):
+            if count.bit_count() == 1:
+                self._sums.judge(self._summed(split), is_first_batch=count == 1)
+            self._sums.fold(split)
+        if split == "train" and self._world.size > 1 and self._readers.reads_after_each_batch:
+            self.collect(split)
         if not self._replays_updates:
             return
         updates = self._gather_in_order(self._updates)
@@ -103,22 +127,33 @@ class Effects:
             arguments, options = update.value
             self._metrics[update.path].update(*arguments, **options)
 
-    def collect_lists(self, split: str) -> None:
-        """Extend the module's lists by the items that all processes' steps of that split appended. Collective."""
+    def collect(self, split: str) -> None:
+        """Carry out what all processes' steps of that split have done to lists and numbers. Collective."""
+        if not self._readers.has_any(split):
+            return
+        self._sums.collect(split, self._summed(split))
+        slots = self._readers.with_lists(split)
         for append in self._gather_in_order(self._appends.pop(split, [])):
-            _list_at(self._module, append.path).extend(append.value)
+            _list_at(slots, append.path).extend(append.value)
+
+    @property
+    def is_spread(self) -> bool:
+        """Whether other processes may hold a part of what training steps have done, which a save must gather."""
+        has_states = not self._replays_updates and any(metric.update_called for metric in self._single_metrics)
+        has_changes = bool(self._appends.get("train") or self._updates) or self._sums.has_terms("train")
+        return self._world.size > 1 and (has_states or has_changes)
+
+    def own_metric_states(self) -> dict[str, Any]:
+        """Return, by their paths, what the torchmetrics have been given so far in this process's steps."""
+        return {
+            path: map_leaves(Tensor.detach, _copy_state(metric))
+            for path, metric in self._metrics.items()
+            if not isinstance(metric, nn.ModuleDict) and metric.update_called and is_storable(dict(metric.metric_state))
+        }
 
     def metric_states(self) -> list[dict[str, Any]]:
-        """Return, by their paths, what the torchmetrics have been given so far in each process's steps. Collective."""
-        states = {}
-        for path, metric in self._metrics.items():
-            if (
-                not isinstance(metric, nn.ModuleDict)
-                and metric.update_called
-                and is_storable(dict(metric.metric_state))
-            ):
-                states[path] = moved(map_leaves(Tensor.detach, _copy_state(metric)), "cpu")
-        by_rank = self._world.gather(states)
+        """Return each process's `own_metric_states`. Collective."""
+        by_rank = self._world.gather(moved(self.own_metric_states(), "cpu"))
         return by_rank[:1] if self._replays_updates else by_rank
 
     def load_metric_states(self, by_rank: list[dict[str, Any]]) -> None:
@@ -137,12 +172,12 @@ class Effects:
         return [change._replace(value=moved(change.value, self._world.device)) for change in in_order]
 
     @contextmanager
-    def _take_appends(self, split: str, position: _Position | None) -> Iterator[None]:
-        """Take out what a step appends to the module's lists. Given a `position`, keep it for `collect_lists`."""
-        lists = _lists_of(self._module)
+    def _take_appends(self, split: str, position: Position | None) -> Iterator[None]:
+        """Take out what a step appends to lists. Given a `position`, keep it for `collect`."""
+        lists = _lists_in(self._readers.with_lists(split))
         lengths_before = {path: len(items) for path, items in lists.items()}
         yield
-        for path, items in _lists_of(self._module).items():
+        for path, items in _lists_in(self._readers.with_lists(split)).items():
             if path.container is dict:  # the step may have added a key
                 lists[path] = items
         for path, items in lists.items():
@@ -151,32 +186,6 @@ class Effects:
             del items[length_before:]
             if appended and position is not None:
                 self._appends.setdefault(split, []).append(_Change(position, path, _pack(appended)))
-
-    @contextmanager
-    def _refuse_running_sums(self, split: str, read_at_end: set[str]) -> Iterator[None]:
-        """Raise if a step changes a number or a tensor that a last hook reads, and that would not have all batches."""
-        before = self._value_stamps(split)
-        yield
-        for name, stamp in self._value_stamps(split).items():
-            if name in read_at_end and name in before and before[name] != stamp:
-                raise InputError(
-                    f"Steps change the module's {name}, and the epoch's last hook would not see all batches in it. "
-                    "Use a torchmetric, or append to a list."
-                )
-
-    def _value_stamps(self, split: str) -> dict[str, Any]:
-        """Return, for each of those numbers and tensors, a value that changes when it does."""
-        watched: dict[str, Any] = {}
-        if self._world.size > 1:
-            watched.update(vars(self._module))
-        if split != "train":  # what a validation does to a buffer is undone on any number of processes
-            watched.update(self._module.named_buffers(recurse=False))
-
-        stamps = {name: value for name, value in watched.items() if type(value) in (int, float)}
-        for name, value in watched.items():
-            if isinstance(value, Tensor):
-                stamps[name] = (id(value), version_of(value))
-        return stamps
 
     @contextmanager
     def _restore_metric_states(self) -> Iterator[None]:
@@ -191,7 +200,7 @@ class Effects:
                     setattr(metric, name, value)
 
     @contextmanager
-    def _record_updates(self, position: _Position) -> Iterator[None]:
+    def _record_updates(self, position: Position) -> Iterator[None]:
         """Record the arguments of each update of a torchmetric that a step makes, for `end_batch`."""
         depth = 0  # only the outermost call counts: a collection calls its members, and `forward` calls `update`
 
@@ -227,26 +236,28 @@ def _copy_state(metric: Any) -> dict[str, Any]:
     return state
 
 
-def _lists_of(module: nn.Module) -> dict[_ListPath, list[Any]]:
-    """Return the lists that are attributes of the module, and those directly within its dicts and lists."""
+def _lists_in(slots: dict[Place, Slot]) -> dict[_ListPath, list[Any]]:
+    """Return the lists among these attributes, and those directly within their dicts and lists."""
     found: dict[_ListPath, list[Any]] = {}
-    for attribute, value in vars(module).items():
+    for place, slot in slots.items():
+        value = slot.holder[slot.key]
         if type(value) is list:
-            found[_ListPath(attribute, None, None)] = value
+            found[_ListPath(place, None, None)] = value
             if 0 < len(value) <= _MOST_SETS and type(value[0]) is list:
                 for index, item in enumerate(value):
                     if type(item) is list:
-                        found[_ListPath(attribute, list, index)] = item
+                        found[_ListPath(place, list, index)] = item
         elif type(value) in (dict, defaultdict):
             for key, item in value.items():
                 if type(item) is list:
-                    found[_ListPath(attribute, dict, key)] = item
+                    found[_ListPath(place, dict, key)] = item
     return found
 
 
-def _list_at(module: nn.Module, path: _ListPath) -> Any:
-    """Return the module's list at `path`. A dict gets a key that only another process's step has added."""
-    value = getattr(module, path.attribute)
+def _list_at(slots: dict[Place, Slot], path: _ListPath) -> Any:
+    """Return the list at `path`. A dict gets a key that only another process's step has added."""
+    slot = slots[path.place]
+    value = slot.holder[slot.key]
     if path.container is dict:
         return value.setdefault(path.key, [])
     if path.container is list:

@@ -1,267 +1,378 @@
-"""Calls a LightningModule's hooks, at the points of a run where Lightning would."""
+"""Calls the hooks of a LightningModule and of its callbacks, at the points of a run where Lightning would."""
 
-import inspect
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from runner.callbacks.lightning.effects import Effects
-from runner.checkpoint.format import check_storable
+from runner.callbacks.lightning.readers import BATCH_HOOKS
+from runner.callbacks.lightning.saved_state import SavedState, reduced_over
+from runner.callbacks.lightning.sums import Call
+from runner.callbacks.lightning.updates import Updates
+from runner.checkpoint.format import Checkpoint
+from runner.checkpoint.tensor_files import within
+from runner.data.nested import map_leaves
 from runner.distributed.engine import Engine
+from runner.distributed.observer import Observer
 from runner.distributed.world import World
 from runner.runtime import console
-from runner.runtime.attributes import is_storable
-from runner.runtime.errors import InputError
+from runner.runtime.attributes import content_of, is_storable
+from runner.runtime.copies import has_same_values, sample_of
+from runner.runtime.progress import Progress
+from runner.runtime.seeds import Purpose, derive, seed_host_and_device
 from runner.tasks import Lightning
-from runner.tasks.lightning.host import KEPT_AS
-from runner.tasks.lightning.names import WORDS, overrides
-from runner.tasks.lightning.stand_in import warn_once
-from runner.trainer.evaluator import EvaluationHooks
+from runner.tasks.lightning.checkpoint_hooks import KEPT_AS
+from runner.tasks.lightning.logs import Reduced, warn_once
+from runner.tasks.lightning.names import WORDS, is_from_lightning, names_used, overrides
+from runner.tasks.outputs import Term
 from runner.trainer.metrics.logger import MetricsLogger
+from runner.trainer.metrics.means import Means, read_terms
 from runner.trainer.metrics.whole_set import scalars
 from runner.trainer.run import Run
 from runner.trainer.state import TrainState
+from runner.trainer.task_hooks import TaskHooks
+
+_READ_NO_BATCH = ("ModelCheckpoint", "WeightAveraging", "Timer")
 
 
-def hooks_for(task: nn.Module, engine: Engine, world: World) -> EvaluationHooks:
+def hooks_for(task: nn.Module, engine: Engine, world: World) -> TaskHooks:
     """Return the hooks of a task. They do nothing, unless it is a `Lightning`."""
     if isinstance(task, Lightning):
         return LightningHooks(task, engine, world)
-    return EvaluationHooks()
+    return TaskHooks()
 
 
-class LightningHooks(EvaluationHooks):
-    """Calls the hooks of a LightningModule, and passes on what they log.
+class LightningHooks(TaskHooks, Observer):
+    """Calls the hooks, and passes on what they log.
 
     Every process calls every hook. Those of a training batch come once for each step.
     """
 
     def __init__(self, task: Lightning, engine: Engine, world: World) -> None:
         self._host = task.host
-        self._module = task.model
+        self._situation = task.host.situation
+        self._logs = task.host.logs
         self._engine = engine
         self._world = world
-        self._effects = Effects(task.model, world)
+        self._effects = Effects(task.host, world, self._try_step)
+        self._updates = Updates(task.host, engine, world)
+        self._saved = SavedState(task.host, self._effects, world)
+        self._situation.link = self._updates
         self._host.around_step = self._around_step
-        self._read_at_end = self._names_in_end_hooks()
-        self._made_by_epoch: list[str] = []  # the attributes that on_train_epoch_start has added
+        self.stepper = self._updates.stepper
+        self.is_validation_due = self._is_validation_due
+        self._ends_epoch = False
+        self._step_terms: list[Term] = []
 
     def close(self) -> None:
         self._effects.close()
         self._host.close()
 
-    def _names_in_end_hooks(self) -> dict[str, set[str]]:
-        """Return, for each split with a hook that may read what its steps have collected, the names in those hooks."""
-        end_hooks = {split: [f"on_{word}_epoch_end", f"on_{word}_end"] for split, word in WORDS.items()}
-        # Validation's hooks often report on training too.
-        end_hooks["train"] += [*end_hooks["val"], "on_validation_start", "on_validation_epoch_start"]
-        names: dict[str, set[str]] = {}
-        for split, hooks in end_hooks.items():
-            for hook in hooks:
-                if overrides(self._module, hook):
-                    code = getattr(inspect.unwrap(getattr(self._module, hook)), "__code__", None)
-                    names.setdefault(split, set()).update(code.co_names if code else ())
-        return names
+    # The module's steps
 
     @contextmanager
-    def _around_step(self) -> Iterator[float | None]:
-        """Surround a call of a method such as `training_step`. It yields the micro-batch's weight, if there is one."""
+    def _around_step(self, batch: Any) -> Iterator[None]:
+        situation = self._situation
         micro = self._engine.current
-        split = self._host.split
-        index = micro.index if micro else None
-        weight = micro.weight if micro else None
-        self._host.is_batch_cut = micro is not None and self._engine.is_batch_cut
-        with self._effects.of_step(split, index, self._read_at_end.get(split)):
-            yield weight
+        situation.step_samples = micro.weight if micro else None
+        situation.is_batch_cut = micro is not None and self._engine.is_batch_cut
+        if micro and situation.split == "train":
+            situation.batch_number = self._batch_number(micro.index // situation.former.processes)
+        call = Call(situation.split, batch, situation.batch_number, situation.set_number)
+        with self._effects.of_step(call, micro.index if micro else None), self._updates.around_training_step():
+            yield
 
-    # Checkpoints
+    def _batch_number(self, accumulated: int, steps_back: int = 0) -> int:
+        """Return Lightning's `batch_idx` for the batch that follows this many others in a step."""
+        situation = self._situation
+        accumulation = situation.former.accumulation
+        number = (situation.progress.step_in_epoch - steps_back) * accumulation + min(accumulated, accumulation - 1)
+        return int(number if accumulation == 1 else min(number, (situation.batches_per_epoch or math.inf) - 1))
 
-    def defer_state(self, copier: object) -> Callable[[], dict[str, Any]]:
-        return self.state_dict  # `on_save_checkpoint` is called only if there is a save
+    def _try_step(self, call: Call) -> Any:
+        """Return the loss of a step that leaves nothing behind. Collective."""
+        situation = self._situation
+        losses = []
 
-    def state_dict(self) -> dict[str, Any]:
-        """Return what `on_save_checkpoint` adds, and the DataModule's state."""
-        host = self._host
-        extras = host.extras({"epoch": host.run.epoch, "global_step": host.run.step})
-        kept = {}
-        left_out = []
-        for key, value in extras.items():
-            try:
-                check_storable([(key, value)])
-            except InputError:
-                left_out.append(key)
-            else:
-                kept[key] = value
-        if left_out:
-            warn_once(
-                f"on_save_checkpoint adds {', '.join(left_out)}, which a checkpoint cannot hold without pickle. "
-                "A resume takes those from the module as it is built."
-            )
+        def step(batch: Any) -> None:
+            seed_host_and_device(0, self._world.device)
+            losses.append(self._host.loss_and_metrics(call.split, batch)["loss"].detach())
 
-        datamodule_state = None
-        if host.datamodule is not None:
-            datamodule_state = host.datamodule.state_dict()
-        return {
-            "checkpoint": kept,
-            "left_out": left_out,
-            "datamodule": datamodule_state,
-            "made_by_epoch": self._made_by_epoch,
-            "metrics": self._effects.metric_states(),
-        }
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._host.load_state_dict(state)
-        self._made_by_epoch = state["made_by_epoch"]
-        self._effects.load_metric_states(state.get("metrics", []))
+        earlier = situation.split, situation.batch_number, situation.set_number
+        situation.split, _, situation.batch_number, situation.set_number = call
+        try:
+            self._engine.try_out(step, call.batch)
+        finally:
+            situation.split, situation.batch_number, situation.set_number = earlier
+        return losses[0]
 
     # Training
 
-    def listen(self, run: Run, state: TrainState, logger: MetricsLogger) -> None:
-        """Attach to a run, before its callbacks."""
-        self._host.run = run
+    def listen(
+        self, run: Run, state: TrainState, logger: MetricsLogger, checkpoint: Checkpoint | None, writes_files: bool
+    ) -> None:
+        """Attach to a run that goes on from `checkpoint`, before its callbacks."""
+        self._run = run
         self._logger = logger
-        state.keep(KEPT_AS, self)
+        self._checkpoint = checkpoint
+        self._situation.run = run
+        self._updates.writes_files = writes_files
+        state.keep(KEPT_AS, self._saved)
+        state.other_eval_weights = self._saved.other_weights
+        names = names_used(BATCH_HOOKS, [self._host.module, *self._host.callbacks])
+        self._measures_each_step = bool(names & {"callback_metrics", "logged_metrics"})
+        self._engine.observers.append(self)
         run.on("before_run", self._before_run)
         run.on("before_epoch", self._before_epoch)
         run.on("before_step", self._before_step)
         run.on("after_step", self._after_step)
+        run.on("after_eval", self._pass_on)
         run.on("after_epoch", self._after_epoch)
-        run.on("before_save", lambda _: self._effects.collect_lists("train"), is_builtin=True)
-        run.on("after_run", self._after_run)
+        run.on("before_save", lambda _: self._effects.collect("train"), is_builtin=True)
+        run.on("on_exception", lambda _: self._host.fire("on_exception", run.exception), is_builtin=True)
 
     def _before_run(self, run: Run) -> None:
         for module in self._host.in_eval_mode:  # as Lightning leaves them
             module.training = False
-        self._call("on_fit_start", "on_train_start")
-        if run.step_in_epoch > 0 and run.step_in_epoch != run.steps_per_epoch:
-            self._remake_epoch_attributes()
-        self._pass_on_logged(run)
+        has_changed_weights = self._changes_weights("on_fit_start", "on_train_start", watch=bool(self._checkpoint))
+        if self._checkpoint:
+            if has_changed_weights:  # as hooks do that initialise them
+                saved = Checkpoint(self._checkpoint.folder, self._world.device)
+                self._engine.sharding.load_state_dict(within(saved.unread, "model/"), saved.folder)
+            self._saved.callbacks.load_again()
+            self._go_on_in_epoch(run)
+        self._effects.begin("train")
+        self._host.trainer.refuse_changed_settings()
+        self._pass_on(run)
 
-    def _remake_epoch_attributes(self) -> None:
-        """Call `on_train_epoch_start` again, if the module lacks an attribute that it made in an earlier launch."""
-        missing = [name for name in self._made_by_epoch if not hasattr(self._module, name)]
-        if missing:
+    def _go_on_in_epoch(self, run: Run) -> None:
+        """Call `on_train_epoch_start` again where it has made, in an earlier launch, what no checkpoint holds."""
+        host = self._host
+        averagers = [each for each in host.callbacks if is_from_lightning(each, "StochasticWeightAveraging")]
+        host.fire("on_train_epoch_start", owners=averagers)
+        missing = [name for name in self._saved.made_by_epoch if not hasattr(host.module, name)]
+        if missing and not self._situation.progress.between_epochs:
             console.warn(
                 f"on_train_epoch_start is called again for this epoch, since it makes the module's {missing[0]}."
             )
-            self._call("on_train_epoch_start")
+            host.call("on_train_epoch_start")
 
     def _before_epoch(self, run: Run) -> None:
-        names_before = set(vars(self._module))
-        self._call("on_train_epoch_start")
-        for name, value in vars(self._module).items():
-            if name not in names_before and not is_storable(value):  # checkpoints have the others
-                self._made_by_epoch.append(name)
-        self._pass_on_logged(run)
+        attributes = vars(self._host.module)
+        names_before = set(attributes)
+        self._host.fire("on_train_epoch_start")
+        # Checkpoints have those that can be stored.
+        self._saved.made_by_epoch += [
+            name for name in attributes.keys() - names_before if not is_storable(attributes[name])
+        ]
+        self._effects.begin("train")
+        self._host.trainer.refuse_changed_settings()
+        self._pass_on(run)
 
     def _before_step(self, run: Run) -> None:
-        self._host.batch_number = run.step_in_epoch
-        if not overrides(self._module, "on_train_batch_start"):
+        host = self._host
+        self._situation.batch_number = self._batch_number(0)
+        self._logs.of_step = {}
+        self._step_terms = []
+        host.training_result = None
+        if not host.has("on_train_batch_start"):
             return
-        first_micro_batch = next(iter(run.batch), None)
-        answer = self._host.call("on_train_batch_start", first_micro_batch, run.step_in_epoch)
-        if answer == -1:
-            raise InputError("on_train_batch_start returned -1, which cannot end the epoch here. Use data.limit_train.")
-        self._pass_on_logged(run)
+        answer = host.fire("on_train_batch_start", next(iter(run.batch), None), self._situation.batch_number)
+        if overrides(host.module, "on_train_batch_start"):
+            self._ends_epoch = bool(self._world.sum([float(isinstance(answer, int) and answer == -1)])[0])
+        self._pass_on(run)
+
+    def ends_epoch_here(self) -> bool:
+        return self._ends_epoch
+
+    def optimizers_begin(self, terms: list[Term]) -> None:
+        self._step_terms = terms
+        self._situation.batch_number = self._batch_number(self._situation.former.accumulation)
 
     def _after_step(self, run: Run) -> None:
-        self._effects.end_batch()
-        if not overrides(self._module, "on_train_batch_end"):
-            return
-        outputs = dict(run.outputs)
-        first_micro_batch = next(iter(run.batch), None)
-        self._host.call("on_train_batch_end", outputs, first_micro_batch, run.step_in_epoch - 1)
-        self._pass_on_logged(run)
+        host = self._host
+        self._effects.end_batch("train")
+        if self._measures_each_step or self._logger.is_due(run.step) or run.step == run.total_steps:
+            self._log_totals(self._logs.of_step)
+        if self._measures_each_step:
+            means = Means()
+            means.add(read_terms(self._step_terms))
+            self._logs.measured = {f"train/{name}": value for name, value in means.over(self._world).values().items()}
+        if host.has("on_train_batch_end"):
+            number = self._batch_number(self._situation.former.accumulation, steps_back=1)
+            self._situation.batch_number = number
+            returned = host.training_result if isinstance(host.training_result, Mapping) else {}
+            outputs = dict(run.outputs) | map_leaves(Tensor.detach, dict(returned))
+            host.training_result = None
+            # A run whose handlers read the batch here cannot be saved in the middle of them.
+            is_read = not all(is_from_lightning(each, *_READ_NO_BATCH) for each in host.listeners("on_train_batch_end"))
+            host.fire("on_train_batch_end", outputs, next(iter(run.batch), None) if is_read else None, number)
+        self._pass_on(run)
 
     def _after_epoch(self, run: Run) -> None:
-        self._effects.collect_lists("train")
-        self._host.measured = self._logger.epoch_means()
-        self._call("on_train_epoch_end")
+        host = self._host
+        self._effects.collect("train")
+        self._logs.measured = self._logger.epoch_means()
+        self._log_totals(self._logs.of_epoch.pop("train", {}))
+        owners = host.listeners("on_train_epoch_end")
+        watchers = [each for each in owners if is_from_lightning(each, "EarlyStopping", "Checkpoint")]
+        host.fire("on_train_epoch_end", owners=[each for each in owners if each not in watchers])
         self._compute_metrics("train")
-        self._pass_on_logged(run)
+        host.fire("on_train_epoch_end", owners=watchers)
+        self._pass_on(run)
 
-    def _after_run(self, run: Run) -> None:
-        if run.status == "finished":
-            self._call("on_train_end", "on_fit_end")
-            self._pass_on_logged(run)
+    def end_training(self) -> bool:
+        run = self._run
+        seed_host_and_device(derive(run.config.seed, Purpose.HANDLER, run.step), self._world.device)
+        with self._engine.sharding.around_handler:
+            if not self._situation.progress.epoch_done:  # Lightning ends an epoch that is cut short
+                self._after_epoch(run)
+            self._situation.shown_epoch = run.epoch + 1
+            has_new_weights = self._changes_weights("on_train_end", "on_fit_end")
+        run.log(self._logs.take_logged())
+        return has_new_weights
+
+    def _pass_on(self, run: Run) -> None:
+        """Give the run what hooks have logged, and end it if they have asked for that."""
+        run.log(self._logs.take_logged())
+        trainer = self._host.trainer
+        situation = self._situation
+        max_steps = getattr(self._host.users_trainer, "max_steps", -1)
+        if situation.optimizer_steps is not None and situation.global_step >= max_steps == run.config.train.steps:
+            run.stop()
+        if trainer.should_stop:
+            epochs = run.epoch + situation.progress.epoch_done
+            if epochs >= (trainer.min_epochs or 0) and situation.global_step >= (trainer.min_steps or 0):
+                run.stop()
 
     # Validation, the test and predictions
 
+    def _is_validation_due(self, progress: Progress) -> bool:
+        """Return whether the user's Trainer would have validated within the step that has just been made."""
+        trainer = self._host.trainer
+        every_epochs = trainer.check_val_every_n_epoch
+        if every_epochs and (progress.epoch + 1) % every_epochs:
+            return False
+        interval = trainer.val_check_interval
+        in_epoch = self._situation.batches_per_epoch
+        if isinstance(interval, float):
+            if interval == 1 or not in_epoch:
+                return progress.epoch_done
+            interval = max(1, int(interval * in_epoch))
+        accumulation = self._situation.former.accumulation
+        before = (progress.step_in_epoch - 1) * accumulation
+        after = min(before + accumulation, in_epoch or math.inf)
+        if not every_epochs:  # it counts on through the epochs
+            earlier = progress.epoch * in_epoch if in_epoch else (progress.step - progress.step_in_epoch) * accumulation
+            before, after = earlier + before, earlier + after
+        return bool(after // interval > before // interval)
+
     @contextmanager
     def trying(self, split: str) -> Iterator[None]:
-        self._host.split = split
+        self._situation.split = split
         try:
             yield
         finally:
-            self._host.logged_metrics.pop(split, None)
-            self._host.split = "train"
-            self._host.set_number = None
+            self._logs.torchmetrics.pop(split, None)
+            self._logs.of_epoch.pop(split, None)
+            self._situation.split = "train"
+            self._situation.set_number = None
 
     @contextmanager
     def during(self, split: str, metrics: dict[str, float]) -> Iterator[None]:
         word = WORDS[split]
-        self._effects.collect_lists("train")
+        host = self._host
+        self._effects.collect("train")
+        if split == "val" and (self._engine.gradients.is_manual or host.has("on_validation_model_zero_grad")):
+            host.call("on_validation_model_zero_grad")
         with self.trying(split):
-            self._call_with_weights(f"on_{word}_model_eval", f"on_{word}_start", f"on_{word}_epoch_start")
+            self._begin_evaluation(f"on_{word}_model_eval", f"on_{word}_start", f"on_{word}_epoch_start")
+            self._effects.begin(split)
             yield
-            self._effects.collect_lists(split)
-            self._host.measured = metrics
-            self._call_with_weights(f"on_{word}_epoch_end")
+            self._effects.collect(split)
+            self._logs.measured = metrics
+            self._log_totals(self._logs.of_epoch.get(split, {}))
+            self._fire_with_weights(f"on_{word}_epoch_end")
             self._compute_metrics(split)
-            self._call_with_weights(f"on_{word}_end")
-        metrics.update(self._take_logged())
-        if math.isnan(metrics.get("val/loss", 0)) and self._host.config.eval.monitor == "val/loss":
+            self._saved.has_lent_weights = False
+            self.is_state_whole = True
+            self._fire_with_weights(f"on_{word}_end")
+        metrics.update(self._logs.take_logged())
+        if math.isnan(metrics.get("val/loss", 0)) and self._situation.config.eval.monitor == "val/loss":
             warn_once("Validation gives no val_loss, or NaN, so no checkpoint is the best. Set eval.monitor.")
+
+    def _begin_evaluation(self, *hooks: str) -> None:
+        """Call an evaluation's first hooks. If they put other weights in, as an average's do, it cannot be left."""
+        if not self._host.has(*hooks):
+            return
+        before = self._sample_weights()
+        self._fire_with_weights(*hooks)
+        if any(self._world.gather(not has_same_values(before, self._sample_weights()))):
+            self._saved.has_lent_weights = True
+            self.is_state_whole = False
 
     @contextmanager
     def batch(self, set_number: int | None, number: int) -> Iterator[None]:
-        self._host.set_number = set_number
-        self._host.batch_number = number
+        self._situation.set_number = set_number
+        self._situation.batch_number = number
         yield
-        self._effects.end_batch()
+        self._effects.end_batch(self._situation.split)
 
     # Calling hooks
 
-    def _overrides_any(self, *hooks: str) -> bool:
-        return any(overrides(self._module, hook) for hook in hooks)
-
-    def _call(self, *hooks: str) -> None:
+    def _fire(self, *hooks: str) -> None:
         for hook in hooks:
-            if overrides(self._module, hook):
-                self._host.call(hook)
+            self._host.fire(hook)
 
-    def _call_with_weights(self, *hooks: str) -> None:
+    def _fire_with_weights(self, *hooks: str) -> None:
         """Call hooks so that they can run the model even if it is sharded, as they often do to draw samples."""
         with torch.no_grad():
-            if self._engine.sharding.shards_weights and self._overrides_any(*hooks):
-                self._engine.infer(lambda _: self._call(*hooks), None)
-            else:
-                self._call(*hooks)
+            for hook in hooks:
+                owners = self._host.listeners(hook)
+                writers = [
+                    each for each in owners if is_from_lightning(each, "Checkpoint")
+                ]  # they gather it themselves
+                others = [each for each in owners if each not in writers]
+                if others and self._engine.sharding.shards_weights:
+                    self._engine.infer(lambda pair: self._host.fire(pair[0], owners=pair[1]), (hook, others))
+                else:
+                    self._host.fire(hook, owners=others)
+                self._host.fire(hook, owners=writers)
 
-    # What hooks log
+    def _local_weights(self) -> list[Tensor]:
+        weights = map(self._engine.sharding.local, self._engine.model.parameters.values())
+        return [weight for weight in weights if weight.layout == torch.strided]
 
-    def _pass_on_logged(self, run: Run) -> None:
-        run.log(self._take_logged())
+    def _sample_weights(self) -> Tensor:
+        return torch.cat([sample_of(weight) for weight in self._local_weights()])
 
-    def _take_logged(self) -> dict[str, float]:
-        """Return the values that hooks have logged since the last call, and forget them."""
-        logged = self._host.logged
-        self._host.logged = {}
-        self._host.measured = {}
-        return {name: float(value) for name, value in logged.items()}
+    def _changes_weights(self, *hooks: str, watch: bool = True) -> bool:
+        """Call hooks, and return whether they have changed a weight. Collective."""
+        if not (watch and self._host.has(*hooks)):
+            self._fire(*hooks)
+            return False
+        before = [content_of(weight.data) for weight in self._local_weights()]
+        self._fire(*hooks)
+        return any(self._world.gather(before != [content_of(weight.data) for weight in self._local_weights()]))
+
+    # What is logged at the end of a step or an epoch
+
+    def _log_totals(self, own: dict[str, Reduced]) -> None:
+        """Log the values whose `reduce_fx` is no mean. Collective."""
+        self._logs.logged.update({name: value.float() for name, (_, value) in reduced_over(self._world, own).items()})
 
     def _compute_metrics(self, split: str) -> None:
         """Log and reset the torchmetrics that the module has logged, as Lightning does when epochs end. Collective."""
         noted: dict[str, tuple[str, bool]] = {}  # by name: the metric's path in the module, and whether to log it
-        for noted_by_rank in self._world.gather(self._host.logged_metrics.pop(split, {})):
+        for noted_by_rank in self._world.gather(self._logs.torchmetrics.pop(split, {})):
             noted.update(noted_by_rank)
-        metrics: dict[str, Any] = {name: self._module.get_submodule(path) for name, (path, _) in noted.items()}
+        metrics: dict[str, Any] = {name: self._host.module.get_submodule(path) for name, (path, _) in noted.items()}
         for name, (_, is_logged) in noted.items():
             if is_logged:
-                self._host.logged.update(scalars(f"{split}/{name}", metrics[name].compute()))
+                self._logs.logged.update(scalars(f"{split}/{name}", metrics[name].compute()))
         for metric in metrics.values():
             metric.reset()

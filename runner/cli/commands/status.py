@@ -1,6 +1,8 @@
 """`lockstep status`: finding runs, and where they stand, going by their files, their locks and SLURM's queue."""
 
+import json
 import os
+from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -10,9 +12,11 @@ from runner.checkpoint.lineage import Lineage
 from runner.checkpoint.manifest import Damaged
 from runner.cli.compare.fingerprints import compare_runs, describe_comparison
 from runner.cli.launcher import slurm
+from runner.cli.report import groups
 from runner.runtime import console, lock
 from runner.runtime.errors import InputError
-from runner.runtime.run_folder import RunFolder, read_object
+from runner.runtime.own_files import check_own_table
+from runner.runtime.run_folder import RunFolder, read_object, write_atomically
 
 _MAX_SEARCH_DEPTH = 3
 _COLUMNS = ["RUN", "STATE", "JOB", "STEP", "METRIC", "LATEST", "BEST", "RESTARTS", "TIME LEFT", "FINGERPRINT"]
@@ -40,6 +44,26 @@ def _search(path: Path, depth: int) -> list[RunFolder]:
     return runs
 
 
+def find_all_runs(paths: Sequence[Path]) -> list[RunFolder]:
+    """Return the runs in all of these paths, each once."""
+    by_place = {run.path.resolve(): run for path in paths for run in find_runs(path)}
+    return list(by_place.values())
+
+
+def describe_groups(runs: list[RunFolder], over: Sequence[str], as_json: bool, csv_file: Path | None) -> str:
+    """Return what `--over` prints, and write it to the CSV file if there is one."""
+    runs = [run for run in runs if run.is_run()]
+    if not runs:
+        raise InputError("The run is still starting. Try again once it has made a step.")
+    states = [row["state"] for row in describe(runs)]
+    found = groups.group_runs(runs, states, over)
+    if csv_file:
+        check_own_table(csv_file, ",".join(groups.COUNT_COLUMNS))
+        csv_file.parent.mkdir(parents=True, exist_ok=True)
+        write_atomically(csv_file, groups.as_csv(found), sources=[run.config for run in runs])
+    return json.dumps(groups.as_json(found), indent=2) if as_json else groups.table(found, states)
+
+
 def describe(runs: list[RunFolder]) -> list[dict[str, Any]]:
     """Return a row of facts for each run, as `--json` prints them. SLURM is asked once for all of the runs."""
     summaries = [run.read_summary() for run in runs]
@@ -63,7 +87,7 @@ def _describe_run(run: RunFolder, summary: dict[str, Any], job: str, job_state: 
     step = summary.get("step", 0)
     metrics = summary.get("metrics", {})
 
-    if state == "running":
+    if state in ("running", "pruned"):
         best = summary.get("best")
         fingerprint = summary.get("fingerprint")
         fingerprint_step = summary.get("fingerprint_step")
@@ -88,7 +112,7 @@ def _describe_run(run: RunFolder, summary: dict[str, Any], job: str, job_state: 
     total_steps = summary.get("total_steps")
     speed = metrics.get("perf/steps_per_second")
     seconds_left = None
-    if total_steps and speed and state != "finished":
+    if total_steps and speed and state not in ("finished", "pruned"):
         seconds_left = round((summary.get("work_left") or total_steps - step) / speed)
 
     return {

@@ -8,8 +8,7 @@ from typing import NamedTuple, NoReturn
 from runner.cli.launcher import queueing, slurm, snapshot
 from runner.cli.launcher.sbatch_options import resource_requests, sbatch_environment
 from runner.cli.launcher.script import is_generated, job_folder, render_script, was_edited
-from runner.config.document import dump
-from runner.config.load import run_dir_of, typed_secrets, write_config
+from runner.config.load import run_dir_of, text_of, typed_secrets, write_config
 from runner.config.origin import Handover
 from runner.config.schema import Config
 from runner.runtime import console, lock, own_files
@@ -66,7 +65,7 @@ def _is_run_by(config: Config, job: str) -> bool:
     recorded_job = folder.read_job().get("job", "").partition("_")[0]
     if recorded_job != job:
         return False
-    return folder.submitted.read_text(encoding="utf-8") == dump(config.recorded())
+    return folder.submitted.read_text(encoding="utf-8") == text_of(config)
 
 
 def _check_folders(folders: Sequence[RunFolder]) -> None:

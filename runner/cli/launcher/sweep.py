@@ -1,11 +1,13 @@
 """A sweep is one config for each combination of values, each with a run folder of its own."""
 
 import itertools
+import json
 import math
 import re
 from collections.abc import Sequence
 
 from runner.config.document import Problems
+from runner.config.links import links_to
 from runner.config.load import Check, load_config, run_dir_of
 from runner.config.schema import Config
 from runner.runtime.errors import InputError
@@ -57,7 +59,15 @@ def _load_member(source: str, overrides: Sequence[str], combination: Sequence[st
         return check(_as_member(config, label))
 
     config = load_config(source, [*overrides, *combination], check_member)
-    return _as_member(config, label)
+    member = _as_member(config, label)
+    if not any(links_to(link, ("name", "run_dir")) for link in config.origin.links.values()):
+        return member
+    # Such a link must give the member's own. JSON's quotes keep a value text.
+    own = [f"{key}={json.dumps(getattr(member, key))}" for key in ("name", "run_dir")]
+    linked = load_config(source, [*overrides, *combination, *own])
+    return linked.replacing(
+        {"log.wandb": member.plain()["log"]["wandb"], "checkpoint.mirror": member.checkpoint.mirror}
+    )
 
 
 def _as_member(config: Config, label: str) -> Config:

@@ -32,6 +32,7 @@ class Series:
     x: Array
     y: Array
     dotted: bool = False
+    spread: Array | None = None  # how far a band reaches to each side
 
 
 @dataclass
@@ -109,12 +110,13 @@ class Chart:
         for curve in series:
             finite = np.isfinite(curve.y)
             if finite.any():
-                self.series.append(Series(curve.colour, curve.x[finite], curve.y[finite], curve.dotted))
+                spread = None if curve.spread is None else curve.spread[finite]
+                self.series.append(Series(curve.colour, curve.x[finite], curve.y[finite], curve.dotted, spread))
         if not self.series:
             return
 
         all_x = np.concatenate([*(curve.x for curve in self.series), [mark.x for mark in marks]])
-        all_y = np.concatenate([curve.y for curve in self.series])
+        all_y = np.concatenate([edge for curve in self.series for edge in _edges(curve)])
         spans_two_decades = 0 < 100 * all_y.min() < all_y.max()
         self.x = _Axis(all_x, _BOX["LEFT"], _BOX["RIGHT"], log_x)
         self.y = _Axis(all_y, _BOX["BOTTOM"], _BOX["TOP"], log_y and spans_two_decades)
@@ -139,9 +141,10 @@ class Chart:
         mean = self.y.position(np.add.reduceat(series.y, starts) / counts)
 
         band = ""
-        if counts.max() > 1:
-            low = self.y.position(np.minimum.reduceat(series.y, starts))
-            high = self.y.position(np.maximum.reduceat(series.y, starts))
+        if counts.max() > 1 or series.spread is not None:
+            lower, upper = _edges(series)
+            low = self.y.position(np.minimum.reduceat(lower, starts))
+            high = self.y.position(np.maximum.reduceat(upper, starts))
             band = f"{_svg_points(x, low)} {_svg_points(x[::-1], high[::-1])}"
 
         dots = []
@@ -150,6 +153,11 @@ class Chart:
 
         line = _svg_points(x, mean)
         return {"colour": series.colour, "dotted": series.dotted, "line": line, "band": band, "dots": dots}
+
+
+def _edges(series: Series) -> tuple[Array, Array]:
+    spread = 0 if series.spread is None else series.spread
+    return series.y - spread, series.y + spread
 
 
 def _svg_points(xs: Array, ys: Array) -> str:

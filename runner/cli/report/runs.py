@@ -11,12 +11,11 @@ from typing import Any
 import numpy as np
 
 from runner.cli.compare.fingerprints import describe_comparison
+from runner.cli.report.groups import cells_of, group_runs, read_config
 from runner.cli.report.page import Chart, Mark, Series, render
-from runner.config.compare import flatten, shown
-from runner.config.document import read_file
+from runner.config.compare import shown
 from runner.runtime import console
 from runner.runtime.errors import InputError
-from runner.runtime.redaction import redact
 from runner.runtime.run_folder import RunFolder, parse_line, read_lines
 
 _MARK_OF_EVENT = {"start": "restart", "skip": "skip", "save": "checkpoint", "rollback": "rollback"}
@@ -42,19 +41,29 @@ class _LoggedMetric:
         self.values = array("d")
 
 
-def report(folders: Sequence[RunFolder], statuses: Sequence[dict[str, Any]]) -> str:
-    """Return the page about these runs, as HTML. `statuses` are their rows of `lockstep status`."""
+def report(folders: Sequence[RunFolder], statuses: Sequence[dict[str, Any]], over: Sequence[str] = ()) -> str:
+    """Return the page about these runs, as HTML.
+
+    Args:
+        folders: The runs.
+        statuses: Their rows of `lockstep status`.
+        over: Finished runs that differ only in these keys are drawn as one curve.
+    """
     for folder in folders:
         _warn_of_torn_lines(folder.metrics)
         _warn_of_torn_lines(folder.history)
     configs = [_read_config(folder) for folder in folders]
+
+    groups = group_runs(folders, [status["state"] for status in statuses], over) if over else []
+    members = [group.runs for group in groups] or [[folder] for folder in folders]
+    colours = {folder.path: colour for colour, runs in enumerate(members) for folder in runs}
 
     runs = []
     comparisons = []
     media: list[dict[str, Any]] = []
     for folder, status, config in zip(folders, statuses, configs, strict=True):
         name = config.get("name") or folder.path.name
-        runs.append({**status, "name": name, **_read_times(folder)})
+        runs.append({**status, "name": name, "colour": colours[folder.path], **_read_times(folder)})
         media.extend(_read_media(folder, name))
         if status["compared"]:
             comparisons.append(describe_comparison(status["run"], status["compared"]))
@@ -62,7 +71,8 @@ def report(folders: Sequence[RunFolder], statuses: Sequence[dict[str, Any]]) -> 
     title = runs[0]["name"] if len(runs) == 1 else f"{len(runs)} runs"
     return render(
         title,
-        _charts(folders),
+        _charts([group.finished for group in groups] or members, with_marks=not groups),
+        groups=cells_of(groups) if groups else [],
         runs=runs,
         comparisons=comparisons,
         phases=_PHASE_LABELS,
@@ -80,19 +90,19 @@ def _warn_of_torn_lines(path: Path) -> None:
             console.warn(f"{path} has a torn line, which the report leaves out.")
 
 
-def _charts(folders: Sequence[RunFolder]) -> list[Chart]:
-    """Return the charts, in each of which every run has a curve in its own colour."""
-    metrics_by_run = [_read_metrics(folder) for folder in folders]
-    marks = [mark for folder in folders for mark in _read_marks(folder)]
+def _charts(groups: Sequence[Sequence[RunFolder]], with_marks: bool) -> list[Chart]:
+    """Return the charts, in each of which every group of runs has a curve in its own colour."""
+    metrics_by_group = [[_read_metrics(folder) for folder in group] for group in groups]
+    metrics_by_run = list(itertools.chain.from_iterable(metrics_by_group))
+    marks = [mark for group in groups for folder in group if with_marks for mark in _read_marks(folder)]
 
     def chart(title: str, names: list[str], log_y: bool = False) -> Chart:
         series = []
-        for colour, metrics in enumerate(metrics_by_run):
+        for colour, of_group in enumerate(metrics_by_group):
             for name in names:
-                if name in metrics:
-                    steps = np.array(metrics[name].steps)
-                    values = np.array(metrics[name].values)
-                    series.append(Series(colour, steps, values, dotted=name.startswith("val/")))
+                curves = [metrics[name] for metrics in of_group if name in metrics]
+                if curves:
+                    series.append(_mean_curve(colour, curves, dotted=name.startswith("val/")))
         return Chart(title, series, marks, log_y=log_y)
 
     all_count_tokens = all("perf/tokens_per_second" in metrics for metrics in metrics_by_run)
@@ -109,6 +119,18 @@ def _charts(folders: Sequence[RunFolder]) -> list[Chart]:
     for name in validation_names[:_MAX_VALIDATION_CHARTS]:
         charts.append(chart(name, [name]))
     return charts
+
+
+def _mean_curve(colour: int, curves: Sequence[_LoggedMetric], dotted: bool) -> Series:
+    """Return a single curve as it is, or else the mean and the deviation of several, as far as all of them go."""
+    steps = [np.array(curve.steps) for curve in curves]
+    if len(curves) == 1:
+        return Series(colour, steps[0], np.array(curves[0].values), dotted)
+    # Folds of unequal size end their epochs at different steps.
+    x = np.unique(max(steps, key=len))
+    x = x[(x >= max(each[0] for each in steps)) & (x <= min(each[-1] for each in steps))]
+    values = np.array([np.interp(x, own, curve.values) for own, curve in zip(steps, curves, strict=True)])
+    return Series(colour, x, values.mean(axis=0), dotted, spread=values.std(axis=0, ddof=1))
 
 
 def _read_metrics(folder: RunFolder) -> dict[str, _LoggedMetric]:
@@ -170,8 +192,7 @@ def _read_media_file(path: Path) -> dict[str, str]:
 def _read_config(folder: RunFolder) -> dict[str, Any]:
     """Return a run's config by dotted keys. It is empty if the file cannot be read."""
     try:
-        config = read_file(folder.config, str(folder.config)).data
-        return flatten(redact(config))  # the files of earlier releases hold secrets
+        return read_config(folder)
     except InputError as error:
         console.warn(f"{error} The report leaves it out.")
         return {}

@@ -4,6 +4,7 @@ Such a setting is adopted where the config is silent, and refused where the conf
 """
 
 import math
+from dataclasses import replace
 
 from runner.config.external import accelerate
 from runner.config.external.deepspeed import DeepSpeedJson, offload_device, read_json
@@ -52,7 +53,10 @@ def reconcile(config: Config, processes: int | None) -> Config:
 
     if processes:
         _check_process_count(config, processes)
-    precision = "fp32" if config.train.precision == "auto" else config.train.precision
+    precision = config.train.precision
+    if precision == "auto":
+        precision = "fp32"
+        config = config.with_origin(replace(config.origin, leaves_precision_open=True))
     return config.replacing(
         {
             "train.strategy": _strategy(config, deepspeed_asked_by),

@@ -29,6 +29,7 @@ class GradientSum:
     waits_in_backward = False  # whether every backward pass waits for the other processes
     may_repeat = False  # whether `finish` may ask for an update's passes to be made again
     must_repeat = False  # whether it has
+    is_manual = False  # whether the task's forward call makes the backward passes and the steps
 
     def __init__(self, model: PreparedModel, sharding: Sharding, world: World) -> None:
         self._model = model

@@ -1,65 +1,97 @@
 """Lightning's names: its classes, its hooks, and the metrics that a module logs."""
 
+import importlib
+import inspect
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from types import CodeType, FunctionType
 from typing import Any
 
 # By split: the module's step, and the word for that split in the names of hooks.
 STEPS = {"train": "training_step", "val": "validation_step", "test": "test_step", "predict": "predict_step"}
 WORDS = {"train": "train", "val": "validation", "test": "test", "predict": "predict"}
 TRANSFER_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
+# These see a whole gradient, or step an optimizer.
+OPTIMIZER_HOOKS = (
+    "on_before_zero_grad",
+    "optimizer_zero_grad",
+    "on_after_backward",
+    "on_before_optimizer_step",
+    "configure_gradient_clipping",
+    "optimizer_step",
+)
 
-_HOOK = re.compile(r"on_\w+|configure_\w+|optimizer_\w+|backward")
+_NOT_CALLED = ("backward", "configure_sharded_model")
 _REMOVED_HOOK = re.compile(r"(training|validation|test)_(epoch|step)_end|on_epoch_(start|end)")  # of Lightning 1
 _PACKAGES = ("lightning.", "pytorch_lightning.", "lightning_fabric.")
 
 
-def is_from_lightning(value: Any, class_name: str) -> bool:
-    """Return whether `value` is an instance of that class of `lightning` or `pytorch_lightning`."""
-    return any(base.__name__ == class_name and _is_lightning_class(base) for base in type(value).__mro__)
+def is_from_lightning(value: Any, *class_names: str) -> bool:
+    """Return whether `value` is an instance of one of these classes of `lightning` or `pytorch_lightning`."""
+    return any(base.__name__ in class_names and is_lightning_class(base) for base in type(value).__mro__)
 
 
-def _is_lightning_class(cls: type) -> bool:
+def is_lightning_class(cls: type) -> bool:
     """Return whether a class is part of Lightning itself. Its demo models count as a user's."""
     return cls.__module__.startswith(_PACKAGES) and ".demos" not in cls.__module__
 
 
+def package_of(module: Any) -> Any:
+    """Return `lightning.pytorch` or `pytorch_lightning`, whichever a LightningModule is from."""
+    base = next(
+        base for base in type(module).__mro__ if base.__name__ == "LightningModule" and is_lightning_class(base)
+    )
+    return importlib.import_module(base.__module__.removesuffix(".core.module"))
+
+
 def overrides(owner: Any, hook: str) -> bool:
-    """Return whether a module or a DataModule has a version of that hook other than Lightning's."""
+    """Return whether a module, a DataModule or a callback has a version of that hook other than its base class's."""
     if hook in getattr(owner, "__dict__", ()):
         return callable(getattr(owner, hook))
     for base in type(owner).__mro__:
         if hook in vars(base):
-            return not _is_lightning_class(base) and callable(getattr(owner, hook))
+            is_ready_made_callback = ".callbacks." in base.__module__ and base.__name__ != "Callback"
+            return (is_ready_made_callback or not is_lightning_class(base)) and callable(getattr(owner, hook))
     return False
 
 
 def hooks_not_called(owner: Any) -> list[str]:
-    """Return the hooks that a module or a DataModule overrides and Lockstep never calls."""
-    hooks: set[str] = set()
-    for base in type(owner).__mro__:
-        if _is_lightning_class(base):
-            hooks.update(name for name in vars(base) if _HOOK.fullmatch(name))
-    hooks -= _called_hooks()
-    hooks.update(name for name in dir(type(owner)) if _REMOVED_HOOK.fullmatch(name))
-    return sorted(hook for hook in hooks if overrides(owner, hook))
+    """Return the hooks that a module, a DataModule or a callback overrides and Lockstep never calls."""
+    removed = [name for name in dir(type(owner)) if _REMOVED_HOOK.fullmatch(name)]
+    own = _NOT_CALLED if is_from_lightning(owner, "LightningModule") else ()
+    return sorted(hook for hook in (*own, *removed) if overrides(owner, hook))
 
 
-def _called_hooks() -> set[str]:
-    """Return the hooks that Lockstep calls."""
-    hooks = {
-        "on_fit_start",
-        "on_fit_end",
-        "on_save_checkpoint",
-        "on_load_checkpoint",
-        "configure_model",
-        "configure_optimizers",
-        *TRANSFER_HOOKS,
-    }
-    for word in WORDS.values():
-        for moment in ("start", "end", "epoch_start", "epoch_end", "batch_start", "batch_end", "model_eval"):
-            hooks.add(f"on_{word}_{moment}")
-    return hooks
+def names_used(methods: Iterable[str], owners: Iterable[Any], helpers: Iterable[Any] = ()) -> set[str]:
+    """Return the names in the code of these methods of the `owners`, and in that of the methods which those name.
+
+    The latter may be the owners' or the `helpers`'. The code of Lightning and of torch is left out.
+    """
+    owners_classes = _users_classes(owners)
+    all_classes = owners_classes | _users_classes(helpers)
+    pending = [vars(cls)[name] for cls in owners_classes for name in methods if name in vars(cls)]
+    names: set[str] = set()
+    while pending:
+        member = pending.pop()
+        function = member.fget if isinstance(member, property) else getattr(member, "__func__", member)
+        if isinstance(function, FunctionType):
+            code = getattr(inspect.unwrap(function), "__code__", function.__code__)
+            new_names = set(_names_in(code)) - names
+            names |= new_names
+            pending += [vars(cls)[name] for cls in all_classes for name in new_names if name in vars(cls)]
+    return names
+
+
+def _users_classes(objects: Iterable[Any]) -> set[type]:
+    classes = {base for kind in set(map(type, objects)) for base in kind.__mro__}
+    return {cls for cls in classes if not (is_lightning_class(cls) or cls.__module__.startswith("torch."))}
+
+
+def _names_in(code: CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _names_in(constant)
 
 
 def without_split(split: str, name: str) -> str:

@@ -1,5 +1,6 @@
 """The task around a LightningModule."""
 
+import inspect
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -13,15 +14,18 @@ from runner.tasks.task import Task
 
 
 class Lightning(Task):
-    """A LightningModule as it is. The data, optimizers and schedules that the config leaves out are the module's.
+    """A LightningModule as it is. What the config leaves out comes from the module and from its Trainer.
 
     Args:
         module: From `lightning` or `pytorch_lightning`. It becomes the task's `model`.
         datamodule: A LightningDataModule. Default: the module's own loaders.
-        ignore_hooks: The module's hooks that Lockstep does not call, and that the result does not depend on.
+        trainer: The Trainer that trained the module until now. It is read, and never run.
+        ignore_hooks: Hooks of the module or of callbacks that the result does not depend on. They are not called.
     """
 
-    def __init__(self, module: nn.Module, datamodule: Any = None, ignore_hooks: Sequence[str] = ()) -> None:
+    def __init__(
+        self, module: nn.Module, datamodule: Any = None, trainer: Any = None, ignore_hooks: Sequence[str] = ()
+    ) -> None:
         super().__init__()
         if not is_from_lightning(module, "LightningModule"):
             raise InputError(f"Lightning's module is a {type(module).__name__}. Give a LightningModule.")
@@ -29,30 +33,39 @@ class Lightning(Task):
             raise InputError(
                 f"The datamodule is a {type(datamodule).__name__}. Give a LightningDataModule, or set data.train."
             )
-        if not module.automatic_optimization:
+        if trainer is not None and not is_from_lightning(trainer, "Trainer"):
             raise InputError(
-                f"{type(module).__name__} uses manual optimization, which cannot be split among micro-batches. "
-                "Write a runner.Task whose update(step) calls step.minimize for each optimizer."
+                f"Lightning's trainer is a {type(trainer).__name__}. Give a lightning.Trainer. Hooks to leave out go "
+                "in ignore_hooks=[...]."
             )
         self.model = module
-        self._ignored_hooks = as_list(ignore_hooks)
-        self.host = Host(module, datamodule)
+        self.host = Host(module, datamodule, trainer, as_list(ignore_hooks))
+        if "dataloader_iter" in inspect.signature(self.host.module.training_step).parameters:
+            raise InputError(
+                "training_step takes dataloader_iter, and Lockstep hands it batches. Have it take a batch."
+            )
+
+    @property
+    def optimizes_manually(self) -> bool:
+        """Whether `forward` makes the backward passes and steps the optimizers."""
+        return not self.host.module.automatic_optimization
 
     def refuse_hooks_not_called(self) -> None:
-        """Raise if the module or its DataModule has a hook that training would do without."""
-        for owner in (self.model, self.host.datamodule):
-            hooks = [hook for hook in hooks_not_called(owner) if hook not in self._ignored_hooks]
+        """Raise if the module, its DataModule or a callback has a hook that training would do without."""
+        ignored = self.host.ignored_hooks
+        for owner in (self.model, self.host.datamodule, *self.host.callbacks):
+            hooks = [hook for hook in hooks_not_called(owner) if hook not in ignored]
             if hooks:
                 raise InputError(
                     f"Lockstep does not call {type(owner).__name__}.{', '.join(hooks)}. Use the config or a callback "
-                    f"in its place, and give runner.tasks.Lightning ignore_hooks={[*self._ignored_hooks, *hooks]}."
+                    f"in its place, and give runner.tasks.Lightning ignore_hooks={[*ignored, *hooks]}."
                 )
 
     def forward(self, batch: Any) -> dict[str, Any]:
         """Return the loss of `batch` from the module's step, and the values that the step logs."""
         if self.training:
             split = "train"
-        elif self.host.split == "test":
+        elif self.host.situation.split == "test":
             split = "test"
         else:
             split = "val"

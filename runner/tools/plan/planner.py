@@ -46,6 +46,7 @@ class Planner:
             stack.enter_context(fake_processes(processes))
             world = OneOfMany(processes, config.train.parallel)
             self._objects = build_objects(config, GivenObjects(task, val={}, test={}), world)
+            config = self._objects.config
             size = micro_batch_size(config.data, self._objects.train, world, None)
             self.config = config.replacing({"data.micro_batch_size": size})
             refused = self._refusals(self.config)

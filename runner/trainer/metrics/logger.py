@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 from runner.distributed.world import World
 from runner.optim.stepping import StepDecision
 from runner.runtime.copies import Copier, Deferred
+from runner.runtime.errors import status_after
 from runner.runtime.events import Event, Events
 from runner.runtime.progress import Progress
 from runner.runtime.run_folder import KINDS, kind_of
@@ -235,14 +236,15 @@ class MetricsLogger:
 
     @contextmanager
     def undone_on_error(self) -> Iterator[None]:
-        """Drop what a `with` block has logged, if it raises."""
+        """Drop what a `with` block has logged, if it fails. A trial that is pruned keeps what that was for."""
         lines = copy.deepcopy(self._lines)
         latest = dict(self.latest)
         try:
             yield
-        except Exception:
-            self._lines = lines
-            self.latest = latest
+        except Exception as error:
+            if status_after(error) == "failed":
+                self._lines = lines
+                self.latest = latest
             raise
 
     def flush(self, before_validation: bool = False) -> None:

@@ -1,0 +1,1 @@
+"""Setting a LightningModule up: its Trainer's settings, its loaders, its optimizers and its callbacks."""
