@@ -13,7 +13,9 @@ import warnings
 from collections.abc import Callable
 from contextlib import chdir
 from dataclasses import dataclass, field
-from typing import Any
+from pathlib import Path
+from typing import Any, TypeVar
+from unittest import mock
 
 import lightning
 import numpy as np
@@ -21,6 +23,7 @@ import pandas
 import pytorch_lightning
 import torch
 from safetensors.torch import load_file
+from torch.utils.data import DataLoader, TensorDataset
 
 import runner
 from benchmarks.harness import print_table
@@ -37,12 +40,14 @@ class Case:
     loaders: list[Any] = field(default_factory=list)
     datamodule: Any = None
     options: dict[str, Any] = field(default_factory=dict)
-    overrides: list[str] = field(default_factory=list)  # that Lockstep's refusals have asked for
+    own_trainer: Any = None  # of a library that has a subclass
 
     def trainer(self) -> Any:
+        if self.own_trainer:
+            return self.own_trainer
         package = lightning if isinstance(self.module, lightning.LightningModule) else pytorch_lightning
         quiet = dict.fromkeys(["logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"], False)
-        return package.Trainer(max_epochs=3, accelerator="cpu", num_sanity_val_steps=0, **quiet, **self.options)
+        return package.Trainer(max_epochs=3, accelerator="cpu", num_sanity_val_steps=0, **quiet | self.options)
 
 
 def tft() -> Case:
@@ -73,10 +78,9 @@ def scvi_case(is_adversarial: bool) -> Case:
     loaders = [scvi.dataloaders.AnnDataLoader(model.adata_manager, range(*span), 16) for span in ((0, 48), (48, 64))]
     if not is_adversarial:
         return Case(scvi.train.TrainingPlan(model.module, n_epochs_kl_warmup=2), loaders)
-    critic = scvi.module.Classifier(3, 8, 2, n_layers=2, dropout_rate=0, logits=True, use_batch_norm=False)
-    return Case(
-        scvi.train.AdversarialTrainingPlan(model.module, n_epochs_kl_warmup=4, adversarial_classifier=critic), loaders
-    )
+    plan = scvi.train.AdversarialTrainingPlan(model.module, n_epochs_kl_warmup=4, adversarial_classifier=True)
+    plan.adversarial_classifier = scvi.module.Classifier(3, 8, 2, dropout_rate=0, logits=True, use_batch_norm=False)
+    return Case(plan, loaders)
 
 
 def deepar() -> Case:
@@ -92,10 +96,11 @@ def deepar() -> Case:
         estimator.create_training_data_loader(prepared, module),
         estimator.create_validation_data_loader(prepared, module),
     ]
-    return Case(module, [list(loader) for loader in loaders], options={"gradient_clip_val": 10.0})
+    return Case(module, [DataLoader(list(loader), None) for loader in loaders], options={"gradient_clip_val": 10.0})
 
 
 def schnet() -> Case:
+    vars(torch.utils.data.dataloader).setdefault("T_co", TypeVar("T_co"))  # SchNetPack 2.1 imports it
     import ase
     import schnetpack
 
@@ -109,16 +114,83 @@ def schnet() -> Case:
     potential = schnetpack.model.NeuralNetworkPotential(layers, [schnetpack.atomistic.PairwiseDistances()], heads)
     output = schnetpack.task.ModelOutput("energy", torch.nn.MSELoss(), metrics={})
     plateau = {
-        "scheduler_cls": schnetpack.train.ReduceLROnPlateau,
+        "scheduler_cls": torch.optim.lr_scheduler.ReduceLROnPlateau,
         "scheduler_args": {},
         "scheduler_monitor": "val_loss",
     }
     module = schnetpack.task.AtomisticTask(potential, [output], optimizer_args={"lr": 0.01}, warmup_steps=6, **plateau)
     average = schnetpack.train.ExponentialMovingAverage(0.9)
-    return Case(module, [batches[:4], batches[4:]], options={"callbacks": [average]})
+    return Case(
+        module, [DataLoader(batches[:4], None), DataLoader(batches[4:], None)], options={"callbacks": [average]}
+    )
 
 
-# MORE
+def tabular() -> Case:
+    from pytorch_tabular import TabularModel, config, models
+
+    table = pandas.DataFrame({"a": WAVES[0], "b": WAVES[1], "kind": np.arange(48) % 3, "y": WAVES[2]})
+    columns = config.DataConfig(["y"], ["a", "b"], ["kind"], num_workers=0, pin_memory=False)
+    layers = models.CategoryEmbeddingModelConfig("regression", layers="8", batch_norm_continuous_input=False)
+    halving = config.OptimizerConfig(lr_scheduler="StepLR", lr_scheduler_params={"step_size": 1, "gamma": 0.5})
+    wrapper = TabularModel(None, columns, layers, halving, config.TrainerConfig(batch_size=16), verbose=False)
+    in_order = torch.utils.data.SequentialSampler(range(32))
+    data = wrapper.prepare_dataloader(table[:32], table[32:], train_sampler=in_order)
+    return Case(wrapper.prepare_model(data), [data.train_dataloader(), data.val_dataloader()])
+
+
+def prophet() -> Case:
+    from neuralprophet import NeuralProphet
+
+    class Captured(Exception):
+        """Has the arguments of `Trainer.fit`."""
+
+    def capture(trainer: Any, module: Any, loader: Any, *_: Any, **__: Any) -> None:
+        raise Captured(module, loader)
+
+    table = pandas.DataFrame({"ds": pandas.date_range("2020-01-01", periods=48), "y": WAVES[0]})
+    with mock.patch.object(pytorch_lightning.Trainer, "fit", capture):  # the library builds its module only within fit
+        try:
+            NeuralProphet(epochs=3, batch_size=16, learning_rate=0.05).fit(table, "D", progress=None)
+        except Captured as captured:
+            module, loader = captured.args
+    return Case(module, [DataLoader(loader.dataset, 16)])
+
+
+def collective_variables() -> Case:
+    from mlcolvar.cvs import AutoEncoderCV
+    from mlcolvar.data import DictDataset, DictModule
+
+    data = DictModule(DictDataset({"data": torch.tensor(WAVES.T)}), [0.75, 0.25], 12, random_split=False, shuffle=False)
+    return Case(AutoEncoderCV([4, 8, 2]), datamodule=data)
+
+
+def separation() -> Case:
+    from asteroid import ConvTasNet, losses
+    from asteroid.engine import System
+
+    model = ConvTasNet(2, n_blocks=1, n_repeats=1, bn_chan=4, hid_chan=4, skip_chan=4, n_filters=8)
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    sources = torch.randn(16, 2, 160)
+    train, val = (DataLoader(TensorDataset(part.sum(1), part), 4) for part in sources.split(12))
+    loss = losses.PITLossWrapper(losses.pairwise_neg_sisdr)
+    halving = torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5)
+    return Case(System(model, optimizer, loss, train, val, halving), options={"gradient_clip_val": 5.0, "logger": True})
+
+
+def physics() -> Case:
+    from pina import Trainer
+    from pina.model import FeedForward
+    from pina.problem.zoo import SupervisedProblem
+    from pina.solver import SupervisedSingleModelSolver
+
+    rows = torch.tensor(WAVES.T)
+    solver = SupervisedSingleModelSolver(
+        SupervisedProblem(rows[:, :3], rows[:, 3:]), FeedForward(3, 1, 8), use_lt=False
+    )
+    quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
+    trainer = Trainer(solver, 12, 0.75, 0.0, 0.25, shuffle=False, max_epochs=3, accelerator="cpu", **quiet)
+    return Case(solver, datamodule=trainer.data_module, own_trainer=trainer)
+
 
 # By name: the package that it needs, and what builds it.
 CASES: dict[str, tuple[str, Callable[[], Case]]] = {
@@ -127,6 +199,11 @@ CASES: dict[str, tuple[str, Callable[[], Case]]] = {
     "scVI, adversarial": ("scvi", lambda: scvi_case(is_adversarial=True)),
     "DeepAR": ("gluonts", deepar),
     "SchNet": ("schnetpack", schnet),
+    "PyTorch Tabular": ("pytorch_tabular", tabular),
+    "NeuralProphet": ("neuralprophet", prophet),
+    "mlcolvar": ("mlcolvar", collective_variables),
+    "Asteroid": ("asteroid", separation),
+    "PINA": ("pina", physics),
 }
 
 
@@ -141,7 +218,11 @@ def with_lockstep(name: str, run: str, stop: int | None = None) -> None:
     task = runner.tasks.Lightning(case.module, case.datamodule, case.trainer())
     stopping = runner.on("after_step", runner.Run.interrupt, when=lambda run, _: run.step == stop)
     data = dict(zip(("train", "val"), case.loaders, strict=False))
-    runner.fit(config, task=task, callbacks=[stopping], overrides=case.overrides, **data)
+    try:
+        runner.fit(config, task=task, callbacks=[stopping], **data)
+    except runner.RunError as error:
+        print(error, file=sys.stderr, flush=True)  # a forked process would not show it
+        raise
 
 
 def gaps(name: str) -> list[str]:
@@ -151,14 +232,21 @@ def gaps(name: str) -> list[str]:
     case.trainer().fit(case.module, *case.loaders, datamodule=case.datamodule)
     expected = case.module.state_dict()
     with_lockstep(name, "alone")
-    for stop in (5, None):
+    for stop in (4, 5, None):
         in_children(2, lambda stop=stop: with_lockstep(name, "moved", stop))
-    results = [load_file(f"runs/{run}/model.safetensors") for run in ("alone", "moved")]
-    results = [first, *({key.removeprefix("model."): value for key, value in each.items()} for each in results)]
-    return [
-        f"{max((each[key].double() - expected[key]).abs().max() for key in each if each[key].numel()):.0e}"
-        for each in results
-    ]
+
+    def gap(weights: dict[str, Any]) -> str:
+        return (
+            f"{max((weights[key].double() - expected[key]).abs().max() for key in weights if weights[key].numel()):.0e}"
+        )
+
+    def gap_of(run: str) -> str:
+        path = Path("runs", run, "model.safetensors")
+        if not path.exists():
+            return "fails"
+        return gap({key.removeprefix("model."): value for key, value in load_file(path).items()})
+
+    return [gap(first), gap_of("alone"), gap_of("moved")]
 
 
 def main() -> None:
@@ -169,7 +257,7 @@ def main() -> None:
     for name in sys.argv[1:] or [name for name, (package, _) in CASES.items() if importlib.util.find_spec(package)]:
         with tempfile.TemporaryDirectory() as folder, chdir(folder):
             rows.append([name, *gaps(name)])
-    headings = ["Module", "Lightning moves a weight by", "Gap on one process", "On two, with a resume"]
+    headings = ["Module", "Lightning moves a weight by", "Gap on one process", "On two, with resumes"]
     print_table("The largest differences after three epochs", headings, rows)
 
 

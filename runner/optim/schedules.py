@@ -97,7 +97,7 @@ class SteppedSchedule:
 
     def description(self) -> str:
         """Return the scheduler's name and what it watches, for the console."""
-        name = type(self.scheduler).__name__
+        name = getattr(self.scheduler, "shown_name", type(self.scheduler).__name__)  # a wrapper has one
         return f"{name} on {self._monitor or 'eval.monitor'}" if self._takes_metric else name
 
     def check_direction(self, direction: Direction) -> None:

@@ -299,7 +299,7 @@ def _held_objects(owner: Any) -> Iterator[tuple[str, Any]]:
 def _is_helper(value: Any, owner: Any) -> bool:
     """Return whether a value's attributes count as its owner's: it has state, or is of the same code."""
     kind = type(value)
-    if issubclass(kind, _NO_HELPERS) or not attributes_of(value):
+    if issubclass(kind, _NO_HELPERS) or not kind.__dictoffset__:
         return False
     package = _package_of(kind)
     if issubclass(kind, SimpleNamespace | Namespace) or (hasattr(kind, "state_dict") and package != "runner"):

@@ -82,7 +82,7 @@ def _parameters(trainer: Trainer) -> str:
 
 def _optimizers(trainer: Trainer) -> str:
     classes = [type(optimizer).__name__ for optimizer in trainer.state.optimizers.by_name.values()]
-    return f"{' and '.join(classes)}; {' and '.join(trainer.state.schedules.descriptions())}"
+    return f"{' and '.join(classes)}; {' and '.join(trainer.state.schedules.descriptions()) or 'no schedule'}"
 
 
 def _steps(trainer: Trainer) -> str:

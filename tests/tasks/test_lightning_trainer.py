@@ -544,3 +544,61 @@ def test_one_value_keeps_the_modules_optimizer_and_schedule():
         ours(Base, "name=other", "optimizer.betas=[0.9,0.9]")
     with pytest.raises(runner.InputError, match="optimizer_step has rates of its own"):
         ours(Hooked, "name=other", "optimizer.lr=0.1")
+
+
+def test_a_test_loader_that_lightnings_fit_never_asked_for_may_be_missing():
+    class Untested(Base):
+        error = NotImplementedError
+
+        def test_step(self, batch): ...
+
+        def test_dataloader(self):
+            raise self.error
+
+    assert ours(Untested, max_epochs=1).status == "finished"
+    Untested.error = FileNotFoundError
+    with pytest.raises(FileNotFoundError, match="add test_dataloader to ignore_hooks"):
+        ours(Untested, "name=other")
+    task = Lightning(Untested(), ignore_hooks=["test_dataloader"])
+    assert runner.fit(toys.bare(name="other", train={"epochs": 1}), task=task).status == "finished"
+
+
+class Annealer:
+    factor = 1.0
+
+
+class Annealed(Base):
+    def __init__(self):
+        super().__init__()
+        self.annealer, self.hidden = Annealer(), {Annealer()}  # no search of attributes looks into a set
+        self.test_dataloader = super().test_dataloader
+
+    def on_train_batch_start(self, batch, batch_idx):
+        for annealer in (self.annealer, *self.hidden):
+            annealer.factor *= 0.9
+
+    def training_step(self, batch, batch_idx):
+        return self.loss(batch) * self.annealer.factor * next(iter(self.hidden)).factor
+
+    def test_step(self, batch): ...
+
+    def on_save_checkpoint(self, checkpoint):
+        (checkpoint["hidden"],) = self.hidden
+        checkpoint[self.CHECKPOINT_HYPER_PARAMS_KEY]["more"] = 1
+
+    def on_load_checkpoint(self, checkpoint):
+        self.hidden = {checkpoint["hidden"]}
+
+
+def test_objects_with_state_outlast_a_resume():
+    ours(Annealed, stop=4)
+    assert_same_weights(ours(Annealed).run_dir, theirs(Annealed))
+
+
+def test_all_gather_on_a_part_of_a_batch_is_refused_by_name(on):
+    class Gathering(Base):
+        def training_step(self, batch, batch_idx):
+            return self.all_gather(self.net(batch[0]), sync_grads=True).flatten(0, 1).logsumexp(0).mean()
+
+    with pytest.raises(runner.InputError, match="all_gather"):
+        on(2, lambda: ours(Gathering).step)

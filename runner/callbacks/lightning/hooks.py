@@ -79,7 +79,7 @@ class LightningHooks(TaskHooks, Observer):
         situation = self._situation
         micro = self._engine.current
         situation.step_samples = micro.weight if micro else None
-        situation.is_batch_cut = micro is not None and self._engine.is_batch_cut
+        situation.is_batch_cut = self._engine.is_batch_cut
         if micro and situation.split == "train":
             situation.batch_number = self._batch_number(micro.index // situation.former.processes)
         call = Call(situation.split, batch, situation.batch_number, situation.set_number)

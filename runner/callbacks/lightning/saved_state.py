@@ -13,7 +13,7 @@ from runner.runtime.attributes import Attributes, Change, Place
 from runner.runtime.copies import Copier, Deferred
 from runner.runtime.errors import InputError, RunError
 from runner.runtime.torch_internals import plain_name
-from runner.tasks.lightning.checkpoint_hooks import call_load_hooks, call_save_hooks
+from runner.tasks.lightning.checkpoint_hooks import call_load_hooks, call_save_hooks, plain_objects
 from runner.tasks.lightning.host import Host
 from runner.tasks.lightning.logs import Reduced, add_reduced, warn_once
 from runner.tasks.lightning.names import is_lightning_class, overrides
@@ -78,15 +78,18 @@ class SavedState:
         host = self._host
         added = call_save_hooks(host, counters)
         left_out = [key for key, value in added.entries.items() if not _can_be_stored(value)]
-        if left_out:
+        objects = plain_objects(added.entries, left_out)
+        unsaved = [key for key in left_out if key not in objects]
+        if unsaved:
             warn_once(
-                f"on_save_checkpoint adds {', '.join(left_out)}, which a checkpoint cannot hold without pickle. "
+                f"on_save_checkpoint adds {', '.join(unsaved)}, which a checkpoint cannot hold without pickle. "
                 "A resume takes those from the module as it is built."
             )
         self._other_weights = added.other_weights
         return {
             "checkpoint": {key: value for key, value in added.entries.items() if key not in left_out},
             "left_out": left_out,
+            "of_objects": Attributes(lambda: objects).changes_since({}),
             "weights_under": added.weights_under,
             "other_weights": added.other_weights,
             "datamodule": None if host.datamodule is None else host.datamodule.state_dict(),

@@ -54,11 +54,11 @@ def with_module_data(task: Lightning, splits: Splits, collate: Any, purpose: Goa
         if not _has_loader(host, split):
             return {}
         seed_everything(situation.config.seed)
-        if split in ("train", "val"):
-            datamodule = host.datamodule  # `set_up_module` has set it up for these
-        else:
-            datamodule = host.set_up(split, apart=purpose == "train")
-        return sets_of(host, split, collate, datamodule)
+        if split in ("train", "val"):  # `set_up_module` has set the DataModule up for these
+            return sets_of(host, split, collate, host.datamodule)
+        if purpose == "train":
+            return _test_sets(host, collate)
+        return sets_of(host, split, collate, host.set_up(split))
 
     if purpose == "predict":
         samples = splits.test or module_sets("predict") or module_sets("test")
@@ -79,12 +79,23 @@ def with_module_data(task: Lightning, splits: Splits, collate: Any, purpose: Goa
     return Splits(train, held_out["val"], held_out["test"])
 
 
+def _test_sets(host: Host, collate: Any) -> dict[str, Any]:
+    """Return the sets for the test after training. Lightning's `fit` never asks for them, so there may be none."""
+    try:
+        return sets_of(host, "test", collate, host.set_up("test", apart=True))
+    except NotImplementedError:
+        return {}
+    except Exception as error:
+        error.add_note("This is for the test after training. To do without, add test_dataloader to ignore_hooks.")
+        raise
+
+
 def _has_loader(host: Host, split: str) -> bool:
     """Return whether the module or its DataModule has data for that split, and the module has a step for it."""
     if split != "predict" and not overrides(host.module, STEPS[split]):  # Lightning has a default predict_step
         return False
     hook = f"{split}_dataloader"
-    return overrides(host.datamodule, hook) or overrides(host.module, hook)
+    return hook not in host.ignored_hooks and (overrides(host.datamodule, hook) or overrides(host.module, hook))
 
 
 def sets_of(host: Host, split: str, collate: Any, datamodule: Any) -> dict[str, Any]:

@@ -199,6 +199,7 @@ class _SteppedByModule:
     def __init__(self, host: Host, scheduler: Any) -> None:
         self._host = host
         self._scheduler = scheduler
+        self.shown_name = type(scheduler).__name__
         self.state_dict = scheduler.state_dict
         self.load_state_dict = scheduler.load_state_dict
 
@@ -211,6 +212,8 @@ class _SteppedByModule:
 
 class _AddedSchedulers:
     """Steps the schedulers that a callback gives the Trainer during the run. That callback keeps their state."""
+
+    shown_name = "later SWALR"
 
     def __init__(self, host: Host) -> None:
         self._host = host

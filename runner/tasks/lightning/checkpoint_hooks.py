@@ -1,10 +1,11 @@
 """What `on_save_checkpoint` adds to a checkpoint, and how `on_load_checkpoint` gets it back."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from runner.runtime.attributes import Attributes, Change
 from runner.tasks.lightning.host import Host
 from runner.tasks.lightning.logs import warn_once
 
@@ -43,7 +44,7 @@ def call_save_hooks(host: Host, counters: dict[str, Any]) -> Added:
 def call_load_hooks(host: Host, state: Mapping[str, Any]) -> None:
     """Call `on_load_checkpoint` of the module and of the callbacks, and load the DataModule's state.
 
-    Entries that the checkpoint could not hold come from the module as it was built.
+    Entries that the checkpoint could not hold come from the module as it was built, and get their attributes back.
     """
     saved = dict(state["checkpoint"])
     host.situation.saved = saved
@@ -51,6 +52,8 @@ def call_load_hooks(host: Host, state: Mapping[str, Any]) -> None:
         checkpoint = _usual_entries(host)
         if state["left_out"]:
             checkpoint.update(call_save_hooks(host, dict(saved)).entries)
+            objects = plain_objects(checkpoint, state["left_out"])
+            Attributes(lambda: objects).apply(Change(*change) for change in state.get("of_objects", []))
         checkpoint.update(saved)
         weights = host.module.state_dict()
         checkpoint.update(dict.fromkeys(state.get("weights_under", []), weights))
@@ -58,6 +61,12 @@ def call_load_hooks(host: Host, state: Mapping[str, Any]) -> None:
         host.fire("on_load_checkpoint", checkpoint)
     if host.datamodule is not None and state["datamodule"]:
         host.datamodule.load_state_dict(state["datamodule"])
+
+
+def plain_objects(entries: Mapping[str, Any], keys: Iterable[str]) -> dict[str, Any]:
+    """Return those of these entries whose state is in their attributes, such as an annealer."""
+    values = {key: entries[key] for key in keys if key in entries}
+    return {key: value for key, value in values.items() if hasattr(value, "__dict__") and not callable(value)}
 
 
 def _usual_entries(host: Host) -> dict[str, Any]:

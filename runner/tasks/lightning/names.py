@@ -21,8 +21,8 @@ OPTIMIZER_HOOKS = (
     "optimizer_step",
 )
 
-_NOT_CALLED = ("backward", "configure_sharded_model")
-_REMOVED_HOOK = re.compile(r"(training|validation|test)_(epoch|step)_end|on_epoch_(start|end)")  # of Lightning 1
+# Lightning 2 refuses the last three itself.
+_NOT_CALLED = ("backward", "configure_sharded_model", "training_epoch_end", "validation_epoch_end", "test_epoch_end")
 _PACKAGES = ("lightning.", "pytorch_lightning.", "lightning_fabric.")
 
 
@@ -47,7 +47,9 @@ def package_of(module: Any) -> Any:
 def overrides(owner: Any, hook: str) -> bool:
     """Return whether a module, a DataModule or a callback has a version of that hook other than its base class's."""
     if hook in getattr(owner, "__dict__", ()):
-        return callable(getattr(owner, hook))
+        method = getattr(owner, hook)  # a DataModule may set Lightning's own, to say that it has no such loader
+        lightnings = [vars(base).get(hook) for base in type(owner).__mro__ if is_lightning_class(base)]
+        return callable(method) and getattr(method, "__func__", method) not in lightnings
     for base in type(owner).__mro__:
         if hook in vars(base):
             is_ready_made_callback = ".callbacks." in base.__module__ and base.__name__ != "Callback"
@@ -55,11 +57,9 @@ def overrides(owner: Any, hook: str) -> bool:
     return False
 
 
-def hooks_not_called(owner: Any) -> list[str]:
-    """Return the hooks that a module, a DataModule or a callback overrides and Lockstep never calls."""
-    removed = [name for name in dir(type(owner)) if _REMOVED_HOOK.fullmatch(name)]
-    own = _NOT_CALLED if is_from_lightning(owner, "LightningModule") else ()
-    return sorted(hook for hook in (*own, *removed) if overrides(owner, hook))
+def hooks_not_called(module: Any) -> list[str]:
+    """Return the hooks that a LightningModule has and Lockstep never calls."""
+    return [hook for hook in _NOT_CALLED if overrides(module, hook)]
 
 
 def names_used(methods: Iterable[str], owners: Iterable[Any], helpers: Iterable[Any] = ()) -> set[str]:

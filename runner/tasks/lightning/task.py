@@ -51,15 +51,14 @@ class Lightning(Task):
         return not self.host.module.automatic_optimization
 
     def refuse_hooks_not_called(self) -> None:
-        """Raise if the module, its DataModule or a callback has a hook that training would do without."""
+        """Raise if the module has a hook that training would do without."""
         ignored = self.host.ignored_hooks
-        for owner in (self.model, self.host.datamodule, *self.host.callbacks):
-            hooks = [hook for hook in hooks_not_called(owner) if hook not in ignored]
-            if hooks:
-                raise InputError(
-                    f"Lockstep does not call {type(owner).__name__}.{', '.join(hooks)}. Use the config or a callback "
-                    f"in its place, and give runner.tasks.Lightning ignore_hooks={[*ignored, *hooks]}."
-                )
+        hooks = [hook for hook in hooks_not_called(self.model) if hook not in ignored]
+        if hooks:
+            raise InputError(
+                f"Lockstep does not call {type(self.model).__name__}.{', '.join(hooks)}. Use another hook in its "
+                f"place, and give runner.tasks.Lightning ignore_hooks={[*ignored, *hooks]}."
+            )
 
     def forward(self, batch: Any) -> dict[str, Any]:
         """Return the loss of `batch` from the module's step, and the values that the step logs."""
