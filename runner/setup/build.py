@@ -32,13 +32,16 @@ from runner.setup.folder import LockedRunFolder
 from runner.setup.frozen_base import base_samples
 from runner.setup.init_from import UnfinishedRun
 from runner.setup.lazy_layers import initialise_lazy
-from runner.setup.lightning.training import before_hooks, before_optimizers
+from runner.setup.lightning.optimizers import optimizers_of
+from runner.setup.lightning.reloads import Reloads, epochs_between_reloads
+from runner.setup.lightning.training import prepare_training
 from runner.setup.loaders import Loaders, RunData, build_data
 from runner.setup.objects import GivenObjects
 from runner.setup.provenance import launch_provenance
 from runner.setup.ranks import align_optimizers, align_task, check_same_objects
 from runner.setup.resume import Inputs, about_launch, check_resume, launches_until_now, resume, start_new_run
 from runner.tasks import Lightning
+from runner.tasks.lightning.host import Host
 from runner.tasks.lightning.names import spellings
 from runner.tasks.scores import better_direction
 from runner.trainer.checkpointer import Checkpointer
@@ -117,7 +120,9 @@ def build_run(
 
     # The optimizers. A change that a resume does not allow is refused here, before any sharding.
     if isinstance(task, Lightning):
-        given = before_optimizers(task.host, config, given, data, length, progress, checkpoint, undo)
+        prepare_training(task.host, config, data.train, length, progress, undo)
+        optimizer, scheduler = optimizers_of(task.host, config, given.optimizer, given.scheduler, checkpoint)
+        given = replace(given, optimizer=optimizer, scheduler=scheduler)
     if given.optimizer is None:  # the config's is built, and so its name is written down
         config = config.with_origin(replace(config.origin, leaves_optimizer_open=False))
     optimizers = undo.enter_context(closing(Optimizers(task, config.optimizer, config.optimizers, given.optimizer)))
@@ -172,7 +177,7 @@ def build_run(
     about = about_launch(config, task, inputs, launches)
     about |= {"size_is_default": data.micro_batch_size_is_default, "momentum_teachers": teachers}
     if isinstance(task, Lightning):
-        before_hooks(task.host, data, state)
+        _join_module(task.host, data, state)
     hooks = undo.enter_context(closing(hooks_for(task, engine, world)))
     trainer = _build_trainer(config, state, data, events, hooks, locked, clock, about, given.can_be_built_again())
     undo.callback(trainer.checkpointer.close)
@@ -197,6 +202,15 @@ def _prepare_task(config: Config, data: RunData, world: World, checkpoint: Check
     if checkpoint:
         shape_like(task, checkpoint, _CPU)
     return late_buffers
+
+
+def _join_module(host: Host, data: RunData, state: TrainState) -> None:
+    """Show a LightningModule its optimizers, and have its loaders made anew if they are to be."""
+    host.trainer.optimizers = list(state.optimizers.by_name.values())
+    if epochs_between_reloads(host):
+        reloads = Reloads(host, state, data.val, data.loaders.of_sets, data.objects.collate)
+        data.train.loader_of_epoch = reloads
+        state.keep("reloads", reloads)
 
 
 def _with_default_schedule(config: Config, given: GivenObjects, checkpoint: Checkpoint | None) -> Config:

@@ -49,21 +49,18 @@ class Loaders:
         self.batch_size = batch_size_of(objects.train, settings)
         self.splitter = BatchSplitter(settings.fixed_micro_batch_size or _UNSPLIT, world.data.rank, world.data.size)
 
-    def training(self, data: Any = None) -> Loader:
-        """Return the loader of the training set, or of other `data` in its place. Collective."""
-        collate = None if self._objects.loader_has_collate else self._objects.collate
-        return self._build(self._objects.train if data is None else data, "data.train", collate)
+    def training(self) -> Loader:
+        """Return the loader of the training set. Collective."""
+        return self.of_sets("train", {"": self._objects.train})[""]
 
     def held_out(self, split: str) -> dict[str, Loader]:
         """Return the loaders of `val` or `test`, by the sets' names. Collective."""
         return self.of_sets(split, self._objects.val if split == "val" else self._objects.test)
 
     def of_sets(self, split: str, sets: dict[str, Any]) -> dict[str, Loader]:
-        """Return loaders of these sets as those of a held-out split. Collective."""
-        return {
-            name: self._build(data, f"data.{split}.{name}".rstrip("."), self._objects.collate)
-            for name, data in sets.items()
-        }
+        """Return the loaders of these sets, as those of a split. Collective."""
+        collate = None if split == "train" and self._objects.loader_has_collate else self._objects.collate
+        return {name: self._build(data, f"data.{split}.{name}".rstrip("."), collate) for name, data in sets.items()}
 
     def for_prediction(self) -> Loader:
         """Return the loader of the one set that was built for a prediction, which has no labels. Collective."""

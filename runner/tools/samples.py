@@ -25,7 +25,9 @@ from runner.runtime.progress import Progress
 from runner.runtime.run_folder import RunFolder, read_lines
 from runner.runtime.seeds import seed_everything
 from runner.setup.check import is_lightning
+from runner.setup.lightning.reloads import epochs_between_reloads
 from runner.setup.objects import GivenObjects, build_objects
+from runner.tasks import Lightning
 from runner.tools.replay.record import RecordedStep
 
 _NO_LIMIT = 2**31  # a micro-batch size that splits no batch
@@ -88,7 +90,10 @@ def _training_data(config: Config) -> Any:
         raise InputError(
             f"The data of {config.run_dir} was handed to runner.fit. Name it, as in data.train._target_=..."
         )
-    return build_objects(config, given, World(torch.device("cpu"))).train
+    objects = build_objects(config, given, World(torch.device("cpu")))
+    if isinstance(objects.task, Lightning) and epochs_between_reloads(objects.task.host):
+        raise InputError("The module makes its loader anew as it trains, so only a replay shows a step's samples.")
+    return objects.train
 
 
 def _index_heading(source: Source) -> str:

@@ -56,11 +56,22 @@ def test_a_run_folder_of_format_2_resumes_on_another_layout():
     assert_close(weights("old"), weights(FIXTURES / "released" / "finished"))
 
 
-def test_format_1_evaluates_and_exports_beside_format_2(capsys):
+def test_a_run_folder_of_format_3_resumes_on_one_process():
+    """Four processes wrote it at step 5, under fsdp with `tensor: 2`. Never write it again."""
+    shutil.copytree(FIXTURES / "format-3", "old")
+    assert "pieces" in Path("old/checkpoints/step-00000005/shards.json").read_text()
+    whole = ["work_dir=.", "train.strategy=ddp", "train.parallel.tensor=1"]
+    unbroken = runner.fit(shutil.copy("old/config.yaml", "."), overrides=[*whole, "run_dir=new"])
+    runner.fit("old/config.yaml", overrides=whole)
+    assert history("old", "start")[-1]["step"] == 5
+    assert_close(weights("old"), weights(unbroken.run_dir))
+
+
+def test_format_1_evaluates_and_exports_beside_the_current_one(capsys):
     shutil.copytree(FIXTURES / "released" / "ddp", "old")
     runner.fit("old/config.yaml", overrides=["run_dir=old", "work_dir=.", "checkpoint.keep=9"])
     manifests = [json.loads(path.read_text()) for path in Path("old/checkpoints").glob("*/manifest.json")]
-    assert {each["format_version"] for each in manifests} == {1, 2}
+    assert {each["format_version"] for each in manifests} == {1, 3}
     evaluate("old/config.yaml", "3", [])
     printed = json.loads(capsys.readouterr().out.splitlines()[-1])
     assert printed["val/loss"] == pytest.approx(curve(FIXTURES / "released" / "finished", "val/loss")[0], rel=1e-5)

@@ -56,3 +56,29 @@ def test_predictions_are_those_of_the_model_on_a_cpu(on, fit_on, device):
     on(2, lambda: runner.predict(run_dir, "rows.jsonl", data=data, overrides=["train.strategy=fsdp"]))
     expected = runner.load_task(run_dir, "best").model(data.tensors[0]).softmax(1).detach()
     torch.testing.assert_close(torch.tensor([row["scores"] for row in json_lines("rows.jsonl")]), expected)
+
+
+@pytest.mark.parametrize("name", ["Hooked", "Adversarial", "Counting"])
+def test_lightnings_hooks_sums_callbacks_and_manual_optimization(on, device, name):
+    cases = pytest.importorskip("tests.tasks.test_lightning_trainer", reason="needs Lightning")
+    kind = getattr(cases, name)
+
+    def options():
+        return {"max_epochs": 2, "callbacks": [cases.callbacks.EMAWeightAveraging(decay=0.7)]}
+
+    trainer = cases.theirs(kind, **options())
+    for stop in (4, None):
+        metrics, _ = on(2, lambda stop=stop: cases.ours(kind, device, stop=stop, **options()).metrics)
+    cases.assert_same_weights("runs/run", trainer)
+    for key, expected in trainer.callback_metrics.items():
+        if key.startswith("val_"):
+            assert metrics[key.replace("_", "/")] == pytest.approx(expected.item(), abs=1e-4)
+
+
+@pytest.mark.parametrize(("kind", "strategy"), [("DPO", "fsdp"), ("Distill", "ddp"), ("GRPO", "fsdp")])
+def test_post_training_ends_on_the_same_bits_on_one_gpu_and_two(on, device, kind, strategy):
+    cases = pytest.importorskip("tests.hf.test_post_training", reason="needs transformers")
+    config = cases.config(kind)
+    config["train"] |= {"exact": True, "precision": "bf16", "device": device.partition("=")[2]}
+    moved = through(on, "moved", config, [(2, strategy), (1, "ddp")], every=2)
+    assert_same_bits(moved, through(on, "alone", config, [(1, "ddp")]))

@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from runner.config.strategies import traits_of
 from runner.distributed.engine import Engine
 from runner.distributed.gradients.manual import ManualSum
 from runner.distributed.objective import Stepper
@@ -51,7 +52,7 @@ class Updates(Link):
         return {name: whole[tied.get(id(value), name)] for name, value in module.state_dict(keep_vars=True).items()}
 
     def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
-        return optimizer.state_dict() if self._host.situation.config.train.strategy == "ddp" else {}
+        return {} if traits_of(self._host.situation.config.train.strategy).shards_optimizer else optimizer.state_dict()
 
     # Automatic optimization
 

@@ -1,5 +1,6 @@
 """Loaders that a LightningModule or its DataModule makes anew in later epochs."""
 
+from collections.abc import Callable
 from typing import Any
 
 from runner.data.agreement import ALLOW_DIFFERENCES
@@ -8,9 +9,10 @@ from runner.runtime.errors import InputError
 from runner.runtime.seeds import Purpose, derive, seed_everything
 from runner.setup.content import content_digest
 from runner.setup.lightning.data import sets_of
-from runner.setup.loaders import RunData
 from runner.tasks.lightning.host import Host
 from runner.trainer.state import TrainState
+
+LoadersOf = Callable[[str, dict[str, Any]], dict[str, Loader]]  # gives the loaders of a split's sets, by name
 
 
 def epochs_between_reloads(host: Host) -> int:
@@ -21,18 +23,22 @@ def epochs_between_reloads(host: Host) -> int:
 
 
 class Reloads:
-    """Gives the training loader of an epoch, and renews the validation loaders with it. Collective.
+    """Gives the training loader of an epoch, and renews those in `val` with it. Collective.
 
     Every launch is built with the loaders of the first epoch. A resume then calls the hooks once more, with the epoch
     and the seed of their last call, and checks that they give what they gave then.
     """
 
-    def __init__(self, host: Host, data: RunData, state: TrainState) -> None:
+    def __init__(
+        self, host: Host, state: TrainState, val: dict[str, Loader], loaders_of: LoadersOf, collate: Any
+    ) -> None:
         self._host = host
-        self._data = data
+        self._val = val
+        self._loaders_of = loaders_of
+        self._collate = collate
         self._state = state
         self._every = epochs_between_reloads(host)
-        self._loader = data.train.loader
+        self._loader = state.loader.loader
         self._epoch = 0
         self._digest: str | None = None
         self._loaded: dict[str, Any] = {}
@@ -47,20 +53,19 @@ class Reloads:
     def _reload(self, epoch: int) -> None:
         host = self._host
         situation = host.situation
-        loaders = self._data.loaders
         self._epoch = epoch
         sets = {}
         situation.shown_epoch = epoch
         for split in sorted(situation.made_loaders.keys() & {"train", "val"}):
             seed_everything(derive(situation.config.seed, Purpose.HANDLER, epoch) % 2**32)
-            sets[split] = sets_of(host, split, self._data.objects.collate, host.datamodule)
+            sets[split] = sets_of(host, split, self._collate, host.datamodule)
         situation.shown_epoch = None
 
         if "val" in sets:
-            self._data.val.update(loaders.of_sets("val", sets["val"]))
+            self._val.update(self._loaders_of("val", sets["val"]))
         if "train" in sets:
             steps_before = self._loader.sampler.steps_left()
-            self._loader = loaders.training(sets["train"][""])
+            self._loader = self._loaders_of("train", sets["train"])[""]
             self._digest = content_digest(getattr(sets["train"][""], "dataset", None))
             self._check(has_other_length=self._loader.sampler.steps_left() != steps_before)
 

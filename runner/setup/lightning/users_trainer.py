@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from runner.config.schema import Config
+from runner.config.strategies import traits_of
 from runner.runtime import console
 from runner.runtime.errors import InputError
 from runner.runtime.torch_internals import BatchNorm
@@ -134,7 +135,7 @@ def refuse_callbacks(host: Host, config: Config) -> None:
                 )
         if (
             is_from_lightning(callback, "WeightAveraging", "StochasticWeightAveraging")
-            and config.train.strategy != "ddp"
+            and traits_of(config.train.strategy).shards_optimizer
         ):
             raise InputError(f"{name} needs whole weights. Use train.strategy=ddp, or train.ema_decay in its place.")
         has_batch_norm = any(isinstance(part, BatchNorm) for part in host.module.modules())

@@ -1,5 +1,7 @@
 """Stand-ins for what CUDA has and the CPU does not: fused attention, fused RNN cells, SyncBatchNorm and Triton."""
 
+import warnings
+
 import torch
 
 aten = torch.ops.aten
@@ -15,7 +17,8 @@ def install():
     _library.impl("_flash_attention_backward", _varlen_backward, "CUDA")
     _library.impl("_use_cudnn_ctc_loss", lambda *args: False, "CUDA")
     _library.impl("_use_miopen_ctc_loss", lambda *args: False, "CUDA")
-    _library.impl("histc", _histogram, "CUDA")
+    with warnings.catch_warnings(action="ignore"):  # the fallback has a kernel for it already
+        _library.impl("histc", _histogram, "CUDA")
     _library.impl("batch_norm_stats", _batch_norm_stats, "CUDA")
     _library.impl("batch_norm_gather_stats_with_counts", _batch_norm_gather_stats, "CUDA")
     _library.impl("batch_norm_elemt", _batch_norm_apply, "CUDA")
