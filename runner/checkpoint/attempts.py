@@ -20,7 +20,7 @@ from runner.runtime.run_folder import RunFolder, parse_line, write_atomically
 
 _CHECKPOINT_NAME = re.compile(r"(?:set-aside-(?:[0-9]+-)?)*step-([0-9]{8,})")
 CURVE_NAME = re.compile(r"set-aside-curve-[0-9a-f]{8}\.jsonl")
-_START = Lineage(step=0, launches=[], ranking=[], curve=CurveMark.of(b""), config={})  # of a run before its first step
+_START = Lineage(step=0, launches=[], ranking=[], curve=CurveMark.of(b""), config={}, definition={})  # before any step
 
 
 def step_in_name(name: str) -> int | None:

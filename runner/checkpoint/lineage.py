@@ -60,6 +60,7 @@ class Lineage:
     ranking: list[Score]  # best first
     curve: CurveMark
     config: dict[str, Any]
+    definition: dict[str, Any]  # the keys that decide what is learned
 
     @classmethod
     def of(cls, checkpoint: Path) -> "Lineage":
@@ -81,6 +82,7 @@ class Lineage:
                 ranking=[Score(*entry["value"]) for entry in values["state/validation"]["ranking"]],
                 curve=CurveMark(curve["length"], curve["crc32"]),
                 config=values["about"]["config"],
+                definition=values["about"]["definition"],
             )
         except (ValueError, LookupError, TypeError, AttributeError):
             raise Damaged(f"{VALUES} is unreadable") from None

@@ -80,7 +80,8 @@ def _in_one_spelling(path: object, value: Any) -> Any:
     return value
 
 
-def _has_digest(value: Any) -> bool:
+def has_digest(value: Any) -> bool:
+    """Return whether a value of a definition stands for one from the environment."""
     return isinstance(value, str) and _WITH_DIGEST.fullmatch(value) is not None
 
 
@@ -114,10 +115,10 @@ def normalised(stored: dict[str, Any], new: dict[str, Any], config: Config) -> d
         new_value = new.get(key)
         if SECRET in (value, new_value) or stored.get(key) == new_value:
             value = new_value
-        elif value is not None and (_has_digest(value) or _has_digest(new_value)):
+        elif value is not None and (has_digest(value) or has_digest(new_value)):
             if stored[key] == actual_values.get(key) or _digest(key, value) == _digest(key, new_value):
                 value = new_value
-            elif not isinstance(value, int | float) and not _has_digest(value):
+            elif not isinstance(value, int | float) and not has_digest(value):
                 # It may have come from the environment, and so must not be shown.
                 value = f"another value (digest {_digest(key, value)})"
         if value is not None:

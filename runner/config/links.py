@@ -32,6 +32,7 @@ class _Linker:
         self._defaults = defaults
         self._under_way: list[KeyPath] = []
         self._size = 0
+        self._redacted: dict[KeyPath, Any] | None = None
 
     def targets(self, text: Any) -> list[KeyPath]:
         """Return the keys that a value links to."""
@@ -73,11 +74,20 @@ class _Linker:
         self._under_way.append(path)
         try:
             value = self._written_at(path)
-            if not isinstance(value, Reference) and redact(value, str(path[-1])) == SECRET:
+            if self._is_secret(path, value):
                 raise _Unfilled(f"links to {dotted(path)}, a secret that would then be recorded. Use ${{NAME}} in both")
             return map_scalars(lambda _, item: self.filled(item), value)
         finally:
             self._under_way.pop()
+
+    def _is_secret(self, path: KeyPath, value: Any) -> bool:
+        """Return whether a value is a typed secret, or holds one, by its key and the keys around that."""
+        if self._redacted is None:
+            self._redacted = dict(scalars(redact(self._data)))
+        return any(
+            self._redacted.get((*path, *inner)) == SECRET and not isinstance(item, Reference)
+            for inner, item in scalars(value)
+        )
 
     def _written_at(self, path: KeyPath) -> Any:
         value = self._data
@@ -130,8 +140,20 @@ def fill_links(document: Document, defaults: Mapping[str, Any]) -> dict[KeyPath,
 
     used = [target for _, value in scalars(document.data) for target in linker.targets(value)]
     document.data = map_scalars(fill, document.data)
+    document.problems += _exposed_secrets(document, links)
     document.problems += _unused_variables(document, used)
     return links
+
+
+def _exposed_secrets(document: Document, links: Mapping[KeyPath, Reference]) -> Iterator[str]:
+    """Yield a problem for each secret that has been typed under a key which would not hide it."""
+    redacted = redact(document.data) if links else {}
+    for path in links:
+        if value_at(redacted, path) == SECRET and not isinstance(value_at(document.data, path), Reference):
+            yield (
+                f"{document.place(path)}: {dotted(path)} is a secret, and links to a key that would be recorded. "
+                "Write ${NAME} there, and keep the secret in that variable."
+            )
 
 
 def _unused_variables(document: Document, used: list[KeyPath]) -> Iterator[str]:

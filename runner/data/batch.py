@@ -87,6 +87,7 @@ class BatchSplitter:
     micro_batch_size: int
     rank: int = 0
     processes: int = 1
+    is_even: bool = True  # else all but the last have the full size
 
     def count(self, samples: int) -> int:
         """Return the number of micro-batches in a batch of this many samples, on all processes together."""
@@ -99,10 +100,10 @@ class BatchSplitter:
     def local_spans(self, samples: int) -> Iterator[tuple[int, int, int]]:
         """Yield the index of each of this process's micro-batches, and where in the batch it starts and ends."""
         count = self.count(samples)
-        size, left_over = divmod(samples, count)
+        size, left_over = divmod(samples, count) if self.is_even else (self.micro_batch_size, 0)
         for index in range(self.rank, count, self.processes):
             start = index * size + min(index, left_over)
-            end = start + size
+            end = min(start + size, samples)
             if index < left_over:  # the first micro-batches take one more sample each
                 end += 1
             yield index, start, end

@@ -39,6 +39,7 @@ class Sampler:
     drop_last: bool = False
     limit: int | None = None  # most items per data epoch
     yields: ItemKind = "samples"
+    group_size: int = 1  # of held-out data: how many of the user's batches make one here, each as one micro-batch
 
     def batches(self, cursor: Cursor, once: bool = False) -> Iterator[Batch]:
         """Yield the batches after a cursor, not yet fetched: without end or, if `once`, to the data epoch's end."""

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from torch.utils import data as torch_data
@@ -63,8 +63,11 @@ class SourceBuilder:
         self._seed = seed if self._is_training else derive(seed, Purpose.EVALUATION)
         self._workers = settings.workers
 
-    def build(self, data: Any, batch_size: int | None, collate: Collate | None) -> Source:
-        """Return the source of a dataset, a stream, a DataLoader or ready-made batches."""
+    def build(self, data: Any, batch_size: int | None, collate: Collate | None, keeps_whole: bool = False) -> Source:
+        """Return the source of a dataset, a stream, a DataLoader or ready-made batches.
+
+        With `keeps_whole`, the processes take a held-out dataset's batches in turn, and none is cut.
+        """
         source = self._from_any_kind(data, batch_size, collate)
         if not isinstance(source.sampler, MixtureSampler) and holds_mixture(data):
             advice = "Give it as data.train itself." if self._is_training else "Give its sources as sets, by name."
@@ -73,7 +76,18 @@ class SourceBuilder:
         source.sampler.limit = self._limit_in_items(source.sampler)
         if source.sampler.steps_left() == 0:
             raise source.sampler.no_batch_error()
+        if source.sampler.yields == "batches" and not self._is_training:
+            source.sampler.group_size = self._splitter.processes
+        elif keeps_whole and type(source.sampler) is IndexSampler:
+            self._deal_out_batches(source.sampler)
         return source
+
+    def _deal_out_batches(self, sampler: IndexSampler) -> None:
+        sampler.limit = sampler.items_in(sampler.steps_left() or 0, sampler.batch_size)
+        sampler.drop_last = False
+        sampler.splitter = replace(self._splitter, micro_batch_size=sampler.batch_size, is_even=False)
+        sampler.group_size = self._splitter.processes
+        sampler.batch_size *= sampler.group_size
 
     def _from_any_kind(self, data: Any, batch_size: int | None, collate: Collate | None) -> Source:
         settings = self._settings

@@ -54,6 +54,7 @@ class Optimizers:
         else:
             self.by_name = {MAIN: self._build(single, trainable, ("optimizer",))}
         self.sections = {name: named.get(name, single) for name in self.by_name}
+        self._group_counts = {name: len(optimizer.param_groups) for name, optimizer in self.by_name.items()}
 
         held = set(parameters_of(*self.by_name.values()))
         self._frozen = [parameter for parameter in trainable.values() if parameter not in held]
@@ -64,6 +65,15 @@ class Optimizers:
         """Leave the task as trainable as it came."""
         for parameter in self._frozen:
             parameter.requires_grad_(True)
+
+    def check_groups(self) -> None:
+        """Raise if a parameter group has been added since the start. Nothing would train or save it."""
+        for name, optimizer in self.by_name.items():
+            if len(optimizer.param_groups) > self._group_counts[name]:
+                raise InputError(
+                    f"A parameter group was added to the optimizer {name} during the run. Give it all groups from the "
+                    "start, and keep the later parameters frozen until then, as train.freeze does."
+                )
 
     def name_of(self, optimizer: str | int | Optimizer) -> str:
         """Return the name of an optimizer that is given by its name, by its index or as itself."""

@@ -4,6 +4,7 @@ These numbers are part of the checkpoint format. Changing them would change what
 """
 
 import random
+import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from enum import IntEnum
@@ -103,3 +104,8 @@ def generators_restored() -> Iterator[None]:
         torch.set_rng_state(torch_state)
         np.random.set_state(numpy_state)
         random.setstate(python_state)
+
+
+def seed_handlers(event: str, seed: int, step: int, device: torch.device) -> None:
+    """Seed what the user's handlers of an event draw at this step."""
+    seed_host_and_device(derive(seed, Purpose.HANDLER, zlib.crc32(event.encode()), step), device)

@@ -1,7 +1,6 @@
 """Building a `Trainer` from a config, and bringing it to where the run stands."""
 
 import math
-import zlib
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
 from functools import partial
@@ -25,7 +24,7 @@ from runner.runtime.clock import Clock
 from runner.runtime.errors import InputError
 from runner.runtime.events import Event, Events, Handler
 from runner.runtime.progress import Progress
-from runner.runtime.seeds import Purpose, derive, seed_host_and_device
+from runner.runtime.seeds import seed_handlers
 from runner.runtime.stopping import StopRequests
 from runner.setup.changes import NO_CHANGES, Changes, define
 from runner.setup.folder import LockedRunFolder
@@ -206,7 +205,7 @@ def _prepare_task(config: Config, data: RunData, world: World, checkpoint: Check
 
 def _join_module(host: Host, data: RunData, state: TrainState) -> None:
     """Show a LightningModule its optimizers, and have its loaders made anew if they are to be."""
-    host.trainer.optimizers = list(state.optimizers.by_name.values())
+    host.trainer.show_optimizers(list(state.optimizers.by_name.values()))
     if epochs_between_reloads(host):
         reloads = Reloads(host, state, data.val, data.loaders.of_sets, data.objects.collate)
         data.train.loader_of_epoch = reloads
@@ -357,8 +356,3 @@ def _build_trainer(
 def _can_add_trainable(config: Config) -> bool:
     """Return whether frozen parameters may stay out of the engine at first. DeepSpeed takes them only at its start."""
     return config.train.exact or not traits_of(config.train.strategy).uses_deepspeed
-
-
-def seed_handlers(event: Event, seed: int, step: int, device: torch.device) -> None:
-    """Seed what the user's handlers of an event draw at this step."""
-    seed_host_and_device(derive(seed, Purpose.HANDLER, zlib.crc32(event.encode()), step), device)

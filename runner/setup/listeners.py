@@ -194,7 +194,7 @@ def _attach_users(
 ) -> None:
     trainer = built.trainer
     if isinstance(trainer.hooks, LightningHooks):
-        trainer.hooks.listen(run, trainer.state, trainer.logger, built.checkpoint, writes_files)
+        trainer.hooks.listen(run, trainer.state, trainer.logger, writes_files)
     for handler in handlers_of_task(trainer.state.task):
         trainer.events.add(handler)
     _keep_handlers_state(built, listeners)

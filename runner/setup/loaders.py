@@ -20,7 +20,9 @@ from runner.distributed.world import World
 from runner.runtime.clock import Clock
 from runner.runtime.errors import InputError
 from runner.setup.content import content_digest
+from runner.setup.lightning.data import reports_on
 from runner.setup.objects import GivenObjects, UserObjects, build_objects
+from runner.tasks import Lightning
 from runner.tasks.task import members_of
 
 _UNSPLIT = 2**31
@@ -39,9 +41,12 @@ def micro_batch_size(settings: DataSection, train: Any, world: World, earlier: i
 
 
 class Loaders:
-    """Makes a loader for each of the user's sets of data."""
+    """Makes a loader for each of the user's sets of data. `size_is_default` is said of the micro-batch size."""
 
-    def __init__(self, settings: DataSection, seed: int, objects: UserObjects, world: World) -> None:
+    def __init__(
+        self, settings: DataSection, seed: int, objects: UserObjects, world: World, size_is_default: bool = False
+    ) -> None:
+        self._size_is_default = size_is_default
         self._settings = settings
         self._seed = seed
         self._objects = objects
@@ -72,8 +77,18 @@ class Loaders:
         source = replace(builder.build(data, self.batch_size, self._objects.collate), workers=0)
         return Loader(source, members_of(self._objects.task).weight, torch.device("cpu"))
 
+    def _keeps_whole(self, split: str) -> bool:
+        """Return whether a split's batches stay whole. A LightningModule's hooks may count them, or average them."""
+        task = self._objects.task
+        if not isinstance(task, Lightning) or split not in ("val", "test") or self._objects.config.data.batch_size:
+            return False
+        loaders_size = (self.batch_size or 0) // task.host.situation.former.batches
+        is_cut_by_user = not self._size_is_default and self.splitter.micro_batch_size < loaders_size
+        return not is_cut_by_user and reports_on(task.host, split)
+
     def _build(self, data: Any, name: str, collate: Any, is_weighed: bool = True) -> Loader:
-        source = SourceBuilder(name, self._settings, self._seed, self.splitter).build(data, self.batch_size, collate)
+        builder = SourceBuilder(name, self._settings, self._seed, self.splitter)
+        source = builder.build(data, self.batch_size, collate, self._keeps_whole(name.split(".")[1]))
         weigh = members_of(self._objects.task).weight if is_weighed else None
         loader = Loader(source, weigh, self._world.device)
         if source.dataset is not None and self._world.size > 1 and not self._settings.allow_differences:
@@ -112,10 +127,13 @@ def build_data(
         raise InputError(f"train: {NO_LENGTH}")
     earlier_size = checkpoint["about"].get("micro_batch_size") if checkpoint else found_size
     size = micro_batch_size(config.data, objects.train, world, earlier_size)
-    loaders = Loaders(config.data.model_copy(update={"micro_batch_size": size}), config.seed, objects, world)
     is_default = size != config.data.micro_batch_size and not isinstance(objects.train, Shards)
     if checkpoint:
         is_default = is_default and checkpoint["about"]["size_is_default"]
+    was_default = checkpoint["about"]["size_is_default"] and size == earlier_size if checkpoint else is_default
+    loaders = Loaders(
+        config.data.model_copy(update={"micro_batch_size": size}), config.seed, objects, world, was_default
+    )
     training = loaders.training()
     if is_default:
         first_step = checkpoint["state/progress"]["step"] if checkpoint else 0

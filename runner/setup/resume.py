@@ -87,8 +87,10 @@ def about_launch(config: Config, task: nn.Module, inputs: Inputs, launches: list
 def resume(trainer: Trainer, checkpoint: Checkpoint, changes: Changes, launches: list[Launch]) -> None:
     """Load the checkpoint, less what the accepted changes have made void. Collective."""
     source = trainer.config.train.init_from
-    if source and _lacks_initial_weights(checkpoint, trainer.state.task, Path(source)):
+    needs_first = trainer.hooks.reads_first_weights or _lacks_initial_weights(checkpoint, trainer.state.task)
+    if source and needs_first and Path(source).exists():
         load_weights(trainer.state.task, trainer.state.engine.sharding, trainer.config.train, trainer.world)
+    trainer.hooks.before_resume(checkpoint)
     has_new_rates = any(compare.under(key, ("optimizer", "optimizers", "schedule")) for key in changes.keys)
     trainer.checkpointer.load(checkpoint, has_new_rates)
 
@@ -111,6 +113,6 @@ def start_new_run(trainer: Trainer, optimizer_state: Mapping[str, Any] | None) -
     state.length.start(state.schedules)
 
 
-def _lacks_initial_weights(checkpoint: Checkpoint, task: nn.Module, init_from: Path) -> bool:
+def _lacks_initial_weights(checkpoint: Checkpoint, task: nn.Module) -> bool:
     """Return whether frozen weights must come from `init_from` again, since the checkpoint leaves them out."""
-    return checkpoint["about"]["omits_initial_weights"] and not members_of(task).save_frozen and init_from.exists()
+    return checkpoint["about"]["omits_initial_weights"] and not members_of(task).save_frozen

@@ -15,7 +15,7 @@ from runner.runtime.errors import Exit, InputError
 from runner.runtime.events import Callback, Event, Events, Handler
 from runner.runtime.progress import Progress
 from runner.runtime.run_folder import to_json
-from runner.setup.build import seed_handlers
+from runner.runtime.seeds import seed_handlers
 from runner.setup.listeners import handlers_of_task, state_name
 from runner.setup.objects import GivenObjects
 from runner.tools.trained import TrainedRun

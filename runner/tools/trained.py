@@ -86,7 +86,7 @@ class TrainedRun:
         # The run's batch size may have come from a DataLoader.
         batch_size = config.data.batch_size or checkpoint["about"]["definition"].get("data.batch_size")
         settings = config.data.model_copy(update={"batch_size": batch_size})
-        self.loaders = Loaders(settings, config.seed, self.objects, world)
+        self.loaders = Loaders(settings, config.seed, self.objects, world, checkpoint["about"]["size_is_default"])
 
         align_task(self.task, world)
         world.on_main(lambda: check_same_base(self.task, checkpoint))

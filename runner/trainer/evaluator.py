@@ -101,14 +101,16 @@ class Evaluator:
         with self._modes.evaluating(), self._hooks.during(split, metrics), self._engine.inference():
             yield metrics
 
-    def synced(self, batches: Iterator[Batch], set_number: int | None = None) -> Iterator[SyncedBatch]:
+    def synced(
+        self, batches: Iterator[Batch], set_number: int | None = None, group_size: int = 1
+    ) -> Iterator[SyncedBatch]:
         """Yield the batches, ready to run. Collective, and it raises `Interrupted` if a stop request comes in."""
         for number, local in enumerate(batches):
             self._clock.beat()
             batch = self._sync.sync_batch(local)
             if self._hooks.is_state_whole:
                 self._sync.raise_if_interrupted()
-            with self._hooks.batch(set_number, number):
+            with self._hooks.batch(set_number, number, group_size):
                 yield batch
 
     def run(self, batch: SyncedBatch, function: Forward) -> Iterator[tuple[MicroBatch, Any]]:
@@ -121,7 +123,7 @@ class Evaluator:
         on_device: list[Term] = []
         self._whole_set_metrics.reset()
         with closing(loader.one_epoch()) as batches:
-            for batch in self.synced(batches, set_number):
+            for batch in self.synced(batches, set_number, loader.sampler.group_size):
                 for micro, outputs in self._outputs(batch, loader):
                     self._whole_set_metrics.update(micro.index, outputs)
                     on_device += terms_of(outputs, micro.weight)

@@ -40,6 +40,7 @@ class TrainStep:
         """Train on one batch. Collective."""
         state = self._state
         number = state.progress.step + 1
+        state.optimizers.check_groups()
         state.engine.model.freezing.check_unfrozen_have_optimizer()
         if not batch.weight:  # every label is masked
             return

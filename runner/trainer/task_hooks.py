@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 
+from runner.checkpoint.format import Checkpoint
 from runner.distributed.objective import Stepper
 from runner.runtime.progress import Progress
 
@@ -12,7 +13,15 @@ class TaskHooks:
 
     stepper: Stepper | None = None  # it also clips the gradients
     is_validation_due: Callable[[Progress], bool] | None = None  # unless `eval.every_steps` is set
+    reads_first_weights = False  # whether `before_resume` may do that
     is_state_whole = True  # false while an evaluation's hooks have put other weights in the task
+
+    def before_resume(self, checkpoint: Checkpoint) -> None:
+        """Do what comes before a launch's checkpoint is loaded, while the task has its first weights."""
+
+    def monitored(self, name: str) -> float | None:
+        """Return the value that a scheduler is to watch under this name, unless it is the run's own."""
+        return None
 
     def ends_epoch_here(self) -> bool:
         """Return, after `before_step`, whether the epoch is to end without this batch."""
@@ -30,8 +39,11 @@ class TaskHooks:
         """Return the context around a call that only tries that split's data."""
         return nullcontext()
 
-    def batch(self, set_number: int | None, number: int) -> AbstractContextManager[None]:
-        """Return the context around one batch of an evaluation. A split's only set has no number."""
+    def batch(self, set_number: int | None, number: int, group_size: int) -> AbstractContextManager[None]:
+        """Return the context around one batch of an evaluation. A split's only set has no number.
+
+        With a `group_size` over 1, that batch has so many of the user's loader, each as one micro-batch.
+        """
         return nullcontext()
 
     def close(self) -> None:

@@ -135,13 +135,17 @@ class Trainer:
             self.marks.take(may_change_all=True)
         self._validate_if_due(is_last)
         progress.stopped_early |= self.sync.consume(Request.FINISH)  # which validation's syncs may have brought
-        self.state.schedules.advance(progress, self.validation.monitored)
+        self.state.schedules.advance(progress, self._monitored)
         if progress.epoch_done:
             self._fire_between_epochs(Event.AFTER_EPOCH)
         progress.settled = True
         self.logger.flush()
         self._mark_before_step()
         self.checkpointer.save_if_due()
+
+    def _monitored(self, name: str | None) -> float | None:
+        own = self.hooks.monitored(name) if name else None
+        return self.validation.monitored(name) if own is None else own
 
     def _mark_before_step(self) -> None:
         if self.state.progress.between_epochs:

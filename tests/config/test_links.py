@@ -74,8 +74,10 @@ def test_each_member_of_a_sweep_has_its_own_values():
         ("${vars.flod}", r"a.yaml:4: task.x links to vars.flod, which is not set. Did you mean vars.fold\?$"),
         ("${task.x}", "a.yaml:4: task.x has links that go in a cycle"),
         ("${task}", "a.yaml:4: task.x has links that go in a cycle"),
-        ("a${vars}", "a.yaml:4: .* no number, text or flag"),
+        ("a${optimizer}", "a.yaml:4: .* no number, text or flag"),
         ("${vars.token}", "a.yaml:4: .* a secret"),
+        ("${vars.credentials.key}", "a.yaml:4: .* a secret"),
+        ('{token: "${vars.plain}"}', "a.yaml:4: task.x.token is a secret"),
         ("${vars.${vars.fold}}", "a.yaml:4: .* within another"),
         ("${.fold}", r"a.yaml:4: task.x has \${.fold}, and only"),
         ("${now:%H}", r"a.yaml:4: task.x has \${now:%H}, and only"),
@@ -83,8 +85,11 @@ def test_each_member_of_a_sweep_has_its_own_values():
     ],
 )
 def test_a_bad_link_is_refused_by_line(value, message):
+    variables = "fold: 0, token: hunter2, credentials: {key: hunter2}, plain: hunter2"
     with pytest.raises(InputError, match=message) as caught:
-        load(f"vars: {{fold: 0, token: hunter2}}\ntask:\n  _target_: a.B\n  x: {value}\n")
+        load(
+            f"vars: {{fold: 0, token: hunter2, credentials: {{key: hunter2}}, plain: hunter2}}\ntask:\n  _target_: a.B\n  x: {value}\n"
+        )
     assert "hunter2" not in str(caught.value)
 
 

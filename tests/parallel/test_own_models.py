@@ -187,6 +187,6 @@ def test_the_plan_names_the_mildest_layout_that_fits(capsys):
 
     fits, whole = plan(300)
     advice = capsys.readouterr().out.partition("With ")[2].partition(" it takes")[0].split()
-    assert not fits and "train.parallel.context=2" in advice and "train.parallel.tensor=1" in advice
+    assert not fits and "train.parallel.context=2" in advice and "tensor" not in advice
     assert plan(300, *advice)[0]
     assert plan(300, "train.parallel.context=4")[1] == pytest.approx(whole / 4, rel=0.1)

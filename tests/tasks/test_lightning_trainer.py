@@ -9,6 +9,7 @@ import lightning
 import numpy as np
 import pytest
 import torch
+import torchmetrics
 from lightning.pytorch import callbacks
 from torch import nn
 from torch.optim import SGD, Adam, lr_scheduler
@@ -602,3 +603,135 @@ def test_all_gather_on_a_part_of_a_batch_is_refused_by_name(on):
 
     with pytest.raises(runner.InputError, match="all_gather"):
         on(2, lambda: ours(Gathering).step)
+
+
+# Further habits
+
+
+class Starting(Base):
+    """Its start hooks read the first weights, and set what later changes."""
+
+    def __init__(self, beta=0.1):
+        super().__init__()
+        self.save_hyperparameters()
+        self.register_buffer("factor", torch.zeros(()))
+        self.least = torchmetrics.MinMetric()
+
+    def on_train_start(self):
+        self.first = [each.detach().clone() for each in self.parameters()]
+        self.factor.fill_(0.5)
+        self.least.reset()
+        self.trainer.optimizers[0].param_groups[0]["lr"] *= 0.5
+
+    def training_step(self, batch, batch_idx):
+        pull = sum((each - first).square().sum() for each, first in zip(self.parameters(), self.first, strict=True))
+        return self.factor * self.loss(batch) + self.hparams.beta * pull
+
+    def on_train_epoch_end(self):
+        self.least.update(self.current_epoch)
+        self.factor += 0.4 + self.least.compute()
+        self.hparams.beta += 0.1
+
+
+def watching(on_epoch):
+    class Watching(Base):
+        def training_step(self, batch, batch_idx):
+            loss = self.loss(batch)
+            self.log("train_loss", loss + (batch_idx == 5) * 0.3 * self.current_epoch, on_epoch=on_epoch)
+            return loss
+
+        def configure_optimizers(self):
+            optimizer = SGD(self.parameters(), 0.3)
+            plateau = lr_scheduler.ReduceLROnPlateau(optimizer, patience=0, factor=0.5)
+            return {"optimizer": optimizer, "lr_scheduler": plateau, "monitor": "train_loss"}
+
+    return Watching
+
+
+def test_start_hooks_and_changed_hparams_give_the_unbroken_run(on):
+    assert_as_lightning(on, Starting, stops=(8, 12))
+
+
+@pytest.mark.parametrize("on_epoch", [False, True])
+def test_a_watched_training_value_is_the_one_that_lightning_watches(on, on_epoch):
+    def options():
+        return {"max_epochs": 8, "callbacks": [callbacks.EarlyStopping("train_loss", patience=2)]}
+
+    assert assert_as_lightning(on, watching(on_epoch), options, stops=(8, 12)).global_step < 48
+
+
+class Reporting(Base):
+    def __init__(self):
+        super().__init__()
+        self.accuracy, self.val_total, self.seen = torchmetrics.Accuracy("multiclass", num_classes=3), 0.0, ()
+
+    def training_step(self, batch, batch_idx):
+        self.accuracy(self.net(batch[0]), batch[1])
+        self.log("train_acc", self.accuracy, on_step=False, on_epoch=True)
+        return self.loss(batch)
+
+    def on_train_batch_end(self, outputs, batch, batch_idx):
+        self.log("index", float(batch_idx), on_step=False, on_epoch=True)
+
+    def on_train_epoch_end(self):
+        self.seen += tuple(self.trainer.callback_metrics[name].item() for name in ("train_acc", "index", "val_loss"))
+
+    def validation_step(self, batch, batch_idx):
+        self.val_total += self.loss(batch).item() * (1 + batch_idx)
+
+    def on_validation_epoch_end(self):
+        stage = "val"
+        self.log("val_loss", getattr(self, f"{stage}_total") / self.trainer.num_val_batches[0])
+
+
+def test_hooks_read_the_values_that_lightning_shows_them(on):
+    expected = theirs(Reporting).model.seen
+    on(2, lambda: ours(Reporting, stop=8).step)
+    for seen in on(2, lambda: ours(Reporting).task.model.seen):
+        assert seen == pytest.approx(expected, abs=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("hook", "action", "named"),
+    [
+        ("on_train_epoch_end", lambda self: self.trainer.strategy.setup_optimizers(self.trainer), "replaced"),
+        (
+            "on_train_epoch_end",
+            lambda self: self.trainer.optimizers[0].add_param_group({"params": [nn.Parameter(torch.ones(1))]}),
+            "group was added",
+        ),
+        ("on_train_batch_start", lambda self, batch, index: batch[0].mul_(2), "on_after_batch_transfer"),
+    ],
+)
+def test_a_hook_whose_change_would_be_lost_is_refused(hook, action, named):
+    with pytest.raises(runner.InputError, match=named):
+        ours(type("Changing", (Base,), {hook: action}), accumulate_grad_batches=2)
+
+
+class InASet(Base):
+    def on_validation_epoch_start(self):
+        self.labels = set()
+
+    def validation_step(self, batch, batch_idx):
+        self.labels.update(batch[1].tolist())
+
+    def on_validation_epoch_end(self):
+        self.log("val_loss", float(len(self.labels)))
+
+
+class ByBatches(Base):
+    def on_train_epoch_start(self):
+        self.total = 0.0
+
+    def training_step(self, batch, batch_idx):
+        self.total += self.loss(batch).item()
+        return self.loss(batch)
+
+    def on_train_epoch_end(self):
+        self.log("mean", self.total / self.trainer.num_training_batches)
+
+
+@pytest.mark.parametrize(("kind", "named"), [(InASet, "Steps change labels"), (ByBatches, "number of whole batches")])
+def test_what_several_processes_cannot_put_together_is_refused(on, kind, named):
+    with pytest.raises(runner.InputError, match=named):
+        on(2, lambda: ours(kind).step)

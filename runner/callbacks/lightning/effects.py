@@ -2,7 +2,7 @@
 
 import copy
 import itertools
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -15,12 +15,14 @@ from runner.callbacks.lightning.readers import Readers
 from runner.callbacks.lightning.sums import Call, Position, Sums
 from runner.data.nested import map_leaves, moved
 from runner.distributed.world import World
-from runner.runtime.attributes import Place, Slot, is_storable
+from runner.runtime.attributes import Place, Slot, content_of, is_storable
+from runner.runtime.errors import InputError
 from runner.tasks.lightning.host import Host
 from runner.tasks.lightning.lightning_internals import add_state, forget_result
 from runner.tasks.task import is_torchmetric
 from runner.trainer.metrics.whole_set import synced_over
 
+_CONTAINERS = (list, dict, set, deque)
 _MOST_SETS = 64  # a list of more lists than this is hardly one for each loader
 
 
@@ -90,6 +92,9 @@ class Effects:
         split = call.split
         position = None if index is None else (self._batch_counts[split], index)
         with ExitStack() as stack:
+            is_sampled = (self._batch_counts[split] + 1).bit_count() == 1 or call.batch_number == 0
+            if position is not None and self._world.size > 1 and is_sampled:
+                stack.enter_context(self._refuse_other_changes(split))
             if position is None or self._readers.has_any(split):
                 stack.enter_context(self._sums.of_step(self._summed(split, position is None), call, position))
                 if position is None or self._world.size > 1:
@@ -109,7 +114,7 @@ class Effects:
             place: slot for place, slot in slots.items() if split != "train" and slot.holder is not vars(slot.owner)
         }
 
-    def end_batch(self, split: str) -> None:
+    def end_batch(self, split: str, is_cut: bool = False) -> None:
         """Count a batch and, in an exact run, apply all processes' updates of torchmetrics in order. Collective."""
         self._batch_counts[split] += 1
         count = self._batch_counts[split]
@@ -117,6 +122,11 @@ class Effects:
             if count.bit_count() == 1:
                 self._sums.judge(self._summed(split), is_first_batch=count == 1)
             self._sums.fold(split)
+        if is_cut and self._readers.divides_by_batches and self._sums.adds("train"):
+            raise InputError(
+                "training_step adds to a sum for each micro-batch, and a later hook reads the number of whole batches. "
+                "Count the calls beside that sum, or log the value with on_epoch=True."
+            )
         if split == "train" and self._world.size > 1 and self._readers.reads_after_each_batch:
             self.collect(split)
         if not self._replays_updates:
@@ -188,6 +198,25 @@ class Effects:
                 self._appends.setdefault(split, []).append(_Change(position, path, _pack(appended)))
 
     @contextmanager
+    def _refuse_other_changes(self, split: str) -> Iterator[None]:
+        """Raise if a step changes a container that a hook reads, in a way that has not been taken out."""
+
+        def contents() -> dict[Place, Any]:
+            values = {place: slot.holder[slot.key] for place, slot in self._readers.named(split).items()}
+            containers = {place: value for place, value in values.items() if isinstance(value, _CONTAINERS)}
+            return {place: _content(value) for place, value in containers.items()}
+
+        before = contents()
+        yield
+        for place, content in contents().items():
+            if content != before.get(place, content):
+                raise InputError(
+                    f"Steps change {'.'.join(part for part in place if part)}, which a later hook reads, in a way that "
+                    "cannot be put together from several processes. Append to a list that a hook has made, add to a "
+                    "number, or use a torchmetric."
+                )
+
+    @contextmanager
     def _restore_metric_states(self) -> Iterator[None]:
         """Undo what a step does to the states of the torchmetrics."""
         states = [_copy_state(metric) for metric in self._single_metrics]
@@ -227,6 +256,15 @@ class Effects:
                         stack.callback(attributes.pop, name)
                     attributes[name] = recording(path, getattr(metric, name))
             yield
+
+
+def _content(container: Any) -> Any:
+    """Return what a container holds. A list counts as itself, and an empty one in a dict as nothing."""
+    if type(container) is list:
+        return id(container), content_of(container)
+    if isinstance(container, dict):
+        return content_of({key: item for key, item in container.items() if type(item) is not list or item})
+    return content_of(container)
 
 
 def _copy_state(metric: Any) -> dict[str, Any]:

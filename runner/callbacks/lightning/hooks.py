@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
@@ -10,32 +10,34 @@ from torch import Tensor, nn
 
 from runner.callbacks.lightning.effects import Effects
 from runner.callbacks.lightning.readers import BATCH_HOOKS
-from runner.callbacks.lightning.saved_state import SavedState, reduced_over
+from runner.callbacks.lightning.saved_state import SavedState
 from runner.callbacks.lightning.sums import Call
+from runner.callbacks.lightning.totals import Totals
 from runner.callbacks.lightning.updates import Updates
 from runner.checkpoint.format import Checkpoint
-from runner.checkpoint.tensor_files import within
-from runner.data.nested import map_leaves
+from runner.data.nested import map_leaves, tensors_in
 from runner.distributed.engine import Engine
 from runner.distributed.observer import Observer
 from runner.distributed.world import World
 from runner.runtime import console
 from runner.runtime.attributes import content_of, is_storable
 from runner.runtime.copies import has_same_values, sample_of
+from runner.runtime.errors import InputError
+from runner.runtime.events import Event
 from runner.runtime.progress import Progress
-from runner.runtime.seeds import Purpose, derive, seed_host_and_device
+from runner.runtime.seeds import seed_handlers, seed_host_and_device
+from runner.runtime.torch_internals import version_of
 from runner.tasks import Lightning
 from runner.tasks.lightning.checkpoint_hooks import KEPT_AS
-from runner.tasks.lightning.logs import Reduced, warn_once
-from runner.tasks.lightning.names import WORDS, is_from_lightning, names_used, overrides
+from runner.tasks.lightning.logs import warn_once
+from runner.tasks.lightning.names import WORDS, is_from_lightning, names_used
 from runner.tasks.outputs import Term
 from runner.trainer.metrics.logger import MetricsLogger
-from runner.trainer.metrics.means import Means, read_terms
-from runner.trainer.metrics.whole_set import scalars
 from runner.trainer.run import Run
 from runner.trainer.state import TrainState
 from runner.trainer.task_hooks import TaskHooks
 
+_START_HOOKS = ("on_fit_start", "on_train_start")
 _READ_NO_BATCH = ("ModelCheckpoint", "WeightAveraging", "Timer")
 
 
@@ -61,12 +63,15 @@ class LightningHooks(TaskHooks, Observer):
         self._effects = Effects(task.host, world, self._try_step)
         self._updates = Updates(task.host, engine, world)
         self._saved = SavedState(task.host, self._effects, world)
+        self._totals = Totals(task.host, world)
         self._situation.link = self._updates
         self._host.around_step = self._around_step
         self.stepper = self._updates.stepper
         self.is_validation_due = self._is_validation_due
+        self.reads_first_weights = task.host.has(*_START_HOOKS)
+        self._has_started = False
         self._ends_epoch = False
-        self._step_terms: list[Term] = []
+        self._first_of_group: int | None = None  # the number of the first of an evaluation's whole batches
 
     def close(self) -> None:
         self._effects.close()
@@ -82,6 +87,8 @@ class LightningHooks(TaskHooks, Observer):
         situation.is_batch_cut = self._engine.is_batch_cut
         if micro and situation.split == "train":
             situation.batch_number = self._batch_number(micro.index // situation.former.processes)
+        elif micro and self._first_of_group is not None:
+            situation.batch_number = self._first_of_group + micro.index
         call = Call(situation.split, batch, situation.batch_number, situation.set_number)
         with self._effects.of_step(call, micro.index if micro else None), self._updates.around_training_step():
             yield
@@ -112,13 +119,23 @@ class LightningHooks(TaskHooks, Observer):
 
     # Training
 
-    def listen(
-        self, run: Run, state: TrainState, logger: MetricsLogger, checkpoint: Checkpoint | None, writes_files: bool
-    ) -> None:
-        """Attach to a run that goes on from `checkpoint`, before its callbacks."""
+    def before_resume(self, checkpoint: Checkpoint) -> None:
+        """Call the hooks of a run's start as its first launch did. The checkpoint then replaces what they have set.
+
+        Lightning calls them after `on_load_checkpoint`, which some rely on, so that is called before them too.
+        """
+        self._has_started = True
+        if not self.reads_first_weights:
+            return
+        if f"state/{KEPT_AS}" in checkpoint:
+            self._saved.load_state_dict(checkpoint[f"state/{KEPT_AS}"])
+        with self._as_handler(Event.BEFORE_RUN, step=0):
+            self._fire(*_START_HOOKS)
+
+    def listen(self, run: Run, state: TrainState, logger: MetricsLogger, writes_files: bool) -> None:
+        """Attach to a run, before its callbacks."""
         self._run = run
         self._logger = logger
-        self._checkpoint = checkpoint
         self._situation.run = run
         self._updates.writes_files = writes_files
         state.keep(KEPT_AS, self._saved)
@@ -138,18 +155,15 @@ class LightningHooks(TaskHooks, Observer):
     def _before_run(self, run: Run) -> None:
         for module in self._host.in_eval_mode:  # as Lightning leaves them
             module.training = False
-        has_changed_weights = self._changes_weights("on_fit_start", "on_train_start", watch=bool(self._checkpoint))
-        if self._checkpoint:
-            if has_changed_weights:  # as hooks do that initialise them
-                saved = Checkpoint(self._checkpoint.folder, self._world.device)
-                self._engine.sharding.load_state_dict(within(saved.unread, "model/"), saved.folder)
-            self._saved.callbacks.load_again()
-            self._go_on_in_epoch(run)
+        if self._has_started:
+            self._go_on_in_epoch()
+        else:
+            self._fire(*_START_HOOKS)
         self._effects.begin("train")
         self._host.trainer.refuse_changed_settings()
         self._pass_on(run)
 
-    def _go_on_in_epoch(self, run: Run) -> None:
+    def _go_on_in_epoch(self) -> None:
         """Call `on_train_epoch_start` again where it has made, in an earlier launch, what no checkpoint holds."""
         host = self._host
         averagers = [each for each in host.callbacks if is_from_lightning(each, "StochasticWeightAveraging")]
@@ -177,31 +191,43 @@ class LightningHooks(TaskHooks, Observer):
         host = self._host
         self._situation.batch_number = self._batch_number(0)
         self._logs.of_step = {}
-        self._step_terms = []
+        self._logs.step_means = []
+        self._situation.is_in_batch = True
         host.training_result = None
-        if not host.has("on_train_batch_start"):
-            return
-        answer = host.fire("on_train_batch_start", next(iter(run.batch), None), self._situation.batch_number)
-        if overrides(host.module, "on_train_batch_start"):
-            self._ends_epoch = bool(self._world.sum([float(isinstance(answer, int) and answer == -1)])[0])
-        self._pass_on(run)
+        host.trainer.refuse_other_optimizers()
+        if host.has("on_train_batch_start"):
+            self._start_batch(run)
+            self._pass_on(run)
+
+    def _start_batch(self, run: Run) -> None:
+        first, *others = run.batch or [None]
+        before = _stamps(first)
+        answer = self._host.fire("on_train_batch_start", first, self._situation.batch_number)
+        ends_epoch = isinstance(answer, int) and answer == -1
+        ending, changing = self._world.sum([float(ends_epoch), float(bool(others) and _stamps(first) != before)])
+        if changing:
+            raise InputError(
+                "on_train_batch_start changes the batch, and is given only one of its micro-batches. Make the change "
+                "in on_after_batch_transfer, which gets each."
+            )
+        self._ends_epoch = bool(ending)
+
+    def monitored(self, name: str) -> float | None:
+        return self._totals.watched(name)
 
     def ends_epoch_here(self) -> bool:
         return self._ends_epoch
 
     def optimizers_begin(self, terms: list[Term]) -> None:
-        self._step_terms = terms
         self._situation.batch_number = self._batch_number(self._situation.former.accumulation)
 
     def _after_step(self, run: Run) -> None:
         host = self._host
-        self._effects.end_batch("train")
-        if self._measures_each_step or self._logger.is_due(run.step) or run.step == run.total_steps:
-            self._log_totals(self._logs.of_step)
-        if self._measures_each_step:
-            means = Means()
-            means.add(read_terms(self._step_terms))
-            self._logs.measured = {f"train/{name}": value for name, value in means.over(self._world).values().items()}
+        self._effects.end_batch("train", self._engine.is_batch_cut and self._situation.former.batches == 1)
+        is_last = self._situation.progress.epoch_done or run.step == run.total_steps
+        if self._measures_each_step or self._logger.is_due(run.step) or is_last:
+            self._totals.of_step()
+            self._totals.read_step_means()
         if host.has("on_train_batch_end"):
             number = self._batch_number(self._situation.former.accumulation, steps_back=1)
             self._situation.batch_number = number
@@ -211,24 +237,25 @@ class LightningHooks(TaskHooks, Observer):
             # A run whose handlers read the batch here cannot be saved in the middle of them.
             is_read = not all(is_from_lightning(each, *_READ_NO_BATCH) for each in host.listeners("on_train_batch_end"))
             host.fire("on_train_batch_end", outputs, next(iter(run.batch), None) if is_read else None, number)
+        self._situation.is_in_batch = False
         self._pass_on(run)
 
     def _after_epoch(self, run: Run) -> None:
         host = self._host
         self._effects.collect("train")
         self._logs.measured = self._logger.epoch_means()
-        self._log_totals(self._logs.of_epoch.pop("train", {}))
+        self._situation.is_in_batch = False
+        self._totals.of_epoch("train")
         owners = host.listeners("on_train_epoch_end")
         watchers = [each for each in owners if is_from_lightning(each, "EarlyStopping", "Checkpoint")]
         host.fire("on_train_epoch_end", owners=[each for each in owners if each not in watchers])
-        self._compute_metrics("train")
+        self._totals.end_epoch("train")
         host.fire("on_train_epoch_end", owners=watchers)
         self._pass_on(run)
 
     def end_training(self) -> bool:
         run = self._run
-        seed_host_and_device(derive(run.config.seed, Purpose.HANDLER, run.step), self._world.device)
-        with self._engine.sharding.around_handler:
+        with self._as_handler(Event.AFTER_RUN, run.step):
             if not self._situation.progress.epoch_done:  # Lightning ends an epoch that is cut short
                 self._after_epoch(run)
             self._situation.shown_epoch = run.epoch + 1
@@ -287,6 +314,7 @@ class LightningHooks(TaskHooks, Observer):
         word = WORDS[split]
         host = self._host
         self._effects.collect("train")
+        self._totals.read_step_means()
         if split == "val" and (self._engine.gradients.is_manual or host.has("on_validation_model_zero_grad")):
             host.call("on_validation_model_zero_grad")
         with self.trying(split):
@@ -295,9 +323,9 @@ class LightningHooks(TaskHooks, Observer):
             yield
             self._effects.collect(split)
             self._logs.measured = metrics
-            self._log_totals(self._logs.of_epoch.get(split, {}))
+            self._totals.of_epoch(split)
             self._fire_with_weights(f"on_{word}_epoch_end")
-            self._compute_metrics(split)
+            self._totals.end_epoch(split)
             self._saved.has_lent_weights = False
             self.is_state_whole = True
             self._fire_with_weights(f"on_{word}_end")
@@ -316,13 +344,19 @@ class LightningHooks(TaskHooks, Observer):
             self.is_state_whole = False
 
     @contextmanager
-    def batch(self, set_number: int | None, number: int) -> Iterator[None]:
+    def batch(self, set_number: int | None, number: int, group_size: int) -> Iterator[None]:
         self._situation.set_number = set_number
-        self._situation.batch_number = number
+        self._situation.batch_number = number * group_size
+        self._first_of_group = number * group_size if group_size > 1 else None
         yield
         self._effects.end_batch(self._situation.split)
 
     # Calling hooks
+
+    def _as_handler(self, event: Event, step: int) -> AbstractContextManager[Any]:
+        """Return the context for hooks that are called outside an event, and are to draw as in this one."""
+        seed_handlers(event, self._situation.config.seed, step, self._world.device)
+        return self._engine.sharding.around_handler
 
     def _fire(self, *hooks: str) -> None:
         for hook in hooks:
@@ -350,29 +384,14 @@ class LightningHooks(TaskHooks, Observer):
     def _sample_weights(self) -> Tensor:
         return torch.cat([sample_of(weight) for weight in self._local_weights()])
 
-    def _changes_weights(self, *hooks: str, watch: bool = True) -> bool:
+    def _changes_weights(self, *hooks: str) -> bool:
         """Call hooks, and return whether they have changed a weight. Collective."""
-        if not (watch and self._host.has(*hooks)):
-            self._fire(*hooks)
+        if not self._host.has(*hooks):
             return False
         before = [content_of(weight.data) for weight in self._local_weights()]
         self._fire(*hooks)
         return any(self._world.gather(before != [content_of(weight.data) for weight in self._local_weights()]))
 
-    # What is logged at the end of a step or an epoch
 
-    def _log_totals(self, own: dict[str, Reduced]) -> None:
-        """Log the values whose `reduce_fx` is no mean. Collective."""
-        self._logs.logged.update({name: value.float() for name, (_, value) in reduced_over(self._world, own).items()})
-
-    def _compute_metrics(self, split: str) -> None:
-        """Log and reset the torchmetrics that the module has logged, as Lightning does when epochs end. Collective."""
-        noted: dict[str, tuple[str, bool]] = {}  # by name: the metric's path in the module, and whether to log it
-        for noted_by_rank in self._world.gather(self._logs.torchmetrics.pop(split, {})):
-            noted.update(noted_by_rank)
-        metrics: dict[str, Any] = {name: self._host.module.get_submodule(path) for name, (path, _) in noted.items()}
-        for name, (_, is_logged) in noted.items():
-            if is_logged:
-                self._logs.logged.update(scalars(f"{split}/{name}", metrics[name].compute()))
-        for metric in metrics.values():
-            metric.reset()
+def _stamps(batch: Any) -> list[tuple[int, int]]:
+    return [(id(tensor), version_of(tensor)) for tensor in tensors_in(batch)]

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from runner.runtime.attributes import Attributes, Place, Slot, attributes_of
 from runner.runtime.torch_internals import BatchNorm, registries
 from runner.tasks.lightning.host import Host
-from runner.tasks.lightning.names import WORDS, is_lightning_class, names_used
+from runner.tasks.lightning.names import TEXT, WORDS, is_lightning_class, names_used
 from runner.tasks.task import is_torchmetric
 
 BATCH_HOOKS = ("on_train_batch_start", "on_train_batch_end")
@@ -32,6 +32,7 @@ class Readers:
         self._names: dict[str, set[str]] = {}  # by split: those in its end hooks
         self._owners: dict[str, dict[Place, Any]] = {}  # by split: the objects that may have such an attribute
         self.reads_after_each_batch = False
+        self.divides_by_batches = False  # whether a hook asks for the number of an epoch's training batches
 
     def has_any(self, split: str) -> bool:
         """Return whether there is a hook of the user's that may read what a split's steps have done."""
@@ -46,9 +47,18 @@ class Readers:
         owners = Attributes(lambda: roots).owners()
         listeners = [self._host.module, *self._callbacks]
         names = names_used(_END_HOOKS[split], listeners, owners.values()) - _MODULES_OWN
+        if "getattr" in names:  # as in getattr(self, f"{stage}_correct")
+            parts = [name.removeprefix(TEXT) for name in names if name.startswith(TEXT) and len(name) > 3]
+            names |= {
+                key for key in _holders_of(self._host.module) if any(part in key for part in parts)
+            } - _MODULES_OWN
         self._names[split] = names
         self._owners[split] = {place: owner for place, owner in owners.items() if names & _holders_of(owner).keys()}
         if split == "train":
+            own = names_used(["on_train_epoch_end"], listeners, owners.values())
+            self.divides_by_batches = "num_training_batches" in own or own & {"train_dataloader", "dataset"} == {
+                "train_dataloader"
+            }
             each_batch = names_used(BATCH_HOOKS, listeners, owners.values())
             values = [slot.holder[slot.key] for slot in self.named(split).values() if slot.key in each_batch]
             self.reads_after_each_batch = any(type(value) is not bool and _may_be_filled(value) for value in values)

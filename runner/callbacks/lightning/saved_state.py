@@ -6,27 +6,20 @@ import torch
 from torch import Tensor, nn
 
 from runner.callbacks.lightning.effects import Effects
+from runner.callbacks.lightning.totals import as_plain, merged
 from runner.checkpoint.format import check_storable
 from runner.data.nested import moved
 from runner.distributed.world import World
-from runner.runtime.attributes import Attributes, Change, Place
+from runner.runtime.attributes import Attributes, Change, Place, content_of, is_storable
 from runner.runtime.copies import Copier, Deferred
 from runner.runtime.errors import InputError, RunError
+from runner.runtime.redaction import is_secret_name
 from runner.runtime.torch_internals import plain_name
 from runner.tasks.lightning.checkpoint_hooks import call_load_hooks, call_save_hooks, plain_objects
 from runner.tasks.lightning.host import Host
-from runner.tasks.lightning.logs import Reduced, add_reduced, warn_once
+from runner.tasks.lightning.logs import Reduced, warn_once
 from runner.tasks.lightning.names import is_lightning_class, overrides
 from runner.trainer.marks import NoWholeState
-
-
-def reduced_over(world: World, own: dict[str, Reduced]) -> dict[str, Reduced]:
-    """Return the totals of all processes. Collective."""
-    totals: dict[str, Reduced] = {}
-    for of_rank in world.gather({name: (how, float(value)) for name, (how, value) in own.items()}):
-        for name, (how, value) in of_rank.items():
-            add_reduced(totals, name, how, torch.tensor(value, dtype=torch.float64))
-    return totals
 
 
 class SavedState:
@@ -40,6 +33,7 @@ class SavedState:
         self.made_by_epoch: list[str] = []  # the attributes that on_train_epoch_start has added
         self.has_lent_weights = False  # whether hooks have put other weights in the module, for an evaluation
         self._other_weights: dict[str, Tensor] = {}
+        self._first_hparams = {key: content_of(value) for key, value in host.module.hparams.items()}
 
     def other_weights(self) -> dict[str, Tensor]:
         """Return the weights that the hooks gave the latest state to be used, by their names in the task."""
@@ -49,7 +43,7 @@ class SavedState:
     def state_dict(self) -> dict[str, Any]:
         if self.has_lent_weights:
             raise RunError("The run cannot be saved while an evaluation's hooks have other weights in the module.")
-        totals = reduced_over(self._world, self._host.logs.of_epoch.get("train", {}))
+        totals = merged(self._world.gather(as_plain(self._host.logs.of_epoch.get("train", {}))))
         return self._state(self._counters(), self._effects.metric_states(), totals)
 
     def defer_state(self, copier: Copier) -> Deferred:
@@ -69,6 +63,14 @@ class SavedState:
             return self._state(counters, [moved(metrics, "cpu")], totals)
 
         return state
+
+    def _changed_hyper_parameters(self) -> dict[str, Any]:
+        """Return those of the module's `hparams` that a hook has changed, as one that anneals a weight does."""
+        return {
+            key: value
+            for key, value in self._host.module.hparams.items()
+            if is_storable(value) and not is_secret_name(str(key)) and content_of(value) != self._first_hparams.get(key)
+        }
 
     def _counters(self) -> dict[str, Any]:
         situation = self._host.situation
@@ -96,7 +98,10 @@ class SavedState:
             "callbacks": self.callbacks.state_dict(),
             "made_by_epoch": self.made_by_epoch,
             "metrics": metrics,
-            "reduced": {name: (how, float(value)) for name, (how, value) in totals.items()},
+            "reduced": as_plain(totals),
+            "as_in_lightning": dict(host.logs.as_in_lightning),
+            "epoch_names": sorted(host.logs.epoch_names),
+            "hparams": self._changed_hyper_parameters(),
             "optimizer_steps": counters["global_step"],
             "should_stop": bool(host.trainer.should_stop),
         }
@@ -107,10 +112,11 @@ class SavedState:
         self.callbacks.load_state_dict(state.get("callbacks", {}))
         self.made_by_epoch = state["made_by_epoch"]
         self._effects.load_metric_states(state.get("metrics", []))
-        totals = host.logs.of_epoch["train"] = {}
-        if self._world.is_main:
-            for name, (how, value) in state.get("reduced", {}).items():
-                add_reduced(totals, name, how, torch.tensor(value, dtype=torch.float64))
+        host.logs.of_epoch["train"] = merged([state.get("reduced", {})] if self._world.is_main else [])
+        host.logs.as_in_lightning = dict(state.get("as_in_lightning", {}))
+        host.logs.epoch_names = set(state.get("epoch_names", []))
+        for key, value in state.get("hparams", {}).items():
+            host.module.hparams[key] = value
         if host.situation.optimizer_steps is not None:
             host.situation.optimizer_steps = state["optimizer_steps"]
         host.trainer.should_stop = state.get("should_stop", False)
@@ -148,10 +154,6 @@ class CallbackStates:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._loaded = state
-        self.load_again()
-
-    def load_again(self) -> None:
-        """Give the callbacks the loaded state once more, since the hooks of a launch's start may have set it afresh."""
         if not self._loaded:
             return
         self._attributes.apply(Change(*change) for change in self._loaded["attributes"])

@@ -90,6 +90,7 @@ class Sums:
         self._world = world
         self._try_step = try_step
         self._rules: dict[Place, _Rule] = {}
+        self._splits: dict[Place, str] = {}  # in whose steps each rule was found
         self._left_alone: set[Place] = set()
         self._terms: dict[str, list[_Term]] = {}  # by split
         self._unjudged: dict[Place, Call] = {}  # each with a call that has changed it
@@ -99,6 +100,10 @@ class Sums:
     def has_terms(self, split: str) -> bool:
         """Return whether this process's steps have done something that `collect` is yet to carry out."""
         return bool(self._terms.get(split))
+
+    def adds(self, split: str) -> bool:
+        """Return whether steps of a split have been found to add to a number. It is the same on all processes."""
+        return any(rule is _added and self._splits[place] == split for place, rule in self._rules.items())
 
     @contextmanager
     def of_step(self, slots: Mapping[Place, Slot], call: Call, position: Position | None) -> Iterator[None]:
@@ -185,6 +190,7 @@ class Sums:
                 )
             else:
                 self._rules[place] = rule
+                self._splits[place] = call.split
 
     def _leave_alone(self, place: Place, slot: Slot) -> None:
         """Stop watching what is state of the model, and no result. `ForwardEffects` checks that."""

@@ -9,9 +9,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from runner.config.compare import flatten, shown, under
+from runner.checkpoint.lineage import Lineage
+from runner.checkpoint.manifest import Damaged
+from runner.config.compare import flatten, has_digest, shown, under
 from runner.config.document import read_file
-from runner.config.schema import Effect, keys_marked
+from runner.config.links import links_to
+from runner.config.schema import Config, Effect, keys_marked
 from runner.runtime import console
 from runner.runtime.errors import InputError, suggest
 from runner.runtime.redaction import redact
@@ -54,7 +57,7 @@ def read_config(folder: RunFolder) -> dict[str, Any]:
 
 def group_runs(runs: Sequence[RunFolder], states: Sequence[str], over: Sequence[str]) -> list[Group]:
     """Return the groups of these runs, which are in these states. A key in `over` may be given by its last parts."""
-    configs = [read_config(run) for run in runs]
+    configs = [_with_digests(run, read_config(run)) for run in runs]
     all_keys = list(dict.fromkeys(itertools.chain.from_iterable(configs)))
     averaged = [key for name in over for key in _keys_called(name, all_keys)]
     differing = [key for key in all_keys if len({shown(config.get(key)) for config in configs}) > 1]
@@ -78,6 +81,17 @@ def group_runs(runs: Sequence[RunFolder], states: Sequence[str], over: Sequence[
     for group in groups.values():
         group.metrics = _spreads([_results(run) for run in group.finished])
     return list(groups.values())
+
+
+def _with_digests(run: RunFolder, config: dict[str, Any]) -> dict[str, Any]:
+    """Return a config with what its last checkpoint knows of each value from the environment: a digest."""
+    try:
+        definition = Lineage.of(run.checkpoint(max(run.checkpoint_steps(), default=0))).definition
+    except Damaged:
+        return config
+    # A key with a link follows another, and so tells no more than that one.
+    unlinked = [key for key, value in config.items() if not links_to(value, tuple(Config.model_fields))]
+    return config | {key: definition[key] for key in unlinked if has_digest(definition.get(key))}
 
 
 def _keys_called(name: str, keys: Sequence[str]) -> list[str]:

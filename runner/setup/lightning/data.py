@@ -14,7 +14,7 @@ from runner.setup.lightning.users_trainer import callbacks_of, former_layout, mo
 from runner.setup.splits import Goal, Splits
 from runner.tasks import Lightning
 from runner.tasks.lightning.host import Host
-from runner.tasks.lightning.names import STEPS, overrides
+from runner.tasks.lightning.names import STEPS, WORDS, is_lightning_class, overrides
 from runner.tasks.lightning.situation import Situation
 
 
@@ -23,6 +23,12 @@ def builds_late(task: nn.Module) -> bool:
     if not isinstance(task, Lightning):
         return False
     return overrides(task.model, "setup") or overrides(task.model, "configure_model")
+
+
+def reports_on(host: Host, split: str) -> bool:
+    """Return whether the module or a callback of the user's has a hook at the end of that split."""
+    owners = [host.module, *(each for each in host.wanted_callbacks if not is_lightning_class(type(each)))]
+    return any(overrides(owner, f"on_{WORDS[split]}_{end}") for owner in owners for end in ("epoch_end", "end"))
 
 
 def set_up_module(task: Lightning, config: Config, world: World, purpose: Goal) -> None:

@@ -7,16 +7,18 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from runner.runtime import console
+from runner.runtime import console, environment
 from runner.runtime.errors import InputError
 from runner.tasks.lightning import lightning_internals
 from runner.tasks.lightning.names import spellings, without_split
 from runner.tasks.lightning.situation import Situation
-from runner.tasks.outputs import PER
+from runner.tasks.outputs import PER, Term
 from runner.tasks.task import is_torchmetric
 
+UNLOGGED = "unlogged "  # begins the name of a total that only `as_in_lightning` is to have
 _MEANS = ("mean", "avg", "default")
 _REDUCTIONS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
+    "mean": torch.add,  # of a weighted sum and its weight
     "sum": torch.add,
     "max": torch.maximum,
     "min": torch.minimum,
@@ -30,10 +32,13 @@ def warn_once(message: str) -> None:
 
 
 class Reduced(NamedTuple):
-    """The values so far of a name whose `reduce_fx` is no mean. The fields are part of the checkpoint format."""
+    """The values of one name so far. The fields are part of the checkpoint format."""
 
     how: str
     value: Tensor
+
+    def result(self) -> float:
+        return float((self.value[0] / self.value[1] if self.how == "mean" else self.value).float())
 
 
 def add_reduced(totals: dict[str, Reduced], name: str, how: str, value: Tensor) -> None:
@@ -41,6 +46,13 @@ def add_reduced(totals: dict[str, Reduced], name: str, how: str, value: Tensor) 
     if name in totals:
         value = _REDUCTIONS[how](totals[name].value.to(value.device), value)
     totals[name] = Reduced(how, value)
+
+
+def _add_value(totals: dict[str, Reduced], name: str, how: str, value: Tensor | float, weight: float = 1) -> None:
+    number = torch.as_tensor(value, dtype=torch.float64)
+    if how == "mean":
+        number = torch.stack([number, torch.ones_like(number)]) * weight
+    add_reduced(totals, name, how, number)
 
 
 class Logs:
@@ -52,6 +64,10 @@ class Logs:
         self.outputs: dict[str, Any] = {}  # the means that the step under way has logged
         self.logged: dict[str, Any] = {}  # outside the steps, until the run takes it
         self.measured: dict[str, float] = {}  # values that the run has yet to log
+        self.step_means: list[Term] = []  # the same for all of this process's part of the latest training step
+        # By the module's names, the training values that Lightning would show where the run has another mean.
+        self.as_in_lightning: dict[str, float] = {}
+        self.epoch_names: set[str] = set()  # those of the training values that are logged for the epoch too
         # This process's part of the other reductions, by Lockstep's names.
         self.of_step: dict[str, Reduced] = {}
         self.of_epoch: dict[str, dict[str, Reduced]] = {}  # by split
@@ -84,10 +100,15 @@ class Logs:
         value = value.detach().float().reshape(()) if isinstance(value, Tensor) else float(value)
 
         how = str(getattr(reduce_fx, "__name__", reduce_fx)).lower()
+        how = "mean" if how in _MEANS else how
+        if how not in _REDUCTIONS:
+            raise InputError(f"{name} is logged with reduce_fx={how}. As in Lightning, give mean, sum, max or min.")
+        if situation.is_in_step and is_training and how == "mean":
+            self._note_training_mean(name, key, value, on_epoch)
         if not situation.is_in_step:
-            self.logged[f"{situation.split}/{key}"] = value
-        elif how not in _MEANS:
-            self._reduce(name, key, how, value, by_step=is_training and on_step, by_epoch=on_epoch or not is_training)
+            self._log_from_hook(key, how, value, on_step, on_epoch)
+        elif how != "mean":
+            self._reduce(key, how, value, by_step=is_training and on_step, by_epoch=on_epoch or not is_training)
         elif batch_size and situation.step_samples and not is_training:  # a mean over something else than the samples
             items_per_sample = batch_size / situation.step_samples
             self.outputs[PER + key] = items_per_sample
@@ -113,19 +134,35 @@ class Logs:
         situation = self._situation
         return f"{situation.set_number}/{key}" if situation.is_in_step and situation.set_number is not None else key
 
-    def _reduce(self, name: str, key: str, how: str, value: Tensor | float, by_step: bool, by_epoch: bool) -> None:
-        if how not in _REDUCTIONS:
-            raise InputError(f"{name} is logged with reduce_fx={how}. As in Lightning, give mean, sum, max or min.")
+    def _note_training_mean(self, name: str, key: str, value: Tensor | float, on_epoch: bool) -> None:
+        samples = self._situation.step_samples
+        if samples is None:
+            return
+        self.step_means.append((name, value, samples))
+        if on_epoch:
+            self.epoch_names.add(name)
+        if on_epoch and key == "loss":  # the run's mean is of what training_step returns
+            _add_value(self.of_epoch.setdefault("train", {}), UNLOGGED + name, "mean", value, samples)
+
+    def _log_from_hook(self, key: str, how: str, value: Any, on_step: bool, on_epoch: bool) -> None:
+        """Take a value from outside the steps. All processes have it alike."""
+        split = self._situation.split
+        is_reduced = on_epoch and split == "train" and self._situation.is_in_batch
+        if on_step or not is_reduced:
+            self.logged[f"{split}/{key}"] = value
+        if is_reduced and environment.rank() == 0:
+            _add_value(self.of_epoch.setdefault(split, {}), f"train/{key}{'_epoch' * on_step}", how, value)
+
+    def _reduce(self, key: str, how: str, value: Tensor | float, by_step: bool, by_epoch: bool) -> None:
         if self._situation.step_samples is None:
             return
         split = self._situation.split
         full_name = f"{split}/{self._with_set(key)}"
-        number = torch.as_tensor(value, dtype=torch.float64)
         if by_step and key != "loss":  # which is what training_step returns
-            add_reduced(self.of_step, full_name, how, number)
+            _add_value(self.of_step, full_name, how, value)
         if by_epoch:
             is_taken = by_step or full_name == "train/loss"
-            add_reduced(self.of_epoch.setdefault(split, {}), full_name + "_epoch" * is_taken, how, number)
+            _add_value(self.of_epoch.setdefault(split, {}), full_name + "_epoch" * is_taken, how, value)
 
     def _note_torchmetric(self, name: str, key: str, metric: Any, by_step: bool, by_epoch: bool) -> None:
         """Note a logged torchmetric, so that the epoch's end resets it and, with `by_epoch`, first logs its result."""
@@ -146,7 +183,9 @@ class Logs:
         """Return the latest value of each metric, as Lightning's `callback_metrics` has it."""
         run = self._situation.run
         latest = {**(run.metrics if run else {}), **self.measured, **self.logged}
-        return _CallbackMetrics({name: float(value) for name, value in latest.items()}, self._first_names)
+        metrics = _CallbackMetrics({name: float(value) for name, value in latest.items()}, self._first_names)
+        metrics.update({name: torch.tensor(value) for name, value in self.as_in_lightning.items()})
+        return metrics
 
 
 class _CallbackMetrics(dict[str, Tensor]):

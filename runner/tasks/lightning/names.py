@@ -21,6 +21,8 @@ OPTIMIZER_HOOKS = (
     "optimizer_step",
 )
 
+TEXT = "'"  # among the names in some code, this begins a text that could be part of one
+
 # Lightning 2 refuses the last three itself.
 _NOT_CALLED = ("backward", "configure_sharded_model", "training_epoch_end", "validation_epoch_end", "test_epoch_end")
 _PACKAGES = ("lightning.", "pytorch_lightning.", "lightning_fabric.")
@@ -92,6 +94,8 @@ def _names_in(code: CodeType) -> Iterator[str]:
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
             yield from _names_in(constant)
+        elif isinstance(constant, str) and constant.isidentifier():
+            yield TEXT + constant
 
 
 def without_split(split: str, name: str) -> str:

@@ -20,7 +20,7 @@ from runner.runtime import environment
 from runner.runtime.errors import InputError
 from runner.tasks.lightning import lightning_internals
 from runner.tasks.lightning.logs import Logs, StandInLogger
-from runner.tasks.lightning.names import package_of
+from runner.tasks.lightning.names import is_from_lightning, package_of
 from runner.tasks.lightning.situation import FormerLayout, Situation
 
 _PRECISIONS = {"bf16": "bf16-mixed", "fp16": "16-mixed", "fp8": "bf16-mixed"}  # Lightning's names for them
@@ -98,6 +98,24 @@ class _Trainer(lightning_internals.LogsInto):
                     f"A hook or a callback has set trainer.{name} to {getattr(self, name)}, and Lockstep reads that "
                     "only at the start. Set it on the Trainer or in the config."
                 )
+
+    def show_optimizers(self, optimizers: list[Optimizer]) -> None:
+        """Show the run's optimizers. The schedulers have been shown."""
+        self.optimizers = optimizers
+        self._in_use = self._optimizers_and_schedulers()
+
+    def refuse_other_optimizers(self) -> None:
+        """Raise if a hook has replaced an optimizer or a scheduler."""
+        if self._optimizers_and_schedulers() != self._in_use:
+            raise InputError(
+                "A hook or a callback has replaced the Trainer's optimizers or schedulers, and Lockstep keeps those of "
+                "the start. Change their settings in place, or start a second run with train.init_from."
+            )
+
+    def _optimizers_and_schedulers(self) -> list[Any]:
+        trainer: Any = self
+        may_swap = any(is_from_lightning(callback, "StochasticWeightAveraging") for callback in trainer.callbacks)
+        return [*trainer.optimizers, *(each.scheduler for each in trainer.lr_scheduler_configs if not may_swap)]
 
     def __deepcopy__(self, memo: object) -> Any:
         return weakref.proxy(self)

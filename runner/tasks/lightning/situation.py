@@ -83,6 +83,7 @@ class Situation:
     split: str = "train"
     set_number: int | None = None  # None if the split has only one set
     batch_number: int = 0  # Lightning's batch_idx
+    is_in_batch: bool = False  # from the hooks before a training step to those after it
     is_in_step: bool = False  # one of the module's, such as training_step
     step_samples: float | None = None  # of that step's micro-batch, or None if the step does not count
     is_batch_cut: bool = False  # whether a training step is given only a part of its batch

@@ -184,9 +184,11 @@ class Planner:
 
         if members_of(self._objects.task).parallelize and (sharding or self.config.train.strategy == "fsdp"):
             on_a_node = self.config.slurm.gpus_per_node if self.config.slurm.gpus_per_node > 1 else _USUAL_NODE
+            present = self.config.train.parallel
             for layout in layouts_for(self._processes, on_a_node):
-                if layout.team_size >= self.config.train.parallel.team_size:
-                    yield sharding | recomputing[-1] | {"train.parallel": layout.model_dump()}
+                if layout.team_size >= present.team_size:
+                    sizes = {name: size for name, size in layout if size > 1 or size != getattr(present, name)}
+                    yield sharding | recomputing[-1] | {"train.parallel": sizes}
 
     def _arithmetic(self, config: Config) -> Counter[Kind]:
         return arithmetic(shares_of(self._objects.task, self.sizes, config.train, self._processes), config.train)

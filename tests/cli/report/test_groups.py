@@ -81,6 +81,14 @@ def test_what_would_give_a_wrong_table_or_lose_a_file_is_refused():
         describe_groups(find_all_runs([Path("runs")]), ["seed"], False, None)
 
 
+def test_a_value_from_the_environment_parts_groups(monkeypatch):
+    for seed, rate in enumerate(["0.1", "0.1", "0.001"]):
+        monkeypatch.setenv("LR", rate)
+        fit(0, seed, "${LR}", name=str(seed))
+    groups = json.loads(describe_groups(find_all_runs([Path("runs")]), ["seed"], True, None))
+    assert [group["finished"] for group in groups] == [2, 1]
+
+
 @pytest.mark.slow
 def test_the_search_example_prunes_a_trial_and_status_shows_it():
     run(sys.executable, ROOT / "examples/search/search.py", "--trials", "4")
