@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import transformers
 from sklearn.metrics import f1_score
 
 import runner
@@ -13,7 +14,7 @@ from runner.setup.check import load_checked
 from runner.tools.export import export
 from tests.support.commands import ROOT
 from tests.support.language_models import save_tokenizer
-from tests.support.runs import assert_same_run, curve
+from tests.support.runs import assert_same_run, curve, json_lines
 from tests.support.toys import interrupt_at
 
 NAMES = ["forecast", "separation", "distillation", "gan", "digits", "links"]
@@ -85,4 +86,13 @@ def test_each_stage_of_a_language_models_life_has_the_same_bits_on_one_process_a
         fit_on(2, config, callbacks=[interrupt_at(2)])
         resumed = fit_on(2, config)
         assert_same_run(resumed.run_dir, runner.fit(config, overrides=[f"run_dir=alone/{path.stem}"]).run_dir)
-        export(resumed.run_dir, "last", None)
+        exported = export(resumed.run_dir, "last", None)
+
+    model = transformers.AutoModelForCausalLM.from_pretrained(exported)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(exported)
+    lengths = []
+    for record in json_lines("examples/clock/questions.jsonl")[:8]:  # the one batch that was validated
+        chat = [{"role": "user", "content": record["prompt"]}]
+        prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")
+        lengths.append(model.generate(**prompt).shape[1] - prompt["input_ids"].shape[1])
+    assert sum(lengths) / 8 == pytest.approx(resumed.metrics["val/length"])

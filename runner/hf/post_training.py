@@ -86,7 +86,7 @@ class WithFrozenModel(CausalLM):
                 return log_probabilities(self._run(self.model, batch).logits, targets, temperature)
 
     def parallelize(self, mesh: Mesh) -> None:
-        """Split the model, and any second one, by tensor and by expert."""
+        """Split the model, and any second one, by tensor and by expert as `mesh` says."""
         if mesh["context"].size() > 1:
             raise InputError(f"{type(self).__name__} cannot split its rows. Set train.parallel.context=1.")
         super().parallelize(mesh)
@@ -330,7 +330,7 @@ class GRPO(WithFrozenModel):
         return [Question(prompt, answer=[]) for prompt in generation.unpadded_rows(batch)]
 
     def parallelize(self, mesh: Mesh) -> None:
-        """Refuse `train.parallel`, under which processes would have to generate in step."""
+        """Refuse any `mesh`, since its processes would have to generate in step."""
         raise InputError("GRPO cannot be used with train.parallel. Shard the weights with train.strategy=fsdp.")
 
 

@@ -100,7 +100,7 @@ class CausalLM(Generating):
         return loss + coefficient * balance if self.training else loss
 
     def parallelize(self, mesh: Mesh) -> None:
-        """Split the model as `train.parallel` says, by transformers' own plans for it."""
+        """Split the model over the `mesh` of `train.parallel`, by transformers' own plans for it."""
         if mesh["context"].size() > 1:
             parallel.check_context(self._base_model, mesh)
             if self._learns_a_prompt:

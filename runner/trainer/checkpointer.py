@@ -91,7 +91,7 @@ class Checkpointer:
         self._finish_save(must_succeed=False)
         self._progress.stopped_early |= self.sync.consume(Request.FINISH)
         if self._position() != self._saved_position:
-            self._begin_save(may_overlap=False)
+            self._begin_save(may_overlap=False, before_validation=self.validation.is_under_way)
             self._finish_save(must_succeed=True)
 
     def wait(self) -> None:

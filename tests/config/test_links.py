@@ -87,9 +87,7 @@ def test_each_member_of_a_sweep_has_its_own_values():
 def test_a_bad_link_is_refused_by_line(value, message):
     variables = "fold: 0, token: hunter2, credentials: {key: hunter2}, plain: hunter2"
     with pytest.raises(InputError, match=message) as caught:
-        load(
-            f"vars: {{fold: 0, token: hunter2, credentials: {{key: hunter2}}, plain: hunter2}}\ntask:\n  _target_: a.B\n  x: {value}\n"
-        )
+        load(f"vars: {{{variables}}}\ntask:\n  _target_: a.B\n  x: {value}\n")
     assert "hunter2" not in str(caught.value)
 
 

@@ -59,7 +59,9 @@ def test_a_variable_is_read_again_from_every_record(typed, value, monkeypatch):
         assert again.callbacks == [{"text": value.replace("a$b", "new")}]
 
 
-@pytest.mark.parametrize("typed", ["${data.train.kind}", "a-${task.eps}", "${now:%H}", "???", "x${NOT_SET_ANYWHERE}"])
+@pytest.mark.parametrize(
+    "typed", ["${data.train.kind}", "a-${task.nothing}", "${now:%H}", "???", "x${NOT_SET_ANYWHERE}"]
+)
 def test_what_cannot_be_filled_in_is_refused_by_line_unless_it_is_overridden(typed):
     content = f"{CLEAN}callbacks:\n- kind: {typed}\n"
     with pytest.raises(InputError, match=r"^my.yaml:12: callbacks.0.kind [^\n]*$"):
@@ -70,7 +72,7 @@ def test_what_cannot_be_filled_in_is_refused_by_line_unless_it_is_overridden(typ
 
 
 def test_such_a_rate_is_reported_with_the_other_mistakes():
-    with pytest.raises(InputError, match=r"(?s)optimizer\.lr has \$\{vars\.lr\}.*unknown key sed"):
+    with pytest.raises(InputError, match=r"(?s)optimizer\.lr links to vars\.lr.*unknown key sed"):
         load(CLEAN, "sed=1", "optimizer.lr=${vars.lr}", check=check_code)
 
 

@@ -26,6 +26,6 @@ def test_a_resume_compares_the_keys_that_checkpoints_have_recorded():
         *("data.train", "data.collate", "data.batch_size", "data.batches_per_step"),
         *("data.shuffle", "data.drop_last", "data.limit_train", "train.steps_per_epoch", "train.clip_grad_norm"),
         *("train.precision", "train.ema_decay", "train.sync_batchnorm", "train.skip_steps", "train.freeze"),
-        *("train.init_from", "train.init_skip"),
+        *("train.init_from", "train.init_skip", "data.batch_schedule"),
     }
     assert set(keys_marked(Effect.LENGTH)) == {"train.steps", "train.epochs", "train.tokens"}

@@ -102,7 +102,7 @@ def test_a_stream_with_a_state_dict_is_not_replayed():
     config, task = toys.bare(data=CUT, train={"steps": 12}), toys.supervised()
     runner.fit(config, task=task, train=Resumable(1000), callbacks=[toys.interrupt_at(10)])
     runner.fit(config, task=task, train=(stream := Resumable(1000)))
-    assert stream.reads == 3 * 6  # two steps, and the look ahead
+    assert stream.reads == 2 * 6 + 1  # two steps, and the look ahead
 
 
 def test_each_shard_is_read_by_one_process(on):

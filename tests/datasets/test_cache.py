@@ -29,7 +29,7 @@ def test_a_tokenizer_is_told_by_any_of_its_files():
     Path("words/tokenizer_config.json").write_text('{"tokenizer_class": "BertTokenizer"}')
     for words, tokens in [("cat dog bird", [5, 6, 7]), ("dog bird cat", [7, 5, 6]), ("cat dog bird", [5, 6, 7])]:
         Path("words/vocab.txt").write_text("\n".join(f"[PAD] [UNK] [CLS] [SEP] [MASK] {words}".split()))
-        assert Text("a.txt", 3, tokenizer="words")[0]["input_ids"].tolist() == tokens
+        assert Text("a.txt", 4, tokenizer="words")[0]["input_ids"].tolist() == [2, *tokens]
     assert len(folders()) == 2
 
 

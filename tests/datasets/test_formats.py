@@ -155,13 +155,13 @@ def test_tokenising_is_shared_out_and_goes_on_after_a_kill(monkeypatch):
     Path("a.jsonl").write_text(WRITERS["a.jsonl"]([{"text": each} for each in documents]))
     real, parent = text._tokenised, os.getpid()
 
-    def tokenised(tokenizer, items, counts):
+    def tokenised(tokenizer, marks, items, counts):
         if items[0].number > 300 and not Path("killed").exists():
             Path("killed").touch()
             os.kill(os.getppid(), signal.SIGKILL)
         with Path("calls").open("a") as file:
             file.write(f"{os.getpid()} {items[0].number}\n")
-        return real(tokenizer, items, counts)
+        return real(tokenizer, marks, items, counts)
 
     for module, name, value in [(text, "_tokenised", tokenised), (text, "_CHUNK", 1000), (cache, "_NOTE_SECONDS", 0)]:
         monkeypatch.setattr(module, name, value)

@@ -173,7 +173,7 @@ def test_a_tool_call_has_labels_and_its_result_has_none(template, end, arguments
     ("function", "message"),
     [
         ({"name": "look", "arguments": "{}"}, "leaves out an answer's tool calls"),
-        ({"name": "look", "arguments": "{at"}, "arguments in messages are not JSON"),
+        ({"name": "look", "arguments": "{at"}, "arguments in messages is not JSON"),
         ({"arguments": "{}"}, "has no name"),
     ],
 )
@@ -204,7 +204,7 @@ def test_cut_and_unlabelled_conversations_are_counted_and_a_mask_can_be_seen():
     chat = {"_target_": "runner.hf.Chat", "path": saved(records), "tokenizer": save_tokenizer(), "max_length": 40}
     config = toys.bare(task={"_target_": "runner.hf.CausalLM", "model": "tokenizer"}, train={"steps": 1})
     output = lockstep("prepare", written(config | {"data": {"train": chat, "batch_size": 2}}), "--show", 1)
-    assert "2 were cut at 40 tokens, and 1 left out" in " ".join(output.split())
+    assert "2 were cut at 40 tokens. 1 were left out" in " ".join(output.split())
     assert "<|im_start|>assistant\n[[b<|im_end|>]]" in output
 
 

@@ -10,6 +10,7 @@ from torch.nn import functional
 import runner
 from runner.recipes import gpt
 from runner.tasks import losses
+from runner.tasks.outputs import read_output
 from tests.support import toys
 from tests.support.language_models import causal_lm, token_rows
 from tests.support.memory import added_peak_mb
@@ -95,8 +96,10 @@ def test_a_model_keeps_its_own_loss(small_chunks, monkeypatch, family):
     lean = losses.linear_cross_entropy
     monkeypatch.setattr("runner.hf.lazy_logits.linear_cross_entropy", lambda *each: calls.append(1) or lean(*each))
     batch = toys.whole(token_rows(3)) | {"attention_mask": torch.tensor([[1] * 8, [1] * 8, [1] * 5 + [0] * 3])}
+    if family == "Mixtral":  # its router's loss counts in training, and is taken for each document
+        task, batch = task.train(), {name: rows[2:] for name, rows in batch.items()}
     labels = batch["input_ids"].masked_fill(batch["attention_mask"] == 0, -100)
-    actual = loss_and_gradients(lambda: task(batch), task.parameters())
+    actual = loss_and_gradients(lambda: read_output(task(batch))["loss"], task.parameters())
     expected = loss_and_gradients(lambda: task.model(**batch, labels=labels, use_cache=False).loss, task.parameters())
     torch.testing.assert_close(actual, expected)
     assert calls or family not in PLAIN

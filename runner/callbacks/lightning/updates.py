@@ -37,7 +37,7 @@ class Updates(Link):
         self.stepper: Stepper | None = self._step_by_hooks if steps_by_hooks(host) else None
         if self._manual:
             host.situation.optimizer_steps = 0
-            for optimizer in lightning_internals.wrapped_optimizers(host.trainer):
+            for optimizer in lightning_internals.wrapped_optimizers(host.trainer.strategy):
                 lightning_internals.call_after_steps(optimizer, self._count_step)
 
     def gather(self, value: Any) -> list[Any]:
@@ -60,7 +60,7 @@ class Updates(Link):
         """Have each optimizer stepped as Lightning does it. All of them share the first evaluation of the batch."""
         host = self._host
         situation = host.situation
-        wrapped = lightning_internals.wrapped_optimizers(host.trainer)
+        wrapped = lightning_internals.wrapped_optimizers(host.trainer.strategy)
         latest: list[Tensor] = []
 
         def evaluate() -> Tensor:

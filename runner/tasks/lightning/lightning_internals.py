@@ -56,9 +56,9 @@ def set_progress(
     set_all(epoch_loop.manual_optimization.optim_step_progress.total, optimizer_steps)
 
 
-def wrapped_optimizers(trainer: Any) -> list[Any]:
+def wrapped_optimizers(strategy: Any) -> list[Any]:
     """Return the optimizers as Lightning wraps them, so that their steps go through the strategy."""
-    return list(trainer.strategy._lightning_optimizers)
+    return list(strategy._lightning_optimizers)
 
 
 def call_after_steps(wrapped_optimizer: Any, function: Callable[[], None]) -> None:

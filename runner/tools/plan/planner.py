@@ -182,7 +182,9 @@ class Planner:
             for changes in recomputing:
                 yield sharding | changes
 
-        if members_of(self._objects.task).parallelize and (sharding or self.config.train.strategy == "fsdp"):
+        if members_of(self._objects.task).parallelize and (
+            sharding or not traits_of(self.config.train.strategy).uses_deepspeed
+        ):
             on_a_node = self.config.slurm.gpus_per_node if self.config.slurm.gpus_per_node > 1 else _USUAL_NODE
             present = self.config.train.parallel
             for layout in layouts_for(self._processes, on_a_node):
