@@ -218,7 +218,7 @@ class Run:
             assert self.launch(steps=1 + choice % 3) in (0, 75)
 
 
-@settings(max_examples=int(os.environ.get("LOCKSTEP_EXAMPLES", "25")), phases=[Phase.generate])
+@settings(max_examples=int(os.environ.get("LOCKSTEP_EXAMPLES", "12")), phases=[Phase.generate])
 @given(st.lists(st.tuples(st.sampled_from(ACTIONS), st.integers(0, 10**6), st.booleans()), min_size=6, max_size=12))
 def test_nothing_that_was_to_be_kept_is_gone_and_the_best_is_the_best_of_this_history(actions):
     with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):

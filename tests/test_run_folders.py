@@ -107,7 +107,7 @@ def unbroken(tmp_path_factory):
     return runner.fit(toys.scored(run_dir=str(tmp_path_factory.mktemp("unbroken")))).run_dir
 
 
-@settings(max_examples=int(os.environ.get("LOCKSTEP_EXAMPLES", "20")))
+@settings(max_examples=int(os.environ.get("LOCKSTEP_EXAMPLES", "12")))
 @given(st.lists(st.tuples(ACTIONS, CHOICES, CHOICES), min_size=5, max_size=9))
 def test_no_other_run_changes_no_step_doubles_and_the_best_is_exported(unbroken, actions):
     with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):

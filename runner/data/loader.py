@@ -3,6 +3,7 @@
 Samples are never fetched in a thread, since the random number generators are global.
 """
 
+import gc
 import itertools
 import math
 import multiprocessing
@@ -169,7 +170,8 @@ def _fetch_in_workers(source: Source, plan: Plan, pin_memory: bool) -> Generator
     """
     earlier_children = set(multiprocessing.active_children())
     # Workers inherit the blocked signals, so a stop request that reaches them cannot kill them before the save.
-    with _stop_signals_blocked(), warnings.catch_warnings(action="ignore"):  # torch warns of more workers than cores
+    # torch warns of more workers than cores.
+    with _stop_signals_blocked(), _garbage_kept_from_workers(), warnings.catch_warnings(action="ignore"):
         data_loader = _make_data_loader(source, plan, pin_memory)
         batches = iter(data_loader)
     workers = set(multiprocessing.active_children()) - earlier_children
@@ -215,6 +217,21 @@ def _stop_signals_blocked() -> Iterator[None]:
         signal.pthread_sigmask(signal.SIG_SETMASK, earlier_mask)
 
 
+@contextmanager
+def _garbage_kept_from_workers() -> Iterator[None]:
+    """Keep a forked worker from collecting this process's garbage. Freeing a CUDA tensor or event would crash it.
+
+    The collector is off from before the fork, until `_init_worker` has set all that the worker inherited aside.
+    """
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 class _FetchedBatches(IterableDataset[Batch | InputError]):
     """A plan's fetched batches, as a dataset that a DataLoader's worker iterates over."""
 
@@ -230,6 +247,8 @@ class _FetchedBatches(IterableDataset[Batch | InputError]):
 
 
 def _init_worker(users_init: Callable[[int], None] | None, worker: int) -> None:
+    gc.freeze()
+    gc.enable()
     signal_when_parent_dies(signal.SIGKILL)
     if users_init is not None:
         users_init(worker)

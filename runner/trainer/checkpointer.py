@@ -86,12 +86,12 @@ class Checkpointer:
             self._due_at = math.inf
             self.sync.request(Request.SAVE)
 
-    def save_now(self) -> None:
-        """Return once the run as it is now is on disk."""
+    def save_now(self, before_validation: bool = False) -> None:
+        """Return once the run as it is now is on disk. `before_validation` is as for the logger's `flush`."""
         self._finish_save(must_succeed=False)
         self._progress.stopped_early |= self.sync.consume(Request.FINISH)
         if self._position() != self._saved_position:
-            self._begin_save(may_overlap=False, before_validation=self.validation.is_under_way)
+            self._begin_save(may_overlap=False, before_validation=before_validation)
             self._finish_save(must_succeed=True)
 
     def wait(self) -> None:

@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from runner.checkpoint.shards import Shard
 from runner.data.batch import SyncedBatch
 from runner.data.shards import ShardSampler, as_of_earlier
-from runner.distributed.model.buffers import BufferSnapshot
+from runner.distributed.model.buffers import BufferSnapshot, SharedBuffers
 from runner.distributed.objective import Objective
 from runner.distributed.observer import Observer
 from runner.runtime.clock import Clock
@@ -26,7 +26,7 @@ from runner.runtime.collectives import collectives_refused
 from runner.runtime.copies import Copier, Deferred, has_same_values, sample_of
 from runner.runtime.errors import RunError
 from runner.runtime.events import Event, Events
-from runner.runtime.torch_internals import plain_name
+from runner.runtime.torch_internals import plain_name, version_of
 from runner.tasks.outputs import Term
 from runner.trainer.current_batch import CurrentBatch
 from runner.trainer.state import TrainState
@@ -36,6 +36,7 @@ _MOST_MARKS = 16  # that are kept while the host is ahead of a GPU
 # Copying the state of every part may take this share of the steps' time, and these seconds besides.
 _MOST_SHARE = 0.005
 _FREE_SECONDS = 0.5
+_MOST_BUFFER_BYTES = 2**22  # that each mark copies
 _MID_UPDATE = "the fault came in the middle of an update"
 
 
@@ -47,6 +48,34 @@ class Halted(Exception):
     """Ends the training thread's step, since another thread has found a fault and may be saving."""
 
 
+class _WatchedBuffers:
+    """Buffers that are not copied. They are either unchanged, or in the copy that an update makes as it begins."""
+
+    def __init__(self, buffers: SharedBuffers) -> None:
+        self._buffers = buffers
+        self._versions = self._versions_now()
+        self._sample = [sample_of(buffer).clone() for buffer in buffers.by_name().values()]
+        self._is_copied = False
+
+    def _versions_now(self) -> list[tuple[int, int]]:
+        return [(id(buffer), version_of(buffer)) for buffer in self._buffers.by_name().values()]
+
+    def update_begins(self) -> None:
+        self._is_copied = self._versions == self._versions_now()
+
+    def tensors(self) -> dict[str, Tensor]:
+        copy = self._buffers.before_update
+        return copy.tensors() if self._is_copied and copy else self._buffers.by_name()
+
+    def is_intact(self) -> bool:
+        """Return whether `tensors` gives the buffers as they were."""
+        has_copy = self._is_copied and self._buffers.before_update is not None
+        if not has_copy and self._versions != self._versions_now():
+            return False
+        samples = [sample_of(tensor) for tensor in self.tensors().values()]
+        return len(samples) == len(self._sample) and all(map(has_same_values, self._sample, samples))
+
+
 @dataclass(slots=True)
 class Mark:
     """One moment between two updates. On a GPU, its events tell how far the device has come."""
@@ -56,6 +85,7 @@ class Mark:
     has_all_parts: bool
     other_entries: dict[str, Any]  # of the task's `state_dict`, what is neither a parameter nor a buffer
     buffers: BufferSnapshot | None
+    large_buffers: _WatchedBuffers | None  # in place of those, where a copy would take too much room
     weights_sample: Tensor
     trained_count: int  # of parameters
     copier: Copier
@@ -120,6 +150,11 @@ class Marks(Observer):
     def update_begins(self, batch: SyncedBatch, objective: Objective) -> None:
         if self._state.engine.gradients.is_manual:
             self.void()
+        with self._lock:
+            if self._is_halted:
+                raise Halted
+            if self._marks and self._marks[-1].large_buffers:
+                self._marks[-1].large_buffers.update_begins()
 
     def optimizers_begin(self, terms: list[Term]) -> None:
         self.void()
@@ -158,6 +193,7 @@ class Marks(Observer):
         finally:
             if with_all:
                 self._seconds_spent += perf_counter() - began
+        are_large = sum(buffer.nbytes for buffer in self._model.buffers.by_name().values()) > _MOST_BUFFER_BYTES
         progress = state.progress.state_dict()
         if self._sync.is_pending(Request.FINISH):
             progress["stopped_early"] = True
@@ -166,7 +202,8 @@ class Marks(Observer):
             parts=parts,
             has_all_parts=with_all,
             other_entries=other_entries,
-            buffers=self._model.buffers.snapshot(),
+            buffers=None if are_large else self._model.buffers.snapshot(),
+            large_buffers=_WatchedBuffers(self._model.buffers) if are_large else None,
             weights_sample=self._sample_weights(),
             trained_count=trained_count,
             copier=copier,
@@ -249,7 +286,7 @@ class Marks(Observer):
         sample = torch.cat([view.cpu() for view in self._views_of_weights()])
         if not has_same_values(mark.weights_sample, sample):
             raise NoWholeState("the weights have been changed since the last whole step")
-        if not mark.copier.is_intact():
+        if not mark.copier.is_intact() or (mark.large_buffers and (mark.is_over or not mark.large_buffers.is_intact())):
             raise NoWholeState("large state of the task or a callback has changed since the last whole step")
 
     def entries(self, mark: Mark, about: dict[str, Any]) -> list[tuple[str, Any]]:
@@ -274,7 +311,8 @@ class Marks(Observer):
         return mark.progress | {"cursor": as_of_earlier(mark.progress["cursor"], self._state.whole_cursor)}
 
     def _model_entries(self, mark: Mark) -> dict[str, Shard | Any]:
-        buffers = mark.buffers.tensors() if mark.buffers else {}
+        source = mark.buffers or mark.large_buffers
+        buffers = source.tensors() if source else {}
         entries = {}
         for name, value in self._saved_items.items():
             if isinstance(value, nn.Parameter):

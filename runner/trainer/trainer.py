@@ -211,7 +211,7 @@ class Trainer:
             can_save = isinstance(error, AgreedError) or (self.world.size == 1 and self.validation.is_under_way)
             if can_save:
                 with suppress(Exception):  # the first error is the one to show
-                    self.checkpointer.save_now()
+                    self.checkpointer.save_now(before_validation=self.validation.is_under_way)
             elif self._is_fault(error):
                 self.rescue.after_error(error)
             raise

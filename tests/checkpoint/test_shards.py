@@ -80,6 +80,7 @@ def bytes_read():
     return int(dict(line.split(": ") for line in Path("/proc/self/io").read_text().splitlines())["rchar"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("strategy", ["ddp", "zero1", "zero3", "fsdp"])
 def test_each_rank_writes_its_share_in_the_background_and_another_layout_reads_it(on, fit_on, strategy):
     config = wide(strategy, every_steps=2)

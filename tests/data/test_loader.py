@@ -1,9 +1,14 @@
 """A loader weighs each batch's micro-batches, and can weigh them again."""
 
+import gc
+import os
+from pathlib import Path
+
 import pytest
 import torch
 from torch.utils.data import TensorDataset
 
+import runner
 from runner.config.schema import DataSection, TrainSection
 from runner.data.batch import BatchSplitter
 from runner.data.loader import Loader
@@ -11,6 +16,7 @@ from runner.data.sources import SourceBuilder
 from runner.data.train_loader import TrainLoader
 from runner.runtime.clock import Clock
 from runner.runtime.errors import InputError
+from tests.support import toys
 
 
 def loader_of(counts, weight_of):
@@ -54,3 +60,28 @@ def test_without_a_weight_function_each_micro_batch_weighs_its_samples():
     (batch,) = loader.one_epoch()
     loader.weigh(batch)
     assert weights_by_index(batch) == {0: 2, 1: 1}
+
+
+def test_a_worker_never_collects_the_garbage_that_it_inherited():
+    class Cycle:
+        def __del__(self):
+            Path(f"freed-by-{os.getpid()}").touch()
+
+    class Collecting(toys.Augmented):
+        def __getitem__(self, index):
+            gc.collect()
+            return super().__getitem__(index)
+
+    def litter(run):
+        gc.set_threshold(0)  # so that it is still there at the fork
+        garbage = Cycle()
+        garbage.itself = garbage
+
+    thresholds = gc.get_threshold()
+    config = toys.bare(data={"batch_size": 1, "workers": 1}, train={"steps": 1})
+    try:
+        runner.fit(config, task=toys.supervised(), train=Collecting(2), callbacks=[runner.on("before_epoch", litter)])
+    finally:
+        gc.set_threshold(*thresholds)
+    gc.collect()
+    assert [path.name for path in Path().glob("freed-by-*")] == [f"freed-by-{os.getpid()}"]

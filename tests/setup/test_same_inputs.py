@@ -92,6 +92,7 @@ CHANGES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stop", [2, 99])
 @pytest.mark.parametrize("change", CHANGES)
 def test_another_object_is_refused_by_a_resume_and_by_a_finished_run(change, stop):

@@ -20,6 +20,8 @@ from runner.tasks import Lightning
 from tests.support import toys
 from tests.support.runs import assert_close, curve, weights
 
+pytestmark = pytest.mark.slow
+
 
 class Base(lightning.LightningModule):
     def __init__(self):

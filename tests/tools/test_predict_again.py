@@ -67,6 +67,7 @@ def times(factor):
     return lambda samples: [sample * factor for sample in samples]
 
 
+@pytest.mark.slow
 def test_rows_are_kept_only_for_the_same_data_collate_task_and_code(run_dir, capsys):
     numbers = list(range(100))
     same = {"data": numbers, "collate": times(1)}

@@ -372,3 +372,27 @@ def test_a_restart_goes_on_from_the_step_of_the_kill_and_the_signal_is_named(fit
     assert (killed["rank"], killed["host"], killed["signal"]) == (1, HOST, "SIGKILL")
     assert [start["step"] for start in history(RUN, "start")] == [0, 5]
     assert_same_run(RUN, fit_on(2, counting("unbroken")).run_dir)
+
+
+class WithAQueue(runner.tasks.Supervised):
+    def __init__(self):
+        super().__init__(toys.net())
+        self.register_buffer("queue", torch.zeros(2**21))
+
+    def forward(self, batch):
+        if self.training:
+            self.queue[:5] += batch[0][0]
+            if self.queue[5].add_(1) == self.fatal_call:
+                raise Bug
+        return super().forward(batch)
+
+
+def test_large_buffers_are_saved_as_they_were_before_the_step(monkeypatch):
+    config = toys.noisy(task={"_target_": f"{__name__}.WithAQueue"}, checkpoint={"keep_best": 0})
+    config["data"]["micro_batch_size"] = 16
+    monkeypatch.setattr(WithAQueue, "fatal_call", 7, raising=False)
+    with pytest.raises(Bug):
+        runner.fit(config | {"name": "broken"})
+    assert saved_steps(BROKEN) == [6]
+    monkeypatch.setattr(WithAQueue, "fatal_call", -1)
+    assert_same_run(runner.fit(config | {"name": "broken"}).run_dir, runner.fit(config).run_dir)

@@ -180,6 +180,7 @@ class SharedBuffers(Buffers):
     def __init__(self, task: nn.Module, world: World) -> None:
         super().__init__(task)
         self.leader = 0  # the rank whose buffers are kept
+        self.before_update: BufferSnapshot | None = None  # while one is under way
         self._task = task
         self._world = world
         self._statistics = self._statistics_class(task, world)
@@ -188,7 +189,8 @@ class SharedBuffers(Buffers):
     def begin_update(self) -> BufferSnapshot | None:
         """Return a copy of the buffers as an update begins, for `undo_if`."""
         self._statistics.begin()
-        return self.snapshot()
+        self.before_update = self.snapshot()
+        return self.before_update
 
     def begin_micro_batch(self, round_number: int) -> None:
         """Note that a training micro-batch is about to run."""
@@ -213,6 +215,7 @@ class SharedBuffers(Buffers):
         """Undo an update's changes if it was skipped."""
         if before:
             before.restore_if(skipped.bool(), self._slots())
+        self.before_update = None
 
     def others(self) -> dict[str, Tensor]:
         """Return the buffers that are not BatchNorm's, by name."""

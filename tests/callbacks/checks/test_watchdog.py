@@ -8,12 +8,15 @@ import time
 
 import pytest
 
+import runner
+from runner.callbacks.checks import watchdog
 from tests.support import toys
 from tests.support.commands import lockstep, run, wait_until
 from tests.support.runs import (
     RUN,
     assert_same_run,
     history,
+    in_child,
     json_lines,
     written,
 )
@@ -52,3 +55,12 @@ def test_a_hung_rank_is_named_and_a_restart_takes_over(fit_on):
     assert ["time.sleep(3600)" in stack for stack in stacks] == [False, True]
     assert [start["step"] for start in history(RUN, "start")] == [0, 5]
     assert_same_run(RUN, fit_on(2, config).run_dir)
+
+
+def test_the_default_limit_follows_the_longest_step(monkeypatch):
+    def wait(run):
+        time.sleep({2: 0.9, 4: 2.5, 6: 3600}.get(run.step, 0))
+
+    monkeypatch.setattr(watchdog, "_LEAST_SECONDS", 1.5)
+    assert in_child(lambda: runner.fit(toys.noisy(), callbacks=[runner.on("before_step", wait)])) == 1
+    assert [hang["step"] for hang in history(RUN, "hang")] == [6]

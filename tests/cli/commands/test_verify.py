@@ -116,6 +116,7 @@ class Drifting(runner.tasks.Supervised):
         self.register_buffer("noise", torch.tensor(np.random.default_rng().random(3)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("override", "expected"),
     [

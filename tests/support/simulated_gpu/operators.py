@@ -157,6 +157,7 @@ def _batch_norm_backward_apply(gradient, x, mean, inverse_std, weight, total, ce
 
 def _compile(wrapper, graph, inputs, compile_with_inductor=torch._TorchCompileInductorWrapper.__call__, **options):
     """Dynamo and AOTAutograd run as usual. The graphs that they make for the device then run kernel by kernel."""
-    if any(isinstance(value, torch.Tensor) and value.is_cuda for value in inputs):
+    values = [*inputs, *(node.meta.get("example_value") for node in graph.graph.nodes)]
+    if any(isinstance(value, torch.Tensor) and value.is_cuda for value in values):
         return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
     return compile_with_inductor(wrapper, graph, inputs, **options)
