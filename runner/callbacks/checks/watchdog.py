@@ -36,7 +36,7 @@ _USERS_WORK_IN = ("runner/runtime/events.py", "runner/data/train_loader.py")  # 
 class Watchdog(Callback):
     """Watches the clock's last sign of life from a thread of its own.
 
-    Time is counted in turns of its loop, and not by the clock, which runs on while a job is suspended.
+    Time is counted in its own waits, and not by the clock, which runs on while a job is suspended.
     """
 
     def __init__(self, guard: GuardSection, folder: RunFolder, world: World, clock: Clock, rescue: Rescue) -> None:
@@ -52,6 +52,7 @@ class Watchdog(Callback):
         self._training_thread = threading.get_ident()
         self._longest_step = 0.0
         self._last_busy_note: object = None
+        self._waited = 0.0  # in this turn of the loop
 
     def before_run(self, run: Run) -> None:
         silence = Silence(self._rescue, self._world)
@@ -79,10 +80,11 @@ class Watchdog(Callback):
         stalled = 0.0  # since this process's last beat
         unexcused = 0.0  # since then, or since a rank was last seen at long work
         is_in_step = False
-        while not self._closed.wait(interval):
+        while not self._wait(interval):
+            passed, self._waited = self._waited, 0.0
             if self._setting:  # for a hang that holds the GIL, and so stops this thread too
                 faulthandler.dump_traceback_later(self._grace + _LEAST_SECONDS, file=2, exit=True)
-            silence.beat(interval)
+            silence.beat(passed)
             if self._clock.last_beat != last_beat:
                 last_beat = self._clock.last_beat
                 if is_in_step:
@@ -92,14 +94,14 @@ class Watchdog(Callback):
                 silence.reset()
                 continue
 
-            stalled += interval
-            unexcused += interval
+            stalled += passed
+            unexcused += passed
             is_in_step = self._clock.phase == "steps" and run.step != first_step
             if not self._rescue.is_training_over and ALARM in notes.names():
                 self._join_rescue()
             if not self._setting or self._rescue.is_training_over:
                 continue
-            if silence.has_lost_a_process(interval):
+            if silence.has_lost_a_process(passed):
                 self._end_launch(round(stalled))
             limit = self._fixed_limit or max(_LEAST_SECONDS, _TIMES_LONGEST_STEP * self._longest_step)
             if unexcused > min(limit, _LEAST_SECONDS) / 2 and self._is_any_rank_at_work(is_in_step):
@@ -108,6 +110,11 @@ class Watchdog(Callback):
                 self._end_launch(self._grace)
             if unexcused > limit:
                 self._end_launch(round(limit, 1))
+
+    def _wait(self, seconds: float) -> bool:
+        """Let time pass, and count it. Return whether the watchdog has been closed."""
+        self._waited += seconds
+        return self._closed.wait(seconds)
 
     # Work that only looks like a hang
 
@@ -142,7 +149,7 @@ class Watchdog(Callback):
         where = _position_of(self._training_thread)
         own_seconds = -_cpu_seconds([process])
         childrens_seconds = -_cpu_seconds(children)
-        self._closed.wait(1.0)
+        self._wait(1.0)
         own_seconds += _cpu_seconds([process])
         childrens_seconds += _cpu_seconds(children)
         device = self._world.device

@@ -57,10 +57,12 @@ def test_a_hung_rank_is_named_and_a_restart_takes_over(fit_on):
     assert_same_run(RUN, fit_on(2, config).run_dir)
 
 
+@pytest.mark.slow
 def test_the_default_limit_follows_the_longest_step(monkeypatch):
     def wait(run):
         time.sleep({2: 0.9, 4: 2.5, 6: 3600}.get(run.step, 0))
 
-    monkeypatch.setattr(watchdog, "_LEAST_SECONDS", 1.5)
+    monkeypatch.setattr(watchdog, "_LEAST_SECONDS", 2.0)
+    monkeypatch.setattr(watchdog, "_TIMES_LONGEST_STEP", 8)
     assert in_child(lambda: runner.fit(toys.noisy(), callbacks=[runner.on("before_step", wait)])) == 1
-    assert [hang["step"] for hang in history(RUN, "hang")] == [6]
+    assert [hang["step"] for hang in history("runs/run", "hang")] == [6]

@@ -65,6 +65,15 @@ def pid_of_rank(cluster, rank):
     )
 
 
+def freeze_node_of(cluster, rank):
+    """Stop a rank and all that is above it on its node, or SLURM would wake it. Returns the ids, the rank's first."""
+    pids = [str(pid_of_rank(cluster, rank))]
+    while cluster.run("cat", f"/proc/{pids[-1]}/comm").strip() != "slurmstepd":
+        pids.append(cluster.run("awk", "/^PPid/ {print $2}", f"/proc/{pids[-1]}/status").strip())
+    cluster.run("bash", "-c", f"kill -STOP {' '.join(pids)}")
+    return pids
+
+
 def test_a_time_limit_and_a_requeue_from_outside_change_nothing(cluster, fit_on):
     config = job(slow=True, time="12:00:00", warning_seconds=120)
     number = cluster.submit(written(config))
@@ -95,8 +104,7 @@ def test_an_exact_job_loses_a_node_and_ends_on_the_same_bits_on_the_other(cluste
     config["train"]["exact"] = True
     number = cluster.submit(written(config), f"train.strategy={strategy}")
     await_steps(1)
-    if strategy == "ddp":  # its process falls silent first, as on a machine that is lost
-        cluster.run("bash", "-c", f"kill -STOP {pid_of_rank(cluster, 1)}")
+    frozen = freeze_node_of(cluster, 1) if strategy == "ddp" else []  # silent, as a machine that is lost
     reached = json_lines(RUN / "metrics.jsonl")[-1]["step"]
     cluster.run("scontrol", "update", "node=n2", "state=down", "reason=test")
     try:
@@ -104,6 +112,8 @@ def test_an_exact_job_loses_a_node_and_ends_on_the_same_bits_on_the_other(cluste
         (RUN / "hurry").touch()
         assert cluster.wait(number)["JobState"] == "COMPLETED"
     finally:
+        if frozen:
+            cluster.run("bash", "-c", f"kill -KILL {' '.join(frozen[:-1])}; kill -CONT {frozen[-1]}")
         cluster.run("scontrol", "update", "node=n2", "state=resume")
     first, second = history(RUN, "start")
     assert (first["strategy"], first["processes"], second["processes"]) == (strategy, 2, 1)
