@@ -24,7 +24,7 @@ from benchmarks.gpu_check.stages import GPUS, ROOT, STAGES
 from runner.runtime.run_folder import write_atomically
 
 STAGE_SECONDS, TOTAL_SECONDS = 8 * 60 - 10, 25 * 60 - 20  # less the time that ending a stage takes
-_LEAST_SECONDS = 120  # kept for each stage that is still to come
+_LEAST_SECONDS = 90  # kept for each stage that is still to come
 _LIBRARIES = "accelerate", "transformers", "lightning", "triton", "deepspeed", "pydantic"
 
 

@@ -4,7 +4,7 @@ import pytest
 
 import runner
 from tests.support import parallel, toys
-from tests.support.gpus import IS_SIMULATED, over_nccl, waits_in_a_step
+from tests.support.gpus import over_nccl, waits_in_a_step
 from tests.support.runs import assert_close, curve, weights
 
 pytest.importorskip("transformers", reason="needs the hf extra")
@@ -30,8 +30,7 @@ def test_each_kind_trains_in_bf16_and_only_experts_wait_for_the_device(on, model
     config = parallel.config(model, data, parallel={kind: 2}, device="cuda", precision="bf16", strategy="fsdp")
     config["data"]["train"]["count"] = 64
     waits = on(2, lambda: waits_in_a_step(config, ["data.batch_size=4"]))[0]
-    # The simulator has only torch's slow grouped product, which reads each expert's rows on the host.
-    waits = [wait for wait in waits if "teams.py" not in wait and not (IS_SIMULATED and "cuda_operators.py" in wait)]
+    waits = [wait for wait in waits if "teams.py" not in wait]
     assert len(waits) == (2 if kind == "expert" else 0), "one for each layer of experts"
     alone = parallel.config(model, data, "one", device="cuda", precision="bf16") | {"data": config["data"]}
     waits_in_a_step(alone, ["data.batch_size=4"])

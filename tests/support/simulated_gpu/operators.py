@@ -17,8 +17,9 @@ def install():
     _library.impl("_flash_attention_backward", _varlen_backward, "CUDA")
     _library.impl("_use_cudnn_ctc_loss", lambda *args: False, "CUDA")
     _library.impl("_use_miopen_ctc_loss", lambda *args: False, "CUDA")
-    with warnings.catch_warnings(action="ignore"):  # the fallback has a kernel for it already
+    with warnings.catch_warnings(action="ignore"):  # the fallback has kernels for these already
         _library.impl("histc", _histogram, "CUDA")
+        _library.impl("_grouped_mm", _grouped_product, "CUDA")
     _library.impl("batch_norm_stats", _batch_norm_stats, "CUDA")
     _library.impl("batch_norm_gather_stats_with_counts", _batch_norm_gather_stats, "CUDA")
     _library.impl("batch_norm_elemt", _batch_norm_apply, "CUDA")
@@ -82,6 +83,17 @@ def _as_one_row(tensor):
 
 def _as_tokens(tensor):
     return tensor[0].transpose(0, 1).contiguous()
+
+
+def _grouped_product(rows, matrices, *others):
+    """In bf16, CUDA has a kernel that does not wait for the groups' bounds. In other types it reads them, as here."""
+    mode = torch.cuda.get_sync_debug_mode()
+    torch.cuda.set_sync_debug_mode("default" if rows.dtype == torch.bfloat16 else mode)
+    try:
+        on_host = [value.cpu() if isinstance(value, torch.Tensor) else value for value in (rows, matrices, *others)]
+        return aten._grouped_mm(*on_host).to(rows.device)
+    finally:
+        torch.cuda.set_sync_debug_mode(mode)
 
 
 def _lstm_cell(input_gates, hidden_gates, cell, input_bias=None, hidden_bias=None):

@@ -104,6 +104,7 @@ def _install_streams():
     cuda.default_stream = lambda device=None: Stream(stream_id=0, device_index=_index(device), device_type=1)
     cuda.is_current_stream_capturing = lambda: False
     cuda.synchronize = lambda device=None: torch._C._accelerator_synchronizeDevice(_index(device))
+    cuda.get_sync_debug_mode = lambda: _sync_debug_mode
     cuda.set_sync_debug_mode = _set_sync_debug_mode
 
 
