@@ -76,7 +76,8 @@ def attach_listeners(built: BuiltRun, given: GivenObjects, debug: bool, undo: Ex
     _add_builtin_handlers(trainer)
     _attach_users(built, run, listeners, state_names, writes_files=not debug)
     members = members_of(trainer.state.task)
-    if trainer.logger.throughput.peak and not (members.update or members.optimizes_manually):
+    knows_peak = all(trainer.world.gather(trainer.logger.throughput.peak))
+    if knows_peak and not (members.update or members.optimizes_manually):
         _count_flops_once(trainer)  # after the user's handlers, which may change the batch
 
 

@@ -6,8 +6,9 @@ import torch
 
 from runner.data.batch import SyncedBatch
 from runner.distributed.engine import Engine
+from runner.distributed.world import World
 from runner.runtime import console
-from runner.runtime.torch_internals import DispatchMode, flop_formula
+from runner.runtime.torch_internals import DispatchMode, flop_formula, in_fake_mode
 from runner.tasks.task import has_backward
 
 
@@ -30,6 +31,7 @@ _PEAKS = {
     "L40S": _Peak(362, 183, 91.6),
     "V100": _Peak(125, 15.7, 15.7),
 }
+_GROUPED_PRODUCTS = ("_grouped_mm", "grouped_mm_fallback")  # of a mixture's experts
 
 
 def peak_flops(device: torch.device, precision: str) -> float:
@@ -44,29 +46,29 @@ def peak_flops(device: torch.device, precision: str) -> float:
     return 0.0
 
 
-def count_flops(engine: Engine, batch: SyncedBatch, team_size: int) -> float:
+def count_flops(engine: Engine, batch: SyncedBatch, world: World) -> float:
     """Return the FLOPs of training for each unit of a batch's weight, or 0 if they cannot be counted. Collective.
 
     It takes a forward call of its own, without gradients, since counting changes which kernels run. The backward pass
-    is taken as twice that, and each of the `team_size` processes that share a micro-batch to do as much as this one.
+    is taken as twice that. All processes' counts are added up, since they may share a micro-batch or a layer's experts.
     """
-    counter = _FlopCounter()
+    counter = _FlopCounter(copies_of_experts=world.tensor.size)
 
     def counted(data: Any) -> None:
         try:  # in here, so that the engine ends the call in its usual way
             with counter:
                 engine.model.task(data)
         except Exception as error:  # such as from a forward that takes gradients itself
-            counter.error = error
+            counter.error = repr(error)
 
     weight = engine.dry_run(batch, counted)
-    if counter.error:
+    totals, weights, errors = zip(*world.gather((counter.total, weight, counter.error)), strict=True)
+    if error := next(filter(None, errors), None):
         way_out = "Set log.peak_tflops=0 to do without the forward call that counts FLOPs, which has no gradients."
-        console.warn(f"perf/mfu is left out after {counter.error!r}. {way_out}")
+        console.warn(f"perf/mfu is left out after {error}. {way_out}")
         return 0.0
-    if not weight:
-        return 0.0
-    return counter.total * team_size / weight
+    total = sum(total for total, weight in zip(totals, weights, strict=True) if weight)  # not the dummies'
+    return float(total * world.data.stride / sum(weights)) if total else 0.0
 
 
 class _FlopCounter(DispatchMode):
@@ -79,21 +81,25 @@ class _FlopCounter(DispatchMode):
 
     supports_higher_order_operators = True
 
-    def __init__(self) -> None:
+    def __init__(self, copies_of_experts: int) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self.total = 0
-        self.error: Exception | None = None
+        self._copies_of_experts = copies_of_experts  # processes that repeat each other's work there, which counts once
+        self.total = 0.0
+        self.error = ""
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if any(hasattr(kind, "to_local") for kind in types):
             return NotImplemented  # a DTensor's operation comes back as one on this process's piece
         kwargs = kwargs or {}
         result = func(*args, **kwargs)
+        if in_fake_mode():  # DTensor tries each new operation out on fake tensors of the whole shape
+            return result
         try:
             operator = getattr(func, "overloadpacket", func)  # a higher-order operator has no overloads
-            self.total += _flops_of(operator, args, kwargs, result) * (3 if has_backward() else 1)
+            flops = _flops_of(operator, args, kwargs, result) * (3 if has_backward() else 1)
+            self.total += flops / (self._copies_of_experts if operator.__name__ in _GROUPED_PRODUCTS else 1)
         except Exception as error:
-            self.error = error
+            self.error = repr(error)
         return result
 
 
@@ -104,7 +110,7 @@ def _flops_of(operator: Any, args: Any, kwargs: dict[str, Any], result: Any) -> 
         query, key, value = args[:3]
         scores = query.shape[:-1].numel() * key.shape[-2]
         return int(2 * scores * (query.shape[-1] + value.shape[-1]))
-    if operator.__name__ in ("_grouped_mm", "grouped_mm_fallback"):  # each row meets one expert's matrix
+    if operator.__name__ in _GROUPED_PRODUCTS:  # each row meets one expert's matrix
         return int(2 * result.numel() * args[0].shape[-1])
     formula = flop_formula(operator)
     if formula is None:

@@ -86,7 +86,7 @@ class Throughput:
 
     def count_flops(self, engine: Engine, batch: SyncedBatch) -> None:
         """Learn from this batch what `perf/mfu` needs. Collective."""
-        self._flops_per_weight = count_flops(engine, batch, self._world.data.stride)
+        self._flops_per_weight = count_flops(engine, batch, self._world)
 
     def measure(self) -> dict[str, float]:
         """Return the values for a training line, over the time since the last one."""

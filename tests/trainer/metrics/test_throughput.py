@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import runner
-from tests.support import toys
+from tests.support import parallel, toys
 from tests.support.language_models import causal_lm, token_rows
 from tests.support.runs import assert_close, json_lines, summary, weights
 
@@ -64,6 +64,20 @@ def test_grouped_query_attention_is_counted_under_fsdp(fit_on):
     forward = 2 * (2 * (2 * 32 * 32 + 2 * 32 * 16 + 3 * 32 * 64 + 2 * 8 * 32) + 32 * 64)
     per_token = line["perf/mfu"] * 2 * 1e6 / line["perf/tokens_per_second"]
     assert per_token == pytest.approx(3 * forward * 8 / 7, rel=1e-3)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["context", "tensor", "expert"])
+def test_a_split_model_takes_the_flops_that_a_whole_one_does(fit_on, kind):
+    def per_token(processes, **layout):
+        config = parallel.config("moe", name=f"on-{processes}", parallel=layout)
+        config["data"]["train"]["length"] = 12
+        result = fit_on(processes, config, "log.peak_tflops=1e-6", "data.val=null", "train.epochs=1")
+        line = json_lines(result.run_dir / "metrics.jsonl")[-1]
+        return line["perf/mfu"] * processes * 1e6 / line["perf/tokens_per_second"]
+
+    # Under `tensor`, both processes compute the router.
+    assert per_token(2, **{kind: 2}) == pytest.approx(per_token(1), rel=0.03 if kind == "tensor" else 1e-3)
 
 
 def test_goodput_leaves_out_the_steps_that_were_lost():
