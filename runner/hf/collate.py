@@ -306,7 +306,13 @@ class PromptCollator:
 
     def _tokens_of(self, sample: Any, has_cells: bool) -> Any:
         if not isinstance(sample, Mapping) or "input_ids" not in sample:
-            return self._encoder.prompt({"prompt": sample} if isinstance(sample, str) else sample, has_cells)[0].tokens
+            try:
+                (prompt,) = self._encoder.prompt({"prompt": sample} if isinstance(sample, str) else sample, has_cells)
+            except InputError as error:
+                if "the dataset's" not in str(error):
+                    raise
+                raise InputError(f"{error} That needs runner.hf.Chat as the dataset, with prompts: true.") from None
+            return prompt.tokens
         if "labels" in sample:
             raise InputError("GRPO takes prompts, and a sample has labels. Give runner.hf.Chat prompts: true.")
         return sample["input_ids"]

@@ -1,7 +1,9 @@
 """From the usual shapes of a fine-tuning record to a conversation: a prompt with its answer, or with two."""
 
+import itertools
 import math
 import os.path
+import re
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
@@ -10,13 +12,17 @@ from runner.runtime.errors import InputError
 
 # The usual names of a record's fields, in the order in which they are looked for.
 _MESSAGE_FIELDS = ("messages", "conversations", "conversation")
-_PROMPT_FIELDS = ("prompt", "instruction", "question", "input")
+_PROMPT_FIELDS = (("prompt", "instruction", "question"), ("input", "query"), ("context",))
 _ANSWER_FIELDS = ("completion", "answer", "response", "output")
 _PAIR_FIELDS = (("chosen", "rejected"), ("chosen_response", "rejected_response"))
 _SYSTEM_FIELDS = ("system", "system_prompt", "system_message")
 _FURTHER_PROMPT_FIELDS = ("input", "context")  # Alpaca's and Dolly's
 _UNREAD_PROMPT_FIELDS = ("image", "images", "video", "videos", "audio", "audios", "choices", "options")
 _VERDICT_FIELDS = ("label", "kto_tag")
+# The text of a list of messages, as a table's cell holds it.
+_SPELLED_MESSAGES = re.compile(
+    r"""\s*\[\s*\{.*["'](role|from)["']\s*:\s*["'](user|assistant|human|gpt)["']""", re.DOTALL
+)
 _FIELDS_ADVICE = "name those in the dataset's fields, as in fields: [problem, solution]."
 
 
@@ -59,10 +65,18 @@ class Reader(NamedTuple):
         for name in _VERDICT_FIELDS:
             if name not in fields and str(record.get(name)).strip().lower() == "false":
                 raise InputError(f"this record's {name} is false, and its answer would be learned. Remove the record.")
-        if len(fields) == 1:
-            return self._joined(record, [], read_messages(record[fields[0]], fields[0], self.drop))
-        answer = self._turn(record[fields[1]], "assistant", fields[1])
-        return self._joined(record, self._prompt(record, fields[0]), answer)
+        if len(fields) == 2:
+            answer = self._turn(record[fields[1]], "assistant", fields[1])
+            return self._joined(record, self._prompt(record, fields[0]), answer)
+
+        messages = read_messages(record[fields[0]], fields[0], self.drop)
+        for name in _ANSWER_FIELDS:
+            if messages and not _is_answer(messages[-1]) and _has_value(record, name):
+                raise InputError(
+                    f"this record's {name} is no part of its {fields[0]}. To learn it, give the dataset "
+                    f"fields: [{fields[0]}, {name}]. {DROP_ADVICE}"
+                )
+        return self._joined(record, [], messages)
 
     def prompt(self, record: Any) -> Conversation:
         """Return a record's conversation up to the answer that is to come, whether or not it has that answer."""
@@ -71,7 +85,9 @@ class Reader(NamedTuple):
         messages = self._prompt(record, field)
         if messages and messages[-1]["role"] == "assistant":
             messages = messages[:-1]
-        return Conversation(_with_system(record, messages), [], _variables(record))
+        messages = _with_system(record, messages)
+        self._check_nothing_is_left(record, messages)
+        return Conversation(messages, [], _variables(record))
 
     def pair(self, record: Any) -> tuple[Conversation, Conversation]:
         """Return a record's conversation with its chosen answer, and that with its rejected one."""
@@ -79,25 +95,30 @@ class Reader(NamedTuple):
         *prompt_field, chosen_field, rejected_field = self.pair_fields(record)
         chosen = self._turn(record[chosen_field], "assistant", chosen_field)
         rejected = self._turn(record[rejected_field], "assistant", rejected_field)
-        if prompt_field and chosen and chosen[0]["role"] == "assistant":
-            prompt = self._prompt(record, prompt_field[0])
-        else:  # each side is a whole conversation
+        prompt = self._prompt(record, prompt_field[0]) if prompt_field else []
+        if prompt and chosen and _is_answer(chosen[0]):
+            if prompt[-len(chosen) :] == chosen:
+                prompt = prompt[: -len(chosen)]
+            if prompt and _is_answer(prompt[-1]):
+                raise InputError(f"this record's {prompt_field[0]} ends with an answer. Remove that message.")
+        else:  # each side is a conversation. A prompt that is a text only repeats a part of them
             shared = len(os.path.commonprefix([_spelled(chosen[:-1]), _spelled(rejected[:-1])]))  # noqa: RUF071
-            prompt = chosen[:shared]
+            is_listed = prompt and isinstance(record[prompt_field[0]], list)
+            earlier = itertools.takewhile(lambda message: message not in chosen[:shared], prompt) if is_listed else ()
+            prompt = [*earlier, *chosen[:shared]]
             chosen = chosen[shared:]
             rejected = rejected[shared:]
         if not prompt:
-            raise InputError(
-                f"this record has no prompt, and {chosen_field} and {rejected_field} share none. Give one."
-            )
+            raise _no_prompt(chosen_field, rejected_field)
         return self._joined(record, prompt, chosen), self._joined(record, prompt, rejected, may_be_empty=True)
 
     def text_pair(self, record: Any) -> TextPair | None:
         """Return a record's pair as plain texts, or None if it has messages or more than those texts."""
         record = self._as_dict(record)
         *prompt_field, chosen_field, rejected_field = fields = self.pair_fields(record)
-        has_more = any(record.get(name) for name in (*_SYSTEM_FIELDS, "history")) or _variables(record)
-        if has_more or any(isinstance(record[field], list | dict) for field in fields):
+        if record.get("history") or _variables(record) or any(isinstance(record[name], list | dict) for name in fields):
+            return None
+        if any(_has_value(record, name) and str(record[name]) not in str(record[fields[0]]) for name in _SYSTEM_FIELDS):
             return None
         chosen = text_in(record[chosen_field], chosen_field)
         rejected = text_in(record[rejected_field], rejected_field)
@@ -106,6 +127,8 @@ class Reader(NamedTuple):
         if prompt_field:
             return TextPair(self._prompt_text(record, prompt_field[0]), chosen, rejected)
         prompt = os.path.commonprefix([chosen, rejected]).removesuffix(" ")  # noqa: RUF071
+        if re.fullmatch(r"\s*\w*", prompt, re.ASCII):  # two answers may share their first word by chance
+            raise _no_prompt(chosen_field, rejected_field)
         return TextPair(prompt, chosen[len(prompt) :], rejected[len(prompt) :])
 
     def needed_fields(self, record: dict[str, Any], has_answer: bool = True) -> Sequence[str]:
@@ -126,17 +149,20 @@ class Reader(NamedTuple):
 
     def pair_fields(self, record: dict[str, Any]) -> Sequence[str]:
         """Return the field with a record's prompt, if it has one, and then those with its two answers."""
-        if self.fields:
+        if len(self.fields) == 3:
             return self.fields
         record = present(record, self.drop)
-        sides = _pair_fields(record)
+        sides = self.fields or _pair_fields(record)
         if not sides:
             raise InputError(
                 f"this record lacks chosen or rejected, and has {', '.join(record) or 'no fields'}. Correct it, or "
                 "name those in the dataset's fields, as in fields: [problem, good, bad]."
             )
-        # Beside whole conversations, `messages` is a copy of the chosen one.
-        prompt_field = _prompt_field({name: value for name, value in record.items() if value != record[sides[0]]})
+        others = {name: value for name, value in record.items() if name not in sides}
+        for name in _MESSAGE_FIELDS:  # beside whole conversations, that is a copy of one of them
+            if others.get(name) in [record.get(side) for side in sides]:
+                others.pop(name, None)
+        prompt_field = _prompt_field(others)
         return [prompt_field, *sides] if prompt_field else sides
 
     def _as_dict(self, record: Any) -> dict[str, Any]:
@@ -147,14 +173,26 @@ class Reader(NamedTuple):
         kept = present(record, self.drop)
         for name in _UNREAD_PROMPT_FIELDS:
             if name not in self.fields and _has_value(kept, name):
-                raise InputError(f"this record's {name} would be left out of its prompt. {DROP_ADVICE}")
+                raise _left_out(name)
+        for name in (*self.fields, *_MESSAGE_FIELDS, "prompt", "completion", *_pair_fields(kept)):
+            if isinstance(kept.get(name), str) and _SPELLED_MESSAGES.match(kept[name]):
+                kept[name] = parsed(kept[name], name)
         return kept
+
+    def _check_nothing_is_left(self, record: dict[str, Any], messages: list[Message]) -> None:
+        """Raise if the record has a further part of the prompt, which its messages lack."""
+        for name in _FURTHER_PROMPT_FIELDS:
+            if isinstance(record.get(name), str) and name not in self.fields:
+                text = record[name].strip()
+                if text and not any(text in message["content"] for message in messages):
+                    raise _left_out(name)
 
     def _joined(
         self, record: dict[str, Any], prompt: list[Message], rest: list[Message], may_be_empty: bool = False
     ) -> Conversation:
         """Return the conversation in which the assistant's messages after the `prompt` are trained on."""
         messages = _with_system(record, prompt + rest)
+        self._check_nothing_is_left(record, messages)
         answers = [index for index in range(len(messages) - len(rest), len(messages)) if _is_answer(messages[index])]
         if not answers:
             raise InputError("this record has no answer by the assistant. Give one, or remove the record.")
@@ -197,6 +235,17 @@ class Reader(NamedTuple):
         return [{"role": role, "content": text_in(value, field)}]
 
 
+def _left_out(field: str) -> InputError:
+    return InputError(f"this record's {field} would be left out of its prompt. {DROP_ADVICE}")
+
+
+def _no_prompt(chosen_field: str, rejected_field: str) -> InputError:
+    return InputError(
+        f"this record has no prompt, and {chosen_field} and {rejected_field} share none. Give one, or name its field, "
+        f"as in fields: [problem, {chosen_field}, {rejected_field}]."
+    )
+
+
 def _is_answer(message: Message) -> bool:
     return bool(message["role"] == "assistant")
 
@@ -219,7 +268,7 @@ def _prompt_field(record: dict[str, Any]) -> str | None:
     for name in _MESSAGE_FIELDS:
         if name in record:
             return name
-    return _one_of(_PROMPT_FIELDS[:-1], record, "prompt") or _one_of(_PROMPT_FIELDS[-1:], record, "prompt")
+    return next(filter(None, (_one_of(names, record, "prompt") for names in _PROMPT_FIELDS)), None)
 
 
 def _one_of(names: Sequence[str], record: dict[str, Any], meaning: str) -> str | None:

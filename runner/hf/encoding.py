@@ -58,10 +58,10 @@ class Encoder:
         """Return a record's tokens up to where its answer is to begin. A prompt that is cut loses its start."""
         _check_cells(record, lambda row: self._reader.needed_fields(row, has_answer=False), has_cells)
         conversation = self._reader.prompt(record)
-        is_one_text = [message["role"] for message in conversation.messages] == ["user"] and not conversation.variables
-        is_plain = is_one_text and self._needs_no_template(conversation.messages[0]["content"])
-        if is_plain:
-            tokens = self._marks.begun(self._tokens_of(conversation.messages[0]["content"]))
+        text = _as_one_text(conversation)
+        is_plain = text is not None and self._needs_no_template(text)
+        if text is not None and is_plain:
+            tokens = self._marks.begun(self._tokens_of(text))
         else:
             tokens = self._required_template().encode_prompt(conversation)
         if not tokens:
@@ -85,7 +85,7 @@ class Encoder:
 
     def _needs_no_template(self, prompt: str) -> bool:
         """Return whether there is no template, or the prompt has been put under it already."""
-        return not self.template or any(self._tokenizer.decode([token]) in prompt for token in self.template.ends)
+        return not self.template or self.template.has_rendered(prompt)
 
     def _required_template(self) -> Template:
         if not self.template:
@@ -122,6 +122,15 @@ def check_length(length: int, tokenizer: Any, max_length: int | None, what: str)
             f"{what} has {length:,} tokens, and the tokenizer's model takes {tokenizer.model_max_length:,}. Set "
             "max_length: to that, to cut such samples, or higher, if the model can take more."
         )
+
+
+def _as_one_text(prompt: Conversation) -> str | None:
+    """Return the user's message, if it is all of a prompt, or has the system prompt in it."""
+    roles = [message["role"] for message in prompt.messages]
+    if prompt.variables or roles not in (["user"], ["system", "user"]):
+        return None
+    text: str = prompt.messages[-1]["content"]
+    return text if prompt.messages[0]["content"] in text else None
 
 
 def _check_cells(record: Any, fields_of: Callable[[Any], Sequence[str]], has_cells: bool) -> None:

@@ -1,7 +1,8 @@
 """Text that a model generates in validation: to be scored against the data's answers, and to be read."""
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -17,6 +18,7 @@ from runner.tasks.task import IGNORED
 Score = Callable[[str, str], float]  # of a generated text and its reference
 _CORPUS_METRICS = {"bleu": "SacreBLEUScore", "chrf": "CHRFScore", "wer": "WordErrorRate"}  # in torchmetrics.text
 _SAMPLING_KEYS = ("temperature", "top_k", "top_p", "min_p", "top_h", "typical_p", "epsilon_cutoff", "eta_cutoff")
+_BEAM_KEYS = ("early_stopping", "length_penalty")
 _POSITIONS_IF_UNLIMITED = 8192  # of a model that has no limit, such as a recurrent one
 # Where no limit is set, an answer that is only scored or shown is given up after twice its reference and this.
 _SPARE_TOKENS = 256
@@ -63,6 +65,8 @@ class Generation:
             raise InputError("task.generate: give max_new_tokens a count from 1 up, and samples one from 0 up.")
         if options.get("num_return_sequences", 1) != 1:
             raise InputError("task.generate gives one answer for each prompt. Remove num_return_sequences.")
+        if options.get("stop_strings"):
+            raise InputError("task.generate: an export cannot stop at stop_strings. Give tokens as eos_token_id.")
 
         self.options = {"do_sample": False, "use_cache": True, **options}
         if max_new_tokens:
@@ -117,8 +121,7 @@ class Generation:
         """
         is_decoder = not model.config.is_encoder_decoder
         options = {"eos_token_id": ends or None, "pad_token_id": ends[0] if ends else 0} | self.options | options
-        if not options["do_sample"]:
-            options |= _without_sampling(model)
+        options |= _unused_settings(model, options)
         if getattr(model.config, "output_router_logits", False):  # its loss would fail on a cache
             options["output_router_logits"] = False
         limits: list[int | None] = [None] * len(questions)
@@ -137,8 +140,11 @@ class Generation:
         output = model.generate(**inputs, **options)
         # A decoder's output starts with the prompt, and any other with the token that starts its decoder.
         rows = output[:, input_ids.shape[1] if is_decoder else 1 :].tolist()
-        stops = _listed(options["eos_token_id"])
-        return [_up_to_first(row[:limit], stops) for row, limit in zip(rows, limits, strict=True)]
+        return [_up_to_first(row[:limit], self.stops(ends)) for row, limit in zip(rows, limits, strict=True)]
+
+    def stops(self, ends: list[int]) -> list[int]:
+        """Return the tokens that end an answer: those in the settings, or else `ends`."""
+        return _listed(self.options.get("eos_token_id", ends))
 
     def make_default(self, model: Any) -> None:
         """Make these settings the model's own, with which a plain call of its `generate` answers."""
@@ -146,9 +152,7 @@ class Generation:
         options = {"max_length": _positions(model), "max_new_tokens": None} | self.options
         if options["max_new_tokens"]:
             options["max_length"] = None
-        if not options["do_sample"]:
-            options |= dict.fromkeys(_SAMPLING_KEYS)
-        vars(config).update(options)
+        vars(config).update(options | _unused_settings(model, options))
 
     def metric_arguments(self, generated: list[str], references: list[str], device: torch.device) -> dict[str, Any]:
         """Return the arguments to update each metric with, by its name."""
@@ -165,9 +169,26 @@ class Generation:
         return arguments
 
 
-def _without_sampling(model: Any) -> dict[str, Any]:
-    """Return the arguments that turn the model's own settings for sampling off, of which transformers would warn."""
-    return {key: None for key in _SAMPLING_KEYS if getattr(model.generation_config, key, None) is not None}
+def _unused_settings(model: Any, options: Mapping[str, Any]) -> dict[str, Any]:
+    """Return None for each setting that `options` leave without effect. transformers would warn, and not save it."""
+    settings = vars(model.generation_config) | dict(options)
+    keys = [
+        *(() if settings["do_sample"] else _SAMPLING_KEYS),
+        *(() if (settings["num_beams"] or 1) > 1 else _BEAM_KEYS),
+    ]
+    return {key: None for key in keys if settings.get(key) is not None}
+
+
+@contextmanager
+def without_own_settings(model: Any) -> Iterator[None]:
+    """Have a model generate by the call's arguments alone, within a `with` block."""
+    settings = vars(model.generation_config)
+    own = dict(settings)
+    settings.update(vars(type(model.generation_config)()))
+    try:
+        yield
+    finally:
+        settings.update(own)
 
 
 def _positions(model: Any) -> int:

@@ -8,17 +8,18 @@ from torch import nn
 from torch.utils.data import ConcatDataset, DataLoader, RandomSampler, SequentialSampler, Subset
 
 from runner.data.contents import wrapped
+from runner.data.shards import Shards
 from runner.datasets import Records, Text
 from runner.datasets.digests import code_digest
 from runner.hf.chat import Conversations, Pairs
 from runner.hf.collate import Collator, PromptCollator
-from runner.hf.post_training import DPO, GRPO
+from runner.hf.post_training import DPO, GRPO, WithFrozenModel
 from runner.hf.pretrained import DataNotes, Generating, Pretrained
 from runner.hf.tasks import CausalLM, Classifier
 from runner.runtime.errors import InputError
 from runner.runtime.hub import pretrained
 
-_CHECKING_MODULES = ("collate", "conversations", "encoding", "labels", "messages")
+_CHECKING_MODULES = ("collate", "conversations", "encoding", "labels", "messages", "templates")
 _CHECKING_CODE = [Path(__file__).with_name(f"{name}.py") for name in _CHECKING_MODULES]
 
 
@@ -49,6 +50,8 @@ def pair(task: nn.Module, sets: Sequence[Any], collate: Any, is_sharded: bool) -
         task.data_notes = _data_notes(sets, collators)
         if isinstance(collate, PromptCollator) and not _datasets_of_class(sets, Conversations):
             task.data_notes.is_chat = bool(collate.tokenizer.chat_template)
+    if isinstance(task, WithFrozenModel):
+        task.check_same_words()
     if isinstance(task, Generating):
         task.is_sharded = is_sharded
         task.add_generation_metrics()
@@ -126,8 +129,12 @@ def _reads_as(data: Any, dataset_class: Any) -> bool:
 
 
 def _datasets_of_class(sets: Sequence[Any], dataset_class: type) -> list[Any]:
-    """Return the datasets of that class among the sets, and within torch's wrappers there."""
+    """Return the datasets of that class among the sets, and within `Shards` and torch's wrappers there."""
     found = []
     for data in sets:
-        found += [dataset for dataset in wrapped(data) if isinstance(dataset, dataset_class)]
+        for dataset in wrapped(data):
+            if isinstance(dataset, dataset_class):
+                found.append(dataset)
+            elif isinstance(dataset, Shards) and isinstance(dataset.streams, list):
+                found += _datasets_of_class(dataset.streams, dataset_class)
     return found

@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
@@ -16,25 +16,36 @@ from runner.hf.collate import SIDES
 from runner.hf.encoding import RECORD
 from runner.hf.generation import Question
 from runner.hf.lazy_logits import for_each_target, log_probabilities, next_labels
-from runner.hf.pretrained import Inputs, load_model
+from runner.hf.pretrained import Inputs, load_model, tokenizer_beside
 from runner.hf.tasks import CausalLM
 from runner.parallel import Mesh
-from runner.runtime.errors import InputError, RunError
-from runner.runtime.hub import pretrained
+from runner.runtime.errors import InputError
 from runner.runtime.torch_internals import is_fake, without_function_modes
 from runner.tasks.cross_entropy import as_mean_over_labels, as_mean_over_samples
 from runner.tasks.task import IGNORED, without_backward
 
 COMPLETIONS = "completions"  # the output of `GRPO` that has a micro-batch's `Completion`s
 _LEAST_SPREAD = 1e-4  # is added to the deviation of a prompt's rewards, which divides them
-# A model's own settings would make the samples those of another policy than the one that is trained.
-_PLAIN_SAMPLING = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": None, "repetition_penalty": 1.0}
+_PLAIN_SAMPLING = {"temperature": 1.0, "top_k": 0}
 
 
 class WithFrozenModel(CausalLM):
     """The base of the tasks here, which may hold a second model that is not trained, and that no checkpoint has."""
 
-    starts_as_reference = False  # whether the loss compares the model with what it was when the task was built
+    _starts_as_reference = False  # whether the loss compares the model with what it was when the task was built
+    _given: tuple[str, str | None] | None = None  # the key of a second model that the user gave, and its name
+
+    def check_init_from(self, skip: Sequence[str]) -> None:
+        super().check_init_from(skip)
+        if self._starts_as_reference:
+            raise InputError(
+                f"The reference of {type(self).__name__} is task.model as it is built, and train.init_from loads other "
+                "weights. Export those and name them as task.model, or name the reference in task.reference."
+            )
+
+    def _keep_given(self, key: str, model: str | nn.Module, options: Mapping[str, Any]) -> Any:
+        self._given = key, model if isinstance(model, str) else None
+        return self._frozen(model, options)
 
     def _frozen(self, model: str | nn.Module, options: Mapping[str, Any]) -> Any:
         """Return a second model, frozen. Of the first one's `options`, it shares those that say how to compute."""
@@ -44,15 +55,17 @@ class WithFrozenModel(CausalLM):
         self._leave_frozen_out()
         return second.requires_grad_(False).eval()
 
-    def _check_same_words(self, other: Any, name: str | nn.Module, key: str) -> None:
+    def check_same_words(self) -> None:
         """Raise unless a second model means the same by each token. Its output layer may be padded to another size."""
-        ours = theirs = None
-        with suppress(InputError, RunError, ValueError):
-            ours = self._load_tokenizer()
-            theirs = pretrained("AutoTokenizer", adapters.tokenizer_of(name)) if isinstance(name, str) else None
+        if not self._given:
+            return
+        key, name = self._given
+        other = getattr(self, key)
+        ours = self._load_tokenizer()
+        theirs = tokenizer_beside(name) if name else None
         sizes = [model.config.get_text_config().vocab_size for model in (self.model, other)]
         fits = sizes[0] == sizes[1]
-        if ours and theirs and theirs.vocab_size > len(theirs.all_special_ids):  # else its folder has none
+        if ours and theirs:
             known = theirs.get_vocab()
             fits = len(ours) <= sizes[1] and all(known.get(word) == token for word, token in ours.get_vocab().items())
         if not fits:
@@ -61,10 +74,9 @@ class WithFrozenModel(CausalLM):
     def _set_reference(self, reference: str | nn.Module | None, options: Mapping[str, Any]) -> None:
         """Keep the named model, or else the one that the task starts with. Under LoRA, that needs no copy."""
         self.reference = None
-        self.starts_as_reference = reference is None
+        self._starts_as_reference = reference is None
         if reference is not None:
-            self.reference = self._frozen(reference, options)
-            self._check_same_words(self.reference, reference, "reference")
+            self.reference = self._keep_given("reference", reference, options)
         elif adapters.can_go_back(self.model):
             adapters.keep_start(self.model, self._has_new_adapters)
         else:
@@ -75,6 +87,9 @@ class WithFrozenModel(CausalLM):
         for name, module in self.model.named_modules():
             if isinstance(module, nn.Dropout) and "lora_dropout" not in name:
                 module.p = 0.0
+            for key, value in vars(module).items():  # attention and whole layers have a rate, and no such module
+                if isinstance(value, float) and ("dropout" in key or "layerdrop" in key):
+                    vars(module)[key] = 0.0
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _under_reference(self, batch: Inputs, targets: Tensor, temperature: float = 1.0) -> Tensor:
@@ -163,8 +178,7 @@ class Distill(WithFrozenModel):
         _check_positive(temperature, "temperature")
         super().__init__(model, **options)
         self.temperature = temperature
-        self.teacher = self._frozen(teacher, options)
-        self._check_same_words(self.teacher, teacher, "teacher")
+        self.teacher = self._keep_given("teacher", teacher, options)
 
     def forward(self, batch: Inputs) -> dict[str, Tensor]:
         """Return the mean loss of the tokens that are predicted in `batch`, and their usual cross-entropy."""
@@ -238,6 +252,7 @@ class GRPO(WithFrozenModel):
         assert self.generation
         if self.generation.metrics or self.generation.options.get("num_beams", 1) > 1:
             raise InputError("GRPO samples its answers, and scores them by the reward. Remove metrics and num_beams.")
+        self.generation.options["num_beams"] = 1
         self.reward = reward
         self.generations = generations
         self.beta = beta
@@ -254,7 +269,7 @@ class GRPO(WithFrozenModel):
         prompts, answers, completions = self._answer(batch, count)
         device = batch["input_ids"].device
         rewards = torch.tensor([completion.reward for completion in completions]).view(-1, count)
-        has_ended = [answer[-1] in self._end_tokens for answer in answers]
+        has_ended = [self._has_ended(answer) for answer in answers]
         means = {
             "reward": float(rewards.mean()),
             "length": sum(map(len, answers)) / len(answers),
@@ -281,8 +296,10 @@ class GRPO(WithFrozenModel):
         questions = [Question(prompt, answer=[]) for prompt in prompts]
         if self.training:
             # Sharded weights are gathered in step all the same: a process that has ended stands in for the others.
-            with without_backward(), without_function_modes(), _evaluating(self.model):
-                options = self._sampling | {"synced_gpus": False}
+            options = self._sampling | {"synced_gpus": False}
+            # The model's own settings would make the samples those of another policy than the one that is trained.
+            plainly = generation.without_own_settings(self.model)
+            with without_backward(), without_function_modes(), _evaluating(self.model), plainly:
                 answers = self.generation.answers(self.model, questions, self._end_tokens, **options)
         else:
             answers = self._generate(questions)
@@ -290,10 +307,14 @@ class GRPO(WithFrozenModel):
         tokenizer = self._text_tokenizer
         completions = []
         for number, (prompt, answer) in enumerate(zip(prompts, answers, strict=True)):
-            text = tokenizer.decode(answer[:-1] if answer[-1] in self._end_tokens else answer, skip_special_tokens=True)
+            text = tokenizer.decode(answer[:-1] if self._has_ended(answer) else answer, skip_special_tokens=True)
             reward = _as_reward(self.reward(batch[RECORD][number // count], text), text)
             completions.append(Completion(tokenizer.decode(prompt), text, reward))
         return prompts, answers, completions
+
+    def _has_ended(self, answer: list[int]) -> bool:
+        assert self.generation
+        return answer[-1] in self.generation.stops(self._end_tokens)
 
     def _loss(self, prompts: list[list[int]], answers: list[list[int]], advantages: Tensor) -> dict[str, Tensor]:
         """Return the mean loss of the answers' tokens and, with a reference, their divergence from it."""

@@ -1,7 +1,7 @@
 """What all tasks around `transformers` models share: loading, LoRA, generating text, and the export."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from runner.config.values import matches
 from runner.datasets.text import DocumentMarks
 from runner.hf import adapters, generation
 from runner.hf.conversations import Conversation
@@ -49,6 +50,16 @@ def load_model(auto_class: str, name: str, options: Mapping[str, Any]) -> Any:
     return adapters.loaded(model, name) if base_name else model
 
 
+def tokenizer_beside(model: str) -> Any:
+    """Load the tokenizer that comes with the model of this name, or return None if it has none."""
+    try:
+        tokenizer = pretrained("AutoTokenizer", adapters.tokenizer_of(model))
+    except (InputError, ValueError):
+        return None
+    # With no files to read, some classes make a tokenizer of their special tokens.
+    return tokenizer if tokenizer.vocab_size > len(tokenizer.all_special_ids) else None
+
+
 class Pretrained(Task):
     """The base of the tasks here. It loads a model, adds LoRA to it, and exports it."""
 
@@ -86,6 +97,16 @@ class Pretrained(Task):
         if not any("save_frozen" in vars(kind) for kind in classes[: classes.index(Task)]):
             self.save_frozen = False
 
+    def check_init_from(self, skip: Sequence[str]) -> None:
+        """Raise if the task cannot start from other weights, of which the patterns in `skip` stay as it built them."""
+        if not self._has_new_adapters or not (self._taken_from_base or self.model.active_peft_config.use_dora):
+            return
+        if any(matches(name, pattern) for name, _ in self.named_parameters() if "lora_" in name for pattern in skip):
+            raise InputError(
+                "These adapters are computed from task.model as it is built, and train.init_from loads other weights. "
+                "Export those, and name them as task.model."
+            )
+
     def export(self, folder: Path, adapter: bool = False, dtype: torch.dtype | None = None) -> None:
         """Write the model and its tokenizer to `folder`, for `from_pretrained`, with weights of `dtype`.
 
@@ -112,11 +133,13 @@ class Pretrained(Task):
 
     def _load_tokenizer(self) -> Any:
         """Load the tokenizer that the task names, else the data's, else the model's. Return None if there is none."""
-        name = self._tokenizer_name or self.data_notes.tokenizer or (self._name and adapters.tokenizer_of(self._name))
-        if not name:
-            return None
-        tokenizer = pretrained("AutoTokenizer", name)
-        tokenizer.chat_template = self.data_notes.template or tokenizer.chat_template
+        tokenizer = None
+        if name := self._tokenizer_name or self.data_notes.tokenizer:
+            tokenizer = pretrained("AutoTokenizer", name)
+        elif self._name:
+            tokenizer = tokenizer_beside(self._name)
+        if tokenizer:
+            tokenizer.chat_template = self.data_notes.template or tokenizer.chat_template
         return tokenizer
 
     def _prepare_export(self, model: Any, tokenizer: Any) -> None:
@@ -244,7 +267,7 @@ class Generating(Pretrained):
 
         samples = []
         for question, answer in zip(questions, answers, strict=True):
-            ending = "" if set(answer[-1:]) & set(self._end_tokens) else " [...]"
+            ending = "" if set(answer[-1:]) & set(self.generation.stops(self._end_tokens)) else " [...]"
             generated = generation.text_of(tokenizer, answer)
             lines = [f"Prompt: {tokenizer.decode(question.prompt)}", f"Generated: {generated}{ending}"]
             if question.answer:

@@ -75,6 +75,7 @@ class Template:
         self.ends: set[int] = set()  # the tokens that come first after an answer
         self._closing_tokens: list[int] = []  # all the tokens that end a turn, of which some templates have several
         self._has_generation_prompt = False
+        self._before_answer = ""  # the text between a user's words and the answer
         try:
             self._probe()
         except InputError as error:
@@ -108,8 +109,14 @@ class Template:
         self._check_whole(conversation, text, prompt=True)
         return list(self._tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"])
 
+    def has_rendered(self, prompt: str) -> bool:
+        """Return whether a text has been put under this template already."""
+        if self._before_answer and self._before_answer in prompt:
+            return True
+        return prompt.rstrip().endswith(tuple(self._tokenizer.decode([token]) for token in self.ends))
+
     def _check_whole(self, conversation: Conversation, text: str, prompt: bool = False) -> None:
-        """Raise if the conversation's `text` lacks a part of its prompt, or the last answer's reasoning."""
+        """Raise if the conversation's `text` lacks a part of its prompt or its last reasoning, or doubles a turn."""
         messages, trained, variables = conversation
         for name in variables.keys() & _PROMPT_VARIABLES:
             if self.render(messages, variables | {name: None}, prompt) == text:
@@ -117,6 +124,12 @@ class Template:
         for message in messages:
             if message["role"] != "assistant" and _is_left_out(message["content"], text):
                 raise InputError(f"the template leaves out a {message['role']} message. {_ADVICE}")
+            if (
+                message["role"] == "user"
+                and self._before_answer
+                and message["content"].rstrip().endswith(self._before_answer)
+            ):
+                raise InputError("a user's message is under the template already. Give the words alone.")
         last = len(messages) - 1
         if last in trained and messages[last].get(REASONING_FIELDS[0]):
             bare = {key: value for key, value in messages[last].items() if key not in REASONING_FIELDS}
@@ -148,6 +161,8 @@ class Template:
         two_answers = Conversation(messages, trained=[1, 3], variables={})
 
         self._has_generation_prompt = self.render(messages[:1], {}, prompt=True) != self.render(messages[:1], {})
+        marked = self.render([{"role": "user", "content": _MARKER}], {}, prompt=True)
+        self._before_answer = marked.rpartition(_MARKER)[2].strip()
         self._learn_ends(one_answer)
         with suppress(InputError):  # a template may be for one turn only. A longer record is then refused
             self._learn_ends(two_answers)

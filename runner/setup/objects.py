@@ -19,7 +19,7 @@ from runner.distributed.model.low_memory import weights_outside_memory
 from runner.distributed.world import World
 from runner.hf import Collator
 from runner.hf.pairing import check_records, default_collate_for, pair
-from runner.hf.post_training import WithFrozenModel
+from runner.hf.pretrained import Pretrained
 from runner.runtime.errors import InputError
 from runner.runtime.seeds import seed_everything
 from runner.setup.lightning.data import set_up_module, with_module_data
@@ -96,11 +96,8 @@ def build_objects(config: Config, given: GivenObjects, world: World, purpose: Go
     # The task, the data and the collate function must fit each other.
     if not isinstance(task, nn.Module):
         raise InputError(f"The task is a {type(task).__name__}. It must be a runner.Task or another nn.Module.")
-    if isinstance(task, WithFrozenModel) and task.starts_as_reference and config.train.init_from:
-        raise InputError(
-            f"The reference of {type(task).__name__} is task.model as it is built, and train.init_from loads other "
-            "weights. Export those and name them as task.model, or name the reference in task.reference."
-        )
+    if isinstance(task, Pretrained) and config.train.init_from:
+        task.check_init_from(config.train.init_skip)
     is_sharded = world.size > 1 and (traits_of(config.train.strategy).shards_weights or world.expert.size > 1)
     pair(task, sets, collate, is_sharded)
     if purpose == "predict":

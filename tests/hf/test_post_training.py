@@ -16,7 +16,7 @@ from runner.tasks import losses
 from runner.tools.export import export
 from tests.support import toys
 from tests.support.commands import lockstep
-from tests.support.language_models import causal_lm, save_model, save_tokenizer
+from tests.support.language_models import SIZES, causal_lm, save_model, save_tokenizer
 from tests.support.runs import assert_close, assert_same_run, curve, lines, weights
 
 PAIRS = [
@@ -256,6 +256,43 @@ def test_no_task_makes_more_logits_at_a_time_than_a_chunk(family, small_chunks, 
     torch.testing.assert_close([outputs["cross_entropy"], runner.hf.CausalLM(model)(side)], [expected] * 2)
 
 
+def test_grpo_samples_and_exports_without_the_models_own_settings():
+    plain = runner.fit(config("GRPO", "plain"))
+    own = {"num_beams": 4, "length_penalty": 2.0, "do_sample": True, "typical_p": 0.01}
+    transformers.GenerationConfig.from_pretrained("tokenizer", **own).save_pretrained("tokenizer")
+    result = runner.fit(config("GRPO"))
+    assert_same_run(result.run_dir, plain.run_dir)
+    assert 0 < curve(result.run_dir, "train/unfinished")[0] < 0.6  # the settings' 60 end tokens count
+    exported = load(export(result.run_dir, "last", None)).generation_config
+    assert (exported.num_beams, exported.do_sample) == (1, False)
+
+
+def test_dpo_begins_at_its_reference_whatever_the_models_dropout():
+    settings = config("DPO", model=save_model(folder=save_tokenizer(folder="noisy"), attention_dropout=0.5))
+    assert curve(runner.fit(settings).run_dir, "train/margin")[0] == pytest.approx(0, abs=1e-6)
+
+
+@pytest.mark.parametrize("family", ["GPT2", "Llama"])
+def test_a_model_that_comes_without_a_tokenizer_is_exported_without_one(family):
+    runner.hf.CausalLM(save_model(family, "bare", eos_token_id=7)).export(Path("out"))
+    assert load("out").generation_config.eos_token_id == 7
+    assert not list(Path("out").glob("tokenizer*"))
+
+
+def test_chats_in_shards_give_the_export_their_end_token():
+    settings = config("Distill")
+    settings["data"] = {"train": {"_target_": "runner.Shards", "streams": [settings["data"]["train"]]}, "batch_size": 2}
+    exported = export(runner.fit(settings).run_dir, "last", None)
+    assert Collator("tokenizer").tokenizer.vocab["<|im_end|>"] in load(exported).generation_config.eos_token_id
+
+
+UNTRAINED = {
+    "_target_": "transformers.LlamaForCausalLM",
+    "config": {"_target_": "transformers.LlamaConfig", "vocab_size": 272, "num_hidden_layers": 1, **SIZES},
+}
+FROM_OTHER_WEIGHTS = [f"task.lora={LORA}", "train.init_from=other", "train.init_skip=['lora_*', teacher]"]
+
+
 @pytest.mark.parametrize(
     ("kind", "overrides", "message"),
     [
@@ -264,7 +301,11 @@ def test_no_task_makes_more_logits_at_a_time_than_a_chunk(family, small_chunks, 
         ("DPO", ["task.beta=0"], "task.beta is 0"),
         ("DPO", ["train.init_from=tokenizer/model.safetensors"], "name the reference"),
         ("Distill", ["task.teacher=other"], "task.teacher has another vocabulary"),
+        ("Distill", [f"task.model={UNTRAINED}", "task.teacher=other"], "task.teacher has another vocabulary"),
+        ("Distill", [*FROM_OTHER_WEIGHTS, "task.lora.use_dora=true"], "name them as task.model"),
+        ("Distill", [*FROM_OTHER_WEIGHTS, "task.lora.init_lora_weights=pissa"], "name them as task.model"),
         ("GRPO", ["task.generations=1"], "2 or more"),
+        ("GRPO", ["task.generate.stop_strings=[a]"], "Give tokens as eos_token_id"),
         ("GRPO", ["task.reward={_target_: builtins.print, _partial_: true}"], "task.reward returned None"),
         ("GRPO", ["data.train={_target_: runner.datasets.Records, path: bad.jsonl}"], "bad.jsonl:2: this record has"),
     ],
@@ -301,6 +342,10 @@ WHOLE = {"chosen": [user("Hi"), assistant("Yes")], "rejected": [user("Hi"), assi
         {"messages": [user("Hi")], "chosen": assistant("Yes"), "rejected": assistant("No")},
         {"system": "", "question": "Hi", "chosen": "Yes", "rejected": "No"},
         {"instruction": "Hi", "chosen_response": "Yes", "rejected_response": "No"},
+        {"query": "Hi", "chosen": "Yes", "rejected": "No"},
+        {"context": "Hi", "chosen": "Yes", "rejected": "No"},
+        {"messages": WHOLE["chosen"], "chosen": assistant("Yes"), "rejected": assistant("No")},
+        {"prompt": "Hi", **{side: json.dumps(messages) for side, messages in WHOLE.items()}},
     ],
 )
 def test_the_pairs_of_trl_llama_factory_and_axolotl_are_read_as_they_are(record):
@@ -329,12 +374,60 @@ def test_only_the_turns_after_the_shared_ones_are_compared_and_a_rendered_prompt
     assert decoded({"prompt": rendered, "chosen": "Yes", "rejected": "No"})[0][0] == f"{rendered}Yes</s>"
 
 
+def test_no_part_of_a_pairs_prompt_is_lost():
+    def prompt_of(record, **options):
+        return decoded(record, **options)[0][0].rpartition("<|im_start|>assistant")[0]
+
+    hi = "<|im_start|>user\nHi<|im_end|>\n"
+    assert prompt_of({"prompt": "Hi", "chosen": "Hi", "rejected": "No"}) == hi
+    assert prompt_of({"prompt": "Hi", "good": "Yes", "bad": "No"}, fields=["good", "bad"]) == hi
+    system = {"role": "system", "content": "S"}
+    for prompt in ([system], [system, user("Hi")]):
+        assert prompt_of(WHOLE | {"prompt": prompt}) == f"<|im_start|>system\nS<|im_end|>\n{hi}"
+
+
+@pytest.mark.parametrize(
+    ("record", "text"),
+    [
+        ({"prompt": "[INST] Hi [/INST]"}, "[INST] Hi [/INST]Yes</s>"),
+        ({"system": "Be terse", "prompt": "[INST] Be terse. Hi [/INST]"}, "[INST] Be terse. Hi [/INST]Yes</s>"),
+        ({"prompt": "Is </s> a tag?"}, "[INST] Is </s> a tag? [/INST]Yes</s>"),
+    ],
+)
+def test_a_prompt_gets_the_template_once(record, text):
+    template = (
+        "{% for m in messages %}{% if m.role == 'user' %}[INST] {{ m.content }} [/INST]"
+        "{% else %}{{ m.content }}</s>{% endif %}{% endfor %}"
+    )
+    assert decoded(record | {"chosen": "Yes", "rejected": "No"}, template=template)[0][0] == text
+    (prompt,) = runner.hf.Chat("one.jsonl", "tokenizer", template=template, prompts=True)
+    assert Collator("tokenizer").tokenizer.decode(prompt["input_ids"]) == text.removesuffix("Yes</s>")
+
+
+@pytest.mark.parametrize(
+    ("record", "message"),
+    [
+        ({"messages": [user("A"), assistant("B"), user("C")], "response": "D"}, r"fields: \[messages, response\]"),
+        ({"messages": [user("Who?"), assistant("Bob")], "context": "Bob did it"}, "context would be left out"),
+        ({"prompt": "<|im_start|>user\nA<|im_end|>\n<|im_start|>assistant\n", "completion": "B"}, "template already"),
+    ],
+)
+def test_a_chat_that_would_be_misread_is_refused_by_line(record, message):
+    Path("one.jsonl").write_text(json.dumps(record))
+    with pytest.raises(runner.InputError, match=f"one.jsonl:1: .*{message}"):
+        runner.hf.Chat("one.jsonl", save_tokenizer())
+
+
 @pytest.mark.parametrize(
     ("record", "message"),
     [
         ({"prompt": "Hi", "chosen": "Yes", "rejected": None}, "lacks chosen or rejected"),
         ({"prompt": "Hi", "chosen": " ", "rejected": "No"}, "chosen is empty"),
         ({"chosen": [assistant("Yes")], "rejected": [assistant("No")]}, "has no prompt"),
+        ({"problem": "Where?", "chosen": "Paris", "rejected": "Prague"}, "has no prompt"),
+        ({"prompt": [user("Hi"), assistant("Well")], "chosen": "Yes", "rejected": "No"}, "ends with an answer"),
+        ({"prompt": "Hi", **{side: repr(messages) for side, messages in WHOLE.items()}}, "chosen is not JSON"),
+        (WHOLE | {"context": "At noon"}, "context would be left out"),
     ],
 )
 def test_a_pair_that_lacks_a_part_is_refused_by_line(record, message):
