@@ -121,6 +121,11 @@ class CheckpointWriter:
             raise error
         return str(error)
 
+    def join(self, seconds: float) -> None:
+        """Wait for the save for so long at most, and leave its result to `wait`."""
+        if thread := self._thread:
+            thread.join(seconds)
+
     def _all_want_background(self, contents: Contents) -> bool:
         """Return whether every rank is to write in the background. Collective."""
         (objections,) = self._ranks.sum([not self._wants_background(contents)])

@@ -1,6 +1,7 @@
 """Copies of small state that are cheap enough to take in every step. What is too large to copy is watched instead."""
 
 import copy
+import itertools
 from collections import deque
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -24,10 +25,16 @@ Deferred = Callable[[], Any]  # returns a state as it was when this function was
 
 
 class Copier:
-    """Copies values as they are at one moment, and can tell later whether those that it left uncopied have changed."""
+    """Copies values as they are at one moment, and can tell later whether those that it left uncopied have changed.
 
-    def __init__(self) -> None:
+    Args:
+        earlier: The copier before it. A large container is read once, and from then on may only grow.
+    """
+
+    def __init__(self, earlier: "Copier | None" = None) -> None:
         self._checks: list[Callable[[], bool]] = []
+        self._read_earlier = earlier._read if earlier else {}
+        self._read: dict[int, tuple[Any, int, int]] = {}  # by its id: a large container, its length and its digest
 
     def is_intact(self) -> bool:
         """Return whether the large values still look as they did."""
@@ -59,9 +66,8 @@ class Copier:
         return value
 
     def _copy_container(self, container: Any, depth: int) -> Any:
-        length = len(container)
-        if length > _MOST_ITEMS:
-            self._checks.append(lambda: len(container) == length)
+        if len(container) > _MOST_ITEMS:
+            self._watch(container)
             return container
         if isinstance(container, dict):
             result = copy.copy(container)
@@ -75,6 +81,12 @@ class Copier:
         if hasattr(container, "_fields"):
             return type(container)(*items)
         return type(container)(items) if type(container) in _CONTAINERS else container
+
+    def _watch(self, container: Any) -> None:
+        length = len(container)
+        read = self._read_earlier.get(id(container)) or (container, length, _digest(container, length))
+        self._read[id(container)] = _, count, digest = read
+        self._checks.append(lambda: len(container) == length and _digest(container, count) == digest)
 
     def _copy_tensor(self, tensor: Tensor) -> Tensor:
         if type(tensor) not in (Tensor, torch.nn.Parameter) or tensor.layout != torch.strided or tensor.is_meta:
@@ -93,6 +105,12 @@ class Copier:
         sample = array.flat[::stride].tobytes()
         self._checks.append(lambda: array.flat[::stride].tobytes() == sample)
         return array
+
+
+def _digest(container: Any, count: int) -> int:
+    """Return a hash of which its first items are, and not of what is in them."""
+    items = itertools.islice(container.values() if isinstance(container, dict) else container, count)
+    return hash(tuple(item if type(item) in _SCALARS else id(item) for item in items))
 
 
 def sample_of(tensor: Tensor) -> Tensor:

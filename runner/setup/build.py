@@ -324,6 +324,8 @@ def _build_trainer(
     marks = Marks(state, batch, sync, events, clock)
     going_back = GoingBack(checkpointer, marks, train_step, can_be_built_again)
     state.keep("rolled_back", going_back)
+    rescue = Rescue(marks, checkpointer, config.guard.grace_seconds)
+    going_back.listeners.append(lambda step: rescue.note_about())
     if marks.is_enabled and world.size > 1:
         state.engine.observers.append(logger.spare_terms)
     state.engine.observers.append(marks)
@@ -349,7 +351,7 @@ def _build_trainer(
         checkpointer=checkpointer,
         marks=marks,
         going_back=going_back,
-        rescue=Rescue(marks, checkpointer, config.guard.grace_seconds),
+        rescue=rescue,
     )
 
 

@@ -23,6 +23,7 @@ from runner.distributed.world import World
 from runner.runtime import console
 from runner.runtime.clock import Clock
 from runner.runtime.errors import InputError
+from runner.runtime.events import Event
 from runner.runtime.process import USABLE_GPU_MEMORY
 from runner.runtime.torch_internals import BatchNorm
 from runner.setup.build import BuiltRun, build_run
@@ -41,7 +42,13 @@ def fitting_size(config: Config, given: GivenObjects, world: World, locked: Lock
         return None
     with ExitStack() as undo:
         built = build_run(_for_trials(config), _copy_of(given), world, locked, Clock(), undo)
-        size = _search(built) if built.data.micro_batch_size else None
+        try:
+            size = _search(built) if built.data.micro_batch_size else None
+        except Exception as error:
+            error.add_note(
+                "data.micro_batch_size=auto was trying sizes, without callbacks. Give a number to avoid that."
+            )
+            raise
         del built
     gc.collect()
     torch.cuda.empty_cache()
@@ -81,6 +88,7 @@ def _search(built: BuiltRun) -> int:
     assert share
     attach_only_users(built)
     trainer.begin()
+    trainer.events.fire(Event.BEFORE_EPOCH)
     meter = _Meter()
     trainer.state.engine.observers.append(meter)
 
@@ -123,7 +131,9 @@ def _train_once(built: BuiltRun, size: int) -> None:
         replace(micro, index=number * axis.size + axis.rank, round=number) for number, micro in enumerate(largest)
     ]
     batch = Batch(numbered, seen[0].samples, rounds, seen[0].data_epoch, seen[0].cursor)
-    trainer.train_step.run(trainer.sync.sync_weights(batch))
+    trainer.batch.begin(batch)
+    trainer.events.fire(Event.BEFORE_STEP)
+    trainer.train_step.run(trainer.batch.after_handlers())
 
 
 def _bytes_of(micro: MicroBatch) -> int:

@@ -61,6 +61,7 @@ class Checkpointer:
         self._began_at = monotonic()
         self._due_at = self._began_at + self._seconds_between_saves()
         self._writing: int | None = None  # the step whose save has not been seen to end
+        self._last_to_keep: int | None = None  # the same if it is a best or a milestone, from when it was due
         self._saved_position: object = None
         self._failures = 0
 
@@ -74,13 +75,11 @@ class Checkpointer:
 
     def save_if_due(self) -> None:
         """Begin a save in the background if this step is to have one. Call it after each step."""
-        settings = self.settings
         step = self._progress.step
         if self.sync.consume(Request.WRITTEN):
             self._finish_save(must_succeed=False)
-        is_best = step == self.validation.scores.step and step in self.validation.ranked_steps()[: settings.keep_best]
-        is_scheduled = any(every and step % every == 0 for every in (settings.every_steps, settings.keep_every_steps))
-        if self.sync.consume(Request.SAVE) or is_best or is_scheduled:
+        is_scheduled = self.settings.every_steps and step % self.settings.every_steps == 0
+        if self.sync.consume(Request.SAVE) or is_scheduled or self._is_to_be_kept(step):
             self._begin_save(may_overlap=True)
         elif monotonic() >= self._due_at:  # on rank zero alone, so the others have to be asked
             self._due_at = math.inf
@@ -97,6 +96,17 @@ class Checkpointer:
     def wait(self) -> None:
         """Return once no save is being written."""
         self._finish_save(must_succeed=False)
+
+    def unfinished_to_keep(self, seconds: float) -> int | None:
+        """Return the step of a best or a milestone whose save has not been seen to end, after giving that some time.
+
+        It is for a fault, and not collective.
+        """
+        step = self._last_to_keep
+        if step is None or step in self.folder.checkpoint_steps():
+            return None
+        self._writer.join(seconds)
+        return step
 
     def save_start(self) -> None:
         """Save a new run before its first step, if it may have to go back there."""
@@ -141,6 +151,8 @@ class Checkpointer:
     def _begin_save(self, may_overlap: bool, before_validation: bool = False) -> None:
         """Take the state, and start writing it. If `may_overlap`, training may go on while it is written."""
         self._finish_save(must_succeed=False)
+        if self._is_to_be_kept(self._progress.step):
+            self._last_to_keep = self._progress.step
         self._saving_seconds = self.clock.seconds("saving")
         with self.clock.during("saving"):
             self.events.fire(Event.BEFORE_SAVE)
@@ -167,6 +179,7 @@ class Checkpointer:
         self._writing = None
         with self.clock.during("saving"):
             error = self._world.broadcast(self._writer.wait())
+        self._last_to_keep = None
         self.sync.cancel(Request.WRITTEN)
         self._set_timer()
         if error is None:
@@ -181,6 +194,13 @@ class Checkpointer:
             raise RunError(f"{message} Earlier checkpoints are whole: make room, and run the same command again.")
         console.warn(f"{message} Earlier checkpoints are whole, and training goes on.")
         self.check_best_is_kept()
+
+    def _is_to_be_kept(self, step: int) -> bool:
+        """Return whether this step is one of the best, or a milestone."""
+        settings = self.settings
+        if settings.keep_every_steps and step % settings.keep_every_steps == 0:
+            return step > 0
+        return step == self.validation.scores.step and step in self.validation.ranked_steps()[: settings.keep_best]
 
     def _on_written(self) -> None:
         self.sync.request(Request.WRITTEN)

@@ -180,7 +180,7 @@ class Marks(Observer):
     def _new_mark(self, with_all: bool) -> Mark | None:
         began = perf_counter()
         state = self._state
-        copier = Copier()
+        copier = Copier(self._marks[-1].copier if self._marks else None)
         trained_count = len(self._model.freezing.joined)
         if trained_count != self._listed_for:
             self._list_saved_items()

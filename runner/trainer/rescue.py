@@ -38,6 +38,7 @@ from runner.trainer.marks import Mark, Marks, NoWholeState
 
 ALARM = "alarm"  # the note that the leader claims
 _ROLL_CALL_SECONDS = 8.0  # SLURM and elastic kill what is left of a run after 30
+_WRITING_SECONDS = 4.0  # for a save that is under way, which may be waiting for a process that is lost
 _NO_COPY = "the processes that are left hold no whole copy of the state"
 
 Note = dict[str, Any]
@@ -79,13 +80,18 @@ class Rescue:
         if launcher:
             launcher.note_run(self._folder.path)
         name = f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(4)}"
-        name, self._about = world.broadcast((name, self._checkpointer.about))
+        name = world.broadcast(name)
+        self.note_about()
         self.peers = world.gather(Peer.this_process())
         host = self.peers[world.rank].host
         self.neighbours = [
             rank for rank, peer in enumerate(self.peers) if peer.host == host and peer.state() != "ended"
         ]
         self.notes = FaultFolder(self._folder, name)
+
+    def note_about(self) -> None:
+        """Learn what rank zero's checkpoints say of this launch. Collective."""
+        self._about = self._world.broadcast(self._checkpointer.about)
 
     def note_parts(self) -> None:
         """Learn which state rank zero keeps, once `before_run` has had its turn to add some. Collective."""
@@ -199,7 +205,9 @@ class Rescue:
             self.notes.write(name, why_not=_reason(error))
             return None
         lacks = [part for part in self._parts_of_main if part not in self._state.parts]
-        self.notes.write(name, position=mark.position, replicated=replicated, sharded=sharded, lacks=lacks)
+        writing = self._checkpointer.unfinished_to_keep(_WRITING_SECONDS if self._world.size > 1 else self._patience)
+        hashes = {"replicated": replicated, "sharded": sharded}
+        self.notes.write(name, position=mark.position, lacks=lacks, writing=writing, **hashes)
         return mark
 
     def _write_part(self, mark: Mark, plan: Note) -> None:
@@ -284,8 +292,12 @@ class Rescue:
                 raise NoWholeState("the processes' copies of the weights differ")
             writers = writers[:size]
         step = position[0]
-        if step <= max(self._folder.checkpoint_steps(), default=0):
+        saved = self._folder.checkpoint_steps()
+        if step <= max(saved, default=0):
             return {}
+        for state in states.values():  # going on from a later step would never make that one again
+            if state.get("writing") not in (None, step, *saved):
+                raise NoWholeState(f"the checkpoint of step {state['writing']}, which is to be kept, was not yet whole")
         return {
             "writers": writers,
             "step": step,

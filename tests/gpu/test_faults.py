@@ -106,6 +106,18 @@ def test_auto_finds_the_largest_size_that_fits_and_changes_nothing_else(on, proc
     assert on(processes, lambda: under_a_cap("given", size, *settings))[0][2] == fingerprint
 
 
+def test_auto_calls_the_tasks_own_hooks_before_a_step():
+    class Annealed(runner.tasks.Supervised):
+        def before_step(self, run):
+            self.factor = 1 + run.step
+
+        def forward(self, batch):
+            return self.factor * self.model(batch[0]).square().mean()
+
+    config = toys.bare(data={"batch_size": 4, "micro_batch_size": "auto"}, train={"steps": 2, "device": "cuda"})
+    assert runner.fit(config, task=Annealed(toys.net()), train=toys.points(8)).step == 2
+
+
 def test_running_out_of_memory_names_the_size_to_set():
     with pytest.raises(torch.OutOfMemoryError) as raised:
         under_a_cap("greedy", 64)

@@ -107,6 +107,25 @@ def test_objects_that_were_handed_in_go_back_too_and_the_report_and_a_replay_kno
     assert "rollback over steps 28 to 33" in Path("report.html").read_text()
 
 
+def test_a_rollback_that_is_turned_on_at_a_resume_goes_back_to_a_checkpoint_from_before():
+    seldom = ["checkpoint.every_steps=100", "checkpoint.keep_best=0"]
+    runner.fit(poisoned("healed"), overrides=seldom, callbacks=[toys.interrupt_at(10)])
+    steps = []
+    count = runner.on("before_step", lambda run: steps.append(run.step) or len(steps) < 200 or run.stop())
+    healed = runner.fit(poisoned("healed", rollback=ROLLBACK), overrides=seldom, callbacks=[count])
+    assert healed.fingerprint == runner.fit(poisoned("skipping", skip_steps=["28-33"])).fingerprint
+
+
+class AroundZero(Regression):
+    def forward(self, batch):
+        return (self.model(batch[0]) * 0 + batch[1]).mean()
+
+
+def test_a_loss_around_zero_is_rolled_back_only_for_a_real_rise():
+    config = poisoned("policy", steps=range(50, 52), rollback={"steps": 2}) | {"task": None}
+    assert summary(runner.fit(config, task=AroundZero()).run_dir)["rolled_back"] == ["48-51"]
+
+
 def test_rollbacks_outlast_a_resume_and_are_limited():
     config = poisoned("healed", steps=(20, 40), rollback=ROLLBACK)
     runner.fit(config, callbacks=[toys.interrupt_at(21)])

@@ -13,6 +13,7 @@ from torch import nn
 
 import runner
 from runner.callbacks.checks import silence
+from runner.checkpoint.writer import CheckpointWriter
 from runner.runtime.run_folder import RunFolder
 from runner.trainer.rescue import Rescue
 from tests.support import toys
@@ -396,3 +397,33 @@ def test_large_buffers_are_saved_as_they_were_before_the_step(monkeypatch):
     assert saved_steps(BROKEN) == [6]
     monkeypatch.setattr(WithAQueue, "fatal_call", -1)
     assert_same_run(runner.fit(config | {"name": "broken"}).run_dir, runner.fit(config).run_dir)
+
+
+class WithATable(runner.tasks.Supervised):
+    def __init__(self, is_changed):
+        super().__init__(toys.net())
+        self.table, self.is_changed = [0] * 5000, is_changed
+
+    def forward(self, batch):
+        if self.training and self.is_changed:
+            self.table[4500] += 1
+        return super().forward(batch)
+
+
+@pytest.mark.parametrize(("is_changed", "saved"), [(False, [2]), (True, [])])
+def test_a_long_list_that_a_torn_step_has_changed_in_place_is_not_saved(is_changed, saved):
+    task = WithATable(is_changed)
+    fail_in_step_3 = runner.on("before_step", lambda run: task.model.register_forward_hook(lambda *_: strike()), once=3)
+    with pytest.raises(Bug):
+        runner.fit(toys.noisy(name="broken", task=None), task=task, callbacks=[fail_in_step_3])
+    assert saved_steps(BROKEN) == saved
+
+
+def test_no_later_step_is_saved_in_place_of_a_milestone_that_was_being_written(monkeypatch):
+    config = counting("broken", place="forward", kind="kill", rank=0, step=7)
+    config["checkpoint"] |= {"keep_every_steps": 5, "background": True}
+    with monkeypatch.context() as patch:
+        patch.setattr(CheckpointWriter, "_write", lambda *_: time.sleep(0.5))
+        assert in_children(2, lambda: runner.fit(config)) == [-signal.SIGKILL, 1]
+    assert "step 5, which is to be kept" in history(BROKEN, "fault")[0]["message"]
+    assert 5 in saved_steps(runner.fit(config).run_dir)

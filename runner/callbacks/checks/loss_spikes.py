@@ -30,7 +30,10 @@ class LossSpikes(Callback):
     def _note(self, step: int, loss: float) -> None:
         settings = self._settings
         median = statistics.median(self._earlier) if len(self._earlier) >= _FEWEST_KNOWN else math.inf
-        limit = median + (settings.factor - 1) * abs(median)  # also for a loss that is below zero
+        scale = abs(median)
+        if min(self._earlier, default=1) <= 0:  # a loss that lies around zero, as a policy's does, has no such scale
+            scale = max(scale, max(self._earlier) - min(self._earlier))
+        limit = median + (settings.factor - 1) * scale
         if loss <= limit or math.isinf(limit):
             self._earlier.extend(value for _, value in (*self._high, (step, loss)) if math.isfinite(value))
             self._high = []
@@ -40,10 +43,8 @@ class LossSpikes(Callback):
             return
 
         first, _ = self._high[0]
-        found = (
-            f"In steps {first} to {step} the training loss was over {settings.factor:g} times its earlier median "
-            f"of {median:.4g}."
-        )
+        how_far = f"over {settings.factor:g} times" if scale == median else "far over"
+        found = f"In steps {first} to {step} the training loss was {how_far} its earlier median of {median:.4g}."
         if len(self._going_back.rolled_back) >= settings.limit:
             times = "once" if settings.limit == 1 else f"{settings.limit} times"
             raise RunError(
@@ -51,6 +52,7 @@ class LossSpikes(Callback):
                 "Look at the data and the learning rate, or raise guard.rollback.limit."
             )
         passed_over = range(max(1, first - settings.margin), step + 1)
+        self.load_state_dict({"earlier": [], "high": []})  # a checkpoint from before the guard was on has none
         raise GoBack(found, passed_over.start - 1, passed_over)
 
     def _last_safe_step(self) -> int:

@@ -66,3 +66,11 @@ def test_the_default_limit_follows_the_longest_step(monkeypatch):
     monkeypatch.setattr(watchdog, "_TIMES_LONGEST_STEP", 8)
     assert in_child(lambda: runner.fit(toys.noisy(), callbacks=[runner.on("before_step", wait)])) == 1
     assert [hang["step"] for hang in history("runs/run", "hang")] == [6]
+
+
+@pytest.mark.slow
+def test_steps_that_all_take_longer_than_the_least_limit_are_no_hang(monkeypatch):
+    monkeypatch.setattr(watchdog, "_LEAST_SECONDS", 0.5)
+    wait = runner.on("before_step", lambda run: time.sleep(3))
+    config = toys.bare(data={"batch_size": 1}, train={"steps": 3})
+    assert in_child(lambda: runner.fit(config, task=toys.supervised(), train=toys.points(3), callbacks=[wait])) == 0
