@@ -24,6 +24,12 @@ _LINEAR_STYLES: dict[str, tuple[Callable[[], ParallelStyle], str]] = {
     "rowwise_split_input": (partial(RowwiseParallel, input_layouts=Replicate()), "lora_A"),
 }
 _LEFT_WHOLE = ("replicate", "embedding_rowwise", "embedding_colwise")
+# The usual names of such layers, and of the split one whose output they get.
+_AFTER_SPLIT_LAYER = {
+    **dict.fromkeys(("q_norm", "q_layernorm"), "q_proj"),
+    **dict.fromkeys(("k_norm", "k_layernorm"), "k_proj"),
+    "act_fn": "up_proj",
+}
 _ATTENTION_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
 _PROBE_TOKENS = 4  # on each process
 _ROUND_OFF = 0.25  # as a share of what the earlier tokens do to the logits
@@ -43,7 +49,7 @@ def split_tensors(model: Any, mesh: Mesh) -> None:
     )
 
     tensor = mesh["tensor"]
-    for name, style in plan.items():
+    for name, style in (_left_out_of(plan, model) | plan).items():
         module = model.get_submodule(name)
         if style in _LINEAR_STYLES:
             _split_linear(module, name, style, tensor)
@@ -57,6 +63,18 @@ def split_tensors(model: Any, mesh: Mesh) -> None:
     embedding = model.get_input_embeddings()
     if type(head) is nn.Linear and isinstance(embedding, nn.Embedding):  # neither has an adapter
         split_vocabulary(embedding, head, tensor)
+
+
+def _left_out_of(plan: dict[str, str], model: Any) -> dict[str, str]:
+    """Return the styles of layers that see only this process's heads or features, which some plans do not name."""
+    styles = {}
+    for name, module in model.named_modules():
+        parent, _, key = name.rpartition(".")
+        if key in _AFTER_SPLIT_LAYER and plan.get(f"{parent}.{_AFTER_SPLIT_LAYER[key]}") == "colwise":
+            if name not in plan and (list(module.children()) or any(each.ndim > 1 for each in module.parameters())):
+                raise _refusal("tensor", model, f"{name} has weights for each head")
+            styles[name] = "replicated_with_grad_allreduce"
+    return styles
 
 
 def _split_linear(layer: Any, name: str, style: str, mesh: DeviceMesh) -> None:
@@ -108,16 +126,20 @@ def check_context(model: Any, mesh: Mesh) -> None:
         raise _refusal("context", model, "it has a loss of its own")
     if any(kind in str(getattr(config, "rope_parameters", "")) for kind in ("dynamic", "longrope")):
         raise _refusal("context", model, "its rotary embedding follows the length of the sequence")
+    if getattr(config, "attn_temperature_tuning", False):
+        raise _refusal("context", model, "its attention's temperature follows a token's place in its piece")
     heads = config.num_attention_heads // mesh["tensor"].size()
     mesh.check_divides("context", heads, "attention heads on each process")
 
 
 def check_pieces(model: Any, context: DeviceMesh, infer: Infer) -> None:
-    """Raise unless the model gives the same logits for a short row in pieces as for the whole. Collective."""
-    tokens = torch.arange(_PROBE_TOKENS * context.size())[None] % model.config.get_text_config().vocab_size
+    """Raise unless the model gives the same logits for short rows in pieces as for the whole. Collective."""
+    row = torch.arange(_PROBE_TOKENS * context.size()) % (model.config.get_text_config().vocab_size - 1)
+    tokens = torch.stack([row + 1, row])  # the second is padded at its start, since some models count by the mask
 
-    def logits(mesh: DeviceMesh | None, row: Tensor) -> Tensor:
-        with masks_spared(model, {"input_ids": row.to(model.device)}, mesh) as inputs:
+    def logits(mesh: DeviceMesh | None, rows: Tensor) -> Tensor:
+        rows = rows.to(model.device)
+        with masks_spared(model, {"input_ids": rows, "attention_mask": (rows > 0).long()}, mesh) as inputs:
             return model(**inputs, use_cache=False).logits.float()  # type: ignore[no-any-return]
 
     whole = infer(partial(logits, None), tokens)

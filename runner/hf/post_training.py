@@ -106,8 +106,12 @@ class WithFrozenModel(CausalLM):
             raise InputError(f"{type(self).__name__} cannot split its rows. Set train.parallel.context=1.")
         super().parallelize(mesh)
         for second in self.children():
-            if second is not self.model and hasattr(second, "tp_plan") and mesh["tensor"].size() > 1:
+            if second is self.model:
+                continue
+            if hasattr(second, "tp_plan") and mesh["tensor"].size() > 1:
                 parallel.split_tensors(adapters.without_wrapper(second), mesh)
+            if getattr(second, "ep_plan", None) and mesh["expert"].size() > 1:
+                parallel.split_mixtures(adapters.without_wrapper(second), mesh)
 
 
 class DPO(WithFrozenModel):

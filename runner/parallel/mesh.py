@@ -19,6 +19,13 @@ class Mesh(dict[str, DeviceMesh]):
     is_idle = False
     """Whether this process is running a dummy micro-batch, only to take part in the others' collectives."""
 
+    read: frozenset[str] = frozenset()
+    """The names that have been asked for."""
+
+    def __getitem__(self, name: str) -> DeviceMesh:
+        self.read |= {name}
+        return super().__getitem__(name)
+
     def check_divides(self, name: str, count: int, what: str) -> None:
         """Raise unless `count` things, such as `attention heads`, can be shared out evenly on the mesh of this name."""
         size = self[name].size()

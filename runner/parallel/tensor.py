@@ -52,7 +52,8 @@ class _SplitEmbedding(nn.Embedding):
         weight: Any = self.weight
         words = weight.to_local()
         first = weight.device_mesh.get_local_rank() * len(words)
-        is_foreign = (tokens < first) | (tokens >= first + len(words))
+        is_word = (tokens >= 0) & (tokens < len(weight))  # any other must fail, as it does on one process
+        is_foreign = is_word & ((tokens < first) | (tokens >= first + len(words)))
         has_padding = self.padding_idx is not None and first <= self.padding_idx < first + len(words)
         padding = (self.padding_idx or 0) - first if has_padding else None
         vectors = functional.embedding((tokens - first).masked_fill(is_foreign, 0), words, padding)

@@ -135,6 +135,11 @@ def unsaved_buffers(module: nn.Module) -> set[str]:
     return module._non_persistent_buffers_set
 
 
+def has_hooks(module: nn.Module) -> bool:
+    """Return whether a module has a hook of its own for its forward or its backward pass."""
+    return any((module._forward_pre_hooks, module._forward_hooks, module._backward_pre_hooks, module._backward_hooks))
+
+
 def has_step_hooks(optimizer: Optimizer) -> bool:
     """Return whether the optimizer has a hook to call before or after its `step`."""
     return bool(optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks)

@@ -122,7 +122,8 @@ def _own_labels(labels: Tensor, words: int, group: Group) -> Tensor:
     if group is None:
         return labels
     own = labels - dist.get_rank(group) * words
-    return own.masked_fill((own < 0) | (own >= words), IGNORED)
+    is_word = labels < words * dist.get_world_size(group)  # any other must fail, as it does on one process
+    return own.masked_fill(is_word & ((own < 0) | (own >= words)), IGNORED)
 
 
 def _over_processes(part: Tensor, group: Group) -> Tensor:

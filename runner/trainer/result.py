@@ -18,7 +18,7 @@ class Result:
         last_loss: The latest loss.
         best_loss: The least loss.
         best_epoch: The epoch of the least loss, from 0.
-        task: The task, with its last weights. Under zero3 and fsdp, use `load_task` instead.
+        task: The task, with its last weights. Under zero3, fsdp and `train.parallel`, use `load_task` instead.
         fingerprint: A hash of those weights' bits, the same on any layout.
     """
 

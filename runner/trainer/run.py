@@ -151,7 +151,7 @@ class Run:
         """Call `function(data)` as validation calls the task, and return its result.
 
         That is in eval mode, at the run's precision, without gradients, and with the moving average's weights if
-        there is one. Under zero3 and fsdp, every process must make the same call.
+        there is one. Under zero3, fsdp and `train.parallel`, every process must make the same call.
         """
         with self._trainer.state.eval_weights():
             return self._trainer.evaluator.infer(function, data)

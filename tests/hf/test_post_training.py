@@ -17,6 +17,7 @@ from runner.tools.export import export
 from tests.support import toys
 from tests.support.commands import lockstep
 from tests.support.language_models import SIZES, causal_lm, save_model, save_tokenizer
+from tests.support.parallel import MIXTURE
 from tests.support.runs import assert_close, assert_same_run, curve, lines, weights
 
 PAIRS = [
@@ -215,6 +216,27 @@ def test_two_processes_give_the_weights_of_one(on, kind, layout):
 
     on(2, fit)
     assert_close(weights("runs/run"), weights(runner.fit(config(kind, "one")).run_dir))
+
+
+@pytest.mark.slow
+def test_the_references_experts_are_split_too(fit_on):
+    def count_experts(run):
+        assert len(run.task.reference.model.layers[0].mlp.experts.down_proj) == 2
+
+    settings = config("DPO", model=save_model("Qwen3Moe", save_tokenizer(folder="moe"), **MIXTURE))
+    split = fit_on(2, settings, "train.parallel.expert=2", callbacks=[runner.on("before_run", count_experts)])
+    assert_close(weights(split.run_dir), weights(runner.fit(settings | {"name": "one"}).run_dir))
+
+
+def test_fp8_leaves_both_models_output_layers_alone():
+    def note(run):
+        for model in (run.task.model, run.task.reference):
+            kinds.append([type(layer).__name__ for layer in (model.model.layers[0].mlp.up_proj, model.lm_head)])
+
+    kinds = []
+    overrides = ["train.precision=fp8", "train.steps=1"]
+    runner.fit(config("DPO"), overrides=overrides, callbacks=[runner.on("before_step", note)])
+    assert kinds == [["Float8Linear", "Linear"]] * 2
 
 
 @pytest.mark.slow

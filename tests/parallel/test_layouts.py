@@ -58,6 +58,9 @@ LORA = {"lora": {"r": 4, "target_modules": ["q_proj", "o_proj", "down_proj"], "i
             {"family": "Gemma3Text", "head_dim": 8, "sliding_window": 4},
             {"parallel": {"tensor": 2, "context": 2}},
         ),
+        # transformers' plans for these leave out a query's norm and an activation's weights.
+        ("llama", {"family": "Phi", "qk_layernorm": True}, {"parallel": {"tensor": 2}, "strategy": "fsdp"}),
+        ("llama", {"family": "Apertus"}, {"parallel": {"tensor": 2}}),
         ("llama", {"family": "Mistral", "sliding_window": 3}, {"parallel": {"context": 2}}),
         ("moe", {"output_router_logits": True, "router_aux_loss_coef": 0.5}, {"parallel": {"context": 2, "expert": 2}}),
         (
@@ -76,6 +79,12 @@ LORA = {"lora": {"r": 4, "target_modules": ["q_proj", "o_proj", "down_proj"], "i
 def test_it_combines_with_the_other_features(fit_on, model, task, train):
     result = fit_on(4, parallel.config(model, "chats", task=task, **train))
     assert_like_one_process(result.run_dir, model, "chats", task)
+
+
+def test_a_model_that_counts_positions_by_its_mask_is_refused_under_context(fit_on):
+    opt = {"family": "OPT", "ffn_dim": 64, "word_embed_proj_dim": 32}
+    with pytest.raises(runner.InputError, match="other logits for a row in pieces"):
+        fit_on(2, parallel.config("llama", "left", task=opt, parallel={"context": 2}))
 
 
 @pytest.mark.parametrize(

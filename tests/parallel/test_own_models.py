@@ -17,7 +17,7 @@ from runner.tools.plan.ledger import Kind
 from runner.tools.plan.planner import Planner
 from tests.support import language_models, parallel, toys
 from tests.support.commands import lockstep
-from tests.support.runs import assert_close, assert_same_run, curve, history, in_children, json_lines, weights
+from tests.support.runs import assert_close, assert_same_run, curve, history, in_children, json_lines, weights, written
 
 
 class Mlp(runner.tasks.Supervised):
@@ -39,7 +39,7 @@ def own(name="run", optimizer=None, **train):
     ("layout", "train", "optimizer"),
     [
         ({"tensor": 2}, {"freeze": [{"params": "model.0", "until_step": 3}]}, None),
-        ({"tensor": 2, "context": 2}, {"strategy": "fsdp"}, {"name": "Adagrad", "initial_accumulator_value": 0.1}),
+        ({"tensor": 2}, {"strategy": "fsdp"}, {"name": "Adagrad", "initial_accumulator_value": 0.1}),
     ],
 )
 def test_a_model_that_torchs_own_styles_split(fit_on, layout, train, optimizer):
@@ -50,6 +50,40 @@ def test_a_model_that_torchs_own_styles_split(fit_on, layout, train, optimizer):
     assert_close(weights(split), weights(alone))
     for name in ("train/loss", "val/loss", "val/accuracy"):
         assert curve(split, name) == pytest.approx(curve(alone, name), abs=1e-5)
+
+
+class WithASlope(Mlp):
+    def __init__(self):
+        super().__init__()
+        self.model[1] = nn.PReLU()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
+def test_a_whole_weight_that_has_only_a_share_of_its_gradient_is_named(fit_on, strategy):
+    config = own(parallel={"tensor": 2}, strategy=strategy) | {"task": {"_target_": f"{__name__}.WithASlope"}}
+    with pytest.raises(runner.InputError, match=r"model\.1\.weight stays whole"):
+        fit_on(2, config)
+
+
+@pytest.mark.slow
+def test_a_kind_that_the_task_does_not_use_is_refused(fit_on):
+    with pytest.raises(runner.InputError, match="context would do nothing"):
+        fit_on(2, own(parallel={"context": 2}))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("field", ["input_ids", "labels"])
+def test_a_token_outside_a_split_vocabulary_fails(field):
+    rows = [{"input_ids": torch.arange(8), "labels": torch.arange(8)} | {field: torch.arange(60, 68)}] * 6
+    config = parallel.config("llama", parallel={"tensor": 2}) | {"data": {"batch_size": 6}}
+    assert 0 not in in_children(2, lambda: runner.fit(config, train=rows))
+    assert "IndexError" in history("runs/run", "fault")[0]["message"]
+
+
+@pytest.mark.slow
+def test_verify_passes_a_split_model():
+    assert "DIFFERS" not in lockstep("verify", written(own(parallel={"tensor": 2})), "--steps=4")
 
 
 @pytest.mark.slow

@@ -1,12 +1,22 @@
-"""Whether the processes that share a micro-batch under `train.parallel` have read the same one."""
+"""Whether the processes that share a micro-batch under `train.parallel` read the same one, and learn the same."""
 
+import torch
+from torch import Tensor
+
+from runner.checkpoint.renaming import listed
 from runner.data.nested import tensors_in
+from runner.distributed.engine import Engine
 from runner.distributed.fingerprint import hash_of
+from runner.distributed.observer import Observer
 from runner.distributed.world import World
 from runner.runtime.errors import InputError
 from runner.runtime.events import Callback
 from runner.trainer.current_batch import CurrentBatch
 from runner.trainer.run import Run
+
+_COMPARED_UPDATES = 2  # in the first, half of a new adapter has no gradient
+_TOLERANCE = 0.01  # of a gradient's norm, for kernels that are not deterministic
+_NOISE = 1e-4  # as a share of the largest norm
 
 
 class TeamsAgree(Callback):
@@ -36,3 +46,34 @@ class TeamsAgree(Callback):
                     "for it. Have the data and the handlers draw only from torch's, NumPy's or Python's global "
                     "generator, and not look at the rank."
                 )
+
+
+class WholeWeightsAgree(Callback, Observer):
+    """Under `tensor`, a weight that stays whole must get the same gradient on all processes that split the layers."""
+
+    def __init__(self, engine: Engine, world: World) -> None:
+        self._engine = engine
+        self._world = world
+        self._updates = 0
+
+    def before_run(self, run: Run) -> None:
+        self._engine.observers.append(self)
+
+    def gradients_ready(self, loss_scale: Tensor | None) -> None:
+        self._updates += 1
+        if self._updates > _COMPARED_UPDATES:
+            return
+        gradients = self._engine.gradients.gather_gradients(but=self._engine.model.splits)
+        own = {name: float(torch.linalg.vector_norm(gradient.float())) for name, _, gradient in gradients}
+        first, *others = self._world.gather(own)[: self._world.tensor.size]
+        noise = _NOISE * max(first.values(), default=0)
+        differing = [
+            name
+            for name, norm in first.items()
+            if any(abs(other.get(name, 0) - norm) > _TOLERANCE * norm + noise for other in others)
+        ]
+        if differing:
+            raise InputError(
+                f"Under train.parallel.tensor, {listed(differing)} stays whole, but each process has only its share of "
+                "the gradient. Call runner.parallel.sum_gradients on that layer in parallelize, or set tensor to 1."
+            )

@@ -137,7 +137,10 @@ class _Verifier:
         # Two things have changed. The worker is to blame if it makes a difference on one process too.
         if processes == 1 or first_difference(self._straight, self._run("worker", changes=changes), tolerance=0.0):
             return _report(title, difference, "worker")
-        return _report(title, difference, "processes")
+        cause = None
+        if self._config.train.parallel.least_processes > 1 and difference.at_fault == "task":
+            cause = f"Dropout draws other masks in a split model. If there is none: {_CAUSES['processes', 'task']}"
+        return _report(title, difference, "processes", cause)
 
     def check_other_micro_batch_size(self) -> bool:
         """Run a trial with the micro-batch size that another number of processes would have.

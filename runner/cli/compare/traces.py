@@ -32,6 +32,9 @@ class Recorder(Callback):
 
     def before_step(self, run: Run) -> None:
         line = {"step": run.step + 1, "digests": [_digest(micro_batch) for micro_batch in run.batch]}
+        parallel = run.config.train.parallel
+        if run.rank % (parallel.context * parallel.tensor):  # the first of its team has the same
+            return
         with (run.run_dir / f"batches-{run.rank}.jsonl").open("a") as file:
             file.write(json.dumps(line) + "\n")
 

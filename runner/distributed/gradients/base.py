@@ -1,6 +1,6 @@
 """What every way of adding up gradients does."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -118,10 +118,10 @@ class GradientSum:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Take what `state_dict` gave, under this way of adding or another."""
 
-    def gather_gradients(self) -> Iterator[tuple[str, Tensor, Tensor]]:
+    def gather_gradients(self, but: Container[str] = ()) -> Iterator[tuple[str, Tensor, Tensor]]:
         """Yield the name, whole value and whole gradient of each parameter that has one. Call it before the step."""
         for name, parameter in self._model.parameters.items():
-            if name in self._model.freezing.joined:
+            if name in self._model.freezing.joined and name not in but:
                 gradient = self._gather_gradient(name)
                 if gradient is not None:
                     yield name, self._sharding.gather_whole(parameter), self._sharding.join_pieces(name, gradient)

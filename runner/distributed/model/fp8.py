@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from runner.runtime.errors import InputError, require
+from runner.runtime.torch_internals import has_hooks
 
 _MULTIPLE = 16  # of a layer's sizes, which the kernels need
 _LEAST_CAPABILITY = (8, 9)
@@ -29,8 +30,7 @@ def why_no_fp8(device: torch.device) -> str | None:
 def linear_layers_in_fp8(task: nn.Module, device: torch.device) -> Iterator[None]:
     """Replace the task's suitable linear layers for the time of a `with` block. They keep their parameters."""
     float8 = require("torchao.float8", "train.precision=fp8", "'.[fp8]' in Lockstep's folder")
-    layers = {name: module for name, module in task.named_modules() if type(module) is nn.Linear}
-    chosen = {name: layers[name] for name in _suitable(layers)}
+    chosen = _suitable_layers(task)
     if not chosen:
         raise InputError(
             f"train.precision=fp8 would change nothing: besides its output layer, the task has no nn.Linear whose "
@@ -51,7 +51,15 @@ def linear_layers_in_fp8(task: nn.Module, device: torch.device) -> Iterator[None
                 task.set_submodule(name, chosen[name])  # else it has been split or sharded, which stays
 
 
-def _suitable(layers: dict[str, nn.Linear]) -> list[str]:
-    """Return the names of the layers to convert. The last is taken for the output layer, which needs its precision."""
-    hidden = list(layers)[:-1]
-    return [name for name in hidden if not any(size % _MULTIPLE for size in layers[name].weight.shape)]
+def _suitable_layers(task: nn.Module) -> dict[str, nn.Linear]:
+    """Return the layers to convert, by name. Output layers need their precision, and hooks would be left behind."""
+    layers = {name: module for name, module in task.named_modules() if type(module) is nn.Linear}
+    outputs: set[nn.Module] = set(list(layers.values())[-1:])
+    for module in task.modules():  # a task may have several of transformers' models
+        head = getattr(module, "get_output_embeddings", lambda: None)()
+        outputs.update(head.modules() if head else ())
+    return {
+        name: layer
+        for name, layer in layers.items()
+        if layer not in outputs and not has_hooks(layer) and not any(size % _MULTIPLE for size in layer.weight.shape)
+    }

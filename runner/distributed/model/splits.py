@@ -54,7 +54,13 @@ def split_task(task: nn.Module, optimizers: Mapping[str, Optimizer], world: Worl
     places = list(_places(task))
     names = {parameter: plain_name(name) for name, parameter in task.named_parameters()}
     buffers = [(registries(module)[1], dict(module.named_buffers(recurse=False))) for module in task.modules()]
+    world.mesh.read = frozenset()
     parallelize(world.mesh)
+    for kind, mesh in world.mesh.items():
+        if mesh.size() > 1 and kind not in world.mesh.read:
+            raise InputError(
+                f'train.parallel.{kind} would do nothing, since parallelize does not use mesh["{kind}"]. Set it to 1.'
+            )
     for registry, originals in buffers:  # torch's styles wrap a module's buffers too
         registry.update({key: buffer for key, buffer in originals.items() if _is_replicated(registry[key])})
 
