@@ -168,6 +168,19 @@ def is_compiled_node(node: Any) -> bool:
     return bool(node.name() == "CompiledFunctionBackward")
 
 
+def leaves_outside_splits(loss: Tensor) -> set[Tensor]:
+    """Return the tensors that a loss depends on other than through a `DTensor`, an all-to-all or compiled code."""
+    borders = ("_FromTorchTensorBackward", "_AllToAllBackward", "CompiledFunctionBackward")
+    seen: set[Any] = set()
+    waiting: list[Any] = [loss.grad_fn]
+    while waiting:
+        node = waiting.pop()
+        if node is not None and node not in seen and node.name() not in borders:
+            seen.add(node)
+            waiting.extend(earlier for earlier, _ in node.next_functions)
+    return {node.variable for node in seen if hasattr(node, "variable")}
+
+
 # torch.compile.
 
 

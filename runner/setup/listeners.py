@@ -14,7 +14,7 @@ from runner.callbacks.checks.loss_spikes import LossSpikes
 from runner.callbacks.checks.packing import PackingCheck
 from runner.callbacks.checks.self_check import SelfCheck
 from runner.callbacks.checks.slow_ranks import SlowRanks
-from runner.callbacks.checks.teams import TeamsAgree, WholeWeightsAgree
+from runner.callbacks.checks.teams import PiecesStayInside, TeamsAgree, WholeWeightsAgree
 from runner.callbacks.checks.watchdog import Watchdog
 from runner.callbacks.completions import Completions
 from runner.callbacks.console_output import ConsoleOutput
@@ -116,6 +116,8 @@ def _checks_and_probes(built: BuiltRun, trackers: Trackers) -> Iterator[Callback
         yield Profiler(log.profile.start, log.profile.steps)
     if world.data.stride > 1:
         yield TeamsAgree(trainer.batch, world)
+    if engine.model.splits:
+        yield PiecesStayInside(engine, world)
     if world.tensor.size > 1:
         yield WholeWeightsAgree(engine, world)
     if isinstance(trainer.state.task, CausalLM):

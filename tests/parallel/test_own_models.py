@@ -12,6 +12,7 @@ from torch import nn
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 import runner
+import runner.hf
 from runner.config.load import load_config
 from runner.tools.plan.ledger import Kind
 from runner.tools.plan.planner import Planner
@@ -64,6 +65,19 @@ def test_a_whole_weight_that_has_only_a_share_of_its_gradient_is_named(fit_on, s
     config = own(parallel={"tensor": 2}, strategy=strategy) | {"task": {"_target_": f"{__name__}.WithASlope"}}
     with pytest.raises(runner.InputError, match=r"model\.1\.weight stays whole"):
         fit_on(2, config)
+
+
+class Penalised(runner.hf.CausalLM):
+    def forward(self, batch):
+        return super().forward(batch) + 0.01 * sum(weight.square().sum() for weight in self.parameters())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["tensor", "expert"])
+def test_a_penalty_on_pieces_of_weights_is_refused(fit_on, kind):
+    task = Penalised(language_models.causal_lm("Qwen3Moe", **parallel.MIXTURE).model)
+    with pytest.raises(runner.InputError, match="each process only a piece"):
+        fit_on(2, parallel.config("moe", parallel={kind: 2}) | {"task": None}, task=task)
 
 
 @pytest.mark.slow

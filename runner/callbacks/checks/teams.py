@@ -11,6 +11,7 @@ from runner.distributed.observer import Observer
 from runner.distributed.world import World
 from runner.runtime.errors import InputError
 from runner.runtime.events import Callback
+from runner.runtime.torch_internals import leaves_outside_splits
 from runner.trainer.current_batch import CurrentBatch
 from runner.trainer.run import Run
 
@@ -76,4 +77,34 @@ class WholeWeightsAgree(Callback, Observer):
             raise InputError(
                 f"Under train.parallel.tensor, {listed(differing)} stays whole, but each process has only its share of "
                 "the gradient. Call runner.parallel.sum_gradients on that layer in parallelize, or set tensor to 1."
+            )
+
+
+class PiecesStayInside(Callback, Observer):
+    """Refuses a loss that uses a split weight outside its layer, as a penalty does. It would count only one piece."""
+
+    def __init__(self, engine: Engine, world: World) -> None:
+        self._engine = engine
+        self._world = world
+        self._used: list[str] = []
+        self._is_checked = False
+
+    def before_run(self, run: Run) -> None:
+        self._engine.observers.append(self)
+
+    def forward_done(self, loss: Tensor) -> None:
+        if self._is_checked:
+            return
+        model = self._engine.model
+        leaves = leaves_outside_splits(loss)
+        self._used = [name for name in model.splits if model.parameters[name] in leaves]
+
+    def gradients_ready(self, loss_scale: Tensor | None) -> None:
+        if self._is_checked:
+            return
+        self._is_checked = True
+        if used := max(self._world.gather(self._used)):
+            raise InputError(
+                f"The loss uses {listed(used)} directly, of which train.parallel leaves each process only a piece. "
+                "For a penalty, use optimizer.weight_decay."
             )
