@@ -36,6 +36,7 @@ class WithFrozenModel(CausalLM):
     _given: tuple[str, str | None] | None = None  # the key of a second model that the user gave, and its name
 
     def check_init_from(self, skip: Sequence[str]) -> None:
+        """Raise as `CausalLM` does for the patterns in `skip`, and if the reference would be other weights."""
         super().check_init_from(skip)
         if self._starts_as_reference:
             raise InputError(

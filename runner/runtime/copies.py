@@ -33,8 +33,8 @@ class Copier:
 
     def __init__(self, earlier: "Copier | None" = None) -> None:
         self._checks: list[Callable[[], bool]] = []
-        self._read_earlier = earlier._read if earlier else {}
-        self._read: dict[int, tuple[Any, int, int]] = {}  # by its id: a large container, its length and its digest
+        self._read_earlier = earlier.read if earlier else {}
+        self.read: dict[int, tuple[Any, int, int]] = {}  # by its id: a large container, its length and its digest
 
     def is_intact(self) -> bool:
         """Return whether the large values still look as they did."""
@@ -85,7 +85,7 @@ class Copier:
     def _watch(self, container: Any) -> None:
         length = len(container)
         read = self._read_earlier.get(id(container)) or (container, length, _digest(container, length))
-        self._read[id(container)] = _, count, digest = read
+        self.read[id(container)] = _, count, digest = read
         self._checks.append(lambda: len(container) == length and _digest(container, count) == digest)
 
     def _copy_tensor(self, tensor: Tensor) -> Tensor:
