@@ -28,7 +28,7 @@ from runner.parallel.experts import IS_STACK_OF_EXPERTS
 from runner.tools.plan.planner import Planner
 
 KINDS = ("context", "tensor", "expert")
-_ROUNDS = 11
+_ROUNDS = 31
 _WORDS = 2048
 # For the memory: what each kind splits is most of what there is. For the time, the same models are made narrower.
 _WIDTHS = {"context": 256, "tensor": 1024, "expert": 512}
