@@ -168,17 +168,26 @@ def is_compiled_node(node: Any) -> bool:
     return bool(node.name() == "CompiledFunctionBackward")
 
 
-def leaves_outside_splits(loss: Tensor) -> set[Tensor]:
-    """Return the tensors that a loss depends on other than through a `DTensor`, an all-to-all or compiled code."""
-    borders = ("_FromTorchTensorBackward", "_AllToAllBackward", "CompiledFunctionBackward")
-    seen: set[Any] = set()
-    waiting: list[Any] = [loss.grad_fn]
-    while waiting:
-        node = waiting.pop()
-        if node is not None and node not in seen and node.name() not in borders:
-            seen.add(node)
-            waiting.extend(earlier for earlier, _ in node.next_functions)
-    return {node.variable for node in seen if hasattr(node, "variable")}
+def is_split_node(node: Any) -> bool:
+    """Return whether a node of the autograd graph is where a tensor became a `DTensor`, or went to other processes."""
+    return node.name() in ("_FromTorchTensorBackward", "_AllToAllBackward")
+
+
+def weight_uses(loss: Tensor, stops_at: Callable[[Any], bool] | None = None) -> Iterator[tuple[nn.Parameter, Any]]:
+    """Yield each use of a trainable weight on the way to `loss`, with its node. The search `stops_at` some nodes."""
+    pending: list[Any] = [loss.grad_fn] if loss.grad_fn else []
+    seen = set(pending)
+    while pending:
+        node = pending.pop()
+        if stops_at and stops_at(node):
+            continue
+        for source, _ in node.next_functions:
+            weight = getattr(source, "variable", None)
+            if isinstance(weight, nn.Parameter):
+                yield weight, node
+            elif source is not None and source not in seen:
+                seen.add(source)
+                pending.append(source)
 
 
 # torch.compile.

@@ -11,7 +11,7 @@ from runner.distributed.observer import Observer
 from runner.distributed.world import World
 from runner.runtime.errors import InputError
 from runner.runtime.events import Callback
-from runner.runtime.torch_internals import leaves_outside_splits
+from runner.runtime.torch_internals import is_compiled_node, is_split_node, weight_uses
 from runner.trainer.current_batch import CurrentBatch
 from runner.trainer.run import Run
 
@@ -96,8 +96,9 @@ class PiecesStayInside(Callback, Observer):
         if self._is_checked:
             return
         model = self._engine.model
-        leaves = leaves_outside_splits(loss)
-        self._used = [name for name in model.splits if model.parameters[name] in leaves]
+        uses = weight_uses(loss, stops_at=lambda node: is_split_node(node) or is_compiled_node(node))
+        used_directly = {weight for weight, _ in uses}
+        self._used = [name for name in model.splits if model.parameters[name] in used_directly]
 
     def gradients_ready(self, loss_scale: Tensor | None) -> None:
         if self._is_checked:

@@ -51,7 +51,7 @@ class Watchdog(Callback):
         self._thread: threading.Thread | None = None
         self._training_thread = threading.get_ident()
         self._longest_step = 0.0
-        self._first_step = 0.0  # its seconds, which are all that the second can be judged by
+        self._first_step_seconds = 0.0  # which are all that the next step can be judged by
         self._last_busy_note: object = None
         self._waited = 0.0  # in this turn of the loop
 
@@ -99,14 +99,14 @@ class Watchdog(Callback):
             unexcused += passed
             is_in_step = self._clock.phase == "steps" and run.step != first_step
             if self._clock.phase == "steps" and run.step == first_step:
-                self._first_step = max(self._first_step, stalled)
+                self._first_step_seconds = max(self._first_step_seconds, stalled)
             if not self._rescue.is_training_over and ALARM in notes.names():
                 self._join_rescue()
             if not self._setting or self._rescue.is_training_over:
                 continue
             if silence.has_lost_a_process(passed):
                 self._end_launch(round(stalled))
-            longest = self._first_step if run.step == first_step + 1 else self._longest_step
+            longest = self._first_step_seconds if run.step == first_step + 1 else self._longest_step
             limit = self._fixed_limit or max(_LEAST_SECONDS, _TIMES_LONGEST_STEP * longest)
             if unexcused > min(limit, _LEAST_SECONDS) / 2 and self._is_any_rank_at_work(is_in_step):
                 unexcused = 0.0

@@ -13,7 +13,13 @@ from torch import Tensor, nn
 from runner.config.schema import TrainSection
 from runner.distributed.model.blocks import Call, ReplacedForwards, blocks_of
 from runner.runtime import console
-from runner.runtime.torch_internals import compile_options, is_compiled_node, more_recompiles, recompiles_or_failure
+from runner.runtime.torch_internals import (
+    compile_options,
+    is_compiled_node,
+    more_recompiles,
+    recompiles_or_failure,
+    weight_uses,
+)
 
 _DEEP = 16  # blocks. Beyond this, a graph of the whole model takes minutes to compile at every launch
 _MOST_SHAPES = 64  # for each function, in an exact run
@@ -80,7 +86,7 @@ class Compiler:
             return
         used: set[Tensor] = set()
         compiled: set[Tensor] = set()
-        for weight, is_compiled in _weight_uses(loss):
+        for weight, is_compiled in _matrix_uses(loss):
             used.add(weight)
             if is_compiled:
                 compiled.add(weight)
@@ -156,19 +162,8 @@ def _first_gradient_copier(parameter: nn.Parameter) -> Call:
     return copy_if_first
 
 
-def _weight_uses(loss: Tensor) -> Iterator[tuple[Tensor, bool]]:
+def _matrix_uses(loss: Tensor) -> Iterator[tuple[Tensor, bool]]:
     """Yield each use of a trainable matrix on the way to `loss`, and whether that use is in compiled code."""
-    if not loss.grad_fn:
-        return
-    pending: list[Any] = [loss.grad_fn]
-    seen = set(pending)
-    while pending:
-        node = pending.pop()
-        for source, _ in node.next_functions:
-            weight = getattr(source, "variable", None)
-            if isinstance(weight, nn.Parameter):
-                if weight.ndim > 1:
-                    yield weight, is_compiled_node(node)
-            elif source is not None and source not in seen:
-                seen.add(source)
-                pending.append(source)
+    for weight, node in weight_uses(loss):
+        if weight.ndim > 1:
+            yield weight, is_compiled_node(node)
