@@ -55,7 +55,11 @@ def compiled_by(patch, forward=lambda graph: graph, backward=lambda graph: graph
         (lambda graph, inputs, each=each: make_boxed_func(each(graph)) for each in (forward, backward)),
     )
     backend = aot_autograd(fw_compiler=of_forward, bw_compiler=of_backward)
-    patch.setattr(torch, "compile", lambda function, options, dynamic: real(function, backend=backend, dynamic=dynamic))
+
+    def compile(function, options=None, dynamic=None):  # DeepSpeed calls it too, without options, at its first use
+        return real(function, backend=backend, dynamic=dynamic)
+
+    patch.setattr(torch, "compile", compile)
 
 
 def reusing_its_outputs(graph):
